@@ -1,0 +1,1 @@
+"""Blocks, shifts, the backbone and its cost."""

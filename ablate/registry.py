@@ -1,0 +1,121 @@
+"""Blocks and shifts by name, and the decorators that add to them."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ablate.architecture import BlockSpec
+from ablate.errors import InputError, suggest
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+SETTINGS = ("heads", "window_size", "shift", "mlp_ratio", "position")
+
+
+def normalise(name: str) -> str:
+    """`Spatial-MLP` and `spatial mlp` both mean `spatial_mlp`."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+@dataclass(frozen=True)
+class Entry:
+    # Built-ins are named by import path, so that a study file is checked without loading torch.
+    factory: Callable[..., Any] | str
+    summary: str
+    ignores: Collection[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    extra_flops: Callable[[BlockSpec], int] | None = None
+    is_mixer: bool = False
+    same_function_as: str | None = None
+
+    @property
+    def built_in(self) -> bool:
+        return isinstance(self.factory, str)
+
+    def __call__(self, *arguments: Any) -> Any:
+        factory = pkgutil.resolve_name(self.factory) if isinstance(self.factory, str) else self.factory
+        return factory(*arguments)
+
+
+class Registry(dict[str, Entry]):
+    def __init__(self, kind: str, **entries: Entry) -> None:
+        super().__init__(entries)
+        self.kind = kind
+
+    def __missing__(self, name: str) -> Entry:
+        raise InputError(f"unknown {self.kind} {name!r}; {suggest(name, self)}")
+
+    def decorator(self, name: str, **traits: Any) -> Callable[[Factory], Factory]:
+        if not isinstance(name, str) or not re.fullmatch(r"\w+", normalise(name)):
+            raise InputError(f'a {self.kind} needs a name of letters, digits and _, as in @register_...("my_name")')
+        for setting in traits.get("ignores", ()):
+            if setting not in SETTINGS:
+                raise InputError(f"{self.kind} {name!r} cannot ignore {setting!r}; {suggest(setting, SETTINGS)}")
+
+        def register(factory: Factory) -> Factory:
+            if normalise(name) in self:
+                raise InputError(f"a {self.kind} named {name!r} is already registered")
+            self[normalise(name)] = Entry(factory, (factory.__doc__ or "").strip().partition("\n")[0], **traits)
+            return factory
+
+        return register
+
+
+BLOCKS = Registry(
+    "block",
+    attention=Entry("ablate.models.attention:block", "Multi-head attention within each window."),
+    spatial_mlp=Entry(
+        "ablate.models.spatial_mlp:block", "One learned token-to-token matrix per head.", ignores=["position"]
+    ),
+    pooling=Entry(
+        "ablate.models.controls:pooling", "Control: the window's mean minus the token.", ignores=["heads", "position"]
+    ),
+    identity=Entry(
+        "ablate.models.controls:identity", "Control: no mixing.", ignores=["heads", "window_size", "shift", "position"]
+    ),
+)
+SHIFTS = Registry(
+    "shift",
+    pad=Entry("ablate.models.shifts:pad", "Move the windows by padding the map.", same_function_as="mask"),
+    mask=Entry("ablate.models.shifts:mask", "Roll the map, and keep opposite edges apart."),
+    cyclic=Entry("ablate.models.shifts:cyclic", "Roll the map, and let opposite edges mix."),
+    none=Entry("ablate.models.shifts:none", "Do not shift."),
+)
+
+
+def register_block(
+    name: str,
+    *,
+    options: Mapping[str, Any] | None = None,
+    ignores: Collection[str] = (),
+    extra_flops: Callable[[BlockSpec], int] | None = None,
+) -> Callable[[Factory], Factory]:
+    """Register `factory(spec)`, which returns a whole block: a module from [B, H, W, C] to the same shape.
+
+    `options` holds the block's own settings with their defaults. `ignores` names model keys that change nothing in
+    it, so that no trial is spent on them. `extra_flops(spec)` gives the multiply-accumulates per image that torch's
+    counter misses.
+    """
+    return BLOCKS.decorator(name, options=options or {}, ignores=ignores, extra_flops=extra_flops)
+
+
+def register_mixer(
+    name: str,
+    *,
+    options: Mapping[str, Any] | None = None,
+    ignores: Collection[str] = (),
+    extra_flops: Callable[[BlockSpec], int] | None = None,
+) -> Callable[[Factory], Factory]:
+    """Register `factory(spec)`, which returns a token mixer for the built-in windowed block.
+
+    The mixer is called with tokens [B, windows, N, C] and `allowed` [windows, N, N], which is true where the row's
+    token may see the column's, and returns tokens. The arguments are those of `register_block`, except that
+    `extra_flops` is per window.
+    """
+    return BLOCKS.decorator(name, options=options or {}, ignores=ignores, extra_flops=extra_flops, is_mixer=True)
+
+
+def register_shift(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
+    """Register `shift(tokens, spec)`, which lays the [H, W] grid of token numbers out anew. See `models.shifts`."""
+    return SHIFTS.decorator(name, options=options or {})

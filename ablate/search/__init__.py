@@ -1,0 +1,1 @@
+"""Running trials: the only importer of Ray and Optuna."""

@@ -1,0 +1,1 @@
+"""Study files: validated, frozen values and the space. No torch."""

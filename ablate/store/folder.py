@@ -1,0 +1,116 @@
+"""The run folder: where each file lies, and reading and writing it."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+
+from ablate.errors import InputError
+from ablate.store.files import PARTIAL_SUFFIX, write_atomically
+from ablate.store.records import FORMAT_VERSION, Latency, Manifest, Stored, TrialRecord
+
+Kind = TypeVar("Kind", bound=Stored)
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run at one moment. Every table, figure and report is derived from one."""
+
+    manifest: Manifest
+    records: list[TrialRecord]  # of all phases, in trial order
+    latencies: list[Latency] = field(default_factory=list)  # oldest first
+    damaged: list[Path] = field(default_factory=list)  # files that could not be read
+
+
+def read_versioned(path: Path, kind: type[Kind]) -> Kind | None:
+    """The content of a JSON file, or None if it is damaged. A file from a newer release is refused."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format_version"])
+        if version <= FORMAT_VERSION:
+            return kind.model_validate(content)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    raise InputError(f"{path} has format version {version}, and this ablate reads up to {FORMAT_VERSION}. Upgrade it.")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.manifest_file = self.path / "run.json"
+        self.study_file = self.path / "study.yaml"
+        self.csv_file = self.path / "trials.csv"
+        self.report_file = self.path / "report.html"
+        self.plugins = self.path / "plugins"
+
+    def record_file(self, trial: int) -> Path:
+        return self.path / "trials" / f"{trial:05d}.json"
+
+    def weights_file(self, trial: int) -> Path:
+        return self.path / "weights" / f"{trial:05d}.safetensors"
+
+    def is_run(self) -> bool:
+        return self.manifest_file.is_file()
+
+    def manifest(self) -> Manifest:
+        if not self.is_run():
+            raise InputError(f"{self.path} is not a run folder: it has no {self.manifest_file.name}")
+        if manifest := read_versioned(self.manifest_file, Manifest):
+            return manifest
+        raise InputError(f"{self.manifest_file} is damaged, or was not written by ablate. Nothing was changed.")
+
+    def read(self) -> Snapshot:
+        manifest = self.manifest()
+        records = {path: read_versioned(path, TrialRecord) for path in self.path.glob("trials/[0-9]*.json")}
+        records = {path: r if r and path == self.record_file(r.trial) else None for path, r in records.items()}
+        latencies = {path: read_versioned(path, Latency) for path in self.path.glob("latency/[!.]*.json")}
+        return Snapshot(
+            manifest,
+            sorted(filter(None, records.values()), key=lambda record: record.trial),
+            sorted(filter(None, latencies.values()), key=lambda latency: latency.measured),
+            sorted(path for path, content in {**records, **latencies}.items() if content is None),
+        )
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_atomically(self.manifest_file, manifest.model_dump_json(indent=1))
+
+    def write_record(self, record: TrialRecord) -> None:
+        write_atomically(self.record_file(record.trial), record.model_dump_json(indent=1))
+
+    def write_latency(self, latency: Latency) -> None:
+        setting = hashlib.sha256(f"{latency.device} {latency.threads}".encode()).hexdigest()[:8]
+        name = f"batch-{latency.batch_size}-{setting}.json"
+        write_atomically(self.path / "latency" / name, latency.model_dump_json(indent=1))
+
+    def refuse_foreign(self) -> None:
+        """Raise unless this is a run, an empty folder or nothing yet."""
+        if self.is_run():
+            self.manifest()
+        elif self.path.exists() and (
+            not self.path.is_dir()
+            or any(path.name != LOCK and path.suffix != PARTIAL_SUFFIX for path in self.path.iterdir())
+        ):
+            raise InputError(f"{self.path} exists and is not a run, so it is left alone. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for one driver. The system lets go of the lock when the process dies."""
+        self.refuse_foreign()
+        lock = filelock.FileLock(self.path / LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"another ablate process is working on {self.path}") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
