@@ -1,0 +1,71 @@
+"""Numbers and settings as people read them."""
+
+import math
+import unicodedata
+from typing import Any
+
+FLOPS_MEANING = "FLOPs are multiply-accumulates of matrix products and convolutions for one image."
+MISSING = "–"
+
+
+def is_missing(value: float | None) -> bool:
+    return value is None or math.isnan(value)
+
+
+def quantity(n: float) -> str:
+    """Three significant digits: 4.49 G, 28.3 M, 512."""
+    rounded = float(f"{n:.3g}")  # first, so that 999,900 becomes 1.00 M
+    for size, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if rounded >= size:
+            scaled = rounded / size
+            return f"{scaled:.{(scaled < 100) + (scaled < 10)}f} {prefix}"
+    return f"{rounded:g}"
+
+
+def percent(x: float | None, digits: int = 1) -> str:
+    return MISSING if x is None or math.isnan(x) else f"{100 * x:.{digits}f}%"
+
+
+def signed(x: float, digits: int = 2) -> str:
+    """A difference of fractions in percentage points: +0.33."""
+    return MISSING if math.isnan(x) else f"{100 * x:+z.{digits}f}".replace("-", "−")
+
+
+def with_interval(mean: float, low: float, high: float) -> str:
+    return percent(mean, 2) + ("" if math.isnan(low) else f" [{100 * low:.2f}, {100 * high:.2f}]")
+
+
+def gap_with_interval(difference: float, low: float, high: float) -> str:
+    return signed(difference) + ("" if math.isnan(low) else f" [{signed(low)}, {signed(high)}]")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def setting(value: Any) -> str:
+    """A factor's value, much as a study file would give it."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(setting, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return MISSING if value is None else str(value)
+
+
+def short_names(keys: list[str]) -> dict[str, str]:
+    """Dotted keys without their section, where that is unambiguous."""
+    tails = [key.partition(".")[2] or key for key in keys]
+    return {key: tail if tails.count(tail) == 1 else key for key, tail in zip(keys, tails, strict=True)}
+
+
+def one_line(text: str) -> str:
+    """Line breaks would end a table's row, and escape characters would drive a terminal."""
+    return "".join(" " if unicodedata.category(c) in ("Cc", "Zl", "Zp") else c for c in text)

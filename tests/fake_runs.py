@@ -1,0 +1,175 @@
+"""Run folders with made-up results, written through the store, for tests that need no training."""
+
+import hashlib
+import itertools
+import math
+import random
+
+from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.records import Arm, DataSummary, Epoch, Latency, Launch, Manifest, StageSummary, Timing, TrialRecord
+
+MODEL = {"block": "spatial_mlp", "shift": "mask", "embed_dim": 24, "depths": [2, 2], "mlp_ratio": 2}
+TRAIN = {"epochs": 4, "lr": 0.005}
+SPACE = {
+    "model.block": ["spatial_mlp", "attention"],
+    "model.shift": ["pad", "mask", "cyclic", "none"],
+    "model.embed_dim": [12, 16, 24, 32, 48],
+    "model.depths": [[2, 2], [4, 2], [2, 6]],
+    "model.mlp_ratio": [1, 2, 4],
+}
+HOSTILE = [
+    "<img src=x onerror='window.hacked=1'></script><b>bold</b>",
+    r"$\alpha$ \input{x} 50% a_b & #1 ~^ %{x}",
+    "=SUM(A1:A9)",
+    "[é ß α 模型 🙂] | *x* &lt; <!--",
+]
+START = 1_790_000_000.0
+
+
+def digest(value):
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def record(trial, accuracy=0.8, factors=None, **fields):
+    """A complete trial of the small model with `factors` applied. `fields` override anything."""
+    factors = factors or {}
+    model = MODEL | {key[6:]: value for key, value in factors.items() if key.startswith("model.")}
+    train = TRAIN | {key[6:]: value for key, value in factors.items() if key.startswith("train.")}
+    status = fields.get("status", "complete")
+    epochs = {"complete": train["epochs"], "failed": 0}.get(status, 1)
+    weights = model["embed_dim"] ** 2 * sum(model["depths"]) * (2 * model["mlp_ratio"] + 1)
+    weights *= 1.5 if model["block"] == "attention" else 1
+    stages = [
+        StageSummary(
+            block=model["block"],
+            depth=depth,
+            width=model["embed_dim"] << index,
+            map_size=(8 >> index, 8 >> index),
+            heads=2 << index,
+            window=(4, 4),
+            shift=model["shift"] if index == 0 else "none",
+            mlp_ratio=model["mlp_ratio"],
+        )
+        for index, depth in enumerate(model["depths"])
+    ]
+    defaults = {
+        "name": f"trial-{trial}",
+        "status": "complete",
+        "key": digest((model, train)),
+        "function_key": digest((model | {"shift": model["shift"].replace("pad", "mask")}, train)),
+        "seed": 0,
+        "model": model,
+        "train": train,
+        "stages": stages,
+        "flops": round(weights * (72 if model["shift"] == "pad" else 64)),
+        "params": round(weights * (1.5 + model["depths"][-1] / 2)),
+        "curve": [
+            Epoch(epoch=e, loss=2 / e, accuracy=(accuracy or 0.3) * (1 - 0.2 * (1 / e - 1 / epochs)), seconds=5)
+            for e in range(1, epochs + 1)
+        ],
+        "device": "cpu",
+        "finished": None if status == "running" else START + 20 * trial,
+    }
+    scored = accuracy if status in ("complete", "stopped") else None
+    return TrialRecord(trial=trial, accuracy=scored, factors=factors, **defaults | fields)
+
+
+def manifest(name="demo", kind="search", fingerprint="f" * 16, classes=("shirt", "shoe"), **fields):
+    data = DataSummary(
+        source="fashion_mnist_sample",
+        fingerprint=fingerprint,
+        classes=list(classes),
+        channels=1,
+        image_size=(32, 32),
+        mean=[0.3],
+        std=[0.35],
+        resize="bilinear",
+        train_images=10_000,
+        val_images=2_000,
+    )
+    defaults = {
+        "study": {"name": name, "model": MODEL, "train": TRAIN},
+        "factors": list(SPACE),
+        "launches": [Launch(started=START, versions={"ablate": "0.1.0", "torch": "2.14.1"}, device="2 CPU cores")],
+    }
+    return Manifest(name=name, kind=kind, data=data, **defaults | fields)
+
+
+def search(trials=24, seed=0, mixed=True, **fields):
+    """Accuracy rises with FLOPs, attention costs three points, and nothing else matters."""
+    rng = random.Random(seed)
+    mishaps = {
+        5: {"status": "stopped", "reason": "behind models of similar cost after epoch 1"},
+        11: {"status": "diverged", "reason": "the loss became NaN in epoch 2"},
+        17: {"status": "failed", "reason": "out of memory"},
+    }
+    records = []
+    for trial in range(trials):
+        factors = {key: rng.choice(values) for key, values in SPACE.items()} | {"train.lr": 10 ** rng.uniform(-3, -2)}
+        accuracy = 0.8 + 0.02 * math.log(record(trial, factors=factors).flops / 1e6) + rng.gauss(0, 0.005)
+        accuracy -= 0.03 * (factors["model.block"] == "attention")
+        mishap = mishaps.get(trial % 20, {}) if mixed else {}
+        records.append(record(trial, round(accuracy - 0.06 * bool(mishap), 4), factors, **mishap))
+    return Snapshot(manifest(**{"factors": [*SPACE, "train.lr"]} | fields), records)
+
+
+def ablation(arms, design="arms", name="demo", **settings):
+    """`arms` maps a name to (factors, an accuracy per seed); None diverged. The first arm is the baseline."""
+    listed, records = [], []
+    for arm, (factors, accuracies) in arms.items():
+        example = record(0, factors=factors)
+        identity = example.model_dump(include={"key", "function_key", "flops", "params"})
+        if all(other.key != example.key for other in listed):
+            for seed, accuracy in enumerate(accuracies):
+                outcome = {"status": "diverged", "reason": "the loss became NaN"} if accuracy is None else {}
+                records.append(record(len(records), accuracy, factors, seed=seed, arm=arm, **outcome))
+        listed.append(Arm(name=arm, baseline=not listed, factors=factors, **identity))
+    seeds = max(len(accuracies) for _, accuracies in arms.values())
+    section = {"design": design, "seeds": seeds, "match": None, "tune": None, "margin": 0.005, "alpha": 0.05}
+    fields = {"study": {"name": name, "ablation": section | settings}, "factors": list(listed[0].factors)}
+    return Snapshot(manifest(name, "ablation", arms=listed, seeds=list(range(seeds)), **fields), records)
+
+
+def grid(space, truth, seeds=5, deviation=0.003, seed=0):
+    """A full grid whose cells have the mean `truth(*values)`. The first value of each factor is the baseline's."""
+    rng = random.Random(seed)
+    arms = {
+        ", ".join(map(str, values)): (
+            dict(zip(space, values, strict=True)),
+            [truth(*values) + rng.gauss(0, deviation) for _ in range(seeds)],
+        )
+        for values in itertools.product(*space.values())
+    }
+    return ablation(arms, design="grid")
+
+
+def confirmed(snapshot, original, validation, test):
+    """Add retrainings of the trial `original` on fresh seeds."""
+    for index, (accuracy, test_accuracy) in enumerate(zip(validation, test, strict=True)):
+        fresh = {"phase": "confirm", "seed": 1000 + index, "test_accuracy": test_accuracy, "key": original.key}
+        snapshot.records.append(record(len(snapshot.records), accuracy, original.factors, **fresh))
+    return snapshot
+
+
+def timed(snapshot, milliseconds, batch_size=1, device="Test CPU"):
+    """Add a latency measurement. `milliseconds(record)` is None for a model that was not timed."""
+    timings = {
+        r.key: Timing(median_ms=ms, p95_ms=1.2 * ms, images_per_second=1000 * batch_size / ms)
+        for r in snapshot.records
+        if (ms := milliseconds(r))
+    }
+    measured = START + len(snapshot.latencies)
+    snapshot.latencies.append(
+        Latency(device=device, batch_size=batch_size, threads=1, measured=measured, timings=timings)
+    )
+    return snapshot
+
+
+def write(path, snapshot):
+    folder = RunFolder(path)
+    folder.write_manifest(snapshot.manifest)
+    for trial in snapshot.records:
+        folder.write_record(trial)
+    for latency in snapshot.latencies:
+        folder.write_latency(latency)
+    return folder
