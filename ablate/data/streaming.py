@@ -1,0 +1,50 @@
+"""Batches of a split too large for memory, decoded by loader processes."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ablate.architecture import Size
+from ablate.data.draws import crop_boxes
+from ablate.data.images import fit, load
+from ablate.data.scan import name_of
+from ablate.errors import AblateError
+
+Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their resized crops
+
+
+class _Decoder(Dataset[Tensor]):
+    """It draws no random numbers, so a batch is the same whichever process decodes it."""
+
+    def __init__(self, images: np.ndarray, channels: int, size: Size) -> None:
+        self.images, self.channels, self.size = images, channels, size
+
+    def __getitem__(self, request: Request) -> Tensor:
+        rows, draws = request
+        pixels = np.empty((len(rows), self.channels, *self.size), np.uint8)
+        for at, row in enumerate(rows):
+            try:
+                image = load(self.images, row)
+            except (OSError, ValueError) as error:
+                name = name_of(self.images, row)
+                raise AblateError(f"{name} was readable when the run began and is not now: {error}") from error
+            box = None if draws is None else tuple(crop_boxes(draws[at : at + 1], image.height, image.width)[0])
+            pixels[at] = fit(image.convert("L") if self.channels == 1 else image, self.size, box)
+        return torch.from_numpy(pixels)
+
+
+def stream(
+    images: np.ndarray, requests: Iterable[Request], channels: int, size: Size, *, workers: int, pin: bool
+) -> Iterator[Tensor]:
+    """uint8 [b, C, H, W] for each request in order, with at most two batches a worker waiting."""
+    yield from DataLoader(
+        _Decoder(images, channels, size),
+        batch_size=None,
+        sampler=requests,
+        num_workers=workers,
+        pin_memory=pin,
+        generator=torch.Generator(),  # or the loader would draw its workers' seed from the global one
+    )
