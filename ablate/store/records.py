@@ -55,7 +55,6 @@ class TrialRecord(Stored):
     curve: list[Epoch] = []
     accuracy: float | None = None  # at the last epoch; None unless complete or stopped
     test_accuracy: float | None = None  # only in the confirm phase
-    crashes: int = 0
     device: str | None = None
     finished: float | None = None  # Unix time
 
@@ -107,6 +106,8 @@ class Manifest(Stored):
     factors: list[str]  # dotted keys, of this launch and all earlier ones
     data: DataSummary
     plugins: dict[str, str] = {}  # name -> SHA-256 of its code
+    weights: dict[str, str] = {}  # each value of `model.weights` -> SHA-256 of its file
+    id: str = ""  # names this run's folder on shared storage
     arms: list[Arm] = []
     seeds: list[int] = []  # the seeds of an ablation's comparison
     launches: list[Launch] = []
