@@ -13,10 +13,13 @@ def pad_crop(pixels: Tensor, step: Step) -> Tensor:
     """Move each image by up to an eighth of each side, filling with black."""
     count, _, height, width = pixels.shape
     down, across = height // 8, width // 8
-    offsets = (step.uniform(Purpose.CROP, 2) * [2 * down + 1, 2 * across + 1]).astype(np.int64)
-    top, left = send(offsets, pixels.device).unbind(1)
-    windows = F.pad(pixels, (across, across, down, down)).unfold(2, height, 1).unfold(3, width, 1)  # a view
-    return windows[torch.arange(count, device=pixels.device), :, top, left]
+    top, left = (step.uniform(Purpose.CROP, 2) * [2 * down + 1, 2 * across + 1]).astype(np.int64).T
+    padded = F.pad(pixels, (across, across, down, down)).contiguous()
+    # A view with a window at every byte: one index picks a crop, several times faster than indexing rows and columns.
+    per_image, per_channel, per_row, _ = padded.stride()
+    starts = np.arange(count) * per_image + top * per_row + left
+    windows = padded.as_strided((int(starts[-1]) + 1, *pixels.shape[1:]), (1, per_channel, per_row, 1))
+    return windows[send(starts, pixels.device)]
 
 
 def resized_crop(pixels: Tensor, step: Step) -> Tensor:
@@ -39,8 +42,8 @@ def warp(images: Tensor, theta: Tensor, padding: str) -> Tensor:
 
 
 def flip(pixels: Tensor, step: Step) -> Tensor:
-    mirrored = send(step.uniform(Purpose.FLIP, 1, 1, 1) < 0.5, pixels.device)
-    return torch.where(mirrored, pixels.flip(3), pixels)
+    rows = send(np.flatnonzero(step.uniform(Purpose.FLIP) < 0.5), pixels.device)
+    return pixels.index_copy(0, rows, pixels.index_select(0, rows).flip(3))
 
 
 def erase(images: Tensor, probability: float, step: Step) -> Tensor:

@@ -134,7 +134,7 @@ def _source(spec: DataSpec, notify: Notify) -> Source:
     if path.suffix.lower() == ".npz":
         return Npz(path, array_limit)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return Table(path)
+        return Table(path, notify)
     raise InputError(
         f"data.source: {path} is not a folder, an .npz or a .csv; unpack an archive, or save a sheet as 'CSV UTF-8'"
     )
@@ -169,6 +169,8 @@ def _choose_rows(source: Source, spec: DataSpec, notify: Notify) -> tuple[Labell
     train, val = source.read("train"), source.read("val")
     if train is None or len(train.classes) < 2:
         raise InputError(f"{spec.source} needs two classes or more; it has only {some(train.classes if train else [])}")
+    if lone := [train.classes[label] for label in np.flatnonzero(np.bincount(train.labels) == 1)]:
+        notify(f"Classes with one training image, which may be misspelt: {some([repr(name) for name in lone])}.")
     if carved := val is None:
         held = stratified(train.labels, spec.val_fraction, np.random.default_rng([spec.seed, 0]), least=1, spare=1)
         if not held.any():

@@ -34,6 +34,8 @@ class Folder(Source):
                 raise InputError(f"{some(nested)} in {root} look like splits; name them train, val and test")
             if len(folders) == 1 and _has_folders(root / others[0]):
                 raise InputError(f"{root} holds only the folder {others[0]}; is data.source {root / others[0]}?")
+        elif self.splits and "train" not in self.splits:
+            raise InputError(f"{root} has {some([f'{path.name}/' for path in self.splits.values()])} but no train/")
         else:
             raise InputError(
                 f"{root} needs a folder of images for each class, as in cat/1.jpg or train/cat/1.jpg; "

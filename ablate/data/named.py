@@ -1,7 +1,6 @@
 """The sources that have names: the shipped sample, and four data sets that torchvision downloads."""
 
 import gzip
-import hashlib
 import zlib
 from dataclasses import replace
 from http.client import HTTPException
@@ -16,6 +15,13 @@ from ablate.data.source import Labelled, Notify, Source
 from ablate.errors import InputError
 
 TORCHVISION_NAMES = {"fashion_mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+# These two use the same file names, and Debian compresses them again, so checksums cannot tell them apart.
+FIRST_LABELS = {
+    (5, 0, 4, 1, 9, 2, 1, 3, 1, 4): "mnist",
+    (7, 2, 1, 0, 4, 1, 4, 9, 5, 9): "mnist",
+    (9, 0, 0, 3, 0, 2, 7, 2, 5, 5): "fashion_mnist",
+    (9, 2, 1, 1, 6, 1, 4, 6, 5, 7): "fashion_mnist",
+}
 
 
 class Sample(Npz):
@@ -43,7 +49,6 @@ class Torchvision(Source):
 
         self.name, self.root, self.notify = name, root, notify
         self.kind = getattr(datasets, TORCHVISION_NAMES[name])
-        self.namesake = {"mnist": datasets.FashionMNIST, "fashion_mnist": datasets.MNIST}.get(name)
 
     def read(self, split: str) -> Labelled | None:
         if split == "val":
@@ -58,16 +63,15 @@ class Torchvision(Source):
 
     def _gz_files(self, prefix: str) -> list[Path]:
         """The published files, read in place: torchvision would unpack them, and the folder may be read-only."""
-        if self.namesake is None:
+        if self.name not in FIRST_LABELS.values():
             return []
         for folder in (self.root / TORCHVISION_NAMES[self.name] / "raw", self.root):
             files = [folder / f"{prefix}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
             if all(file.is_file() for file in files):
-                # MNIST and Fashion-MNIST use the same file names.
-                checksum = hashlib.md5(files[1].read_bytes(), usedforsecurity=False).hexdigest()
-                if (files[1].name, checksum) not in self.namesake.resources:
+                found = FIRST_LABELS.get(tuple(read_idx(files[1]).ravel()[:10].tolist()), self.name)
+                if found == self.name:
                     return files
-                self.notify(f"The files in {folder} are {self.namesake.__name__}, not {self.name}, and are not used.")
+                self.notify(f"The files in {folder} are {found}, not {self.name}, and are not used.")
         return []
 
     def _open(self, train: bool) -> Any:

@@ -59,7 +59,8 @@ def are_files(images: np.ndarray) -> bool:
 
 def tidy(name: str) -> str:
     """A name as valid, composed Unicode: macOS stores é as e and an accent, and old archives hold stray bytes."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace")).strip()
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def some(names: Sequence[str], most: int = 5) -> str:

@@ -13,7 +13,7 @@ SPLITS = {"train": ("train", slice(0, 1000)), "val": ("train", slice(1000, 1200)
 
 
 def sample(folder: Path) -> dict[str, np.ndarray]:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for split, (prefix, part) in SPLITS.items():
         images = read_idx(folder / f"{prefix}-images-idx3-ubyte.gz")
         labels = read_idx(folder / f"{prefix}-labels-idx1-ubyte.gz")

@@ -1,0 +1,56 @@
+"""Print the figures in docs/data.md: `OMP_NUM_THREADS=1 python -m tests.data.measure`. Times are CPU times."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from ablate.data.batches import Batches
+from ablate.spec.train import TrainSpec
+from tests.data.made_up import noise, opened, save
+
+RECIPES = {
+    "none": {},
+    "pad crop and flip": {"crop": "pad", "flip": True},
+    "all": {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.25},
+}
+
+
+def cpu_seconds(work, *arguments):
+    start = time.process_time()
+    work(*arguments)
+    return time.process_time() - start
+
+
+def drain(batches, recipe):
+    for _ in batches.train(TrainSpec(**recipe), 0, 0):
+        pass
+
+
+def streamed_growth(root):
+    """The pixels of one epoch, and the most memory that this process and two loaders gained during it, in MB."""
+    data, process = opened(root, image_size=224, cache_bytes=1), psutil.Process()
+    start, peak = process.memory_info().rss, 0
+    for number, _ in enumerate(Batches(data, "cpu", workers=2).train(TrainSpec(crop="resized", flip=True), 0, 0)):
+        if number % 4 == 0:
+            loaders = sum(child.memory_full_info().uss for child in process.children())
+            peak = max(peak, process.memory_info().rss - start + loaders)
+    return len(data.train) * 3 * 224**2 / 1e6, peak / 1e6
+
+
+def main():
+    batches = Batches(opened("fashion_mnist_sample", image_size=32), "cpu")
+    for name, recipe in RECIPES.items():
+        print(f"augmentation, {name}: {10_000 / min(cpu_seconds(drain, batches, recipe) for _ in range(3)):,.0f}/s")
+    for count in (800, 8000):
+        with tempfile.TemporaryDirectory() as root:
+            for index in range(count):
+                save(Path(root, str(index % 10), f"{index}.jpg"), noise(index, (32, 32, 3)))
+            seconds = min(cpu_seconds(lambda: opened(root, image_size=32)) for _ in range(2))
+            pixels, growth = streamed_growth(root)
+            print(f"{count} files: indexed in {seconds:.2f} s; streamed {pixels:,.0f} MB in {growth:,.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

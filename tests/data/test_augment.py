@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFilter
+from scipy.stats import ks_2samp
+from timm.data import auto_augment
+from torchvision.transforms import RandomResizedCrop
+
+from ablate.data import augment, randaugment
+from ablate.data.draws import BOX_DRAWS, Purpose, Step, crop_boxes
+from tests.data.made_up import noise
+
+
+def step(count, number=0):
+    return Step((0, 0, number), np.arange(count), slice(None), slice(None))
+
+
+def copies(image, count):
+    return torch.from_numpy(image).expand(count, *image.shape)
+
+
+def photo(mode):
+    """Smooth, of limited range, and not square."""
+    pixels = noise(0, (6, 8, 3)) // 4 * 3 + 30
+    return Image.fromarray(pixels).resize((48, 36)).filter(ImageFilter.SMOOTH).convert(mode)
+
+
+def planes(image):
+    return np.atleast_3d(image).transpose(2, 0, 1).copy()
+
+
+def test_pad_crop_gives_each_image_its_own_shift_of_up_to_an_eighth():
+    image = noise(0, (3, 8, 16))
+    padded = np.pad(image, [(0, 0), (1, 1), (2, 2)])
+    shifts = {padded[:, top : top + 8, left : left + 16].tobytes() for top in range(3) for left in range(5)}
+    assert {crop.numpy().tobytes() for crop in augment.pad_crop(copies(image, 200), step(200))} == shifts
+
+
+def test_flip_mirrors_about_half():
+    image = noise(0, (3, 4, 4))
+    flipped = augment.flip(copies(image, 400), step(400)).numpy()
+    mirrored, same = ((flipped == each).all(axis=(1, 2, 3)) for each in (image[..., ::-1], image))
+    assert (mirrored ^ same).all()
+    assert 160 < mirrored.sum() < 240
+
+
+@pytest.mark.parametrize("size", [(200, 300), (30, 200)])
+def test_crop_boxes_are_distributed_as_torchvisions(size):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        theirs = [RandomResizedCrop.get_params(torch.empty(size), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(600)]
+    left, top, right, bottom = crop_boxes(np.random.default_rng(0).random((600, *BOX_DRAWS)), *size).T
+    for ours, expected in zip((top, left, bottom - top, right - left), np.transpose(theirs), strict=True):
+        assert ks_2samp(ours, expected, method="asymp").pvalue > 0.001
+
+
+def test_resized_crop_equals_pillows():
+    image = photo("RGB")
+    boxes = crop_boxes(step(8).uniform(Purpose.CROP, *BOX_DRAWS), 36, 48)
+    for crop, box in zip(augment.resized_crop(copies(planes(image), 8), step(8)), boxes, strict=True):
+        expected = planes(image.resize(image.size, Image.Resampling.BILINEAR, tuple(box)))
+        assert np.abs(crop.numpy().astype(int) - expected).max() <= 1
+
+
+def test_erasing_fills_one_box_of_the_right_size_with_noise():
+    erased = augment.erase(torch.full((400, 3, 32, 32), 9.0), 0.25, step(400))
+    masks = [mask for mask in erased[:, 0] != 9 if mask.any()]
+    assert 70 < len(masks) < 130
+    for mask in masks:
+        assert mask.sum() == mask.any(0).sum() * mask.any(1).sum()
+        assert 0.015 < mask.float().mean() < 0.36
+    assert erased[erased != 9].std() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(("mixup", "cutmix", "kinds"), [(0.8, 0, {False}), (0, 1, {True}), (0.8, 1, {False, True})])
+def test_mixed_targets_are_the_shares_of_the_pixels(mixup, cutmix, kinds):
+    images = torch.eye(5)[:, :, None, None].expand(5, 5, 12, 16)  # image i is white in channel i alone
+    cut, own = set(), []
+    for number in range(60):
+        mixed, targets = augment.mix(images, torch.arange(5), 5, mixup, cutmix, step(5, number))
+        torch.testing.assert_close(mixed.mean((2, 3)), targets)
+        torch.testing.assert_close(targets.sum(1), torch.ones(5))
+        cut.add(bool(((mixed == 0) | (mixed == 1)).all()))
+        own.append(targets[0, 0].item())
+    assert cut == kinds
+    assert np.std(own) > 0.1
+
+
+def test_randaugment_has_timms_operations():
+    assert sorted(randaugment.OPERATIONS) == sorted(auto_augment._RAND_INCREASING_TRANSFORMS)
+
+
+@pytest.mark.parametrize("name", randaugment.OPERATIONS)
+def test_each_operation_equals_timms(name, monkeypatch):
+    for mode, magnitude, sign in [("RGB", 9, 1), ("RGB", 4, -1), ("L", 7, 1)]:
+        monkeypatch.setattr(auto_augment, "_randomly_negate", lambda value, sign=sign: sign * value)
+        image = photo(mode)
+        fill = (120, 110, 100) if mode == "RGB" else (120,)
+        settings = {"img_mean": fill, "interpolation": Image.Resampling.BILINEAR}
+        expected = planes(auto_augment.AugmentOp(name, prob=1, magnitude=magnitude, hparams=settings)(image))
+        level = torch.full((1, 1, 1, 1), sign * magnitude / 10)
+        found = randaugment.apply(name, copies(planes(image), 1), level, torch.tensor(fill).float().view(-1, 1, 1))
+        errors = np.abs(found[0].numpy().astype(int) - expected)
+        # Pillow leaves a warped image's edge hard, and here it is blended with the fill.
+        assert np.quantile(errors, 0.9 if name in randaugment.GEOMETRIC else 1) <= 1
+
+
+def test_randaugment_draws_per_image_and_leaves_a_quarter_alone():
+    pixels = copies(planes(photo("RGB")), 300)
+    found = randaugment.randaugment(pixels, 9, torch.zeros(3, 1, 1), step(300))
+    assert 50 < (found == pixels).flatten(1).all(1).sum() < 100
+    assert len({image.numpy().tobytes() for image in found}) > 120

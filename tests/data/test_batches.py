@@ -1,0 +1,154 @@
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ablate.data.batches import Batches
+from ablate.errors import AblateError
+from ablate.spec.train import TrainSpec
+from tests.data.made_up import folder, npz, opened, save
+
+EVERYTHING = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.5}
+RECIPES = [{}, {"crop": "pad", "flip": True}, {"mixup": 0.8}, {"cutmix": 1.0}, EVERYTHING]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Each image is a class of its own, so a label tells which image it is."""
+    data = opened(npz(tmp_path_factory.mktemp("data") / "a.npz", classes=23))
+    for split in (data.train, data.val):
+        split.images.flags.writeable = split.labels.flags.writeable = False  # as in Ray's object store
+    return data
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return folder(tmp_path_factory.mktemp("files"), {"a": 8, "b": 7}, shape=(20, 30, 3))
+
+
+def epoch(data, recipe, batch_size=5, seed=0, number=0, device="cpu", **options):
+    return list(Batches(data, device, **options).train(TrainSpec(batch_size=batch_size, **recipe), seed, number))
+
+
+def order(batches):
+    return torch.cat([labels for _, labels, _ in batches]).tolist()
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("batch_size", "totals"), [(11, [11, 11, 1]), (64, [23])])
+def test_each_image_comes_once_normalised_with_its_label(data, batch_size, totals):
+    batches = epoch(data, {}, batch_size)
+    assert [total for *_, total in batches] == totals
+    assert sorted(order(batches)) == list(range(23))
+    mean, std = (np.reshape(values, (3, 1, 1)) for values in (data.mean, data.std))
+    for images, labels, _ in batches:
+        expected = (data.train.images[labels.numpy()] / 255 - mean) / std
+        torch.testing.assert_close(images, torch.tensor(expected, dtype=torch.float32))
+
+
+def test_the_order_follows_the_seed_and_the_epoch_alone(data):
+    assert order(epoch(data, {})) == order(epoch(data, EVERYTHING | {"mixup": 0, "cutmix": 0}, batch_size=7))
+    orders = {tuple(order(epoch(data, {}, seed=seed, number=number))) for seed in range(3) for number in range(3)}
+    assert len(orders) == 9
+
+
+@pytest.mark.parametrize("key", EVERYTHING)
+def test_each_key_of_the_recipe_changes_the_images(data, key):
+    assert not torch.equal(epoch(data, {key: EVERYTHING[key]}, 23)[0][0], epoch(data, {}, 23)[0][0])
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.sampled_from(RECIPES), st.integers(3, 24), st.integers(2, 5), st.integers(0, 99))
+def test_ranks_share_the_batch_that_one_alone_would_get(data, recipe, batch_size, world_size, seed):
+    alone = epoch(data, recipe, batch_size, seed)
+    ranks = [epoch(data, recipe, batch_size, seed, rank=rank, world_size=world_size) for rank in range(world_size)]
+    assert len(alone) == math.ceil(23 / batch_size)
+    for (images, targets, total), *parts in zip(alone, *ranks, strict=True):
+        assert_same(torch.cat([part[0] for part in parts]), images)
+        assert_same(torch.cat([part[1] for part in parts]), targets)
+        assert {part[2] for part in parts} == {total} == {len(images)}
+
+
+@pytest.mark.parametrize("world_size", [1, 3, 9])
+def test_evaluation_sees_each_image_once_over_all_ranks(data, world_size):
+    ranks = [Batches(data, "cpu", rank=rank, world_size=world_size) for rank in range(world_size)]
+    assert torch.cat([labels for rank in ranks for _, labels in rank.evaluate(data.val, 2)]).tolist() == list(range(7))
+
+
+def test_no_global_generator_is_read_or_changed(data, files):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2], torch.get_rng_state()
+
+    for dataset in (data, opened(files, cache_bytes=1)):
+        results = []
+        for seed in (1, 2):
+            random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+            before = states()
+            results.append(epoch(dataset, EVERYTHING))
+            assert states()[:3] == before[:3]
+            assert torch.equal(states()[3], before[3])
+        assert_same(*results)
+
+
+def test_streaming_gives_the_batches_of_the_cache(files, tmp_path):
+    recipe = EVERYTHING | {"crop": "pad"}
+    for source in (files, npz(tmp_path / "a.npz", shape=(12, 12))):
+        cached, streamed = opened(source), opened(source, cache_bytes=1)
+        assert streamed.streamed
+        assert_same(epoch(streamed, recipe), epoch(cached, recipe))
+        assert_same(*(list(Batches(each, "cpu").evaluate(each.val, 3)) for each in (streamed, cached)))
+
+
+def test_streamed_batches_depend_on_neither_workers_nor_ranks(files):
+    data = opened(files, cache_bytes=1)
+    alone = epoch(data, EVERYTHING, 4)  # the last batch is one image
+    ranks = [epoch(data, EVERYTHING, 4, rank=rank, world_size=2, workers=rank + 1) for rank in range(2)]
+    for (images, *_), first, second in zip(alone, *ranks, strict=True):
+        assert_same(torch.cat([first[0], second[0]]), images)
+
+
+def test_streamed_crops_come_from_the_full_size_file(tmp_path):
+    for index in range(20):
+        wide = np.full((30, 90), index, np.uint8)
+        wide[:, :25] = wide[:, 65:] = 255  # outside the central square
+        save(tmp_path / "ab"[index % 2] / f"{index}.png", wide)
+    data = replace(opened(tmp_path, cache_bytes=1), mean=[0.0], std=[1.0])
+    assert epoch(data, {}, 18)[0][0].max() < 0.5 < epoch(data, {"crop": "resized"}, 18)[0][0].max()
+
+
+def test_a_file_that_goes_during_a_run_is_named(tmp_path):
+    data = opened(folder(tmp_path, {"train/a": 2, "train/b": 2, "val/a": 1}), cache_bytes=1)
+    (tmp_path / "train/b/1.png").unlink()
+    with pytest.raises(AblateError, match=r"b/1\.png was readable"):
+        epoch(data, {})
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_nothing_reads_a_value_back_from_the_device(data, recipe):
+    """The meta device holds no values, so whatever would make a GPU wait for one raises there."""
+    batches = epoch(data, recipe, 23, device="meta")
+    assert [(images.device.type, images.shape) for images, *_ in batches] == [("meta", (23, 3, 8, 8))]
+
+
+@needs_gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_gpu_gets_the_same_batches_without_synchronising(data, recipe):
+    batches = Batches(data, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = [list(batches.train(TrainSpec(batch_size=5, **recipe), 0, number)) for number in range(10)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for (images, targets, _), expected in zip(found[0], epoch(data, recipe), strict=True):
+        assert (images.cpu() - expected[0]).abs().mean() < 0.02  # a pixel may round the other way
+        torch.testing.assert_close(targets.cpu(), expected[1])

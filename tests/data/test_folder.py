@@ -1,0 +1,191 @@
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from ablate.data.batches import Batches
+from ablate.errors import InputError
+from ablate.spec.train import TrainSpec
+from tests.data.made_up import folder, noise, opened, save
+
+PETS = {"train/cat": 3, "train/dog": 3, "val/cat": 1, "val/dog": 1}
+
+
+@pytest.mark.parametrize("val", ["val", "valid", "Validation"])
+def test_a_class_missing_from_val_shifts_no_label(tmp_path, val):
+    notices = []
+    data = opened(folder(tmp_path, {"train/a": 2, "train/b": 2, "train/c": 2, f"{val}/c": 2}), notices.append)
+    assert data.classes == ["a", "b", "c"]
+    assert data.val.labels.tolist() == [2, 2]
+    assert notices == ["No validation images of: a, b."]
+
+
+@pytest.mark.parametrize(
+    ("counts", "cause"),
+    [
+        (PETS | {"val/eel": 1}, "no training images: 'eel'"),
+        (PETS | {"valid/cat": 1}, "both val/ and valid/"),
+        ({"val/cat": 2, "test/cat": 2}, "but no train/"),
+        ({"train": 4, "test": 2}, "a folder of images for each class"),
+        ({".": 4}, "give a CSV"),
+        ({"train/cat": 2, "train/dog": 2, "val": 2}, "no images in class folders"),
+        ({"seg_train/cat": 2, "seg_train/dog": 2, "seg_test/cat": 2}, "look like splits"),
+        ({"pets/cat": 2, "pets/dog": 2}, "holds only the folder pets"),
+        ({"cat": 4}, "two classes or more"),
+        ({"cat": 1, "dog": 1}, "leaves none for validation"),
+    ],
+)
+def test_a_wrong_layout_is_refused_with_its_cause(tmp_path, counts, cause):
+    with pytest.raises(InputError, match=cause):
+        opened(folder(tmp_path, counts))
+
+
+def test_train_can_be_a_class_and_numbered_classes_keep_their_order(tmp_path):
+    assert opened(folder(tmp_path / "a", {"bus": 2, "train": 2})).classes == ["bus", "train"]
+    assert opened(folder(tmp_path / "b", {"10": 2, "2": 2})).classes == ["2", "10"]
+
+
+def test_links_are_followed_without_looping_and_other_files_are_named(tmp_path):
+    root = folder(tmp_path / "pets", PETS)
+    (root / "train/cat/more").symlink_to(folder(tmp_path / "more", {".": 2}, shape=(9, 9, 3)))
+    (root / "train/cat/loop").symlink_to(root / "train/cat")
+    (root / "train/cat/phone.heic").write_bytes(b"?")
+    notices = []
+    assert opened(root, notices.append).train.labels.tolist() == [0] * 5 + [1] * 3
+    assert "phone.heic" in notices[0]
+
+
+@pytest.mark.parametrize("cache_bytes", [1, 10**6])
+def test_every_unreadable_file_is_named_before_training(tmp_path, cache_bytes):
+    root = folder(tmp_path, PETS)
+    for name in ("train/cat/cut.jpg", "val/dog/cut.png"):
+        path = save(root / name, noise(0, (64, 64, 3)))
+        path.write_bytes(path.read_bytes()[:1500])
+    (root / "train/dog/empty.jpg").touch()
+    (root / "train/dog/page.png").write_text("<html>404</html>")
+    (root / "train/dog/gone.png").symlink_to(root / "nowhere")
+    save(root / "train/dog/depth.tif", np.full((8, 8), 900.0, np.float32))
+    with pytest.raises(InputError, match="6 of the images") as caught:
+        opened(root, cache_bytes=cache_bytes)
+    for name in ("cut.jpg", "cut.png", "empty.jpg", "page.png", "gone.png", "depth.tif"):
+        assert name in str(caught.value)
+
+
+def test_an_image_that_is_a_bomb_is_refused(tmp_path):
+    save(folder(tmp_path, PETS) / "train/cat/huge.png", Image.new("1", (14_000, 14_000)))
+    with pytest.raises(InputError, match=r"huge\.png.*exceeds limit"):
+        opened(tmp_path)
+
+
+def test_channels_follow_the_content_unless_they_are_given(tmp_path):
+    root = folder(tmp_path, PETS, shape=(8, 8))
+    save(root / "train/cat/grey_as_rgb.jpg", Image.fromarray(noise(7, (8, 8))).convert("RGB"))
+    grey = opened(root)
+    assert grey.channels == 1
+    assert np.array_equal(opened(root, channels=3).train.images, grey.train.images.repeat(3, axis=1))
+
+    save(root / "val/dog/z.png", noise(8))
+    assert np.array_equal(opened(root).train.images, grey.train.images.repeat(3, axis=1))
+    assert np.array_equal(opened(root, channels=1).val.images[-1, 0], Image.fromarray(noise(8)).convert("L"))
+    assert opened(root, cache_bytes=1000).streamed  # it would hold one channel and not three
+    assert not opened(root, cache_bytes=1000, channels=1).streamed
+
+
+@pytest.mark.parametrize("shape", [(30, 17, 3), (5, 40, 3), (1, 1, 3)])
+def test_resizing_is_what_the_sentence_says(tmp_path, shape):
+    data = opened(folder(tmp_path, PETS, shape), image_size=[6, 10])
+    assert "6 high by 10 wide" in data.resize
+    expected = ImageOps.fit(Image.open(tmp_path / "train/cat/0.png"), (10, 6))
+    assert np.array_equal(data.train.images[0].transpose(1, 2, 0), expected)
+
+
+def test_sixteen_bit_images_that_use_few_bits_are_pointed_out(tmp_path):
+    for index in range(6):
+        save(tmp_path / "ab"[index % 2] / f"{index}.png", noise(index, (8, 8)).astype(np.uint16) * 16)
+    notices = []
+    opened(tmp_path, notices.append)
+    assert "12 bits" in notices[0]
+
+
+def untidy_forms(rgb):
+    """(file name, the image as stored, save options, what a viewer shows)."""
+    image = Image.fromarray(rgb)
+    grey, palette = image.convert("L"), image.quantize(16)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    hidden = np.dstack([rgb, np.full(rgb.shape[:2], 255, np.uint8)])
+    hidden[:2, :, 3] = 0
+    on_white = rgb.copy()
+    on_white[:2] = 255
+    deep = np.asarray(grey).astype(np.uint16) * 257
+    return [
+        ("upper.PNG", image, {}, image),
+        ("with spaces ü 猫.Bmp", image, {}, image),
+        ("misnamed.JPG", image, {"format": "PNG"}, image),
+        ("grey.png", grey, {}, grey),
+        ("grey alpha.png", grey.convert("LA"), {}, grey),
+        ("palette.gif", palette, {}, palette),
+        ("alpha.png", hidden, {}, Image.fromarray(on_white)),
+        ("print.tif", image.convert("CMYK"), {}, image),
+        ("deep.png", deep, {}, grey),
+        ("deep.pgm", deep, {}, grey),
+        ("big endian.TIFF", deep.astype(">u2"), {}, grey),
+        ("float.tif", np.asarray(grey, np.float32) / 255, {}, grey),
+        ("turned.png", image.rotate(90, expand=True), {"exif": turned}, image),
+        ("turned.tif", image.rotate(90, expand=True), {"exif": turned}, image),
+    ]
+
+
+def accuracy(data):
+    """Of a linear classifier, with its weights."""
+    batches = Batches(data, "cpu")
+    weights = torch.zeros(3 * 8 * 8, len(data.classes), requires_grad=True)
+    optimizer = torch.optim.SGD([weights], lr=0.02)
+    for epoch in range(3):
+        for images, labels, _ in batches.train(TrainSpec(batch_size=9, flip=True), 0, epoch):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(images.flatten(1) @ weights, labels).backward()
+            optimizer.step()
+    hits = [(images.flatten(1) @ weights).argmax(1) == labels for images, labels in batches.evaluate(data.val, 5)]
+    return torch.cat(hits).float().mean().item(), weights.tolist()
+
+
+def test_an_untidy_folder_equals_its_clean_twin(tmp_path):
+    clean, untidy = tmp_path / "clean", tmp_path / "my photos é"
+    for number, split in enumerate(["train", "val"]):
+        for label, name in enumerate(["café", "tea pot"]):
+            stored_as = unicodedata.normalize("NFD", name) if split == "val" else name
+            for index in range(14):
+                rgb = noise([number, label, index], (8 + 3 * index, 20 + index, 3)) // 2 + 127 * label
+                file, stored, options, shown = untidy_forms(rgb)[index]
+                save(clean / split / name / f"{index:02}.png", shown.convert("RGB"))
+                save(untidy / split.title() / stored_as / f"{index:02} {file}", stored, **options)
+    for place in (untidy, untidy / "Train", untidy / "Train/café"):
+        save(place / ".ipynb_checkpoints/x-checkpoint.png", noise(0))
+        save(place / "__MACOSX/x.png", noise(1))
+        for litter in ("._x.jpg", "Thumbs.db", ".DS_Store", "desktop.ini"):
+            (place / litter).write_bytes(b"\0\5\26\7")
+    shutil.copy(untidy / "Train/café/00 upper.PNG", untidy / "Val/tea pot/copy.png")
+
+    expected = opened(clean)
+    for found in (opened(untidy), opened(untidy, cache_bytes=1)):
+        assert found.classes == expected.classes == ["café", "tea pot"]
+        assert found.train.labels.tolist() == found.val.labels.tolist() == [0] * 14 + [1] * 14
+        assert (found.fingerprint, found.mean, found.std) == (expected.fingerprint, expected.mean, expected.std)
+        assert accuracy(found) == accuracy(expected)
+    assert accuracy(expected)[0] > 0.9
+
+
+def test_jpegs_from_cameras_and_printers_look_as_they_do_in_a_viewer(tmp_path):
+    upright = np.zeros((32, 32, 3), np.uint8)
+    upright[:16, :, 0] = upright[16:, :, 2] = 200
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    folder(tmp_path, PETS)
+    save(tmp_path / "val/dog/y.jpg", Image.fromarray(upright).rotate(90), exif=exif, subsampling=0)
+    save(tmp_path / "val/dog/z.jpg", Image.fromarray(upright).convert("CMYK"))
+    found = opened(tmp_path, image_size=32).val.images[-2:].transpose(0, 2, 3, 1)
+    assert np.abs(found.astype(int) - upright).max() <= 4
