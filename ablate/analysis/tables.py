@@ -55,14 +55,16 @@ def result_table(snapshot: Snapshot) -> Table:
         alpha, nothing = arms.design(snapshot.manifest)["alpha"], Sample(())
         validation = [confirmed[key].validation if key in confirmed else nothing for key in keys]
         test = [confirmed[key].test if key in confirmed else nothing for key in keys]
-        columns.append(Column("Fresh seeds", [arms.seeds_text(sample) for sample in validation]))
+        fresh = [Column("Fresh seeds", [arms.seeds_text(sample) for sample in validation])]
         for row, sample in zip(values, validation, strict=True):
             row.update(confirm_n=sample.n, confirm_diverged=sample.diverged)
         for heading, name, samples in (("Fresh validation", "confirm", validation), ("Test", "test", test)):
             figures = [(sample.mean, *sample.interval(alpha)) for sample in samples]
-            columns.append(Column(heading, [with_interval(*figure) for figure in figures]))
+            fresh.append(Column(heading, [with_interval(*figure) for figure in figures]))
             for row, figure in zip(values, figures, strict=True):
                 row.update(zip((f"{name}_mean", f"{name}_low", f"{name}_high"), figure, strict=True))
+        beside = len(columns) - (0 if is_ablation else len(snapshot.manifest.factors))  # before a front's settings
+        columns[beside:beside] = fresh
         notes.append(
             f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals. "
             "Nothing was chosen or ordered by the test split."

@@ -1,20 +1,81 @@
-"""report.html: one offline page."""
+"""report.html: one offline page, with Plotly, its data and its script inside it."""
 
 from pathlib import Path
+from typing import Any
 
-import plotly.graph_objects as go
+import jinja2
+from plotly.io.json import to_json_plotly
+from plotly.offline import get_plotlyjs
 
-from ablate.analysis.formatting import FLOPS_MEANING
-from ablate.analysis.trials import front_frame, trials_frame
+from ablate.analysis.candidates import Candidate, Cost, candidates, choices, costs, front_by
+from ablate.analysis.formatting import FLOPS_MEANING, percent
+from ablate.analysis.tables import damage_note, twin_notes
+from ablate.report import sections, style
+from ablate.report.details import STAGE_COLUMNS, curve_figure, describe
+from ablate.report.pareto import pareto_figure
 from ablate.store.files import write_atomically
-from ablate.store.folder import RunFolder
+from ablate.store.folder import RunFolder, Snapshot
+
+HERE = Path(__file__).parent
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader([HERE / "templates", HERE / "assets"]),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def front_notes(cost: Cost, models: list[Candidate]) -> str:
+    twins = twin_notes((model.name, model.record.function_key) for _, model in front_by(cost, models))
+    return " ".join([cost.meaning, *twins])
+
+
+def _axis(snapshot: Snapshot, cost: Cost, models: list[Candidate]) -> dict[str, Any]:
+    return {
+        "name": cost.name,
+        "unit": "ms" if cost.is_latency else "",
+        "notes": front_notes(cost, models),
+        "figure": pareto_figure(snapshot, cost),
+        "front": [
+            {"id": model.id, "cost": price, "accuracy": model.accuracy}
+            | {"text": f"{model.name}, {percent(model.accuracy, 2)} at {cost.text(price)}"}
+            for price, model in choices(cost, models)
+        ],
+    }
+
+
+def report_html(snapshot: Snapshot) -> str:
+    models, findings = candidates(snapshot), sections.findings(snapshot)
+    axes = [_axis(snapshot, cost, models) for cost in costs(snapshot)]
+    data = {
+        "config": style.CONFIG,
+        "axes": axes,
+        "figures": {section.id: section.figure for section in findings if section.figure},
+        "models": describe(snapshot, models),
+        "modelOfTrial": {trial.trial: model.id for model in models for trial in model.trials},
+        "curveLayout": curve_figure(snapshot, []).layout,
+    }
+    facts, study = sections.provenance(snapshot)
+    return TEMPLATES.get_template("report.html").render(
+        manifest=snapshot.manifest,
+        summary=sections.summary(snapshot),
+        damage=damage_note(snapshot) if snapshot.damaged else None,
+        axes=axes,
+        has_points=any(trial.accuracy is not None for model in models for trial in model.trials),
+        has_models=bool(models),
+        stage_columns=STAGE_COLUMNS,
+        findings=findings,
+        trials=sections.trials_table(snapshot),
+        mishaps=sections.mishaps(snapshot),
+        facts=facts,
+        study=study,
+        flops_meaning=FLOPS_MEANING,
+        data=to_json_plotly(data, engine="json"),  # escapes < and >, so no name can end the script element
+        plotly=get_plotlyjs(),
+    )
 
 
 def write_report(folder: RunFolder) -> Path:
-    snapshot = folder.read()
-    trials, front = trials_frame(snapshot), front_frame(snapshot)
-    figure = go.Figure(layout={"xaxis": {"type": "log", "title": FLOPS_MEANING}, "yaxis": {"title": "Accuracy"}})
-    figure.add_scatter(x=trials["flops"], y=trials["accuracy"], mode="markers", name="trials")
-    figure.add_scatter(x=front["flops"], y=front["accuracy"], mode="lines", line_shape="hv", name="front")
-    write_atomically(folder.report_file, figure.to_html())
+    write_atomically(folder.report_file, report_html(folder.read()))
     return folder.report_file

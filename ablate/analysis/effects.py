@@ -1,0 +1,89 @@
+"""A grid's main effects and two-way interactions, as contrasts of its arms' means."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+from typing import Any
+
+from ablate.analysis.arms import COST_ONLY, baseline_first, design, sample_of, varied_factors
+from ablate.analysis.formatting import setting, short_names
+from ablate.analysis.inference import Finding, judge
+from ablate.analysis.trials import arm_trials, hashable
+from ablate.store.folder import Snapshot
+from ablate.store.records import Arm
+
+INTERACTION_VERDICTS = {"better": "positive", "worse": "negative", "equivalent": "negligible"}
+
+Cells = dict[tuple[Any, ...], Arm]  # by the values of the factors
+Change = tuple[int, Any, Any]  # a factor's position, and its value before and after
+
+
+@dataclass(frozen=True)
+class Effect:
+    name: str
+    is_interaction: bool
+    finding: Finding
+
+
+def _changes(cells: Cells, factors: int) -> Iterator[Change]:
+    """From each factor's baseline value to each of its other values."""
+    for position in range(factors):
+        uses = Counter(values[position] for values in cells)
+        # A baseline that lies outside the grid has a value of its own, which no other arm is crossed with.
+        before, *others = [value for value in uses if uses[value] > 1] or uses
+        yield from ((position, before, after) for after in others)
+
+
+def _weights(cells: Cells, changes: tuple[Change, ...]) -> dict[str, float] | None:
+    """The weight of each function in the effect of `changes`, averaged over the settings of the other factors.
+
+    Arms that compute the same function share a weight, so a gap between them cancels. None if the grid has no
+    setting in which every needed arm exists.
+    """
+    totals: Counter[str] = Counter()
+    settings = 0
+    for start in cells:
+        if any(start[position] != before for position, before, _ in changes):
+            continue
+        corners = []
+        for applied in product((False, True), repeat=len(changes)):
+            moved = {position: after for (position, _, after), on in zip(changes, applied, strict=True) if on}
+            values = tuple(moved.get(position, value) for position, value in enumerate(start))
+            corners.append((values, (-1) ** applied.count(False)))
+        if all(values in cells for values, _ in corners):
+            settings += 1
+            for values, sign in corners:
+                totals[cells[values].function_key] += sign
+    return {function: total / settings for function, total in totals.items() if total} if settings else None
+
+
+def grid_effects(snapshot: Snapshot) -> list[Effect]:
+    """Main effects, then interactions. Empty unless the study is a grid of two factors or more."""
+    manifest = snapshot.manifest
+    settings, factors = design(manifest), varied_factors(manifest)
+    if settings.get("design") != "grid" or len(factors) < 2:
+        return []
+    arms, trials, names = baseline_first(manifest), arm_trials(snapshot), list(short_names(factors).values())
+    cells = {tuple(hashable(arm.factors.get(key)) for key in factors): arm for arm in arms}
+    samples = {arm.function_key: sample_of(trials[arm.key]) for arm in reversed(arms)}  # the first twin speaks
+    changes = list(_changes(cells, len(factors)))
+    pairs = [(one, other) for one, other in combinations(changes, 2) if one[0] != other[0]]
+
+    effects, contrasts = [], {}
+    seen: dict[frozenset[tuple[str, float]], str] = {}
+    for term in [*((change,) for change in changes), *pairs]:
+        if (weights := _weights(cells, term)) is None:
+            continue
+        name = " × ".join(f"{names[at]}: {setting(before)} → {setting(after)}" for at, before, after in term)
+        first = seen.setdefault(frozenset(weights.items()), name)
+        if weights and first == name:
+            contrasts[len(effects)] = [(weight, samples[function]) for function, weight in weights.items()]
+        note = f"in accuracy, the same comparison as {first}" if weights else "both sides compute the same function"
+        effects.append(Effect(name, len(term) > 1, Finding(verdict=COST_ONLY, note=note)))
+    findings = judge(list(contrasts.values()), settings["margin"], settings["alpha"])
+    for index, finding in zip(contrasts, findings, strict=True):
+        words = INTERACTION_VERDICTS if effects[index].is_interaction else {}
+        worded = replace(finding, verdict=words.get(finding.verdict, finding.verdict))
+        effects[index] = replace(effects[index], finding=worded)
+    return effects

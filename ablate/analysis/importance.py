@@ -1,0 +1,109 @@
+"""Which factors of a search go with accuracy once FLOPs is accounted for. See docs/statistics.md."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import fdtrc
+
+from ablate.analysis.arms import COST_ONLY
+from ablate.analysis.formatting import setting
+from ablate.analysis.inference import DEFAULT_ALPHA
+from ablate.analysis.trials import factor_value, in_phase
+from ablate.registry import SHIFTS
+from ablate.store.folder import Snapshot
+
+MATTERS, UNCLEAR, TOO_FEW = "matters", "no clear effect", "too few trials"
+TRIALS_PER_VALUE = 4
+FEWEST_SPARE_TRIALS = 8  # beyond the coefficients of the fit
+MOST_CATEGORIES = 4  # a number with more values than this is fitted as a curve
+
+
+@dataclass(frozen=True)
+class Importance:
+    factor: str
+    verdict: str
+    share: float = math.nan  # of the variation that FLOPs, and the factors listed before it that matter, leave
+    p: float = math.nan
+    best: str | None = None
+
+
+def _merge_twins(shift: Any) -> Any:
+    """One name for shifts that compute the same function."""
+    if isinstance(shift, tuple):
+        merged = tuple(map(_merge_twins, shift))
+        return merged[0] if len(set(merged)) == 1 else merged
+    functions = {name: entry.same_function_as or name for name, entry in SHIFTS.items()}
+    return " or ".join(name for name in functions if functions[name] == functions.get(shift)) or shift
+
+
+def _powers(values: np.ndarray, degree: int) -> np.ndarray:
+    return np.vander((values - values.mean()) / (values.std() or 1), degree + 1, increasing=True)
+
+
+def _encode(values: list[Any]) -> tuple[np.ndarray, list[str]]:
+    """A factor's columns in the fit, and for each trial the group of values that it belongs to."""
+    if len(set(values)) > MOST_CATEGORIES and all(isinstance(value, int | float) for value in values):
+        series = pd.Series(values)
+        thirds = series.groupby(pd.cut(series.rank(), 3), observed=True)
+        spans = zip(thirds.transform("min"), thirds.transform("max"), strict=True)
+        labels = [" to ".join(dict.fromkeys(map(setting, span))) for span in spans]
+        return _powers(series.rank().to_numpy(), 2)[:, 1:], labels
+    labels = list(map(setting, values))
+    return pd.get_dummies(labels, drop_first=True).to_numpy(float), labels
+
+
+def _residuals(columns: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, int]:
+    coefficients, _, rank, _ = np.linalg.lstsq(columns, target, rcond=1e-9)
+    return target - columns @ coefficients, len(target) - int(rank)
+
+
+def _test(factor: str, columns: np.ndarray, labels: list[str], known: np.ndarray, target: np.ndarray) -> Importance:
+    """The F test of adding a factor's columns to those already `known`."""
+    if len(target) < TRIALS_PER_VALUE * (columns.shape[1] + 1):
+        return Importance(factor, TOO_FEW)
+    before, spare_before = _residuals(known, target)
+    after, spare = _residuals(np.hstack([known, columns]), target)
+    if spare < FEWEST_SPARE_TRIALS:
+        return Importance(factor, TOO_FEW)
+    if spare == spare_before:
+        return Importance(factor, "cannot be told apart from FLOPs or other factors")
+    unexplained, left = float(before @ before), max(float(after @ after), 1e-12)
+    if unexplained < 1e-9:
+        return Importance(factor, UNCLEAR, 0.0, 1.0)
+    f = max(0.0, unexplained - left) / (spare_before - spare) / (left / spare)
+    share = max(0.0, 1 - (left / spare) / (unexplained / spare_before))
+    best = str(pd.Series(before).groupby(labels).mean().idxmax())
+    return Importance(factor, UNCLEAR, share, float(fdtrc(spare_before - spare, spare, f)), best)
+
+
+def factor_importance(snapshot: Snapshot) -> list[Importance]:
+    """The factors that matter, in the order found, and then the others."""
+    complete = [record for record in in_phase(snapshot) if record.status == "complete"]
+    # Twins on one seed are one experiment, not two.
+    trials = list({(r.function_key, r.seed): r for r in sorted(complete, key=lambda r: -r.flops)}.values())
+    untested, waiting = [], {}
+    for factor in snapshot.manifest.factors:
+        values = [factor_value(record, factor) for record in trials]
+        tried = {factor_value(record, factor) for record in complete}
+        if factor == "model.shift":
+            values = list(map(_merge_twins, values))
+        if len(set(values)) > 1:
+            waiting[factor] = _encode(values)
+        else:
+            untested.append(Importance(factor, COST_ONLY if len(tried) > 1 else TOO_FEW))
+    if not waiting:
+        return untested
+
+    target = pd.Series([record.accuracy for record in trials]).rank().to_numpy()  # one collapsed run must not dominate
+    known = _powers(np.log([max(record.flops, 1) for record in trials]), min(3, 1 + len(trials) // 15))
+    found = []
+    while True:
+        tests = [_test(factor, *encoded, known, target) for factor, encoded in waiting.items()]
+        tests.sort(key=lambda test: (math.isnan(test.p), test.p, -test.share))
+        if not tests or not tests[0].p * len(tests) < DEFAULT_ALPHA:
+            return [*found, *(replace(test, best=None) for test in tests), *untested]
+        found.append(replace(tests[0], verdict=MATTERS))
+        known = np.hstack([known, waiting.pop(tests[0].factor)[0]])

@@ -1,0 +1,143 @@
+"""An ablation's figures: forest plots of its arms and effects, and each gap against training length."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import plotly.graph_objects as go
+
+from ablate.analysis.arms import COST_ONLY, LENGTH, ArmResult, design, varied_factors, verdict_text
+from ablate.analysis.effects import Effect
+from ablate.analysis.formatting import gap_with_interval, setting, short_names, signed
+from ablate.analysis.inference import Finding
+from ablate.report import style
+from ablate.store.records import Manifest
+
+VERDICT_COLOURS = dict.fromkeys(("better", "positive"), style.BLUE)
+VERDICT_COLOURS |= dict.fromkeys(("worse", "negative"), style.VERMILION)
+VERDICT_COLOURS |= dict.fromkeys(("equivalent", "negligible"), style.GREEN)
+ROW_HEIGHT = 66
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    finding: Finding
+    remark: str = ""
+    seeds: tuple[tuple[int, float], ...] = ()  # each seed, and its gap to the reference's mean
+
+
+def _band_and_zero(axis: str, margin: float) -> list[dict[str, Any]]:
+    other = "y" if axis == "x" else "x"
+    across = {f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1, "layer": "below"}
+    band = {"type": "rect", f"{axis}0": -100 * margin, f"{axis}1": 100 * margin, "fillcolor": "#eef2f5"}
+    zero = {"type": "line", f"{axis}0": 0, f"{axis}1": 0, "line": {"color": style.GREY, "width": 1}}
+    return [band | across | {"line": {"width": 0}}, zero | across]
+
+
+def _forest(rows: list[Row], margin: float, title: str) -> go.Figure:
+    seeds = [(position, seed, gap) for position, row in enumerate(rows) for seed, gap in row.seeds]
+    traces: list[dict[str, Any]] = [
+        {
+            "name": "seeds",
+            "x": [100 * gap for *_, gap in seeds],
+            "y": [position for position, *_ in seeds],
+            "mode": "markers",
+            "marker": {"color": style.GREY, "size": 7, "symbol": "circle-open"},
+            "hovertext": [f"seed {seed}: {signed(gap)}" for _, seed, gap in seeds],
+            "hoverinfo": "text",
+        }
+    ]
+    labels = []
+    for position, row in enumerate(rows):
+        finding, colour = row.finding, VERDICT_COLOURS.get(row.finding.verdict, style.INK)
+        # Labels sit above their rows, not beside them, so that long names leave a phone room for the plot.
+        text = f"<b>{style.plain(row.name)}</b><br>{style.plain(verdict_text(finding) + row.remark)}"
+        labels.append({"text": text, "y": position - 0.1, "yanchor": "bottom", "x": 0, "xref": "paper"})
+        if not math.isnan(finding.difference):
+            traces.append(
+                {
+                    "name": style.plain(row.name),
+                    "x": [100 * finding.difference],
+                    "y": [position],
+                    "error_x": style.error_bars([100 * finding.difference], [100 * finding.high], colour),
+                    "mode": "markers",
+                    "marker": {"color": colour, "size": 11, "symbol": "diamond"},
+                    "hovertext": style.plain(
+                        row.name, gap_with_interval(finding.difference, finding.low, finding.high)
+                    ),
+                    "hoverinfo": "text",
+                }
+            )
+    look = {"showarrow": False, "xanchor": "left", "align": "left", "font": {"size": 12}}
+    return style.figure(
+        traces,
+        ROW_HEIGHT * len(rows) + 90,
+        showlegend=False,
+        annotations=[label | look for label in labels],
+        shapes=_band_and_zero("x", margin),
+        xaxis={"title": {"text": title}, "showgrid": False},
+        yaxis={"range": [len(rows) - 0.7, -0.75], "fixedrange": True, "showticklabels": False, "showline": False}
+        | {"dtick": 1},
+    )
+
+
+def forest_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
+    means = {result.arm.name: result.sample.mean for result in results}
+    rows = []
+    for result in results:
+        finding, diverged = result.finding, result.sample.diverged
+        centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
+        seeds = tuple(
+            (r.seed, r.accuracy - centre) for r in result.trials if r.status == "complete" and r.accuracy is not None
+        )
+        remark = f", {diverged} diverged" if diverged else ""
+        if finding.verdict == COST_ONLY:
+            remark += ": the same function as another arm"
+        elif not result.sample.n:
+            remark += ", no result"
+        rows.append(Row(result.arm.name, finding, remark, () if math.isnan(centre) else seeds))
+    return _forest(rows, design(manifest)["margin"], "Difference from the baseline, in points")
+
+
+def effects_figure(manifest: Manifest, effects: list[Effect]) -> go.Figure | None:
+    rows = [Row(effect.name, effect.finding) for effect in effects if effect.finding.verdict != COST_ONLY]
+    return _forest(rows, design(manifest)["margin"], "Effect on accuracy, in points") if rows else None
+
+
+def length_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
+    names = short_names([key for key in varied_factors(manifest) if key != LENGTH])
+    lines = defaultdict(list)
+    for result in sorted(results, key=lambda result: result.arm.factors[LENGTH]):
+        if result.finding.verdict != "baseline" and not math.isnan(result.finding.difference):
+            label = ", ".join(f"{name}={setting(result.arm.factors[key])}" for key, name in names.items())
+            lines[label].append((result.arm.factors[LENGTH], result.finding))
+    traces = []
+    for (label, points), colour, symbol in zip(lines.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
+        gaps = [100 * finding.difference for _, finding in points]
+        traces.append(
+            {
+                "name": style.plain(label),
+                "x": [epochs for epochs, _ in points],
+                "y": gaps,
+                "error_y": style.error_bars(gaps, [100 * finding.high for _, finding in points], colour),
+                "mode": "lines+markers",
+                "marker": {"color": colour, "symbol": symbol, "size": 9},
+                "hovertext": [
+                    style.plain(label, gap_with_interval(f.difference, f.low, f.high), verdict_text(f))
+                    for _, f in points
+                ],
+                "hoverinfo": "text",
+            }
+        )
+    lengths = sorted({result.arm.factors[LENGTH] for result in results})
+    return style.figure(
+        traces,
+        400,
+        showlegend=True,
+        shapes=_band_and_zero("y", design(manifest)["margin"]),
+        xaxis={"title": {"text": "Epochs of training"}, "type": "log", "tickvals": lengths},
+        yaxis={"title": {"text": "Gap to the baseline, in points"}},
+    )

@@ -1,0 +1,19 @@
+"""A run's Plotly figures, for a notebook."""
+
+import plotly.graph_objects as go
+
+from ablate.analysis.candidates import costs
+from ablate.report.pareto import pareto_figure
+from ablate.report.sections import findings
+from ablate.store.folder import Snapshot
+
+
+def figures(snapshot: Snapshot) -> dict[str, go.Figure]:
+    """`pareto` (by FLOPs), `pareto_params`, `pareto_latency` (the newest measurement), and the report's others.
+
+    Those are `importance`, `parallel` and `progress` for a search, and `forest`, `length`, `effects` and
+    `interactions` for an ablation. A figure with nothing to show is left out.
+    """
+    names = ("pareto", "pareto_params", "pareto_latency")
+    fronts = {name: pareto_figure(snapshot, cost) for name, cost in zip(names, costs(snapshot), strict=False)}
+    return fronts | {section.id: section.figure for section in findings(snapshot) if section.figure}

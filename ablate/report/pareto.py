@@ -1,0 +1,131 @@
+"""Accuracy against cost: one run's models with their front, or the fronts of several runs."""
+
+import math
+from itertools import cycle
+from typing import Any
+
+import plotly.graph_objects as go
+
+from ablate.analysis.arms import design
+from ablate.analysis.candidates import FLOPS, Candidate, Cost, candidates, costs, front_by
+from ablate.analysis.confirmation import confirmations
+from ablate.analysis.formatting import counted, quantity, setting, short_names, with_interval
+from ablate.errors import InputError
+from ablate.report import style
+from ablate.store.folder import Snapshot
+
+BLOCK_ORDER = ("spatial_mlp", "attention", "pooling", "identity")
+SHIFT_ORDER = ("mask", "pad", "cyclic", "none")
+CROWDED = 300  # models, above which those off the front are drawn small
+
+Priced = list[tuple[float, Candidate]]
+
+
+def _hover(model: Candidate, cost: Cost) -> str:
+    record, names = model.record, short_names(list(model.factors))
+    return style.plain(
+        model.name + ("" if model.status == "complete" else f" ({model.status})"),
+        f"Accuracy {with_interval(model.accuracy, *model.interval)}",
+        f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters",
+        *([f"Latency {cost.text(cost.of(record))}"] if cost.is_latency else []),
+        *(f"{names[key]}: {setting(value)}" for key, value in model.factors.items()),
+    )
+
+
+def _points(priced: Priced, cost: Cost) -> dict[str, Any]:
+    return {
+        "x": [price for price, _ in priced],
+        "y": [model.accuracy for _, model in priced],
+        "hovertext": [_hover(model, cost) for _, model in priced],
+        "hoverinfo": "text",
+    }
+
+
+def _legend_entry(name: str, colour: str, symbol: str) -> dict[str, Any]:
+    marker = {"color": colour, "symbol": symbol, "size": 10}
+    return {"x": [None], "y": [None], "mode": "markers", "name": style.plain(name), "marker": marker}
+
+
+def _layout(cost: Cost) -> dict[str, Any]:
+    ticks = {"tickformat": "~r" if cost.is_latency else "~s", "nticks": 6}
+    return {"xaxis": {"type": "log", "title": {"text": cost.title}, **ticks}, "yaxis": style.ACCURACY_AXIS}
+
+
+def _confirmed(snapshot: Snapshot, priced: Priced) -> list[dict[str, Any]]:
+    fresh, alpha = confirmations(snapshot), design(snapshot.manifest)["alpha"]
+    shown = [(price, m, found.validation) for price, m in priced if (found := fresh.get(m.record.key))]
+    if not (shown := [(price, model, sample) for price, model, sample in shown if sample.n]):
+        return []
+    means = [sample.mean for *_, sample in shown]
+    trace = {
+        "name": "mean on fresh seeds",
+        "x": [price for price, *_ in shown],
+        "y": means,
+        "customdata": [model.id for _, model, _ in shown],
+        "error_y": style.error_bars(means, [sample.interval(alpha)[1] for *_, sample in shown], style.GREY),
+        "mode": "markers",
+        "marker": {"symbol": "line-ew-open", "size": 14, "color": style.INK, "line": {"width": 2}},
+        "hovertext": [
+            style.plain(f"{m.name} on {counted(s.n, 'fresh seed')}", with_interval(s.mean, *s.interval(alpha)))
+            for _, m, s in shown
+        ],
+        "hoverinfo": "text",
+    }
+    return [trace]
+
+
+def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
+    models = candidates(snapshot)
+    priced = [(price, m) for m in models if not math.isnan(m.accuracy) and (price := cost.of(m.record)) is not None]
+    front = front_by(cost, models)
+    on_front, small = {model.id for _, model in front}, 5 if len(priced) > CROWDED else 9
+    colours = style.assign((model.block for _, model in priced), BLOCK_ORDER, style.PALETTE)
+    symbols = style.assign((model.shift for _, model in priced), SHIFT_ORDER, style.SYMBOLS)
+
+    staircase = {"x": [price for price, _ in front], "y": [model.accuracy for _, model in front], "name": "front"}
+    staircase |= {"mode": "lines", "line": {"shape": "hv", "color": style.INK, "width": 1.5}, "hoverinfo": "skip"}
+    traces = [staircase, *_confirmed(snapshot, priced)]
+    for block, colour in colours.items():
+        group = [(price, model) for price, model in priced if model.block == block]
+        members = [model for _, model in group]
+        marker = {
+            "color": colour,
+            "symbol": [symbols[m.shift] + ("" if m.status == "complete" else "-open") for m in members],
+            "size": [13 if m.id in on_front else small for m in members],
+            "opacity": [1 if m.id in on_front or m.status != "complete" else 0.6 for m in members],
+            "line": {
+                "color": style.INK,
+                "width": [1.2 * (m.id in on_front or m.status != "complete") for m in members],
+            },
+        }
+        trace = _points(group, cost) | {"mode": "markers", "marker": marker, "customdata": [m.id for m in members]}
+        if any(not math.isnan(m.interval[1]) for m in members):
+            trace["error_y"] = style.error_bars(trace["y"], [m.interval[1] for m in members], colour)
+        together = {"legendgroup": style.plain(block)}
+        traces.append(trace | together | {"name": style.plain(block), "showlegend": False})
+        traces.append(_legend_entry(block, colour, "circle") | together)
+    traces += [_legend_entry(f"shift: {shift}", style.GREY, symbol) for shift, symbol in symbols.items()]
+    if any(model.status != "complete" for _, model in priced):
+        label = "stopped early" if snapshot.manifest.kind == "search" else "some seeds diverged"
+        traces.append(_legend_entry(label, style.GREY, "circle-open"))
+    figure = style.figure(traces, 480, showlegend=bool(priced), **_layout(cost))
+    if not priced:
+        figure.add_annotation(text="No model has a result to show.", showarrow=False, xref="paper", yref="paper")
+        figure.update_xaxes(visible=False).update_yaxes(visible=False).update_layout(height=120)
+    return figure
+
+
+def overlay_figure(runs: dict[str, Snapshot], cost_name: str = FLOPS.name) -> go.Figure:
+    """The fronts of runs on the same data, by a cost that all of them have."""
+    first = next(iter(runs))
+    traces = []
+    for (name, snapshot), colour, symbol in zip(runs.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
+        if snapshot.manifest.data.fingerprint != runs[first].manifest.data.fingerprint:
+            raise InputError(f"{first} and {name} used different data, so their fronts cannot be compared.")
+        if not (cost := next((cost for cost in costs(snapshot) if cost.name == cost_name), None)):
+            raise InputError(f"{name} has no measurement of: {cost_name}.")
+        look = {"line": {"shape": "hv", "color": colour}, "marker": {"symbol": symbol, "size": 10}}
+        points = _points(front_by(cost, candidates(snapshot)), cost)
+        traces.append(points | look | {"name": style.plain(name), "mode": "lines+markers"})
+        layout = _layout(cost)
+    return style.figure(traces, 480, showlegend=True, **layout)

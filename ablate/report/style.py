@@ -1,0 +1,69 @@
+"""What every figure shares: colours, layout, and keeping users' text as text."""
+
+import html
+from collections.abc import Iterable
+from itertools import cycle
+from typing import Any
+
+import plotly.graph_objects as go
+
+from ablate.analysis.formatting import one_line
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+BLUE, VERMILION, GREEN = PALETTE[:3]
+INK, GREY, GRID = "#1f2328", "#6e7781", "#e8ebee"
+SYMBOLS = ["circle", "square", "diamond", "triangle-up", "star", "cross", "triangle-down", "hexagon", "bowtie"]
+
+# The buttons are listed because Plotly's default ones include an upload to its cloud.
+CONFIG: Any = {
+    "displaylogo": False,
+    "showSendToCloud": False,
+    "responsive": True,
+    "displayModeBar": True,
+    "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
+    "toImageButtonOptions": {"format": "svg", "filename": "figure", "width": None, "height": None},
+}
+AXIS = {"gridcolor": GRID, "linecolor": GREY, "showline": True, "zeroline": False, "automargin": True}
+AXIS |= {"title": {"font": {"size": 13}, "standoff": 10}}
+TEMPLATE = go.layout.Template(
+    layout={
+        "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
+        "colorway": PALETTE,
+        "margin": {"l": 10, "r": 14, "t": 30, "b": 10},
+        "xaxis": AXIS,
+        "yaxis": AXIS,
+        "hovermode": "closest",
+        "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": INK}},
+        "legend": {"orientation": "h", "y": 0, "yref": "container", "yanchor": "bottom", "tracegroupgap": 0},
+    }
+)
+ACCURACY_AXIS = {
+    "title": {"text": "Validation accuracy"},
+    "tickformat": ".2~%",
+    "autorangeoptions": {"clipmin": -0.02, "clipmax": 1.02},  # a lone point would get an axis up to 180%
+}
+
+
+def plain(*lines: str) -> str:
+    """Lines for a Plotly label, which would otherwise read tags as HTML and $...$ as LaTeX."""
+    return "<br>".join(html.escape(one_line(line), quote=False).replace("$", "&#36;") for line in lines)
+
+
+def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> go.Figure:
+    return go.Figure(
+        [{"type": "scatter"} | trace for trace in traces], {"template": TEMPLATE, "height": height} | layout
+    )
+
+
+def assign(names: Iterable[str], fixed: Iterable[str], looks: list[str]) -> dict[str, str]:
+    """A look for each name. The `fixed` names keep theirs from run to run, and the others take those left first."""
+    used, reserved = set(names), dict(zip(fixed, looks, strict=False))
+    taken = {name: look for name, look in reserved.items() if name in used}
+    spare = sorted(looks, key=lambda look: (look in taken.values(), look in reserved.values()))
+    return taken | dict(zip(sorted(used - set(taken)), cycle(spare)))
+
+
+def error_bars(means: Iterable[float], highs: Iterable[float], colour: str) -> dict[str, Any]:
+    halves = [high - mean for mean, high in zip(means, highs, strict=True)]
+    return {"type": "data", "array": halves, "color": colour, "thickness": 1.5, "width": 4}

@@ -1,0 +1,146 @@
+"""Chromium and a dashboard server for tests. Import the fixtures `chromium` and `page` into a test module."""
+
+import shutil
+import threading
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from ablate.report.dashboard import bind
+
+FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-domain-reliability",
+    "--disable-sync",
+    "--disable-gpu",
+    "--no-pings",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+PLOT = "document.querySelector('#pareto-figure.js-plotly-plot, #pareto-figure .js-plotly-plot')"
+MODELS = f"({PLOT}?.data ?? []).filter(trace => trace.legendgroup && trace.customdata)"
+
+
+@contextmanager
+def launched():
+    if not (executable := shutil.which("chromium")):
+        pytest.skip("needs Debian's chromium on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=executable, args=FLAGS)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def watched_page(browser, width=1280, height=800):
+    """A page that can load only files and loopback. Any other request, or a console error, fails the test."""
+    problems = []
+
+    def block(route):
+        problems.append(f"requested {route.request.url}")
+        route.abort()
+
+    def is_outside(url):
+        return urlsplit(url).scheme != "file" and urlsplit(url).hostname != "127.0.0.1"
+
+    with browser.new_context(viewport={"width": width, "height": height}) as context:
+        context.route(is_outside, block)
+        page = context.new_page()
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+        yield page
+    assert not problems, problems
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with launched() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(chromium):
+    with watched_page(chromium) as page:
+        yield page
+
+
+@contextmanager
+def dashboard(folder, page=None):
+    """Serve `folder` on a free loopback port and give the address. A `page` opens it, and leaves before it closes."""
+    server = bind(folder, port=0)
+    thread = threading.Thread(target=server.serve_forever, args=(0.05,))
+    thread.start()
+    address = f"http://127.0.0.1:{server.port}/"
+    try:
+        if page:
+            page.goto(address)
+        yield address
+    finally:
+        if page:
+            page.goto("about:blank")
+        server.shutdown()
+        thread.join()
+
+
+def open_report(page, path):
+    page.goto(path.as_uri())
+    page.wait_for_selector("body[data-ready]")
+
+
+def wait_until(page, expression, seconds=30):
+    """Playwright's wait_for_function uses eval, which the report's content security policy forbids."""
+    for _ in range(10 * seconds):
+        if page.evaluate(expression):
+            return
+        page.wait_for_timeout(100)
+    raise AssertionError(f"never true: {expression}")
+
+
+def plotted(page):
+    """The ids of the models on the Pareto plot."""
+    return sorted(page.evaluate(f"{MODELS}.flatMap(trace => trace.customdata)"))
+
+
+def wait_for_models(page, count, seconds=30):
+    """Wait until the Pareto plot has at least `count` models."""
+    wait_until(page, f"{MODELS}.flatMap(trace => trace.customdata).length >= {count}", seconds)
+
+
+def axis_ranges(page):
+    return page.evaluate(f"[{PLOT}._fullLayout.xaxis.range, {PLOT}._fullLayout.yaxis.range]")
+
+
+def _plot_area(page):
+    area = page.locator("#pareto-figure .nsewdrag")
+    area.scroll_into_view_if_needed()
+    return area.bounding_box()
+
+
+def zoom_in(page):
+    """Drag a box over the middle of the Pareto plot, and give the new axis ranges."""
+    box = _plot_area(page)
+    page.mouse.move(box["x"] + 0.3 * box["width"], box["y"] + 0.3 * box["height"])
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 0.7 * box["height"], steps=3)
+    page.mouse.up()
+    wait_until(page, f"{PLOT}._fullLayout.xaxis.autorange === false")
+    return axis_ranges(page)
+
+
+def click_model(page, model_id):
+    """Put the mouse on a model's point, wait for its label, and click."""
+    box = _plot_area(page)
+    x, y = page.evaluate(
+        f"""id => {{
+            const trace = {MODELS}.find(trace => trace.customdata.includes(id)), at = trace.customdata.indexOf(id);
+            return [{PLOT}._fullLayout.xaxis.d2p(trace.x[at]), {PLOT}._fullLayout.yaxis.d2p(trace.y[at])];
+        }}""",
+        model_id,
+    )
+    page.mouse.move(box["x"] + x, box["y"] + y)
+    label = page.locator("#pareto-figure .hovertext").text_content()
+    page.mouse.click(box["x"] + x, box["y"] + y)
+    return label
