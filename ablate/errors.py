@@ -31,8 +31,8 @@ class RunFailed(AblateError):
     """A study started and could not give a result."""
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal ended the run, after its records were saved."""
+class Interrupted(BaseException):
+    """A signal ended the run. It is no KeyboardInterrupt, which Typer would always turn into status 130."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

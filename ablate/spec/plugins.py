@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ablate.errors import InputError
-from ablate.registry import BLOCKS, SHIFTS, Registry
+from ablate.registry import BLOCKS, SHIFTS, Entry, Registry
 
 
 @dataclass(frozen=True)
@@ -84,3 +84,15 @@ def _execute(plugin: Plugin) -> None:
                 del registry[name]
         raise
     _executed[plugin] = [(registry, name) for registry, names in before for name in set(registry) - names]
+
+
+def registered_elsewhere(registry: Registry, plugins: Sequence[Plugin]) -> dict[str, Entry]:
+    """What a script or a notebook registered itself. Workers get these pickled, as they cannot import them."""
+    from_files = {name for names in _executed.values() for owner, name in names if owner is registry}
+    paths = {plugin.path for plugin in plugins}
+
+    def elsewhere(name: str, entry: Entry) -> bool:
+        file = getattr(sys.modules.get(getattr(entry.factory, "__module__", "")), "__file__", None)
+        return not entry.built_in and name not in from_files and not (file and str(Path(file).resolve()) in paths)
+
+    return {name: entry for name, entry in registry.items() if elsewhere(name, entry)}

@@ -84,7 +84,9 @@ def read_document(source: str | Path | Mapping[str, Any]) -> Document:
         raise InputError(f"{source}: larger than the limit of {MAX_BYTES:,} bytes")
     content, document = _parse(text, str(source))
     if not isinstance(content, dict):
-        raise InputError(f"{source}:1: expected sections such as `model:` and `train:`; `ablate init` writes an example")
+        raise InputError(
+            f"{source}:1: expected sections such as `model:` and `train:`; `ablate init` writes an example"
+        )
     document.content = _tidy(content)
     return document
 

@@ -1,8 +1,9 @@
 """The `search`, `ablation` and `resources` sections, and the file as a whole."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from ablate.spec.data import DataSpec
 from ablate.spec.model import ModelSpec
@@ -33,7 +34,7 @@ class SearchSpec(Section):
     max_params: Quantity | None = None
     """Larger models take no trial."""
     time_limit: Duration | None = None
-    """End this launch after so long (`90s`, `30m`, `2h`). The next one continues the unfinished trials."""
+    """Start no trial after so long in one launch (`90s`, `30m`, `2h`). Trials under way are finished."""
     early_stopping: bool = False
     """Stop a trial that is unlikely to reach the front."""
 
@@ -101,6 +102,13 @@ class ResourcesSpec(Section):
     """Restarts of a crashed trial, counted since its last finished epoch."""
     hang_timeout: Duration = 1800.0
     """A trial that takes no training or validation step for so long counts as crashed."""
+
+    @field_validator("storage")
+    @classmethod
+    def _no_secret(cls, storage: str | None) -> str | None:
+        if storage and re.match(r"\w+://[^/]*:.*@", storage):
+            raise ValueError("the report would show these credentials; pass them in the environment")
+        return storage
 
     @model_validator(mode="after")
     def _whole_cards(self) -> "ResourcesSpec":

@@ -227,7 +227,9 @@ def _factor(key: str, entry: Any) -> Factor:
         return Factor(key, _dimension(key, key, entry))
     section, _, name = key.partition(".")
     if not isinstance(entry, list):
-        raise ValueError(f"expected {{choice: [...]}} or {{low: ..., high: ...}}; a fixed value belongs under `{section}`")
+        raise ValueError(
+            f"expected {{choice: [...]}} or {{low: ..., high: ...}}; a fixed value belongs under `{section}`"
+        )
     if not any(isinstance(part, dict) for part in entry):
         raise ValueError(f"a plain list varies nothing; to try each value, write {{choice: {json.dumps(entry)}}}")
     if name not in (*PER_STAGE, "depths"):

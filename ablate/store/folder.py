@@ -55,6 +55,10 @@ class RunFolder:
     def weights_file(self, trial: int) -> Path:
         return self.path / "weights" / f"{trial:05d}.safetensors"
 
+    def plugin_sources(self, manifest: Manifest) -> list[str]:
+        """The run's own copies of its plugin files, and the names of its installed ones."""
+        return [str(copy) if (copy := self.plugins / name).is_file() else name for name in manifest.plugins]
+
     def is_run(self) -> bool:
         return self.manifest_file.is_file()
 

@@ -46,7 +46,6 @@ class TrialRecord(Stored):
     seed: int
     arm: str | None = None
     factors: dict[str, Any]  # dotted key -> the value that this trial took
-    point: dict[str, Any] = {}  # the sampler's own parameters
     model: dict[str, Any]  # a study file's sections for this trial, defaults filled in
     train: dict[str, Any]
     stages: list[StageSummary]
@@ -107,6 +106,7 @@ class Manifest(Stored):
     data: DataSummary
     plugins: dict[str, str] = {}  # name -> SHA-256 of its code
     weights: dict[str, str] = {}  # each value of `model.weights` -> SHA-256 of its file
+    study_folder: str = ""  # what relative paths in `model.weights` start from
     id: str = ""  # names this run's folder on shared storage
     arms: list[Arm] = []
     seeds: list[int] = []  # the seeds of an ablation's comparison

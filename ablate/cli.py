@@ -1,0 +1,187 @@
+"""Arguments and exit codes. Each command imports what it needs, so that --help is quick."""
+
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ablate.console import notify, show
+from ablate.errors import AblateError, Interrupted
+
+app = typer.Typer(
+    help="Ablate and search vision architectures: one YAML file in, a Pareto front or a tested comparison out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+StudyFile = Annotated[Path, typer.Argument(metavar="STUDY.yaml", help="The study file.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.epochs=8.")
+]
+Address = Annotated[str | None, typer.Option(help="Join this Ray cluster (HOST:PORT or auto), as RAY_ADDRESS does.")]
+
+
+class Format(StrEnum):
+    markdown = "markdown"
+    latex = "latex"
+    csv = "csv"
+
+
+@app.command()
+def run(
+    study: StudyFile,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.  [default: runs/<name>]")] = None,
+    overrides: Overrides = None,
+    address: Address = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed trials again.")] = False,
+) -> None:
+    """Run a study. The same command again resumes it, or extends it."""
+    from ablate.api import run_study
+    from ablate.commands.results import show_result
+
+    show_result(run_study(study, out, overrides=overrides or (), address=address, retry_failed=retry_failed).path)
+
+
+@app.command()
+def check(
+    study: StudyFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    time: Annotated[bool, typer.Option("--time", help="Estimate the duration from a few real steps.")] = False,
+) -> None:
+    """Validate a study without Ray or training, and show its data, factors and models."""
+    from ablate.spec.study import load_study
+
+    loaded = load_study(study, overrides or ())
+    from ablate.commands.check import show_check
+
+    show_check(loaded, as_json, time)
+
+
+@app.command("list")
+def list_() -> None:
+    """Show the blocks, shifts, presets, samplers, data sources and shipped studies."""
+    from ablate.commands.shipped import show_list
+
+    show_list()
+
+
+@app.command()
+def init(name: Annotated[str, typer.Argument(help="One of the studies in `ablate list`.")] = "swin_mlp") -> None:
+    """Copy a shipped study into this folder."""
+    from ablate.commands.shipped import copy_study
+
+    copy_study(name)
+
+
+@app.command()
+def schema() -> None:
+    """Print the study file's JSON Schema, for editors."""
+    from ablate.spec.study import json_schema
+
+    sys.stdout.write(json_schema())
+
+
+@app.command()
+def report(run: RunPath) -> None:
+    """Rewrite a run's report.html and trials.csv from its records."""
+    from ablate.commands.results import rewrite
+
+    show(str(rewrite(run)))
+
+
+@app.command()
+def dashboard(
+    folder: Annotated[Path, typer.Argument(help="A folder of runs, or one run.")] = Path("runs"),
+    host: Annotated[str, typer.Option(help="It has no login, so think before you open it to others.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8050,
+) -> None:
+    """Serve the live dashboard. It only reads."""
+    from ablate.report.dashboard import serve
+
+    serve(folder, host, port)
+
+
+@app.command()
+def table(run: RunPath, format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.markdown) -> None:
+    """Print the front, or the ablation table, for a paper."""
+    from ablate.analysis.tables import render, result_table
+    from ablate.commands.results import read_run
+
+    sys.stdout.write(render(result_table(read_run(run)), format.value))
+
+
+@app.command()
+def confirm(
+    run: RunPath,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="Fresh seeds for each model.")] = 5,
+    overrides: Overrides = None,
+    address: Address = None,
+) -> None:
+    """Retrain the front, or an ablation's arms, on fresh seeds, and score the test split."""
+    from ablate.store.folder import RunFolder
+
+    folder = RunFolder(run)
+    folder.manifest()
+    from ablate.commands.results import show_result
+    from ablate.report.page import write_report
+    from ablate.search import runner
+
+    runner.confirm(folder, seeds, overrides or (), write_report, address)
+    show_result(run)
+
+
+@app.command()
+def latency(
+    run: RunPath,
+    batch_size: Annotated[int, typer.Option(min=1, max=65536)] = 1,
+    threads: Annotated[int, typer.Option(min=1, max=1024, help="CPU threads.")] = 1,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")] = None,
+) -> None:
+    """Time each complete model on this device, and add the result to the run."""
+    from ablate.commands.latency import measure_run
+
+    measure_run(run, batch_size, threads, device)
+
+
+@app.command()
+def export(
+    run: RunPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    trial: Annotated[int | None, typer.Option(metavar="N", help="This trial, and not the best.")] = None,
+    max_flops: Annotated[str | None, typer.Option(metavar="X", help="As in 3M or 4.5G.")] = None,
+    max_params: Annotated[str | None, typer.Option(metavar="X", help="As in 50k.")] = None,
+    max_latency: Annotated[
+        str | None, typer.Option(metavar="MS", help="Median milliseconds in the last `ablate latency`.")
+    ] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in onnxruntime.")] = False,
+) -> None:
+    """Write out the most accurate complete model that fits."""
+    from ablate.commands.export import export_run
+
+    export_run(run, out, trial, {"flops": max_flops, "params": max_params, "latency": max_latency}, onnx)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise Interrupted(number)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        app(arguments, prog_name="ablate")
+    except AblateError as error:
+        notify(f"error: {error}")
+        sys.exit(error.exit_status)
+    except Interrupted as stop:
+        notify("Interrupted." + " The same command carries on." * (arguments[0] in ("run", "confirm")))
+        sys.exit(stop.exit_status)

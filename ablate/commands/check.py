@@ -1,0 +1,136 @@
+"""`ablate check`: what a study would do, without Ray or training."""
+
+import json
+import sys
+from typing import Any
+
+from ablate.analysis.formatting import FLOPS_MEANING, counted, duration, quantity, setting, signed
+from ablate.commands.results import show_table
+from ablate.console import notify, show
+from ablate.data.dataset import describe
+from ablate.errors import InvalidSettings
+from ablate.plan.arms import idle_arm_factors, plan_arms
+from ablate.plan.candidate import Candidate
+from ablate.plan.planner import Planner
+from ablate.plan.survey import SAMPLED, idle_factors, survey
+from ablate.spec.study import Study
+
+LISTED = 8
+
+
+def _search(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
+    found, search = survey(planner), planner.study.spec.search
+    assert search
+    left_out = [{"key": key, "reason": why, "points": count} for (key, why), count in found.left_out.most_common()]
+    facts = {
+        "distinct": len(found.found) if found.whole else None,
+        "trials": min(search.trials, len(found.found)) if found.whole else search.trials,
+        "repeats": found.repeats,
+        "left_out": left_out,
+        "idle_factors": idle_factors(planner, found),
+    }
+    return facts, found.candidates
+
+
+def _ablation(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
+    arms, ablation = plan_arms(planner), planner.study.spec.ablation
+    assert ablation
+    distinct = list({arm.candidate.key: arm.candidate for arm in arms}.values())
+    tuning = len({candidate.function_key for candidate in distinct}) * len(ablation.tune or ())
+    facts = {
+        "distinct": len(distinct),
+        "trials": len(distinct) * ablation.seeds + tuning,
+        "arms": [arm.stored().model_dump() for arm in arms],
+        "idle_factors": idle_arm_factors(planner.study, arms),
+    }
+    return facts, distinct
+
+
+def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candidate]:
+    """The file's own model where the study includes it, and otherwise the cheapest."""
+    try:
+        own = planner.candidate({})
+        if any(candidate.architecture == own.architecture for candidate in candidates):
+            return "the file's model", own
+    except InvalidSettings:
+        pass  # the space overrides what is wrong with it
+    return "the cheapest model", min(candidates, key=lambda candidate: candidate.cost.flops)
+
+
+def show_check(study: Study, as_json: bool, timed: bool) -> None:
+    dataset, data = describe(study.spec.data, notify)
+    planner = Planner(study, dataset.channels, len(dataset.classes))
+    facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
+    which, example = _example(planner, candidates)
+    for measure in ("flops", "params"):
+        costs = [getattr(candidate.cost, measure) for candidate in candidates]
+        facts[measure] = {"min": min(costs), "max": max(costs)}
+    facts |= {
+        "study": study.filled_in(),
+        "factors": {key: "set by arms" for key in study.factors} | {f.key: str(f) for f in study.space.factors},
+        "data": data,
+        "stages": [stage.model_dump() for stage in example.stages],
+        "flops_meaning": FLOPS_MEANING,
+    }
+    if timed:
+        from ablate.search.estimate import estimate_seconds
+
+        facts["seconds"] = round(estimate_seconds(planner, dataset, candidates, facts["trials"]))
+    if as_json:
+        sys.stdout.write(json.dumps(facts) + "\n")
+        return
+    show(
+        f"{study.spec.name}: {'a search' if study.spec.search else 'an ablation'} of {counted(facts['trials'], 'trial')}"
+    )
+    _show_data(study, data)
+    _show_models(facts)
+    show(f"\nStages of {which}, as resolved")
+    rows = [[str(index), *map(_cell, stage.values())] for index, stage in enumerate(facts["stages"], 1)]
+    show_table(["stage", *facts["stages"][0]], rows)
+    if timed:
+        show(f"\nEstimated time on this machine: {duration(facts['seconds'])}, without start-up or early stopping")
+    show(f"\n{FLOPS_MEANING}")
+
+
+def _cell(value: Any) -> str:
+    return "×".join(map(str, value)) if isinstance(value, tuple) else setting(value)
+
+
+def _show_data(study: Study, data: dict[str, Any]) -> None:
+    sizes, classes, splits = data["original_sizes"], data["classes"], data["splits"]
+    ends = " to ".join(dict.fromkeys(_cell(tuple(sizes[end])) for end in ("smallest", "largest")))
+    show(f"\nData: {study.spec.data.source}, {len(classes):,} classes, {counted(data['channels'], 'channel')}")
+    show(f"  images of {ends} px, used at {_cell(tuple(data['image_size']))}" + ", streamed" * data["streamed"])
+    if data["val_held_out"]:
+        show("  the validation split is held out from the training images")
+    shown = sorted(classes, key=splits["train"]["per_class"].get)[:20] if len(classes) > 20 else classes
+    rows = [[name, *(f"{split['per_class'][name]:,}" for split in splits.values())] for name in shown]
+    rows.append(["all", *(f"{split['images']:,}" for split in splits.values())])
+    show_table(["class" if shown is classes else "smallest classes", *splits], rows, {1, 2, 3})
+
+
+def _show_models(facts: dict[str, Any]) -> None:
+    show("\nFactors" if facts["factors"] else "\nNothing varies.")
+    for key, levels in facts["factors"].items():
+        show(f"  {key}: {levels}" + "  <- changes nothing in this study" * (key in facts["idle_factors"]))
+    distinct = facts["distinct"]
+    count = "Too many models to count; among those tried" if distinct is None else counted(distinct, "distinct model")
+    flops, params = (" to ".join(dict.fromkeys(map(quantity, facts[key].values()))) for key in ("flops", "params"))
+    show(f"\n{count}: {flops} FLOPs, {params} parameters")
+    among = f" of {SAMPLED:,} drawn" if distinct is None else ""
+    if facts.get("repeats"):
+        show(f"  the same model as another, at {counted(facts['repeats'], 'point')}{among}")
+    for fault in facts.get("left_out", ())[:LISTED]:
+        show(f"  left out, at {counted(fault['points'], 'point')}{among}: {fault['key']}: {fault['reason']}")
+    if arms := facts.get("arms"):
+        rows = [[arm["name"], quantity(arm["flops"]), quantity(arm["params"]), _remark(arm, arms)] for arm in arms]
+        show_table(["arm", "FLOPs", "params", ""], rows, {1, 2})
+
+
+def _remark(arm: dict[str, Any], arms: list[dict[str, Any]]) -> str:
+    twin = next(other for other in arms if other["function_key"] == arm["function_key"])
+    remarks = ["baseline"] if arm["baseline"] else []
+    if twin is not arm:
+        remarks.append(f"the same {'model' if twin['key'] == arm['key'] else 'function'} as {twin['name']}")
+    remarks += [f"{key} {value}" for key, value in arm["resized"].items()]
+    return ", ".join(remarks + ([f"mismatch {signed(arm['mismatch'], 1)}%"] if arm["mismatch"] else []))

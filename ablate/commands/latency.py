@@ -1,0 +1,49 @@
+"""`ablate latency`: time a run's models on this device, one at a time."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
+from ablate.commands.results import read_run, rewrite, show_table
+from ablate.commands.trained import complete_trials, trained_model
+from ablate.console import notify, show
+from ablate.errors import InputError
+from ablate.store.folder import RunFolder
+from ablate.store.records import Latency, Timing
+from ablate.training.device import best_device, device_name, tune_process
+from ablate.training.timing import call_seconds
+
+
+def _device(name: str | None) -> torch.device:
+    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
+    if name and name.lower() not in known:
+        raise InputError(f"--device {name}: this machine has {', '.join(known)}")
+    return torch.device(name.lower()) if name else best_device()
+
+
+def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | None) -> None:
+    folder, device = RunFolder(path), _device(device_asked)
+    snapshot = read_run(path)
+    data, timings, rows = snapshot.manifest.data, {}, []
+    records = list({record.key: record for record in reversed(complete_trials(folder, snapshot))}.values())
+    tune_process(threads)
+    with folder.locked():  # beside the run's own training, a timing would mean nothing
+        images = torch.randn(batch_size, data.channels, *data.image_size, device=device)
+        for index, record in enumerate(sorted(records, key=lambda record: record.flops), 1):
+            notify(f"[{index}/{len(records)}] {record.name}")
+            seconds = call_seconds(trained_model(folder, snapshot.manifest, record).to(device), images)
+            median, p95 = 1000 * np.percentile(seconds, [50, 95])
+            timings[record.key] = Timing(median_ms=median, p95_ms=p95, images_per_second=batch_size / seconds.mean())
+            figures = [f"{median:.3f}", f"{p95:.3f}", f"{batch_size / seconds.mean():,.0f}"]
+            rows.append([record.name, percent(record.accuracy), quantity(record.flops), *figures])
+        name = device_name(device)
+        folder.write_latency(
+            Latency(device=name, batch_size=batch_size, threads=threads, measured=time.time(), timings=timings)
+        )
+        report = rewrite(path)
+    show(f"Latency on {name}, batch {batch_size}, threads {threads}, fp32")
+    show_table(["Trial", "Accuracy", "FLOPs", "Median ms", "95th percentile ms", "Images/s"], rows, range(1, 6))
+    show(f"\n{FLOPS_MEANING}\nReport: {report}")

@@ -1,0 +1,48 @@
+"""Writing a model as ONNX, and checking the file against PyTorch."""
+
+import contextlib
+import importlib.util
+import io
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+
+from ablate.errors import InputError, RunFailed
+from ablate.models.backbone import Backbone
+
+TOLERANCE = 1e-3  # of the largest logit
+
+
+def require_onnx() -> None:
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
+        raise InputError(f"--onnx needs the `onnx` extra: pip install {' '.join(missing)}")
+
+
+def write_onnx(net: Backbone, path: Path) -> float:
+    """The batch is dynamic. Returns the largest difference from PyTorch's logits, at other batch sizes."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(5, net.architecture.channels, *net.architecture.image_size, generator=generator)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+            warnings.simplefilter("ignore")
+            shapes = ({0: torch.export.Dim("batch")},)
+            names = {"input_names": ["images"], "output_names": ["logits"]}
+            program = torch.onnx.export(net, (images[:2].clone(),), dynamic_shapes=shapes, **names)  # type: ignore[arg-type]
+            assert program
+            program.save(path)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        outputs = [torch.from_numpy(session.run(None, {"images": part.numpy()})[0]) for part in images.split([1, 4])]
+    except Exception as error:
+        raise RunFailed(f"this model cannot be written as ONNX: {str(error)[:1000]}") from error
+    with torch.no_grad():
+        expected = net(images)
+    difference = float((torch.cat(outputs) - expected).abs().max())
+    if not difference <= TOLERANCE * max(float(expected.abs().max()), 1):
+        raise RunFailed(f"onnxruntime's logits differ from PyTorch's by {difference:.2g}, so nothing was written")
+    return difference

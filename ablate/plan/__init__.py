@@ -1,0 +1,1 @@
+"""What a study would train, worked out before Ray starts."""

@@ -1,0 +1,68 @@
+"""Whether a study may add its trials to an existing run."""
+
+from typing import Any
+
+from ablate.analysis.formatting import setting
+from ablate.errors import InputError
+from ablate.spec.reading import ALTERNATIVES
+from ablate.spec.space import flatten
+from ablate.spec.study import Study
+from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.records import Manifest
+
+# Filled in from other keys, so they follow a factor unless the file sets them.
+DERIVED = ("model.heads", "model.embed_norm", "model.norm_eps")
+
+
+def require_comparable(folder: RunFolder, old: Snapshot, new: Manifest, study: Study) -> None:
+    if changes := _changes(old, new, study):
+        lines = [f"{folder.path} holds trials that new ones could not be compared with:", *(f"  {c}" for c in changes)]
+        raise InputError("\n".join([*lines, "Undo the change, or start afresh in another folder with --out."]))
+
+
+def _changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
+    old = snapshot.manifest
+    if not snapshot.records and not snapshot.damaged:
+        return []
+    if old.kind != new.kind:
+        return [f"it is {'a search' if old.kind == 'search' else 'an ablation'}, and this study is not"]
+    changes = data_changes(old, new.study["data"], new.data.fingerprint)
+    if any(record.curve for record in snapshot.records):  # a plugin that never got through an epoch may be mended
+        for name, digest in old.plugins.items():
+            if digest not in new.plugins.values():
+                changes.append(f"plugins: {name} {'has other code now' if name in new.plugins else 'is gone'}")
+    changes += [
+        f"model.weights: {name} has changed" for name, was in old.weights.items() if new.weights.get(name, was) != was
+    ]
+    if old.kind == "search" and (was := old.study["search"]["seed"]) != (now := new.study["search"]["seed"]):
+        changes.append(f"search.seed: was {was}, now {now}")
+    return changes + _setting_changes(old, new, study)
+
+
+def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str) -> list[str]:
+    if old.data.fingerprint == fingerprint:
+        return []
+    before = old.study["data"]
+    keys = [key for key in section if key in before and before[key] != section[key]]
+    named = [f"data.{key}: was {setting(before[key])}, now {setting(section[key])}" for key in keys]
+    return named or [f"data: the images or labels in {section['source']} have changed"]
+
+
+def _setting_changes(old: Manifest, new: Manifest, study: Study) -> list[str]:
+    """A setting may differ between trials only where a column of the table shows it."""
+    before, after = (dict(flatten({part: m.study[part] for part in ("model", "train")})) for m in (old, new))
+    factors = {factor.key: factor for factor in study.space.factors}
+    shown = {*old.factors, *study.factors}
+    shown |= {f"{key.partition('.')[0]}.{ALTERNATIVES.get(key.partition('.')[2])}" for key in shown}
+    shown |= (
+        set(DERIVED) - dict(flatten(study.document.content)).keys() if shown & {"model.depths", "model.pool"} else set()
+    )
+    changes = []
+    for key in {**before, **after}:
+        was, now = before.get(key), after.get(key)
+        if key not in shown and was != now:
+            changes.append(f"{key}: was {setting(was)}, now {setting(now)}")
+        elif key.startswith("train.") and key in factors and key not in old.factors and old.kind == "search":
+            if factors[key].locate(was) is None:
+                changes.append(f"{key}: was {setting(was)}, which the new space ({factors[key]}) leaves out")
+    return changes

@@ -1,0 +1,74 @@
+"""Starting Ray so that a local run stays local.
+
+Left alone, Ray listens on the machine's outward address, and asks cloud metadata addresses who the provider is
+unless HOME holds a cluster's settings file. So Ray's processes are started with a private HOME that holds an empty
+one. None of the user's files is touched.
+"""
+
+import os
+import secrets
+import site
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config
+
+from ablate.errors import RunFailed
+from ablate.store.files import write_atomically
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _private_home() -> Path:
+    home = Path(tempfile.gettempdir()) / f"ablate-ray-{os.getuid()}"
+    home.mkdir(mode=0o700, exist_ok=True)
+    found = home.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
+        raise RunFailed(f"{home} must be a folder that only you can open; remove it, or set TMPDIR")
+    write_atomically(home / "ray_bootstrap_config.yaml", "{}\n")
+    return home
+
+
+def _token_setting(home: Path) -> dict[str, str]:
+    """The user's own token where there is one."""
+    if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return {}
+    token = Path.home() / ".ray" / "auth_token"
+    if not token.is_file() and not (token := home / "auth_token").is_file():
+        write_atomically(token, secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(token)}
+
+
+@contextmanager
+def kept_local() -> Iterator[dict[str, str]]:
+    """Holds for as long as a local Ray runs. Start its processes inside `environment` of what this yields."""
+    home = _private_home()
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the node's address
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "GLOO_SOCKET_IFNAME": "lo" if Path("/sys/class/net/lo").exists() else "lo0",
+        **_token_setting(home),
+    }
+    # Ray reads these once, and the user's program may have imported it already.
+    with environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+        yield {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}

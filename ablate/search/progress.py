@@ -1,0 +1,73 @@
+"""Live progress: a line for each trial that ends, and bars on a terminal."""
+
+import time
+from types import TracebackType
+
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from ablate.analysis.formatting import duration, percent, quantity
+from ablate.console import messages, notify
+from ablate.store.records import TrialRecord
+
+QUIET_SECONDS = 60  # in a log, the longest silence while epochs pass
+MAX_BARS = 12
+
+
+class Display:
+    def __init__(self, total: int, done: int) -> None:
+        self.total, self.done = total, done
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}")
+        self._bars = Progress(
+            *columns, console=messages, transient=True, refresh_per_second=2, disable=not messages.is_terminal
+        )
+        self._study = self._bars.add_task("study", total=total, completed=done, note="starting workers")
+        self._rows: dict[int, TaskID] = {}
+        self._shares: dict[int, float] = {}  # of each running trial's epochs
+        self._first: tuple[float, float] | None = None  # the time and the progress when training began
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> "Display":
+        self._bars.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
+
+    def _outlook(self) -> str:
+        progress = self.done + sum(self._shares.values())
+        since, before = self._first = self._first or (time.monotonic(), progress)
+        self._bars.update(self._study, total=self.total, completed=progress)
+        if progress <= before or progress >= self.total:
+            return ""
+        left = (time.monotonic() - since) / (progress - before) * (self.total - progress)
+        self._bars.update(self._study, note=f"{self.done}/{self.total}, about {duration(left)} left")
+        return f"; about {duration(left)} left"
+
+    def running(self, record: TrialRecord) -> None:
+        epochs, share = record.train["epochs"], len(record.curve) / record.train["epochs"]
+        if record.trial not in self._shares and self._first:  # epochs of an earlier launch took none of our time
+            self._first = self._first[0], self._first[1] + share
+        self._shares[record.trial] = share
+        note = f"epoch {len(record.curve)}/{epochs}" + (f", {percent(record.curve[-1].accuracy)}" if share else "")
+        if record.trial not in self._rows and len(self._rows) < MAX_BARS:
+            self._rows[record.trial] = self._bars.add_task(f"  {record.name}", total=1, note="")
+        if record.trial in self._rows:
+            self._bars.update(self._rows[record.trial], completed=share, note=note)
+        outlook = self._outlook()
+        if self._bars.disable and time.monotonic() - self._last_line > QUIET_SECONDS:
+            self._line(f"{record.name}: {note}{outlook}")
+
+    def ended(self, record: TrialRecord) -> None:
+        self.done += 1
+        self._shares.pop(record.trial, None)
+        if record.trial in self._rows:
+            self._bars.remove_task(self._rows.pop(record.trial))
+        what = f" ({record.arm}, seed {record.seed})" if record.arm else ""
+        result = f"{percent(record.accuracy)} at {quantity(record.flops)} FLOPs in {duration(record.seconds)}"
+        outcome = result if record.status == "complete" else f"{record.status}: {record.reason}"
+        self._line(f"{record.name}{what}: {outcome}{self._outlook()}")
+
+    def _line(self, text: str) -> None:
+        self._last_line = time.monotonic()
+        notify(f"[{self.done}/{self.total}] {text}")

@@ -1,0 +1,37 @@
+"""Settings of the process and the device that make training fast."""
+
+import ctypes
+import platform
+
+import torch
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_name(device))
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).strip() + " (CPU)"
+
+
+def tune_process(threads: int) -> None:
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands activations back to the system after each step, and faults them in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 1 << 30)
+        libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def use_precision(device: torch.device, precision: str) -> torch.dtype:
+    """The type to compute in. Allows TF32 unless the recipe asks for fp32."""
+    if device.type != "cuda":
+        return torch.float32
+    torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+    if precision == "fp32":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -1,0 +1,27 @@
+"""How long a model takes to answer."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+WARM_UP = (3, 0.1)  # at least so many calls, and so many seconds
+MEASURED = (30, 0.5)
+
+
+@torch.no_grad()
+def call_seconds(net: nn.Module, images: Tensor) -> np.ndarray:
+    """Each call's seconds, after a warm-up."""
+
+    def run(calls: int, seconds: float) -> np.ndarray:
+        times = [time.perf_counter()]
+        while len(times) <= calls or times[-1] - times[0] < seconds:
+            net(images)
+            if images.is_cuda:
+                torch.cuda.synchronize(images.device)
+            times.append(time.perf_counter())
+        return np.diff(times)
+
+    run(*WARM_UP)
+    return run(*MEASURED)

@@ -1,0 +1,179 @@
+"""The training loop."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ablate.architecture import Architecture
+from ablate.data.batches import Batches
+from ablate.data.splits import Split
+from ablate.models.backbone import Backbone
+from ablate.models.weights import State, start_from
+from ablate.spec.train import TrainSpec
+from ablate.training.device import use_precision
+from ablate.training.optimisation import make_optimizer, make_schedule
+
+COMPILE_AFTER_STEPS = 30
+COMPILE_IF_SECONDS_LEFT = 900  # compiling can take minutes
+
+
+class Diverged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a trial is run. None of it changes what is learnt, beyond rounding."""
+
+    micro_batches: int = 1
+    compile: str = "auto"
+    on_step: Callable[[], None] = lambda: None
+
+
+def seed_everything(*entropy: int) -> None:
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+    torch.manual_seed(seed)
+    np.random.seed(seed)  # these two are for plugins
+    random.seed(seed)
+
+
+class Trainer:
+    def __init__(
+        self,
+        architecture: Architecture,
+        recipe: TrainSpec,
+        seed: int,
+        batches: Batches,
+        execution: Execution | None = None,
+        pretrained: State | None = None,
+    ) -> None:
+        self.recipe, self.seed, self.batches, self.execution = recipe, seed, batches, execution or Execution()
+        self.device, self.world_size = batches.device, batches.world_size
+        seed_everything(seed)
+        self.net = Backbone(architecture)
+        if pretrained:
+            start_from(self.net, pretrained)
+        self.net.to(self.device)
+        self.forward: Any = self.net
+        if self.world_size > 1:
+            self.forward = DistributedDataParallel(self.net, gradient_as_bucket_view=True)
+        self.parameters = list(self.net.parameters())
+        self.steps_per_epoch = math.ceil(len(batches.dataset.train) / recipe.batch_size)
+        self.optimizer = make_optimizer(self.net, recipe)
+        self.schedule = make_schedule(self.optimizer, recipe, self.steps_per_epoch)
+        self.dtype = use_precision(self.device, recipe.precision)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.epoch = 0  # finished epochs
+        self._may_compile = self.execution.compile == "auto" and self.device.type == "cuda"
+        self._timed_steps: list[float] = []
+        if self.execution.compile == "always":
+            self._compile()
+
+    def train_epoch(self) -> float:
+        """The mean loss. Nothing waits for the GPU until the epoch ends."""
+        # Each epoch starts from its own seed, so a resumed trial draws what an undisturbed one would have.
+        seed_everything(self.seed, self.epoch + 1, self.batches.rank)
+        self.net.train()
+        loss = torch.zeros((), device=self.device)
+        first = self.epoch * self.steps_per_epoch
+        for step, batch in enumerate(self.batches.train(self.recipe, self.seed, self.epoch), first):
+            self.schedule.step_update(step)
+            loss += self.step(*batch)
+            self.execution.on_step()
+            if self._may_compile:
+                self._compile_if_it_pays(step)
+        self.epoch += 1
+        mean = self._summed(loss).item() / len(self.batches.dataset.train)
+        if not math.isfinite(mean):
+            raise Diverged(f"the training loss was {mean} in epoch {self.epoch}")
+        return mean
+
+    def step(self, images: Tensor, targets: Tensor, batch_size: int) -> Tensor:
+        """One update from this process's share of a batch of `batch_size`. Returns the share's summed loss."""
+        weight = 1.0
+        if not len(images):  # a short last batch can leave a process nothing, and the others wait for its gradient
+            images, targets, weight = (
+                images.new_zeros(1, *images.shape[1:]),
+                targets.new_zeros(1, *targets.shape[1:]),
+                0,
+            )
+        count = self.execution.micro_batches
+        parts = list(zip(images.chunk(count), targets.chunk(count), strict=True))
+        total = torch.zeros((), device=self.device)
+        for index, (inputs, labels) in enumerate(parts, 1):
+            with self.forward.no_sync() if self.world_size > 1 and index < len(parts) else nullcontext():
+                with self._autocast():
+                    logits = self.forward(inputs)
+                    loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.recipe.label_smoothing)
+                # Processes' gradients are averaged, so this makes the mean over the whole batch.
+                self.scaler.scale(loss * (weight * self.world_size / batch_size)).backward()
+            total.add_(loss.detach(), alpha=weight)
+        if self.recipe.clip_grad:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_grad, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return total
+
+    @torch.no_grad()
+    def evaluate(self, split: Split) -> float:
+        """Top-1 accuracy, counting each image once."""
+        self.net.eval()
+        if self.world_size > 1:  # a plugin's running statistics are saved from the first process
+            for buffer in (self.net.get_buffer(n) for n, _ in self.net.named_buffers() if n in self.net.state_dict()):
+                dist.broadcast(buffer, 0)
+        counts = torch.zeros(2, dtype=torch.int64, device=self.device)
+        # Without activations to keep, twice the training batch fits.
+        size = max(2 * self.recipe.batch_size // (self.execution.micro_batches * self.world_size), 1)
+        for images, labels in self.batches.evaluate(split, size):
+            with self._autocast(), torch.compiler.set_stance("force_eager"):
+                logits = self.net(images)
+            counts += torch.stack([(logits.argmax(1) == labels).sum(), (~logits.isfinite()).sum()])
+            self.execution.on_step()
+        correct, broken = self._summed(counts).tolist()
+        if broken:
+            raise Diverged(f"the model's outputs were not finite after epoch {self.epoch}")
+        return float(correct / len(split))
+
+    def state(self) -> dict[str, Any]:
+        parts = {"net": self.net, "optimizer": self.optimizer, "scaler": self.scaler}
+        return {"epoch": self.epoch} | {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.epoch = state["epoch"]
+        self.net.load_state_dict(state["net"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:  # empty if the earlier epochs ran on a device that needs no loss scaling
+            self.scaler.load_state_dict(state["scaler"])
+
+    def _autocast(self) -> Any:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+
+    def _summed(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def _compile_if_it_pays(self, step: int) -> None:
+        self._timed_steps.append(time.perf_counter())
+        if len(self._timed_steps) == COMPILE_AFTER_STEPS:
+            self._may_compile = False
+            pace = float(np.median(np.diff(self._timed_steps)))
+            if pace * (self.recipe.epochs * self.steps_per_epoch - step) > COMPILE_IF_SECONDS_LEFT:
+                self._compile()
+
+    def _compile(self) -> None:
+        torch.compiler.reset()  # or a reused worker would reach the limit on recompilations
+        self.net.compile()

@@ -1,0 +1,17 @@
+# Swin against Swin-MLP: which small model is best at each budget?
+name: swin_mlp
+data:
+  source: fashion_mnist_sample
+  image_size: 32
+model:
+  patch_size: 4
+train: {epochs: 4, batch_size: 32, lr: 5e-3}
+space:
+  model.block: {choice: [spatial_mlp, attention]}
+  model.shift: {choice: [pad, mask, none]}
+  model.embed_dim: {choice: [8, 12, 16, 24, 32]}
+  model.depths: {choice: [[1, 1], [2, 1], [2, 2]]}
+  model.heads: {choice: [[1, 2], [2, 4], [4, 8]]}
+  model.window_size: {choice: [2, 4, 8]}
+  model.mlp_ratio: {choice: [1, 2, 4]}
+search: {trials: 18, seed: 0, max_flops: 3M}
