@@ -1,0 +1,24 @@
+# ViT against Swin, at equal FLOPs and each at its best learning rate.
+data: {source: fashion_mnist_sample, image_size: 32}
+model:
+  block: attention
+  shift: mask
+  patch_size: 4
+  embed_dim: 24
+  depths: [2, 2]
+  heads: [2, 4]
+  window_size: 4
+  mlp_ratio: 2
+train: {epochs: 4, batch_size: 64, lr: 5e-3}
+ablation:
+  arms:
+    swin: {}
+    vit:
+      model.depths: [4]
+      model.heads: 2
+      model.window_size: global
+      model.position: absolute
+      model.pool: token
+  seeds: 5
+  match: flops
+  tune: [2.5e-3, 5e-3, 1e-2, 2e-2]
