@@ -1,5 +1,7 @@
 """Batches of a split too large for memory, decoded by loader processes."""
 
+import ctypes
+import platform
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,6 +15,7 @@ from ablate.data.images import fit, load
 from ablate.data.scan import name_of
 from ablate.errors import AblateError
 
+TRIM_EVERY = 32  # batches
 Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their resized crops
 
 
@@ -40,7 +43,7 @@ def stream(
     images: np.ndarray, requests: Iterable[Request], channels: int, size: Size, *, workers: int, pin: bool
 ) -> Iterator[Tensor]:
     """uint8 [b, C, H, W] for each request in order, with at most two batches a worker waiting."""
-    yield from DataLoader(
+    loader = DataLoader(
         _Decoder(images, channels, size),
         batch_size=None,
         sampler=requests,
@@ -48,3 +51,9 @@ def stream(
         pin_memory=pin,
         generator=torch.Generator(),  # or the loader would draw its workers' seed from the global one
     )
+    # Freed batches leave holes that glibc keeps, which would grow to hundreds of megabytes over an epoch.
+    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    for number, pixels in enumerate(loader, 1):
+        if libc and number % TRIM_EVERY == 0:
+            libc.malloc_trim(0)
+        yield pixels
