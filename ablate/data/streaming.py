@@ -15,7 +15,7 @@ from ablate.data.images import fit, load
 from ablate.data.scan import name_of
 from ablate.errors import AblateError
 
-TRIM_EVERY = 32  # batches
+TRIM_EVERY = 8  # batches; each can leave a hole of its own size
 Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their resized crops
 
 
