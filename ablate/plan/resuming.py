@@ -27,6 +27,8 @@ def _changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
     if old.kind != new.kind:
         return [f"it is {'a search' if old.kind == 'search' else 'an ablation'}, and this study is not"]
     changes = data_changes(old, new.study["data"], new.data.fingerprint)
+    if old.data.streamed != new.data.streamed and any(r.train["crop"] == "resized" for r in snapshot.records):
+        changes.append("data.cache_bytes: resized crops of streamed files differ from those of cached images")
     if any(record.curve for record in snapshot.records):  # a plugin that never got through an epoch may be mended
         for name, digest in old.plugins.items():
             if digest not in new.plugins.values():

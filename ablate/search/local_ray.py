@@ -63,6 +63,7 @@ def kept_local() -> Iterator[dict[str, str]]:
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the node's address
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # a cluster reports even that its reports are off
         "RAY_AUTH_MODE": "token",
         "GLOO_SOCKET_IFNAME": "lo" if Path("/sys/class/net/lo").exists() else "lo0",
         **_token_setting(home),

@@ -113,7 +113,7 @@ def _study_of(folder: RunFolder, manifest: Manifest, assignments: Sequence[str])
 
 
 def _open_run(folder: RunFolder, study: Study, planner: Planner, dataset: Dataset) -> None:
-    facts = ("fingerprint", "classes", "channels", "image_size", "mean", "std", "resize")
+    facts = ("fingerprint", "classes", "channels", "image_size", "mean", "std", "resize", "streamed")
     sizes = {"train_images": len(dataset.train), "val_images": len(dataset.val)}
     manifest = Manifest(
         name=study.spec.name,

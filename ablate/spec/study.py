@@ -72,8 +72,10 @@ def value_at(sections: Mapping[str, Any], key: str) -> Any:
 def load_study(source: Source, assignments: Sequence[str] = ()) -> Study:
     document = read_document(source)
     document.apply(assignments)
-    content, problems = document.content, list(document.problems)
     folder = Path.cwd() if isinstance(source, Mapping) else Path(source).absolute().parent
+    problems = list(document.problems)
+    _anchor_paths(document, folder, problems)
+    content = document.content
     if not isinstance(source, Mapping):
         content.setdefault("name", Path(source).stem)
     if content.get("search") is not None and content.get("ablation") is not None:
@@ -82,7 +84,6 @@ def load_study(source: Source, assignments: Sequence[str] = ()) -> Study:
         content["search"] = {}
 
     plugins = _load_plugins(document, folder)
-    _anchor_paths(document, folder, problems)
     space = parse_space(content["space"], problems) if isinstance(content.get("space"), dict) else Space()
     arms = _named_arms(value_at(content, "ablation.arms"), problems)
     varied = {factor.key for factor in space.factors}

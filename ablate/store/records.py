@@ -86,6 +86,7 @@ class DataSummary(Stored):
     mean: list[float]  # per channel, of pixels scaled to 0..1
     std: list[float]
     resize: str  # how an image of any size becomes `image_size` for evaluation
+    streamed: bool = False
     train_images: int
     val_images: int
 

@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import settings
+
+from ablate.registry import BLOCKS, SHIFTS
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """No test joins a cluster of the machine's, or leaves a block registered."""
+    from ablate.spec import plugins
+
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    before = [(registry, dict(registry)) for registry in (BLOCKS, SHIFTS)]
+    yield
+    plugins._executed.clear()
+    for registry, entries in before:
+        registry.clear()
+        registry.update(entries)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """A little of the shipped sample, as an .npz: real images that train in a moment."""
+    from tests.studies import write_images
+
+    return write_images(tmp_path_factory.mktemp("images") / "little.npz")

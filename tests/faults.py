@@ -1,0 +1,101 @@
+"""Kill the driver or a worker at seeded random moments of a study, and compare the end with an undisturbed run's.
+
+python -m tests.faults --kills 20
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import re
+import signal
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+import psutil
+
+from ablate.store.folder import RunFolder
+from tests.studies import records, start, study, wait_for, without_timings, write_images, write_study
+
+# Ctrl-C and a scheduler's SIGTERM reach the whole process group.
+FAULTS = ["kill worker", "kill driver", "ctrl-c", "terminate driver", "kill worker", "terminate all", "kill worker"]
+EXIT_STATUS = {"kill driver": -9, "ctrl-c": 130, "terminate driver": 143, "terminate all": 143}
+
+
+def epochs_done(out):
+    return sum(len(record.curve) for record in records(out))
+
+
+def living(processes):
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def workers(driver):
+    found = []
+    for process in psutil.Process(driver.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] if re.match(r"ray::\d+-", " ".join(process.cmdline())) else []
+    return found
+
+
+def strike(fault, driver, rng):
+    if fault == "kill worker":
+        return rng.choice(wait_for(lambda: workers(driver), driver)).kill()
+    family = psutil.Process(driver.pid).children(recursive=True)
+    number = {"kill driver": signal.SIGKILL, "ctrl-c": signal.SIGINT}.get(fault, signal.SIGTERM)
+    (os.killpg if fault in ("ctrl-c", "terminate all") else os.kill)(driver.pid, number)
+    assert driver.wait(120) == EXIT_STATUS[fault], fault
+    driver.stdout.close()
+    wait_for(lambda: not living(family), seconds=120 if fault == "kill driver" else 5)
+
+
+def run_faults(folder, images, kills, seed):
+    rng, seeds, epochs = random.Random(seed), 1 + kills // 3, 8
+    train = {"epochs": epochs, "batch_size": 8, "crop": True, "flip": True, "mixup": 0.2}
+    space = {"model.block": {"choice": ["spatial_mlp", "attention"]}}
+    content = study(images, model={"drop_path": 0.1}, train=train, space=space, ablation={"seeds": seeds})
+    file, log = write_study(folder / "study.yaml", content), folder / "log"
+    out, calm, finished = folder / "disturbed", folder / "undisturbed", {}
+    # The last trials are left alone, so that the study is sure to be still running at each moment.
+    moments = sorted(rng.sample(range(1, 2 * (seeds - 1) * epochs), kills))
+    driver = start(file, "--out", out, log=log)
+    try:
+        for moment, fault in zip(moments, islice(cycle(FAULTS), kills), strict=True):
+            if fault == "kill driver" and finished and rng.random() < 0.5:
+                time.sleep(rng.uniform(1, 15) if not workers(driver) else 0)  # while it starts up, if it is doing so
+            else:
+                wait_for(lambda moment=moment: epochs_done(out) >= moment and workers(driver), driver)
+                time.sleep(rng.uniform(0, 0.3))
+            print(f"{fault}, after {epochs_done(out)} epochs", flush=True)
+            strike(fault, driver, rng)
+            finished = {r.trial: r for r in records(out) if r.status == "complete"} | finished
+            if fault != "kill worker":
+                assert RunFolder(out).report_file.read_text().rstrip().endswith("</html>")
+                driver = start(file, "--out", out, log=log)
+        assert driver.wait(600) == 0, log.read_text()
+        driver = start(file, "--out", calm, log=log)
+        assert driver.wait(600) == 0, log.read_text()
+    finally:
+        driver.kill()
+    assert all(records(out)[trial] == record for trial, record in finished.items()), "a finished trial was run again"
+    assert without_timings(out) == without_timings(calm)
+    for weights in calm.glob("weights/*"):
+        assert weights.read_bytes() == (out / "weights" / weights.name).read_bytes()
+    assert "Traceback" not in log.read_text(), log.read_text()
+    return records(out)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, scratch = parser.parse_args(), Path(tempfile.mkdtemp(prefix="ablate-faults-"))
+    print(f"Working in {scratch}")
+    trials = run_faults(scratch, write_images(scratch / "images.npz"), arguments.kills, arguments.seed)
+    print(f"After {arguments.kills} faults, all {len(trials)} records and their weights equal an undisturbed run's.")

@@ -1,0 +1,72 @@
+"""Small studies for tests, and the command line in a process of its own."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ablate.spec.reading import to_yaml
+
+ROOT = Path(__file__).parents[1]
+TINY = {"block": "spatial_mlp", "patch_size": 4, "embed_dim": 8, "depths": [2], "heads": 2, "window_size": 2}
+
+
+def write_images(path):
+    from ablate.data.dataset import open_dataset, open_test
+    from ablate.spec.data import DataSpec
+
+    spec = DataSpec(image_size=16, fraction=0.04)
+    dataset = open_dataset(spec)
+    splits = {"train": (dataset.train, 1), "val": (dataset.val, 19), "test": (open_test(spec, dataset), 19)}
+    arrays = {}
+    for name, (split, stride) in splits.items():
+        arrays |= {f"{name}_images": split.images[::stride, 0], f"{name}_labels": split.labels[::stride]}
+    np.savez(path, **arrays)
+    return path
+
+
+def study(images, **sections):
+    base = {"data": {"source": str(images), "image_size": 16}, "model": TINY, "train": {"epochs": 2, "lr": 0.01}}
+    return sections | {name: section | sections.get(name, {}) for name, section in base.items()}
+
+
+def write_study(path, content):
+    path.write_text(to_yaml(content))
+    return path
+
+
+def planner_for(content, channels=1, classes=10):
+    from ablate.plan.planner import Planner
+    from ablate.spec.study import load_study
+
+    return Planner(load_study(content), channels, classes)
+
+
+def start(*arguments, log, **options):
+    """`python -m ablate.run`, in a process group of its own, with stderr in the file `log`."""
+    with log.open("a") as errors:
+        command = [sys.executable, "-m", "ablate.run", *map(str, arguments)]
+        return subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True, **options
+        )
+
+
+def wait_for(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert process is None or process.poll() is None, f"the run ended early, with status {process.returncode}"
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def records(folder):
+    from ablate.store.folder import RunFolder
+
+    return RunFolder(folder).read().records if RunFolder(folder).is_run() else []
+
+
+def without_timings(folder):
+    return [r.model_dump(exclude={"finished": True, "curve": {"__all__": {"seconds"}}}) for r in records(folder)]
