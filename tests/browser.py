@@ -115,7 +115,7 @@ def axis_ranges(page):
 
 def _plot_area(page):
     area = page.locator("#pareto-figure .nsewdrag")
-    area.scroll_into_view_if_needed()
+    area.evaluate("area => area.scrollIntoView({block: 'center'})")
     return area.bounding_box()
 
 

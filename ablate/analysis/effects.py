@@ -31,7 +31,7 @@ def _changes(cells: Cells, factors: int) -> Iterator[Change]:
     for position in range(factors):
         uses = Counter(values[position] for values in cells)
         # A baseline that lies outside the grid has a value of its own, which no other arm is crossed with.
-        before, *others = [value for value in uses if uses[value] > 1] or uses
+        before, *others = sorted(uses, key=lambda value: uses[value] == 1)
         yield from ((position, before, after) for after in others)
 
 
@@ -70,7 +70,8 @@ def grid_effects(snapshot: Snapshot) -> list[Effect]:
     changes = list(_changes(cells, len(factors)))
     pairs = [(one, other) for one, other in combinations(changes, 2) if one[0] != other[0]]
 
-    effects, contrasts = [], {}
+    effects: list[Effect] = []
+    contrasts = {}
     seen: dict[frozenset[tuple[str, float]], str] = {}
     for term in [*((change,) for change in changes), *pairs]:
         if (weights := _weights(cells, term)) is None:

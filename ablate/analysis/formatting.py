@@ -1,15 +1,12 @@
 """Numbers and settings as people read them."""
 
 import math
-import unicodedata
+import re
 from typing import Any
 
 FLOPS_MEANING = "FLOPs are multiply-accumulates of matrix products and convolutions for one image."
 MISSING = "–"
-
-
-def is_missing(value: float | None) -> bool:
-    return value is None or math.isnan(value)
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def quantity(n: float) -> str:
@@ -68,4 +65,4 @@ def short_names(keys: list[str]) -> dict[str, str]:
 
 def one_line(text: str) -> str:
     """Line breaks would end a table's row, and escape characters would drive a terminal."""
-    return "".join(" " if unicodedata.category(c) in ("Cc", "Zl", "Zp") else c for c in text)
+    return CONTROL_CHARACTERS.sub(" ", text)

@@ -99,7 +99,7 @@ def factor_importance(snapshot: Snapshot) -> list[Importance]:
 
     target = pd.Series([record.accuracy for record in trials]).rank().to_numpy()  # one collapsed run must not dominate
     known = _powers(np.log([max(record.flops, 1) for record in trials]), min(3, 1 + len(trials) // 15))
-    found = []
+    found: list[Importance] = []
     while True:
         tests = [_test(factor, *encoded, known, target) for factor, encoded in waiting.items()]
         tests.sort(key=lambda test: (math.isnan(test.p), test.p, -test.share))

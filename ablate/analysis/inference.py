@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -28,11 +29,11 @@ class Sample:
     def n(self) -> int:
         return len(self.values)
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return fmean(self.values) if self.values else math.nan
 
-    @property
+    @cached_property
     def std(self) -> float:
         return float(np.std(self.values, ddof=1)) if self.n > 1 else math.nan
 

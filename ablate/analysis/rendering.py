@@ -71,7 +71,7 @@ ACCENTS = dict(
 def _latex_character(character: str) -> str:
     if character in LATEX or character.isascii():
         return LATEX.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in ACCENTS:
         return f"\\{ACCENTS[marks[0]]}{{{letter}}}"
     return f"{{[}}U+{ord(character):04X}{{]}}"  # pdflatex stops at a character that its fonts lack

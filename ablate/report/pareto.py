@@ -46,8 +46,10 @@ def _legend_entry(name: str, colour: str, symbol: str) -> dict[str, Any]:
     return {"x": [None], "y": [None], "mode": "markers", "name": style.plain(name), "marker": marker}
 
 
-def _layout(cost: Cost) -> dict[str, Any]:
-    ticks = {"tickformat": "~r" if cost.is_latency else "~s", "nticks": 6}
+def _layout(cost: Cost, prices: list[float]) -> dict[str, Any]:
+    # Arms often have one cost, and the axis would then zoom in on rounding errors.
+    span = {"include": [min(prices) / 1.1, max(prices) * 1.1]} if prices else {}
+    ticks = {"tickformat": "~r" if cost.is_latency else "~s", "nticks": 6, "autorangeoptions": span}
     return {"xaxis": {"type": "log", "title": {"text": cost.title}, **ticks}, "yaxis": style.ACCURACY_AXIS}
 
 
@@ -82,8 +84,8 @@ def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
     colours = style.assign((model.block for _, model in priced), BLOCK_ORDER, style.PALETTE)
     symbols = style.assign((model.shift for _, model in priced), SHIFT_ORDER, style.SYMBOLS)
 
-    staircase = {"x": [price for price, _ in front], "y": [model.accuracy for _, model in front], "name": "front"}
-    staircase |= {"mode": "lines", "line": {"shape": "hv", "color": style.INK, "width": 1.5}, "hoverinfo": "skip"}
+    staircase = _points(front, cost) | {"name": "front", "mode": "lines", "hoverinfo": "skip"}
+    staircase["line"] = {"shape": "hv", "color": style.INK, "width": 1.5}
     traces = [staircase, *_confirmed(snapshot, priced)]
     for block, colour in colours.items():
         group = [(price, model) for price, model in priced if model.block == block]
@@ -100,7 +102,7 @@ def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
         }
         trace = _points(group, cost) | {"mode": "markers", "marker": marker, "customdata": [m.id for m in members]}
         if any(not math.isnan(m.interval[1]) for m in members):
-            trace["error_y"] = style.error_bars(trace["y"], [m.interval[1] for m in members], colour)
+            trace["error_y"] = style.error_bars([m.accuracy for m in members], [m.interval[1] for m in members], colour)
         together = {"legendgroup": style.plain(block)}
         traces.append(trace | together | {"name": style.plain(block), "showlegend": False})
         traces.append(_legend_entry(block, colour, "circle") | together)
@@ -108,7 +110,7 @@ def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
     if any(model.status != "complete" for _, model in priced):
         label = "stopped early" if snapshot.manifest.kind == "search" else "some seeds diverged"
         traces.append(_legend_entry(label, style.GREY, "circle-open"))
-    figure = style.figure(traces, 480, showlegend=bool(priced), **_layout(cost))
+    figure = style.figure(traces, 480, showlegend=bool(priced), **_layout(cost, [price for price, _ in priced]))
     if not priced:
         figure.add_annotation(text="No model has a result to show.", showarrow=False, xref="paper", yref="paper")
         figure.update_xaxes(visible=False).update_yaxes(visible=False).update_layout(height=120)
@@ -118,7 +120,7 @@ def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
 def overlay_figure(runs: dict[str, Snapshot], cost_name: str = FLOPS.name) -> go.Figure:
     """The fronts of runs on the same data, by a cost that all of them have."""
     first = next(iter(runs))
-    traces = []
+    traces: list[dict[str, Any]] = []
     for (name, snapshot), colour, symbol in zip(runs.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
         if snapshot.manifest.data.fingerprint != runs[first].manifest.data.fingerprint:
             raise InputError(f"{first} and {name} used different data, so their fronts cannot be compared.")
@@ -127,5 +129,5 @@ def overlay_figure(runs: dict[str, Snapshot], cost_name: str = FLOPS.name) -> go
         look = {"line": {"shape": "hv", "color": colour}, "marker": {"symbol": symbol, "size": 10}}
         points = _points(front_by(cost, candidates(snapshot)), cost)
         traces.append(points | look | {"name": style.plain(name), "mode": "lines+markers"})
-        layout = _layout(cost)
+        layout = _layout(cost, [price for trace in traces for price in trace["x"]])
     return style.figure(traces, 480, showlegend=True, **layout)

@@ -3,8 +3,10 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import plotly.graph_objects as go
 
@@ -26,9 +28,9 @@ from ablate.analysis.tables import Column, Table, level, make_table, result_tabl
 from ablate.analysis.trials import factor_value, front_records, in_phase
 from ablate.report import ablation_figures, search_figures
 from ablate.store.folder import Snapshot
-from ablate.store.records import TrialRecord
+from ablate.store.records import Status, TrialRecord
 
-STATUS_ORDER = ("complete", "running", "stopped", "diverged", "failed")
+STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "stopped", "diverged", "failed")
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ def _importance(snapshot: Snapshot) -> Section:
     if figure:
         mattering = ", ".join(names[item.factor] for item in importances if item.verdict == MATTERS)
         text = f"At equal FLOPs, accuracy goes with: {mattering}." if mattering else "No factor stands out from noise."
+        text += " Each share is of the variation left by FLOPs and by the factors above it that matter."
         text += " The sampler chose these trials, so this is a lead to test with an ablation, and no proof."
     shown = any(not math.isnan(item.share) or item.verdict == arms.COST_ONLY for item in importances)
     return Section("importance", title, text, figure, make_table(title, columns, []) if shown else None)
@@ -126,7 +129,7 @@ def trials_table(snapshot: Snapshot) -> Table:
     """Every trial. `values` holds what each cell sorts by."""
     trials, front = in_phase(snapshot), {record.trial for record in front_records(snapshot)}
     is_ablation = snapshot.manifest.kind == "ablation"
-    raw = {
+    raw: dict[str, tuple[list[Any], Callable[[Any], str]]] = {
         "Trial": ([r.trial for r in trials], str),
         **({"Arm": ([r.arm for r in trials], setting), "Seed": ([r.seed for r in trials], str)} if is_ablation else {}),
         "Status": (

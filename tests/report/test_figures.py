@@ -1,0 +1,66 @@
+import pytest
+from ruamel.yaml import YAML
+
+from ablate.analysis.candidates import candidates
+from ablate.errors import InputError
+from ablate.report.details import describe
+from ablate.report.figures import figures
+from ablate.report.page import report_html
+from ablate.report.pareto import overlay_figure
+from ablate.store.folder import Snapshot
+from tests import fake_runs as fake
+
+SPACE = {"model.block": ["spatial_mlp", "attention"], "train.epochs": [2, 8]}
+
+
+def grid():
+    return fake.grid(SPACE, lambda block, epochs: 0.8 - 0.16 / epochs * (block == "attention"))
+
+
+def test_a_searchs_figures():
+    snapshot = fake.timed(fake.search(), lambda record: 1 + record.trial)
+    found = figures(snapshot)
+    assert list(found) == ["pareto", "pareto_params", "pareto_latency", "importance", "parallel", "progress"]
+    pareto = found["pareto"]
+    assert (pareto.layout.xaxis.type, pareto.data[0].line.shape) == ("log", "hv")
+    points = [trace for trace in pareto.data if trace.customdata]
+    assert len({trace.marker.color for trace in points}) == 2
+    symbols = {id: s for trace in points for id, s in zip(trace.customdata, trace.marker.symbol, strict=True)}
+    assert [id for id, symbol in symbols.items() if symbol.endswith("-open")] == [5]
+    looks = {(snapshot.records[id].model["shift"], symbol.removesuffix("-open")) for id, symbol in symbols.items()}
+    assert len(looks) == len({symbol for _, symbol in looks}) == 4
+
+
+def test_an_ablations_figures():
+    found = figures(grid())
+    assert list(found) == ["pareto", "pareto_params", "forest", "length", "effects", "interactions"]
+    assert len(found["forest"].data[0].x) == 20
+    (line,) = found["length"].data
+    assert (line.x, line.y) == ((2, 8), pytest.approx((-8, -2), abs=0.5))
+    assert all(min(trace.error_y.array) > 0 for trace in found["pareto"].data if trace.customdata)
+
+
+@pytest.mark.parametrize("make", [fake.search, grid])
+@pytest.mark.parametrize("kept", [0, 1, 2, 11])
+def test_a_partial_run_has_a_report(make, kept):
+    snapshot = make()
+    running = [r.model_copy(update={"status": "running", "accuracy": None}) for r in snapshot.records[-1:] if kept]
+    page = report_html(Snapshot(snapshot.manifest, snapshot.records[:kept] + running))
+    assert ("1 running" if kept else "no trials yet") in page
+
+
+def test_the_yaml_reads_back_as_the_trials_sections():
+    odd = {"model.a": "no", "model.b": None, "model.c": [[1, 2], "global"], "model.d": {"e": True}, "train.lr": 1e-5}
+    record = fake.record(0, factors=odd | {f"model.name_{i}": name for i, name in enumerate(fake.HOSTILE)})
+    snapshot = Snapshot(fake.manifest(), [record])
+    text = describe(snapshot, candidates(snapshot))[0]["yaml"]
+    assert YAML(typ="safe").load(text) == {"model": record.model, "train": record.train}
+
+
+def test_an_overlay_needs_the_same_data_and_the_same_measurement():
+    timed = fake.timed(fake.search(4), lambda record: 1)
+    assert [trace.name for trace in overlay_figure({"a": timed, "b": fake.search(4, seed=1)}).data] == ["a", "b"]
+    with pytest.raises(InputError, match="a and b used different data"):
+        overlay_figure({"a": timed, "b": fake.search(4, fingerprint="other")})
+    with pytest.raises(InputError, match="b has no measurement"):
+        overlay_figure({"a": timed, "b": fake.search(4)}, "Latency, batch 1 on Test CPU, 1 thread")
