@@ -1,6 +1,7 @@
 """Cutting a map into windows. Shifting, partitioning and splitting heads are one precomputed gather."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -68,16 +69,18 @@ class Windows(nn.Module):
     """Moves tokens into windows and back.
 
     A token is `parts` rows (its heads, say). Windows come as [*outer, B, *inner, row], where `order`, of the shape
-    [outer, inner], gives the row of the image that goes to each place.
+    [outer, inner], gives the row of the image that goes to each place. If an image has only `rows` rows, the places
+    of later ones get an arbitrary row, and so do their gradients: the caller must give them no weight.
     """
 
     order: Tensor
     place: Tensor
 
-    def __init__(self, order: Tensor) -> None:
+    def __init__(self, order: Tensor, rows: int | None = None) -> None:
         super().__init__()
-        self.register_buffer("order", order.contiguous(), persistent=False)
-        self.register_buffer("place", order.flatten().argsort(), persistent=False)
+        self.rows = rows or order.numel()
+        self.register_buffer("order", order.clamp(max=self.rows - 1), persistent=False)
+        self.register_buffer("place", order.flatten().argsort()[: self.rows], persistent=False)
         self._cached: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
     def _indices(self, batch: int) -> tuple[Tensor, Tensor]:
@@ -85,7 +88,7 @@ class Windows(nn.Module):
         if cacheable and (batch, self.order.device) in self._cached:
             return self._cached[batch, self.order.device]
         inner, images = self.order.shape[1], torch.arange(batch, device=self.order.device)[:, None]
-        order = self.order[:, None] + images * self.order.numel()
+        order = self.order[:, None] + images * self.rows
         inverse = self.place // inner * (batch * inner) + self.place % inner + images * inner
         indices = order.flatten(), inverse.flatten()
         if cacheable:
@@ -93,13 +96,13 @@ class Windows(nn.Module):
         return indices
 
     def split(self, x: Tensor) -> Tensor:
-        """[B, slots, C] to rows in the order [outer, B, inner]."""
-        rows = x.reshape(-1, x.shape[1] * x.shape[2] // self.order.numel())
+        """[B, ..., C] to rows in the order [outer, B, inner]."""
+        rows = x.reshape(-1, prod(x.shape[1:]) // self.rows)
         return _Permute.apply(rows, *self._indices(x.shape[0]))
 
     def join(self, windows: Tensor, like: Tensor) -> Tensor:
         """The inverse of `split`, in the shape of `like`."""
-        rows = windows.reshape(-1, like.shape[1] * like.shape[2] // self.order.numel())
+        rows = windows.reshape(-1, prod(like.shape[1:]) // self.rows)
         return _Permute.apply(rows, *reversed(self._indices(like.shape[0]))).view(like.shape)
 
 
