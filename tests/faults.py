@@ -70,7 +70,7 @@ def run_faults(folder, images, kills, seed):
             if fault == "kill driver" and finished and rng.random() < 0.5:
                 time.sleep(rng.uniform(1, 15) if not workers(driver) else 0)  # while it starts up, if it is doing so
             else:
-                wait_for(lambda moment=moment: epochs_done(out) >= moment and workers(driver), driver)
+                wait_for(lambda due=moment, of=driver: epochs_done(out) >= due and workers(of), driver)
                 time.sleep(rng.uniform(0, 0.3))
             print(f"{fault}, after {epochs_done(out)} epochs", flush=True)
             strike(fault, driver, rng)

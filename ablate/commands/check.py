@@ -67,7 +67,7 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
         facts[measure] = {"min": min(costs), "max": max(costs)}
     facts |= {
         "study": study.filled_in(),
-        "factors": {key: "set by arms" for key in study.factors} | {f.key: str(f) for f in study.space.factors},
+        "factors": dict.fromkeys(study.factors, "set by arms") | {f.key: str(f) for f in study.space.factors},
         "data": data,
         "stages": [stage.model_dump() for stage in example.stages],
         "flops_meaning": FLOPS_MEANING,
@@ -79,9 +79,8 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
     if as_json:
         sys.stdout.write(json.dumps(facts) + "\n")
         return
-    show(
-        f"{study.spec.name}: {'a search' if study.spec.search else 'an ablation'} of {counted(facts['trials'], 'trial')}"
-    )
+    kind = "a search" if study.spec.search else "an ablation"
+    show(f"{study.spec.name}: {kind} of {counted(facts['trials'], 'trial')}")
     _show_data(study, data)
     _show_models(facts)
     show(f"\nStages of {which}, as resolved")

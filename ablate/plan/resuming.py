@@ -59,12 +59,14 @@ def _setting_changes(old: Manifest, new: Manifest, study: Study) -> list[str]:
     shown |= (
         set(DERIVED) - dict(flatten(study.document.content)).keys() if shown & {"model.depths", "model.pool"} else set()
     )
+    new_in_recipe = {
+        key for key in factors if key.startswith("train.") and key not in old.factors and study.spec.search
+    }
     changes = []
     for key in {**before, **after}:
         was, now = before.get(key), after.get(key)
         if key not in shown and was != now:
             changes.append(f"{key}: was {setting(was)}, now {setting(now)}")
-        elif key.startswith("train.") and key in factors and key not in old.factors and old.kind == "search":
-            if factors[key].locate(was) is None:
-                changes.append(f"{key}: was {setting(was)}, which the new space ({factors[key]}) leaves out")
+        elif key in new_in_recipe and factors[key].locate(was) is None:
+            changes.append(f"{key}: was {setting(was)}, which the new space ({factors[key]}) leaves out")
     return changes

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from statistics import fmean, median
 
 import torch
@@ -30,7 +30,7 @@ def _pace(steps: Iterator[object], wait: Callable[[], None]) -> float:
         times.append(time.perf_counter())
         if len(times) > 1 and times[-1] - times[0] > SECONDS_PER_MODEL:
             break
-    return median(later - earlier for earlier, later in zip(times, times[1:], strict=False))
+    return median(later - earlier for earlier, later in pairwise(times))
 
 
 def _epoch_seconds(candidate: Candidate, batches: Batches, micro_batches: int) -> float:

@@ -21,6 +21,8 @@ from ray._raylet import AuthenticationTokenLoader, Config
 from ablate.errors import RunFailed
 from ablate.store.files import write_atomically
 
+LOOPBACK = "127.0.0.1,localhost,::1"
+
 
 @contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
@@ -66,6 +68,8 @@ def kept_local() -> Iterator[dict[str, str]]:
         "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # a cluster reports even that its reports are off
         "RAY_AUTH_MODE": "token",
         "GLOO_SOCKET_IFNAME": "lo" if Path("/sys/class/net/lo").exists() else "lo0",
+        # Or parts of Ray would talk to each other through the user's proxy.
+        "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK])),
         **_token_setting(home),
     }
     # Ray reads these once, and the user's program may have imported it already.

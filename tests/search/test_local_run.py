@@ -8,7 +8,6 @@ import threading
 import urllib.error
 import urllib.request
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -55,8 +54,9 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, page, tmp
     address, asked = proxy
     (home := tmp_path / "home").mkdir()
     # Shows that a request from one of Ray's processes would be recorded.
+    control = f"{address.replace('127.0.0.1', '127.0.0.2')}/control"
     (tmp_path / "control.py").write_text(
-        f"import os, requests\nif 'RAY_RAYLET_PID' in os.environ: requests.get('{address}/control')"
+        f"import os, requests\nif 'RAY_RAYLET_PID' in os.environ: requests.get({control!r})"
     )
     content = study(
         images,
@@ -93,8 +93,7 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, page, tmp
         process.kill()
 
     assert process.returncode == 0
-    assert f"{address}/control" in asked
-    assert [target for target in asked if urlsplit(target).hostname not in ("127.0.0.1", "localhost")] == []
+    assert set(asked) == {control}
     assert list(home.iterdir()) == []
     assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
     assert output.lstrip().startswith("Pareto front") and output.endswith(f"Report: {out / 'report.html'}\n")

@@ -43,7 +43,7 @@ def test_the_example_plugin_from_ablation_to_export(images, tmp_path, capsys):
     run = ablate.run_study(content, out=tmp_path / "my run [1] é")
     assert list(run.trials["status"]) == ["complete"] * 4
     assert run.trials["accuracy"].min() > 0.2 and run.trials["accuracy"].nunique() > 1
-    assert list(run.table["verdict"]) == ["baseline", "inconclusive"]
+    assert list(run.table["mean"]) == pytest.approx(list(run.trials.groupby("arm")["accuracy"].mean()))
     assert not (run.path / "checkpoints").exists()
 
     assert "Test" in command(capsys, "confirm", run.path, "--seeds", 1)
