@@ -54,9 +54,9 @@ class ModelSpec(Section):
     mlp_ratio: Annotated[float | tuple[float, ...], per_stage(real(gt=0, le=64))] = 4.0
     """The MLP's hidden width over the block's. One value, or one per stage."""
     position: Annotated[str, of_type(word("relative", "absolute", "both", "none"))] = "relative"
-    """A relative bias in attention, a learned embedding added to the patches, both or none."""
+    """`relative` (a bias in attention), `absolute` (an embedding added to the patches), `both` or `none`."""
     pool: Annotated[str, of_type(word("avg", "token"))] = "avg"
-    """The mean of all tokens, or a class token (one stage of global attention only)."""
+    """`avg`, the mean of all tokens, or `token`, a class token (one stage of global attention only)."""
     embed_norm: bool | None = None
     """A norm after the patch embedding. By default on, but off with `pool: token`, as in ViT."""
     norm_eps: Annotated[float, of_type(real(gt=0, lt=1))] | None = None
@@ -64,7 +64,7 @@ class ModelSpec(Section):
     drop_path: Share = 0.0
     """Stochastic depth in the last block. It rises from 0 in the first."""
     weights: str | None = Field(None, min_length=1)
-    """Start from a checkpoint file, or a hub model such as `timm/vit_tiny_patch16_224.augreg_in21k`, with a new head."""
+    """Start from a checkpoint file, or a timm model on the Hugging Face hub (`timm/NAME`), with a new head."""
     options: dict[str, Annotated[Any, AfterValidator(_option_value)]] = Field({})
     """The settings that plugins declare. Under `space`, name one as `model.options.NAME`."""
 

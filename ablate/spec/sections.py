@@ -24,7 +24,7 @@ class SearchSpec(Section):
     trials: Annotated[int, of_type(whole(1, 100_000))] = 16
     """Distinct models to train, counting those of earlier launches."""
     sampler: Annotated[str, of_type(word(*SAMPLERS))] = "cost_aware"
-    """What picks the next model."""
+    """What picks the next model: `cost_aware`, `tpe`, `nsga2`, `gp` or `random`."""
     seed: Seed = 0
     """Seeds the sampler, and every trial's weights and data order."""
     min_flops: Quantity | None = None
@@ -59,13 +59,13 @@ LearningRates = Annotated[tuple[float, ...], of_type(one_or_list(Positive, 32)),
 
 class AblationSpec(Section):
     design: Annotated[str, of_type(word("one_at_a_time", "grid", "arms"))] = "one_at_a_time"
-    """Change one factor of `space` at a time, cross them all, or run the named `arms` (the default where given)."""
+    """`one_at_a_time` or `grid` over the factors of `space`, or `arms`, which is the default where they are given."""
     arms: dict[str, dict[str, Any] | None] = Field({})
     """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline."""
     seeds: Annotated[int, of_type(whole(1, MAX_SEEDS))] = 5
     """Every arm is trained with seeds 0, 1 and so on."""
     match: Annotated[str, of_type(word("flops", "params"))] | None = None
-    """Change each arm's `embed_dim` to come closest to the baseline's cost."""
+    """`flops` or `params`: change each arm's `embed_dim` to come closest to the baseline's."""
     tune: LearningRates | None = None
     """Learning rates that every arm tries on a separate seed. Each is compared at its best."""
     margin: Annotated[float, of_type(real(gt=0, le=0.1))] = 0.005
@@ -95,7 +95,7 @@ class ResourcesSpec(Section):
     gpu_memory: Quantity | None = None
     """The bytes of one card that `auto` may plan with, such as `40G`. By default all that the smallest card has."""
     compile: Annotated[Any, of_type(word("auto", "always", "never"))] = "auto"
-    """`auto` uses `torch.compile` on a GPU, for a trial that is long enough to repay it."""
+    """`always`, `never`, or `auto`: `torch.compile` on a GPU, for a trial that is long enough to repay it."""
     storage: str | None = None
     """A path or `s3://` URI that all nodes reach, for checkpoints. By default the run folder."""
     retries: Annotated[int, of_type(whole(0, 100))] = 3

@@ -24,11 +24,11 @@ class TrainSpec(Section):
     lr: Positive = 5e-3
     """The peak learning rate. It is not scaled by the batch size."""
     optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "adamw"
-    """One of timm's optimisers."""
+    """timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or `muon`."""
     weight_decay: NonNegative = 0.05
     """Biases, norms, position tables and the class token are not decayed."""
     schedule: Annotated[str, of_type(word("linear", "cosine", "constant"))] = "linear"
-    """How the learning rate falls after the warm-up."""
+    """After the warm-up: `linear`, `cosine` or `constant`."""
     warmup: Share = 0.2
     """The share of all steps over which the learning rate rises."""
     warmup_epochs: NonNegative | None = None
@@ -52,7 +52,7 @@ class TrainSpec(Section):
     erasing: Annotated[float, of_type(real(ge=0, le=1))] = 0.0
     """The probability of random erasing."""
     precision: Annotated[str, of_type(word("auto", "fp32"))] = "auto"
-    """`auto` is bf16 on a GPU (fp16 with loss scaling on older cards) and fp32 on a CPU."""
+    """`auto` is bf16 on a GPU (fp16 with loss scaling on older cards) and fp32 on a CPU. Or `fp32`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "TrainSpec":
