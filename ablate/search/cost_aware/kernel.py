@@ -41,6 +41,10 @@ class AccuracyKernel(Kernel):
     def bounds(self) -> np.ndarray:
         return self.prior(self.groups).log_scales[:, None] + [-6.0, 5.0]
 
+    @property
+    def noise(self) -> float:
+        return float(np.exp(self.log_scales[3]))
+
     def is_stationary(self) -> bool:
         return False
 
@@ -69,7 +73,7 @@ class AccuracyKernel(Kernel):
         ]
         if Y is None:
             terms.append(noise * np.eye(len(X)))
-        covariance = sum(terms, start=np.float64(1))  # the 1 is for the unknown mean
+        covariance = sum(terms, start=np.ones_like(products))  # the 1 is for the unknown mean
         if not eval_gradient:
             return covariance
         slope = -5 / 6 * decay * (1 + distance)  # of the Matérn term, by squared distance

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import erfcx
 from sklearn.gaussian_process import GaussianProcessRegressor
 
@@ -18,6 +19,7 @@ _FOR_HYPERPARAMETERS = 120
 
 _REFIT_GROWTH = 1.15  # hyperparameters are fitted again once the scored trials have grown by this factor
 _COST_RANGE = 3.5  # how far apart the cheapest and the dearest models lie, where two unordered choices lie 1 apart
+_NEAR_COPY = 0.5  # on the same scale
 _INCOMPLETE_NOISE = 0.3  # added for a trial that lacks a parameter
 _FAILURE_NOISE = 0.2  # some failures, such as a lost machine, say nothing about the model
 
@@ -74,6 +76,8 @@ class Surrogate:
             scores = np.r_[scores, self._accuracy.predict(self._features(*_arrays(pending)))]
             self._accuracy = self._process(kept + stopped + pending, scores)
             self._front = self._predicted_front(kept + pending)
+        # No prediction removes the quirks, so counting them would pile parallel trials on to one cost.
+        self._quirks = 0.0 if pending else self._kernel.noise / 2
         self._failure = self._failure_process(kept + stopped, failed[-_UNSCORED:]) if failed else None
 
         contenders = kept + pending
@@ -82,6 +86,7 @@ class Surrogate:
     def gain(self, points: np.ndarray, log_costs: np.ndarray) -> np.ndarray:
         """The expected gain of the front, discounted where trials tend to fail."""
         mean, std = self._predict(points, log_costs)
+        std = np.sqrt(std**2 + self._quirk_variance(points, log_costs))
         # Accuracy is steep at the rare, cheapest budgets, which would undo their low weight.
         lowest = max(self._front.levels[1], self._front.at(np.array([self._budgets.common]))[0])
         worth = self._warp.slope(np.maximum(self._front.levels, lowest))
@@ -90,6 +95,14 @@ class Surrogate:
             return gain
         # A region that always fails stays unknown, so its gain stays high: the plain chance of success is too mild.
         return gain * np.clip(1 - self._failure.predict(self._features(points, log_costs)), 0.01, 1) ** 4
+
+    def _quirk_variance(self, points: np.ndarray, log_costs: np.ndarray) -> np.ndarray:
+        """With one run a model, the fitted noise holds both the seed's luck and the model's own quirks: half of each.
+
+        Quirks are gains, but a near copy of a tried model has none of its own.
+        """
+        distances = cdist(self._features(points, log_costs), self._accuracy.X_train_).min(axis=1)
+        return self._quirks * np.minimum(distances / _NEAR_COPY, 1) ** 2
 
     def _training_set(self, scored: Sequence[Tried], rng: np.random.Generator) -> tuple[list[Tried], np.ndarray]:
         log_costs = np.array([tried.log_cost for tried in scored])
