@@ -1,0 +1,161 @@
+"""Tables of trained models, recorded or synthetic, and the regret of a search on one."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+
+BUDGETS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A full grid of models, each trained several times. Accuracies are in points, 0 to 100."""
+
+    name: str
+    factors: list[str]
+    models: list[tuple[Any, ...]]  # one value per factor
+    flops: np.ndarray  # [models]
+    curves: np.ndarray  # [models, runs, epochs]
+
+    @cached_property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        columns = zip(self.factors, zip(*self.models, strict=True), strict=True)
+        return {factor: CategoricalDistribution(sorted(set(values))) for factor, values in columns}
+
+    @cached_property
+    def mean_accuracy(self) -> np.ndarray:
+        return self.curves[:, :, -1].mean(axis=1)
+
+    @cached_property
+    def _rows(self) -> dict[tuple[Any, ...], int]:
+        return {model: row for row, model in enumerate(self.models)}
+
+    def row(self, params: Mapping[str, Any]) -> int:
+        return self._rows[tuple(params[factor] for factor in self.factors)]
+
+    def cost(self, params: Mapping[str, Any]) -> float:
+        return float(self.flops[self.row(params)])
+
+    def regret(self, tried: Iterable[int]) -> float:
+        """How far the best of the rows `tried` is below the table's best, averaged over log-spaced FLOPs budgets."""
+        budgets = np.geomspace(np.percentile(self.flops, 1), self.flops.max(), BUDGETS)
+
+        def best_within_budgets(rows: np.ndarray) -> np.ndarray:
+            rows = rows[np.argsort(self.flops[rows])]
+            best = np.maximum.accumulate(np.r_[self.mean_accuracy.min(), self.mean_accuracy[rows]])
+            return best[np.searchsorted(self.flops[rows], budgets, side="right")]
+
+        possible = best_within_budgets(np.arange(len(self.models)))
+        return float(np.mean(possible - best_within_budgets(np.fromiter(tried, dtype=int))))
+
+
+def load_table(source: str | Path) -> Table:
+    """A synthetic table such as `flat` or `flat:3` (with seed 3), NAS-Bench-Macro's JSON, or a CSV of curves."""
+    kind, _, seed = str(source).partition(":")
+    if kind in SYNTHETIC:
+        return SYNTHETIC[kind](str(source), np.random.default_rng(int(seed or 0)))
+    path = Path(source)
+    return _read_nas_bench_macro(path) if path.suffix == ".json" else _read_curves(path)
+
+
+def _read_nas_bench_macro(path: Path) -> Table:
+    entries = dict(sorted(json.loads(path.read_bytes()).items()))
+    # The digits name operations. They stay strings, so that no sampler reads an order into them.
+    models = [tuple(key) for key in entries]
+    return Table(
+        path.stem,
+        [f"layer_{layer}" for layer in range(len(models[0]))],
+        models,
+        np.array([entry["flops"] for entry in entries.values()], dtype=float),
+        np.array([entry["test_acc"] for entry in entries.values()])[:, :, None],
+    )
+
+
+def _read_curves(path: Path) -> Table:
+    """One row per model and seed: the factors, then `seed`, `flops`, `params` and `epoch_1` onwards (0 to 1)."""
+    frame = pd.read_csv(path, keep_default_na=False)
+    factors = list(frame.columns[: frame.columns.get_loc("seed")])
+    epochs = [column for column in frame.columns if column.startswith("epoch_")]
+    frame = frame.sort_values([*factors, "seed"])
+    models = frame.drop_duplicates(factors)
+    seeds = frame["seed"].nunique()
+    if len(frame) != frame[factors].nunique().prod() * seeds or frame.duplicated([*factors, "seed"]).any():
+        raise ValueError(f"{path} must have exactly one row for every combination of factors and seed")
+    return Table(
+        path.stem,
+        factors,
+        list(models[factors].itertuples(index=False, name=None)),
+        models["flops"].to_numpy(float),
+        100 * frame[epochs].to_numpy(float).reshape(len(models), seeds, len(epochs)),
+    )
+
+
+def _grid(choices: Sequence[Sequence[Any]]) -> np.ndarray:
+    """The index of each choice, for every model: [models, factors]."""
+    return np.array(list(itertools.product(*(range(len(values)) for values in choices))))
+
+
+def _effects(levels: np.ndarray, order: int, rng: np.random.Generator) -> np.ndarray:
+    """Random effects of single factors (`order` 1) or of pairs (2), a few large and most small, with variance 1."""
+    total = np.zeros(len(levels))
+    for factors in itertools.combinations(range(levels.shape[1]), order):
+        columns = levels[:, factors]
+        total += rng.exponential() * rng.normal(size=columns.max(axis=0) + 1)[tuple(columns.T)]
+    return (total - total.mean()) / total.std()
+
+
+def _with_runs(name: str, choices: Sequence[Sequence[Any]], flops: np.ndarray, runs: np.ndarray) -> Table:
+    factors = [f"factor_{index}" for index in range(len(choices))]
+    return Table(name, factors, list(itertools.product(*choices)), flops, runs[:, :, None])
+
+
+def _cells(name: str, rng: np.random.Generator) -> Table:
+    """4,096 choices of unordered operations. They interact, and two pairs of them ruin a model."""
+    choices = [list("abcd")] * 6
+    levels = _grid(choices)
+    prices = rng.lognormal(size=(6, 4)) ** 1.5
+    flops = 1e6 * (1 + prices[np.arange(6), levels].sum(axis=1))
+    size = (np.log(flops) - np.log(flops).mean()) / np.log(flops).std()
+    effects = 0.2 * _effects(levels, 1, rng) + 0.12 * _effects(levels, 2, rng) + 0.04 * rng.normal(size=len(levels))
+    accuracy = 96 - 8 * np.exp(effects - 0.3 * size)
+    for _ in range(2):
+        ruined = (levels[:, rng.choice(6, 2, replace=False)] == rng.integers(4, size=2)).all(axis=1)
+        accuracy[ruined] = rng.uniform(10, 70, ruined.sum())
+    return _with_runs(name, choices, flops, accuracy[:, None] + rng.normal(0, 0.2, (len(levels), 3)))
+
+
+def _scaled(name: str, rng: np.random.Generator) -> Table:
+    """2,160 models whose width and depth pay less and less, with a learning rate whose best value falls with width."""
+    choices: list[list[Any]] = [
+        [16, 24, 32, 48, 64], [1, 2, 4, 6], [1, 2, 4], [1e-3, 3e-3, 1e-2, 3e-2], list("abc"), list("abc")
+    ]  # fmt: skip
+    levels = _grid(choices)
+    width, depth, ratio, rate = (np.array(choices[factor])[levels[:, factor]] for factor in range(4))
+    flops = 1e3 * width**2 * (0.5 + depth * (ratio + rng.uniform(0.2, 3, 3)[levels[:, 4]]))
+    capacity = np.log([width / 32, depth / 3, ratio / 2]).T @ rng.uniform([0.2, 0.05, 0], [0.6, 0.3, 0.15])
+    mistuned = np.log10(rate * width / 32 / rng.uniform(3e-3, 1e-2))
+    effects = 0.12 * _effects(levels[:, 4:], 1, rng) + 0.06 * _effects(levels, 2, rng)
+    accuracy = 92 - 9 * np.exp(0.4 * mistuned**2 - capacity + effects)
+    accuracy[mistuned > 0.85] = 10  # diverged
+    return _with_runs(name, choices, flops, accuracy[:, None] + rng.normal(0, 0.3, (len(levels), 3)))
+
+
+def _flat(name: str, rng: np.random.Generator) -> Table:
+    """972 models whose differences are no larger than the noise between two runs of one model."""
+    choices: list[list[Any]] = [[1, 2, 3, 4], [1, 2, 4], *[list("abc")] * 4]
+    levels = _grid(choices)
+    flops = 1e6 * np.exp(levels[:, :2] @ [0.5, 0.3] + 0.25 * _effects(levels, 1, rng))
+    size = (np.log(flops) - np.log(flops).mean()) / np.log(flops).std()
+    accuracy = 85 + 0.2 * size + 0.3 * _effects(levels, 1, rng) + 0.15 * _effects(levels, 2, rng)
+    return _with_runs(name, choices, flops, accuracy[:, None] + rng.normal(0, 0.4, (len(levels), 3)))
+
+
+SYNTHETIC: dict[str, Callable[[str, np.random.Generator], Table]] = {"cells": _cells, "scaled": _scaled, "flat": _flat}
