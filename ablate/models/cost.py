@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ablate.architecture import Architecture, BlockSpec, Stage
+from ablate.architecture import Architecture, BlockSpec, Options, Stage
 from ablate.errors import InputError
 from ablate.models.backbone import Head, PatchEmbedding, PatchMerging
 from ablate.models.block import build_block
@@ -88,19 +88,42 @@ def _large(spec: BlockSpec) -> bool:
 
 
 @lru_cache(maxsize=65_536)
+def _without_mixer(spec: BlockSpec) -> Cost:
+    return _run(lambda: build_block(spec), spec.input_shape, _large(spec))[0]
+
+
+@lru_cache(maxsize=65_536)
+def _mixer(spec: BlockSpec) -> Cost:
+    return _run(lambda: build_block(spec).get_submodule("mixer"), spec.input_shape, _large(spec))[0]
+
+
+@lru_cache(maxsize=65_536)
+def _windows(geometry: BlockSpec) -> int:
+    return len(lay_out(geometry).slots)
+
+
+def _in_parts(spec: BlockSpec) -> Cost:
+    """A built-in block is its MLP plus one window's mixer many times. Far fewer of those are distinct than blocks."""
+    outline = _outline(spec)
+    windows = _windows(replace(outline, width=1, window=spec.window, shift=spec.shift))
+    mixer = _mixer(replace(spec, map_size=spec.window, shift="none", mlp_width=1))
+    return _without_mixer(replace(outline, mlp_width=spec.mlp_width)) + replace(mixer * windows, params=mixer.params)
+
+
+@lru_cache(maxsize=65_536)
 def _block(spec: BlockSpec, *factories: Any) -> Cost:
     """`factories` is only part of the cache's key: a name can be registered anew."""
     entry = BLOCKS[spec.block]
+    if entry.built_in and SHIFTS[spec.shift].built_in:
+        return _in_parts(spec)
     try:
-        cost, output = _run(lambda: build_block(spec), spec.input_shape, entry.built_in and _large(spec))
+        cost, output = _run(lambda: build_block(spec), spec.input_shape, large=False)
         if output.shape[1:] != spec.input_shape:
             raise ValueError(f"it turned the shape {[1, *spec.input_shape]} into {list(output.shape)}")
         if not entry.extra_flops:
             return cost
         return cost + Cost(int(entry.extra_flops(spec)) * (len(lay_out(spec).slots) if entry.is_mixer else 1), 0)
     except Exception as error:
-        if entry.built_in and SHIFTS[spec.shift].built_in:
-            raise
         raise InputError(f"the block {spec.block!r} does not run: {type(error).__name__}: {error}") from error
 
 
@@ -125,8 +148,8 @@ def _ends(architecture: Architecture) -> Cost:
 def _outline(spec: BlockSpec) -> BlockSpec:
     """What the parts between the blocks depend on, so that many models share one count of them."""
     window = spec.window if spec.class_token else (1, 1)
-    shared = {"width": spec.width, "map_size": spec.map_size, "class_token": spec.class_token}
-    return BlockSpec(block="identity", heads=1, window=window, shift="none", mlp_width=1, **shared)  # type: ignore[arg-type]
+    plain = replace(spec, block="identity", heads=1, window=window, shift="none", mlp_width=1)
+    return replace(plain, relative_position=False, options=Options())
 
 
 def cost_of(architecture: Architecture) -> Cost:
