@@ -3,13 +3,12 @@
 import math
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from statistics import fmean
 
 import safetensors.torch
 
+from ablate.analysis.candidates import Candidate, Cost, candidates, choices, costs
 from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
 from ablate.commands.results import read_run
 from ablate.commands.trained import complete_trials, config_of, trained_model
@@ -33,35 +32,31 @@ def _limit(measure: str, text: str) -> float:
     return limit
 
 
-def _costs(snapshot: Snapshot, records: list[TrialRecord], with_latency: bool) -> dict[int, dict[str, float]]:
-    costs = {record.trial: {"flops": float(record.flops), "params": float(record.params)} for record in records}
+def _measures(snapshot: Snapshot, models: list[Candidate], with_latency: bool) -> dict[str, Cost]:
+    measures = dict(zip(("flops", "params", "latency"), costs(snapshot), strict=False))
     if with_latency:
-        if not snapshot.latencies or any(record.key not in snapshot.latencies[-1].timings for record in records):
+        if "latency" not in measures or any(measures["latency"].of(model.record) is None for model in models):
             raise InputError("--max-latency needs a timing of every complete model; run `ablate latency` first")
-        latency = snapshot.latencies[-1]
-        notify(f"Latency is the median on {latency.device}, at batch {latency.batch_size}.")
-        for record in records:
-            costs[record.trial]["latency"] = latency.timings[record.key].median_ms
-    return costs
+        notify(f"Judged by: {measures['latency'].name}.")
+    return measures
 
 
-def choose(snapshot: Snapshot, records: list[TrialRecord], limits: Mapping[str, float]) -> TrialRecord:
-    """The most accurate model that fits: by its mean where it has several seeds, and then its best seed."""
-    costs = _costs(snapshot, records, "latency" in limits)
+def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
+    """The most accurate model that fits, as the report picks it. Of an ablation's best arm, the best seed."""
+    if not (models := [model for model in candidates(snapshot) if model.status == "complete"]):
+        raise InputError("every arm has a diverged seed; name a complete trial with --trial")
+    measures = _measures(snapshot, models, "latency" in limits)
 
-    def excess(record: TrialRecord) -> float:
-        return max((costs[record.trial][measure] / limit for measure, limit in limits.items()), default=0)
+    def excess(model: Candidate) -> float:
+        return max(((measures[name].of(model.record) or 0) / limit for name, limit in limits.items()), default=0)
 
-    if not (fitting := [record for record in records if excess(record) <= 1]):
-        closest = min(records, key=lambda record: (excess(record), -(record.accuracy or 0)))
-        cost = costs[closest.trial]
+    if not (fitting := [model for model in models if excess(model) <= 1]):
+        closest = min(models, key=lambda model: (excess(model), -model.accuracy)).record
         words = {"flops": f"{closest.flops:,} FLOPs", "params": f"{closest.params:,} parameters"}
-        needs = " and ".join(words.get(measure) or f"{cost['latency']:.3f} ms" for measure in limits)
+        needs = " and ".join(words.get(name) or measures[name].text(measures[name].of(closest)) for name in limits)
         raise InputError(f"no complete model fits; the closest is trial {closest.trial}, at {needs}")
-    seeds = defaultdict(list)
-    for record in fitting:
-        seeds[record.key].append(record.accuracy or 0)
-    return max(fitting, key=lambda record: (fmean(seeds[record.key]), -record.flops, record.accuracy))
+    _, best = choices(measures[next(iter(limits), "flops")], fitting)[-1]
+    return max((trial for trial in best.trials if trial.status == "complete"), key=lambda trial: trial.accuracy or 0)
 
 
 def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool) -> None:
@@ -77,7 +72,7 @@ def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, s
     if trial is not None and not (records := [record for record in records if record.trial == trial]):
         status = next((f"is {r.status}" for r in snapshot.records if r.trial == trial and r.phase == "main"), None)
         raise InputError(f"trial {trial} {status or 'is not among the trials'}; only a complete one can be exported")
-    record = choose(snapshot, records, limits)
+    record = choose(snapshot, limits) if trial is None else records[0]
     config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
     with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
         files, description = Path(scratch), config.model_dump_json(indent=1)
@@ -93,8 +88,8 @@ def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, s
             (out / CONFIG).write_text(description, "utf-8")
         except OSError as error:
             raise RunFailed(f"cannot write {out}: {error.strerror}") from error
-    costs = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
+    size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
     notify(
-        f"Trial {record.trial} ({record.name}): {percent(record.accuracy, 2)} on validation, {costs}.\n{FLOPS_MEANING}"
+        f"Trial {record.trial} ({record.name}): {percent(record.accuracy, 2)} on validation, {size}.\n{FLOPS_MEANING}"
     )
     show(str(out))
