@@ -121,6 +121,5 @@ def main() -> None:
         print(
             f"\nSwin-T, ours compiled: {eager / mine:.2f} times timm eager, {compiled / mine:.2f} times timm compiled"
         )
-        print(
-            f"{PACKED} small trials on a card: {packed_rate('ours', PACKED) / packed_rate('peer', 1):.2f} times timm's one"
-        )
+        packed = packed_rate("ours", PACKED) / packed_rate("peer", 1)
+        print(f"{PACKED} small trials on a card: {packed:.2f} times the rate of timm's one")

@@ -10,15 +10,15 @@ from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
 from ablate.commands.results import read_run, rewrite, show_table
 from ablate.commands.trained import complete_trials, trained_model
 from ablate.console import notify, show
-from ablate.errors import InputError
+from ablate.errors import InputError, RunFailed
 from ablate.store.folder import RunFolder
 from ablate.store.records import Latency, Timing
-from ablate.training.device import best_device, device_name, tune_process
+from ablate.training.device import best_device, device_name, tune_process, usable_gpus
 from ablate.training.timing import call_seconds
 
 
 def _device(name: str | None) -> torch.device:
-    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
+    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(usable_gpus()))]
     if name and name.lower() not in known:
         raise InputError(f"--device {name}: this machine has {', '.join(known)}")
     return torch.device(name.lower()) if name else best_device()
@@ -34,7 +34,10 @@ def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | N
         images = torch.randn(batch_size, data.channels, *data.image_size, device=device)
         for index, record in enumerate(sorted(records, key=lambda record: record.flops), 1):
             notify(f"[{index}/{len(records)}] {record.name}")
-            seconds = call_seconds(trained_model(folder, snapshot.manifest, record).to(device), images)
+            try:
+                seconds = call_seconds(trained_model(folder, snapshot.manifest, record).to(device), images)
+            except torch.OutOfMemoryError:
+                raise RunFailed(f"{record.name} does not fit in memory at batch {batch_size}") from None
             median, p95 = 1000 * np.percentile(seconds, [50, 95])
             timings[record.key] = Timing(median_ms=median, p95_ms=p95, images_per_second=batch_size / seconds.mean())
             figures = [f"{median:.3f}", f"{p95:.3f}", f"{batch_size / seconds.mean():,.0f}"]

@@ -16,7 +16,7 @@ from ablate.data.streaming import Request, stream
 from ablate.data.transfer import send
 from ablate.spec.train import TrainSpec
 
-GPU_SHARE = 0.1  # of a card's free memory that a copy of the pixels may take; other trials share the card
+GPU_SHARE = 0.1  # of the free memory in a trial's share of a card, which a copy of the pixels may take
 COPY_BYTES = 64_000_000
 
 
@@ -34,7 +34,7 @@ class Batches:
         )
         self._resident: dict[Split, Tensor] = {}
         on_gpu = self.device.type == "cuda" and not dataset.streamed
-        if on_gpu and dataset.nbytes <= GPU_SHARE * torch.cuda.mem_get_info(self.device)[0]:
+        if on_gpu and dataset.nbytes <= GPU_SHARE * _free_bytes(self.device):
             self._resident = {split: _copy(split.images, self.device) for split in (dataset.train, dataset.val)}
 
     def train(self, recipe: TrainSpec, seed: int, epoch: int) -> Iterator[tuple[Tensor, Tensor, int]]:
@@ -101,3 +101,8 @@ def _copy(pixels: np.ndarray, device: torch.device) -> Tensor:
     for start in range(0, len(pixels), rows):
         copy[start : start + rows] = torch.from_numpy(pixels[start : start + rows].copy())
     return copy
+
+
+def _free_bytes(device: torch.device) -> float:
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, total * torch.cuda.get_per_process_memory_fraction(device.index))

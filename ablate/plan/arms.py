@@ -1,10 +1,11 @@
 """An ablation's arms, resized where `match` asks for it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ablate.analysis.formatting import setting, short_names
+from ablate.architecture import Architecture
 from ablate.errors import InvalidSettings
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
@@ -83,9 +84,10 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
     if len({arm.name for arm in arms}) < len(arms):
         raise study.document.error([("ablation", "two arms have the same name; rename one, or space the levels out")])
     if ablation.match:
-        arms = [_matched(planner, arm, arms[0].candidate, ablation.match) for arm in arms]
+        arms = _matched(planner, arms, ablation.match)
     try:
-        arms[0].at_lr(planner, min(ablation.tune)) if ablation.tune else None
+        for arm in arms if ablation.tune else ():
+            arm.at_lr(planner, min(ablation.tune or ()))
     except InvalidSettings as error:
         raise study.document.error([("ablation.tune", why) for _, why in error.problems]) from None
     return arms
@@ -97,6 +99,8 @@ def _refuse_conflicts(study: Study, ablation: AblationSpec) -> None:
         problems.append(("ablation.match", f"matching resizes {WIDTH}, so it cannot also be a factor"))
     if ablation.tune and "train.lr" in study.factors:
         problems.append(("ablation.tune", "tuning picks train.lr, so it cannot also be a factor"))
+    if len(plain := [name for name, changes in study.arms.items() if not changes]) > 1:
+        problems.append((f"ablation.arms.{plain[1]}", f"changes nothing, and {plain[0]} is the baseline already"))
     sizes = [Space((factor,)).size for factor in study.space.factors]
     if (count := study.space.size if ablation.design == "grid" else sum(sizes)) > MAX_ARMS:
         problems.append(("space", f"{count:,.0f} arms; the limit is {MAX_ARMS:,}"))
@@ -121,26 +125,37 @@ def _with_one_baseline(arms: list[PlannedArm], ablation: AblationSpec) -> list[P
     return arms
 
 
-def _matched(planner: Planner, arm: PlannedArm, baseline: Candidate, measure: str) -> PlannedArm:
-    target = getattr(baseline.cost, measure)
+def _matched(planner: Planner, arms: list[PlannedArm], measure: str) -> list[PlannedArm]:
+    target = getattr(arms[0].candidate.cost, measure)
 
     def excess(candidate: Candidate) -> float:
         return float(getattr(candidate.cost, measure) / target - 1)
 
+    # Arms that compute the same function get the same width, or a gap between them would look like a finding.
+    widths: dict[Architecture, int] = {}
+    matched = []
+    for arm in arms:
+        if arm.candidate.function not in widths:
+            widths[arm.candidate.function] = _closest_width(planner, arm, excess)
+        width = widths[arm.candidate.function]
+        resized = {} if width == arm.candidate.model.embed_dim else {WIDTH: width}
+        candidate = planner.candidate(arm.changes | resized, arm.candidate.factors)
+        matched.append(replace(arm, candidate=candidate, resized=resized, mismatch=excess(candidate)))
+    return matched
+
+
+def _closest_width(planner: Planner, arm: PlannedArm, excess: Callable[[Candidate], float]) -> int:
     best = arm.candidate
-    # A resized twin of the baseline would no longer be its twin.
-    if best.function_key != baseline.function_key and excess(best):
-        start, growing = best.model.embed_dim, excess(best) < 0
-        for width in range(start + 1, MAX_WIDTH + 1) if growing else range(start - 1, 0, -1):
-            try:
-                resized = planner.candidate(arm.changes | {WIDTH: width}, arm.candidate.factors)
-            except InvalidSettings:
-                continue
-            best = min(best, resized, key=lambda candidate: abs(excess(candidate)))
-            if (excess(resized) >= 0) == growing:
-                break
-    changed = {} if best is arm.candidate else {WIDTH: best.model.embed_dim}
-    return replace(arm, candidate=best, resized=changed, mismatch=excess(best))
+    start, growing = best.model.embed_dim, excess(best) < 0
+    for width in range(start + 1, MAX_WIDTH + 1) if growing else range(start - 1, 0, -1):
+        try:
+            resized = planner.candidate(arm.changes | {WIDTH: width})
+        except InvalidSettings:
+            continue
+        best = min(best, resized, key=lambda candidate: abs(excess(candidate)))
+        if (excess(resized) >= 0) == growing:
+            break
+    return best.model.embed_dim
 
 
 def idle_arm_factors(study: Study, arms: list[PlannedArm]) -> list[str]:

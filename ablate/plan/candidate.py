@@ -30,7 +30,12 @@ class Candidate:
     @cached_property
     def function_key(self) -> str:
         """The same for models that differ only in how they get one result, as `pad` and `mask` do."""
-        return self._digest(replace(self.architecture, stages=tuple(map(_plainest, self.architecture.stages))))
+        return self._digest(self.function)
+
+    @property
+    def function(self) -> Architecture:
+        """What the model computes, whatever the recipe."""
+        return replace(self.architecture, stages=tuple(map(_plainest, self.architecture.stages)))
 
     def _digest(self, architecture: Architecture) -> str:
         parts = [architecture, self.train.model_dump(), self.weights_digest]

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from ablate.architecture import Architecture
 from ablate.errors import InputError, InvalidSettings
@@ -15,6 +16,7 @@ from ablate.models.cost import cost_of
 from ablate.models.weights import State, adapt, read_weights, weights_file
 from ablate.plan.candidate import Candidate
 from ablate.spec.model import ModelSpec
+from ablate.spec.problems import explain
 from ablate.spec.resolve import resolve
 from ablate.spec.space import Point
 from ablate.spec.study import Study
@@ -43,7 +45,12 @@ class Planner:
         return self._build(dict(changes if factors is None else factors), *self.study.configure(changes))
 
     def recorded(self, record: TrialRecord) -> Candidate:
-        return self._build(record.factors, ModelSpec(**record.model), TrainSpec(**record.train))
+        try:
+            model = ModelSpec(**record.model)
+        except ValidationError as error:  # as for a block that only a notebook registered
+            faults = InvalidSettings(explain(error, ModelSpec, "model"))
+            raise InputError(f"trial {record.trial} needs code that is not under `plugins`: {faults}") from None
+        return self._build(record.factors, model, TrainSpec(**record.train))
 
     def at(self, point: Point) -> Candidate | Rejection:
         return self._at(tuple(point[dimension.name] for dimension in self.study.space.dimensions))

@@ -4,11 +4,11 @@ from typing import Any
 
 from ablate.analysis.formatting import setting
 from ablate.errors import InputError
-from ablate.spec.reading import ALTERNATIVES
-from ablate.spec.space import flatten
+from ablate.registry import BLOCKS, SHIFTS
+from ablate.spec.reading import ALTERNATIVES, flatten
 from ablate.spec.study import Study
 from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import Manifest
+from ablate.store.records import Manifest, TrialRecord
 
 # Filled in from other keys, so they follow a factor unless the file sets them.
 DERIVED = ("model.heads", "model.embed_norm", "model.norm_eps")
@@ -20,16 +20,34 @@ def require_comparable(folder: RunFolder, old: Snapshot, new: Manifest, study: S
         raise InputError("\n".join([*lines, "Undo the change, or start afresh in another folder with --out."]))
 
 
+def _has_result(record: TrialRecord) -> bool:
+    return bool(record.curve) or record.status == "diverged"
+
+
+def _uses_plugin(record: TrialRecord) -> bool:
+    entries = [entry for stage in record.stages for entry in (BLOCKS.get(stage.block), SHIFTS.get(stage.shift))]
+    return not all(entry and entry.built_in for entry in entries)
+
+
+def outdated(old: Snapshot, new: Manifest) -> list[TrialRecord]:
+    """Records with no result, whose settings or costs the user may have mended since. They are planned anew."""
+    empty = [record for record in old.records if not _has_result(record)]
+    if len(empty) == len(old.records):
+        return empty
+    return list(filter(_uses_plugin, empty)) if old.manifest.plugins != new.plugins else []
+
+
 def _changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
     old = snapshot.manifest
-    if not snapshot.records and not snapshot.damaged:
+    if not any(map(_has_result, snapshot.records)):
         return []
     if old.kind != new.kind:
         return [f"it is {'a search' if old.kind == 'search' else 'an ablation'}, and this study is not"]
     changes = data_changes(old, new.study["data"], new.data.fingerprint)
     if old.data.streamed != new.data.streamed and any(r.train["crop"] == "resized" for r in snapshot.records):
         changes.append("data.cache_bytes: resized crops of streamed files differ from those of cached images")
-    if any(record.curve for record in snapshot.records):  # a plugin that never got through an epoch may be mended
+    users = list(filter(_uses_plugin, snapshot.records))
+    if not users or any(map(_has_result, users)):  # a plugin that never got through an epoch may be mended
         for name, digest in old.plugins.items():
             if digest not in new.plugins.values():
                 changes.append(f"plugins: {name} {'has other code now' if name in new.plugins else 'is gone'}")

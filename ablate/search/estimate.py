@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import count, islice, pairwise
 from statistics import fmean, median
 
@@ -10,7 +11,7 @@ import torch
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import Dataset
-from ablate.errors import InvalidSettings
+from ablate.errors import InvalidSettings, RunFailed
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.search.resources import Allotter, slots, this_machine
@@ -55,6 +56,11 @@ def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candid
     ranked = sorted(candidates, key=lambda candidate: candidate.cost.flops * candidate.train.epochs)
     taken = min(MODELS, len(ranked))
     sample = [ranked[int((index + 0.5) * len(ranked) / taken)] for index in range(taken)]
-    each = fmean(c.train.epochs * _epoch_seconds(c, batches, allotment.processes) for c in sample) / allotment.processes
-    at_once = min(slots(allotment, [machine]), study.spec.resources.max_concurrent or trials)
-    return each * math.ceil(trials / at_once)
+    try:
+        each = fmean(c.train.epochs * _epoch_seconds(c, batches, allotment.processes) for c in sample)
+    except torch.OutOfMemoryError:
+        raise RunFailed("a batch does not fit in memory, so it cannot be timed; a run would split it") from None
+    # Trials that share a card slow each other by an unknown amount, so they are counted as taking turns.
+    alone = replace(allotment, gpus=math.ceil(allotment.gpus))
+    at_once = min(slots(alone, [machine]), study.spec.resources.max_concurrent or trials)
+    return each / allotment.processes * math.ceil(trials / at_once)

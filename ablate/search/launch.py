@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 import ray
+import torch
 
 from ablate.analysis.formatting import counted
 from ablate.console import notify
 from ablate.data.dataset import Dataset
 from ablate.data.splits import Split
-from ablate.errors import InputError, InvalidSettings, RunFailed
+from ablate.errors import InvalidSettings, RunFailed
 from ablate.plan.planner import Planner
 from ablate.registry import BLOCKS, SHIFTS
 from ablate.search.agenda import Agenda
@@ -69,6 +70,7 @@ def launch(work: Work, ledger: Ledger, agenda: Agenda) -> bool:
     offline = {} if work.address or "AWS_EC2_METADATA_DISABLED" in os.environ else {"AWS_EC2_METADATA_DISABLED": "true"}
     with environment(offline):
         storage = open_storage(work, ledger)
+        storage.keep_only(ledger.records.values())  # a checkpoint with no record may be of other data or code
         try:
             if done >= agenda.total:
                 notify(f"All {counted(done, 'trial')} are done already.")
@@ -76,18 +78,18 @@ def launch(work: Work, ledger: Ledger, agenda: Agenda) -> bool:
             if done:
                 notify(f"Resuming: {done} of {agenda.total} trials are done.")
             return _train(work, ledger, agenda, storage, done)
-        except InputError:
-            raise
         except RunFailed as error:
             raise RunFailed(
                 f"{error}\nNo finished trial is lost: mend this, and the same command carries on."
             ) from error
         finally:
-            storage.keep_only([record for record in ledger.records.values() if record.status in ("running", "failed")])
+            storage.keep_only(ledger.records.values())
 
 
 def _train(work: Work, ledger: Ledger, agenda: Agenda, storage: Storage, done: int) -> bool:
     study, dataset, here = work.planner.study, work.dataset, this_machine()
+    if not work.address and torch.cuda.device_count() > here.gpus:
+        notify("torch sees a GPU and cannot use it. Is the driver older than this build of torch needs?")
     weights = sum(tensor.nbytes for state, _ in work.planner.weights.values() for tensor in state.values())
     splits = [split for split in (dataset.train, dataset.val, work.test) if split is not None]
     shared_bytes = weights + sum(split.images.nbytes + 16 * len(split) for split in splits)

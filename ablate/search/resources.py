@@ -11,7 +11,7 @@ from ablate.errors import InvalidSettings
 from ablate.plan.candidate import Candidate
 from ablate.search.job import Allotment
 from ablate.spec.sections import ResourcesSpec
-from ablate.training.device import best_device, device_name
+from ablate.training.device import best_device, device_name, usable_gpus
 
 SHARES = (0.125, 0.25, 0.5, 1.0)  # few sizes, as an actor is reused only for a trial of the same size
 PROCESS_BYTES = 1_500_000_000  # CUDA's context and workspaces
@@ -29,7 +29,7 @@ class Machine:
 def this_machine() -> Machine:
     from ray._private.utils import get_num_cpus  # heeds a container's limit
 
-    cards = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+    cards = [torch.cuda.get_device_properties(index).total_memory for index in range(usable_gpus())]
     cpus = min(int(get_num_cpus(override_docker_cpu_warning=True)), _affinity())
     return Machine(max(cpus, 1), len(cards), min(cards, default=None), device_name(best_device()))
 

@@ -16,8 +16,8 @@ from ablate.data.dataset import Dataset, open_dataset, open_test
 from ablate.errors import InputError, RunFailed
 from ablate.plan.arms import plan_arms
 from ablate.plan.planner import Planner
-from ablate.plan.resuming import data_changes, require_comparable
-from ablate.plan.survey import survey
+from ablate.plan.resuming import data_changes, outdated, require_comparable
+from ablate.plan.survey import COUNTABLE, survey
 from ablate.search.agenda import FIRST_CONFIRMATION_SEED, AblationAgenda, FixedAgenda, Wanted
 from ablate.search.launch import Work, launch
 from ablate.search.ledger import Ledger
@@ -31,7 +31,7 @@ from ablate.store.folder import RunFolder
 from ablate.store.records import DataSummary, Manifest, Phase
 
 WriteReport = Callable[[RunFolder], object]
-SURVEYED = 64  # models at most, before a search starts
+SURVEYED = 64  # models of a space too large to count, before a search starts
 
 
 def _work(study: Study, folder: RunFolder, address: str | None, write_report: WriteReport) -> Work:
@@ -47,15 +47,20 @@ def _work(study: Study, folder: RunFolder, address: str | None, write_report: Wr
 def run(study: Study, folder: RunFolder, write_report: WriteReport, address: str | None, retry_failed: bool) -> None:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     folder.refuse_foreign()
+    if folder.is_run() and study.folder.resolve() == folder.path.resolve():  # the run's own copy of the file
+        study = replace(study, folder=Path(folder.manifest().study_folder))
     work, search = _work(study, folder, address, write_report), study.spec.search
-    found = survey(work.planner, enough=min(search.trials, SURVEYED)) if search else None
+    most = COUNTABLE if study.space.size <= COUNTABLE else SURVEYED
+    found = survey(work.planner, enough=min(search.trials, most)) if search else None
     arms = [] if search else plan_arms(work.planner)
     for (key, reason), points in found.left_out.most_common(3) if found and found.whole else ():
         notify(f"Left out, at {counted(points, 'point')}: {key}: {reason}.")
     with folder.locked():
         _open_run(folder, study, work.planner, work.dataset)
         ledger = Ledger(folder)
-        _reopen_failures(ledger, ("main", "tune"), retry_failed)
+        # Where nothing has ever ended but in failure, the cause was not the trials' own.
+        if retry_failed or all(record.status in ("failed", "running") for record in ledger.records.values()):
+            _reopen_failures(ledger, ("main", "tune"))
         agenda = SearchAgenda(ledger, work.planner, found) if found else AblationAgenda(ledger, work.planner, arms)
         with _outputs_kept_current(work, ledger):
             out_of_time = launch(work, ledger, agenda)
@@ -96,7 +101,7 @@ def confirm(
         fresh = islice((seed for seed in count(FIRST_CONFIRMATION_SEED) if seed not in used), seeds)
         wanted = (Wanted(c, seed, "confirm", r.arm) for seed in fresh for c, r in zip(candidates, chosen, strict=True))
         ledger = Ledger(folder)
-        _reopen_failures(ledger, ("confirm",), True)
+        _reopen_failures(ledger, ("confirm",))
         with _outputs_kept_current(work, ledger):
             launch(replace(work, test=test), ledger, FixedAgenda(ledger, ("confirm",), wanted))
     _require_result(ledger, "confirm")
@@ -130,7 +135,9 @@ def _open_run(folder: RunFolder, study: Study, planner: Planner, dataset: Datase
         old = folder.read()
         require_comparable(folder, old, manifest, study)
         kept = old.manifest.model_dump(include={"id"}) | {"launches": old.manifest.launches}
-        if old.records:
+        for record in (dropped := outdated(old, manifest)):
+            folder.record_file(record.trial).unlink()
+        if len(dropped) < len(old.records):
             kept["factors"] = list(dict.fromkeys(old.manifest.factors + manifest.factors))
             kept |= {"weights": old.manifest.weights | manifest.weights, "arms": old.manifest.arms}
             kept["seeds"] = old.manifest.seeds
@@ -146,13 +153,10 @@ def _open_run(folder: RunFolder, study: Study, planner: Planner, dataset: Datase
         write_atomically(folder.study_file, to_yaml({"name": study.spec.name} | study.document.content | copies))
 
 
-def _reopen_failures(ledger: Ledger, phases: tuple[Phase, ...], asked: bool) -> None:
-    """Where nothing has ever ended but in failure, the cause was not the trials', so they get another go unasked."""
-    records = ledger.of_phase(*phases)
-    if asked or all(record.status in ("failed", "running") for record in records):
-        for record in records:
-            if record.status == "failed":
-                ledger.save(record.model_copy(update={"status": "running", "reason": None, "finished": None}))
+def _reopen_failures(ledger: Ledger, phases: tuple[Phase, ...]) -> None:
+    for record in ledger.of_phase(*phases):
+        if record.status == "failed":
+            ledger.save(record.model_copy(update={"status": "running", "reason": None, "finished": None}))
 
 
 @contextmanager

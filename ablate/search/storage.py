@@ -1,6 +1,7 @@
 """Where workers keep checkpoints: a path or a URI, through the file systems that Ray's own storage uses."""
 
 import hashlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,9 +71,9 @@ class Storage:
         with suppress(OSError):
             self.filesystem.delete_file(f"{self.root}/{name}")
 
-    def keep_only(self, unfinished: list[TrialRecord]) -> None:
-        """Delete all else, also what a killed launch left behind."""
-        needed = set(map(checkpoint_name, unfinished))
+    def keep_only(self, records: Iterable[TrialRecord]) -> None:
+        """Keep the checkpoints that these trials can go on from. All else goes, also what a killed launch left."""
+        needed = {checkpoint_name(record) for record in records if record.status in ("running", "failed")}
         with suppress(OSError):
             if not needed:
                 return self.filesystem.delete_dir(self.root)

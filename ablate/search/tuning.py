@@ -37,7 +37,7 @@ class _Flight:
 
 
 class _Halt(Exception):
-    """Ends Tune's loop in the way that makes it release its actors."""
+    """Ends Tune's loop so that it releases its actors, and spends no time on a summary of its own."""
 
 
 class _Bridge:
@@ -46,6 +46,7 @@ class _Bridge:
         self.resources = coordinator.planner.study.spec.resources
         self.flights: dict[str, _Flight] = {}
         self.halted_by: BaseException | None = None
+        self.finished = False
         self._weights: dict[str, Any] = {}
         self._ticked = time.monotonic()
         self._room, self._counted = 0, -float("inf")
@@ -65,7 +66,8 @@ class _Bridge:
         if self.halted_by or len(self.flights) >= self._capacity():
             return None
         if not (attempt := self.coordinator.next_attempt()):
-            return None if self.flights else tune.search.Searcher.FINISHED
+            self.finished = not self.flights
+            return None
         record, allotment = attempt.record, attempt.allotment
         if (weights := record.model["weights"]) and weights not in self._weights:
             self._weights[weights] = ray.put(self.coordinator.planner.load_weights(weights)[0])
@@ -131,7 +133,7 @@ class _Searcher(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         suggestion = self.bridge.guarded(self.bridge.suggest, trial_id)
-        return self.FINISHED if self.bridge.halted_by else suggestion
+        return self.FINISHED if self.bridge.halted_by or self.bridge.finished else suggestion
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -160,7 +162,7 @@ class _Watcher(tune.Callback):
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self.bridge.guarded(self.bridge.tick)
-        if self.bridge.halted_by:
+        if self.bridge.halted_by or self.bridge.finished:
             raise _Halt
 
 
@@ -169,12 +171,12 @@ def _signals_deferred(bridge: _Bridge) -> Iterator[None]:
     """Let the first signal take effect between two of Tune's steps, and the second at once."""
 
     def defer(number: int, frame: object) -> None:
-        if isinstance(bridge.halted_by, Interrupted):
+        if isinstance(bridge.halted_by, Interrupted | KeyboardInterrupt):
             raise bridge.halted_by
-        bridge.halted_by = Interrupted(number)
+        bridge.halted_by = KeyboardInterrupt() if before[number] is signal.default_int_handler else Interrupted(number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, defer) for number in numbers}
+    before: dict[int, Any] = {number: signal.signal(number, defer) for number in numbers}
     try:
         yield
     finally:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,15 +52,26 @@ class Document:
             value = _parse(text, f"--set {key}")[0]
             section, _, factor = key.partition(".")
             space = self.content.get("space")
+            factors = dict(flatten(space)) if isinstance(space, dict) else {}
             if section == "space" and factor:  # its keys hold dots themselves
-                space = (space if isinstance(space, dict) else {}) | {factor: value}
-                self.content["space"] = {name: entry for name, entry in space.items() if entry is not None}
+                factors[factor] = value
+                self.content["space"] = {name: entry for name, entry in factors.items() if entry is not None}
             else:
                 # A value given by hand holds, also where the file lets that key vary.
-                if isinstance(space, dict) and "ablation" not in self.content:
-                    space.pop(key, None)
+                pinned = factors.keys() & {key, f"{section}.{ALTERNATIVES.get(factor)}"}
+                if pinned and self.content.get("ablation") is None:
+                    self.content["space"] = {name: entry for name, entry in factors.items() if name not in pinned}
                 self.content = with_value(self.content, key, value)
             self.overridden.add(key)
+
+
+def flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """`model: {heads: ...}` means the same as `model.heads: ...`."""
+    for key, value in entries.items():
+        if f"{prefix}{key}" in ("model", "train", "model.options") and isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def with_value(content: Any, key: str, value: Any) -> dict[str, Any]:

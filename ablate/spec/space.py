@@ -14,6 +14,7 @@ from ablate.errors import suggest
 from ablate.registry import BLOCKS, SHIFTS
 from ablate.spec.model import ModelSpec
 from ablate.spec.problems import Problems, message_of
+from ablate.spec.reading import flatten
 from ablate.spec.resolve import PER_STAGE
 from ablate.spec.train import TrainSpec
 
@@ -173,15 +174,6 @@ def variable_keys() -> list[str]:
     options = sorted({name for entry in (*BLOCKS.values(), *SHIFTS.values()) for name in entry.options})
     keys = [f"model.{key}" for key in ModelSpec.model_fields if key != "options"]
     return keys + [f"model.options.{name}" for name in options] + [f"train.{key}" for key in TrainSpec.model_fields]
-
-
-def flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """`model: {heads: ...}` means the same as `model.heads: ...`."""
-    for key, value in entries.items():
-        if f"{prefix}{key}" in ("model", "train", "model.options") and isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 @cache

@@ -16,10 +16,10 @@ from ablate.spec.data import NAMED_SOURCES, DataSpec
 from ablate.spec.model import ModelSpec
 from ablate.spec.plugins import Plugin, find_plugin, load_plugins
 from ablate.spec.problems import Problems, explain
-from ablate.spec.reading import ALTERNATIVES, Document, read_document, with_value
+from ablate.spec.reading import ALTERNATIVES, Document, flatten, read_document, with_value
 from ablate.spec.resolve import resolve
 from ablate.spec.sections import StudySpec
-from ablate.spec.space import Space, checked_value, flatten, parse_space
+from ablate.spec.space import Space, checked_value, parse_space
 from ablate.spec.train import TrainSpec
 
 Source = str | Path | Mapping[str, Any]

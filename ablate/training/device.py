@@ -8,6 +8,11 @@ import torch
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
+def usable_gpus() -> int:
+    """torch counts a card even if its driver is too old to use."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

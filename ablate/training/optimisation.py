@@ -10,7 +10,7 @@ from torch import nn
 
 from ablate.spec.train import TrainSpec
 
-FUSED = ("adamw", "adam", "sgd")
+FUSED = ("adamw", "adam")  # fused SGD never sets its momentum if the loss scaler skips the first step
 
 
 def make_optimizer(net: nn.Module, recipe: TrainSpec) -> torch.optim.Optimizer:

@@ -176,4 +176,6 @@ class Trainer:
 
     def _compile(self) -> None:
         torch.compiler.reset()  # or a reused worker would reach the limit on recompilations
+        # Unasked for, compiling must not cost a trial on a machine that has no C compiler.
+        torch._dynamo.config.suppress_errors = self.execution.compile == "auto"
         self.net.compile()

@@ -96,6 +96,12 @@ def test_matching_finds_the_closest_width(measure):
     assert not padded.resized
 
 
+def test_matching_keeps_pad_and_mask_twins_at_every_length():
+    space = choices(block=["attention", "spatial_mlp"], shift=["mask", "pad"]) | {"train.epochs": {"choice": [4, 8]}}
+    arms = plan_arms(planner_for({"ablation": {"design": "grid", "match": "flops"}, "space": space}))
+    assert (len(arms), len({arm.candidate.function_key for arm in arms})) == (8, 4)
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "search_spaces").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_study_plans(path, tmp_path):
     from ablate.plan.planner import Planner

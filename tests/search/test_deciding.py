@@ -95,6 +95,20 @@ def test_a_changed_plugin_is_refused(search, tmp_path):
         pretend_run(content, tmp_path / "run")
 
 
+def test_a_mended_plugin_is_trained_and_costed_anew(images, tmp_path):
+    def crashing_plugin(attempt):
+        return [Event("crashed")] if attempt.record.model["block"] == "gated" else by_size(attempt)
+
+    plugin = shutil.copy(ROOT / "search_spaces" / "gated_mixer.py", tmp_path / "mine.py")
+    space = {"model.block": {"choice": ["spatial_mlp", "gated"]}}
+    content = study(images, plugins=[str(plugin)], space=space, ablation={"seeds": 1})
+    baseline, failed = pretend_run(content, tmp_path / "run", crashing_plugin).records
+    plugin.write_text(plugin.read_text().replace("@ x)", "@ (self.weight @ x))"))
+    kept, mended = pretend_run(content, tmp_path / "run").records
+    assert (kept, mended.status) == (baseline, "complete")
+    assert mended.flops == ablate.measure(mended.model, 16, 1, 10).flops > failed.flops
+
+
 def test_widening_the_space_keeps_the_old_trials(search, tmp_path):
     old = pretend_run(search(sampler="cost_aware"), tmp_path).records
     wider = ["space.train.lr={choice: [0.01, 0.02]}", "space.model.depths={choice: [[2], [3]]}", "search.trials=9"]
@@ -155,7 +169,8 @@ def test_crashes_between_finished_epochs_never_add_up(search, tmp_path):
 def test_trials_that_all_fail_alike_stop_the_study(search, tmp_path):
     with pytest.raises(RunFailed, match=r"first 4 trials all failed alike.*\n.*no layer 3"):
         pretend_run(search(trials=12), tmp_path, lambda a: [Event("crashed", message=f"no layer {a.record.trial}")])
-    assert {record.status for record in pretend_run(search(trials=12), tmp_path).records} == {"complete"}
+    mended = pretend_run(search(trials=12), tmp_path, overrides=["train.batch_size=8"]).records
+    assert {(record.status, record.train["batch_size"]) for record in mended} == {("complete", 8)}
 
 
 def test_running_out_of_memory_gets_a_larger_share_and_then_smaller_passes(search, tmp_path):

@@ -160,6 +160,11 @@ def test_set_overrides_the_file_and_pins_a_factor(load):
         load(CLEAN, "train.epoch=8")
 
 
+def test_set_pins_a_factor_however_the_space_spells_it():
+    space = {"train": {"epochs": {"choice": [2, 30]}}, "model.heads": {"choice": [1, 2]}}
+    assert load_study({"space": space}, ["train.epochs=1", "model.head_dim=6"]).factors == []
+
+
 def test_paths_start_from_the_study_file(load, tmp_path):
     (tmp_path / "my images").mkdir()
     assert load(CLEAN + "data: {source: .\\my images}").spec.data.source == str(tmp_path / "my images")
