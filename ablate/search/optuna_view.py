@@ -4,6 +4,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from ablate.analysis.trials import factor_value, in_phase
@@ -11,7 +12,7 @@ from ablate.spec.space import Point, encode
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord
 
-DIRECTIONS = ["maximize", "minimize"]
+DIRECTIONS = [StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE]
 
 
 def frozen_trial(record: TrialRecord, point: Point, distributions: dict[str, BaseDistribution]) -> FrozenTrial:

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +142,7 @@ def _parse(text: str | bytes, name: str) -> tuple[Any, Document]:
     except InputError:
         raise
     except (YAMLError, ValueError, TypeError) as error:
-        raise InputError(_syntax_message(error, name)) from None
+        raise InputError(_syntax_message(error, name) + _pasting_hint(text)) from None
 
 
 def _syntax_message(error: Exception, name: str) -> str:
@@ -152,6 +153,14 @@ def _syntax_message(error: Exception, name: str) -> str:
     hint = "; indent with spaces, not tabs" if "\\t" in str(problem) else ""
     where = f" ({context}, from line {start.line + 1})" if context and start else ""
     return f"{name}:{mark.line + 1}: not valid YAML: {problem}{where}{hint}"
+
+
+def _pasting_hint(text: str | bytes) -> str:
+    """What comes along when a file is copied from a web page or a chat."""
+    content = text.encode(errors="replace") if isinstance(text, str) else text
+    if (at := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        return f"; line {len(content[: at + 1].splitlines())} has a no-break space, so retype its spaces"
+    return "; remove the ``` lines" if b"```" in content else ""
 
 
 def _check_limits(text: str | bytes, name: str) -> None:
@@ -184,9 +193,10 @@ def _check_limits(text: str | bytes, name: str) -> None:
 def _index(node: nodes.Node, path: str, document: Document) -> None:
     """Note each key's line, and what YAML would misread without a word."""
     if isinstance(node, nodes.SequenceNode):
-        for before, item in zip([None, *node.value], node.value, strict=False):
+        for item in node.value:
             _index(item, path, document)
-            touching = before is not None and item.start_mark.index - before.end_mark.index == 1
+        for before, item in pairwise(node.value):
+            touching = item.start_mark.index - before.end_mark.index == 1
             if touching and re.fullmatch(r"\d+,0\d+", f"{before.value},{item.value}"):
                 hint = f"{before.value},{item.value} reads as two numbers; write decimals with a point"
                 document.problems.append((path, hint))

@@ -179,7 +179,8 @@ def variable_keys() -> list[str]:
 @cache
 def _adapter(section: str, name: str) -> TypeAdapter[Any]:
     field = (ModelSpec if section == "model" else TrainSpec).model_fields[name]
-    return TypeAdapter(Annotated[field.annotation, field])
+    kind: Any = Annotated[field.annotation, field]
+    return TypeAdapter(kind)
 
 
 def checked_value(key: str, value: Any) -> Any:

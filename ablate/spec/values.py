@@ -86,7 +86,7 @@ def word(*words: str, otherwise: Any = None) -> Any:
 def registered(registry: Registry) -> Any:
     def check(value: Any) -> str:
         if not isinstance(value, str):
-            raise ValueError(f"expected the name of a {registry.kind}; {suggest(value, registry)}")
+            raise ValueError(f"expected the name of a {registry.kind}: {', '.join(registry)}")
         name = normalise(value)
         name = next((known for known in registry if known.replace("_", "") == name and name not in registry), name)
         registry[name]  # raises for an unknown name
@@ -97,7 +97,7 @@ def registered(registry: Registry) -> Any:
 
 def one_or_list(kind: Any, longest: int) -> Any:
     """One value, or a list of values, which becomes a tuple."""
-    several = Annotated[tuple[kind, ...], Field(min_length=1, max_length=longest)]  # type: ignore[valid-type]
+    several = Annotated[tuple[kind, ...], Field(min_length=1, max_length=longest)]
     one, many = TypeAdapter(kind), TypeAdapter[Any](several)
 
     def check(value: Any) -> Any:

@@ -4,16 +4,18 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 import ablate
 from ablate.cli import main
 from ablate.search.resources import Machine
 from ablate.search.session import ray_session
 from ablate.store.folder import RunFolder
-from tests.studies import ROOT, TINY, records, study
+from tests.studies import ROOT, TINY, records, study, without_timings
 
 TROUBLES = str(ROOT / "tests" / "search" / "troubles.py")
 ON_CPUS = {"gpus_per_trial": 0}
@@ -115,6 +117,17 @@ def test_small_trials_share_a_card_and_start_from_weights(images, tmp_path):
     assert sorted(path.read_text() for path in tmp_path.glob("*.card")) == ["[[0], 1]"] * 2 + ["[[1], 1]"] * 2
     tuned, name = safetensors.torch.load_file(RunFolder(run.path).weights_file(0)), "stages.0.blocks.0.mlp.fc1.weight"
     torch.testing.assert_close(tuned[name], source.state_dict()[name], atol=1e-6, rtol=0)
+
+
+def test_streamed_files_train_as_cached_ones_do(images, tmp_path):
+    data = np.load(images)
+    for index, (pixels, label) in enumerate(zip(data["train_images"], data["train_labels"], strict=True)):
+        (folder := tmp_path / "images" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    content = study(tmp_path / "images", train={"crop": True, "flip": True}, resources=ON_CPUS)
+    runs = [ablate.run_study(content, tmp_path / size, overrides=[f"data.cache_bytes={size}"]) for size in ("1k", "1G")]
+    assert [run.snapshot.manifest.data.streamed for run in runs] == [True, False]
+    assert without_timings(runs[0].path) == without_timings(runs[1].path)
 
 
 def test_two_workers_train_the_weights_that_one_does(images, tmp_path):

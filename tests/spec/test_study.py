@@ -86,6 +86,7 @@ def test_a_file_as_people_type_it_reads_as_the_clean_one(load, text):
         ("model.mlp_ratio", "mlp_ratio", r":10: .*did you mean model.mlp_ratio"),
         ("model.mlp_ratio", "data.image_size", r":10: .*only keys of `model` and `train`"),
         ("3000000", "3,000", r":12: search.max_flops: .*comma"),
+        ("block: ", "block:\xa0", r":3: not valid YAML.*line 2 has a no-break space"),
         ("  lr", "\tlr", r":7: not valid YAML.*spaces, not tabs"),
         ("search:", "ablation: {}\nsearch:", r":11: ablation: .*not both"),
         ("search:", "data: {source: nowhere}\nsearch:", r":11: data.source: .*nowhere does not exist"),
