@@ -20,7 +20,7 @@ from ablate.store.folder import RunFolder
 from tests.studies import records, start, study, wait_for, without_timings, write_images, write_study
 
 # Ctrl-C and a scheduler's SIGTERM reach the whole process group.
-FAULTS = ["kill worker", "kill driver", "ctrl-c", "terminate driver", "kill worker", "terminate all", "kill worker"]
+FAULTS = ["kill worker", "kill driver", "terminate all", "kill worker", "ctrl-c", "kill worker", "terminate driver"]
 EXIT_STATUS = {"kill driver": -9, "ctrl-c": 130, "terminate driver": 143, "terminate all": 143}
 
 
@@ -56,7 +56,7 @@ def strike(fault, driver, rng):
 
 
 def run_faults(folder, images, kills, seed):
-    rng, seeds, epochs = random.Random(seed), 1 + kills // 3, 8
+    rng, seeds, epochs = random.Random(seed), 2 + kills // 4, 8
     train = {"epochs": epochs, "batch_size": 8, "crop": True, "flip": True, "mixup": 0.2}
     space = {"model.block": {"choice": ["spatial_mlp", "attention"]}}
     content = study(images, model={"drop_path": 0.1}, train=train, space=space, ablation={"seeds": seeds})
@@ -64,18 +64,19 @@ def run_faults(folder, images, kills, seed):
     out, calm, finished = folder / "disturbed", folder / "undisturbed", {}
     # The last trials are left alone, so that the study is sure to be still running at each moment.
     moments = sorted(rng.sample(range(1, 2 * (seeds - 1) * epochs), kills))
-    driver = start(file, "--out", out, log=log)
+    driver, restarted = start(file, "--out", out, log=log), False
     try:
         for moment, fault in zip(moments, islice(cycle(FAULTS), kills), strict=True):
-            if fault == "kill driver" and finished and rng.random() < 0.5:
-                time.sleep(rng.uniform(1, 15) if not workers(driver) else 0)  # while it starts up, if it is doing so
+            if fault != "kill worker" and restarted and rng.random() < 0.5:
+                wait_for(lambda of=driver: psutil.Process(of.pid).children(), driver)
+                time.sleep(rng.uniform(0, 6))  # while Ray starts
             else:
                 wait_for(lambda due=moment, of=driver: epochs_done(out) >= due and workers(of), driver)
                 time.sleep(rng.uniform(0, 0.3))
             print(f"{fault}, after {epochs_done(out)} epochs", flush=True)
             strike(fault, driver, rng)
             finished = {r.trial: r for r in records(out) if r.status == "complete"} | finished
-            if fault != "kill worker":
+            if restarted := fault != "kill worker":
                 assert RunFolder(out).report_file.read_text().rstrip().endswith("</html>")
                 driver = start(file, "--out", out, log=log)
         assert driver.wait(600) == 0, log.read_text()
@@ -85,6 +86,7 @@ def run_faults(folder, images, kills, seed):
         driver.kill()
     assert all(records(out)[trial] == record for trial, record in finished.items()), "a finished trial was run again"
     assert without_timings(out) == without_timings(calm)
+    assert not (out / "checkpoints").exists()
     for weights in calm.glob("weights/*"):
         assert weights.read_bytes() == (out / "weights" / weights.name).read_bytes()
     assert "Traceback" not in log.read_text(), log.read_text()

@@ -74,6 +74,19 @@ def _init(**options: object) -> str | None:
 
 
 @contextmanager
+def _sigterm_held_back() -> Iterator[None]:
+    """Processes started here inherit the mask, so Ray outlives a SIGTERM to the whole job, as Slurm sends it.
+
+    With Ray gone first, the driver would wait a minute for it and die without a report.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
 def _own_processes_ended() -> Iterator[None]:
     earlier = set(psutil.Process().children(recursive=True))
     try:
@@ -104,7 +117,7 @@ def ray_session(address: str | None, machine: Machine, shared_bytes: int) -> Ite
                 ray.shutdown()
         else:
             with kept_local() as private, _own_processes_ended():
-                with environment(private):
+                with environment(private), _sigterm_held_back():
                     dashboard = _init(
                         address="local",
                         num_cpus=machine.cpus,

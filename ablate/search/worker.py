@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import time
 import traceback
 from collections.abc import Callable
@@ -85,6 +86,7 @@ def _batches(dataset: Any, device: torch.device, workers: int, rank: int, world_
 def _set_up(context: Context, job: Job, device: torch.device) -> None:
     if context.home:
         os.environ["HOME"] = context.home
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a local Ray starts with it blocked
     load_plugins(context.plugins)
     for registry, entries in zip((BLOCKS, SHIFTS), _fetch(context.registered), strict=True):
         registry.update(entries | registry)
