@@ -3,7 +3,9 @@
 import logging
 import os
 import shlex
+import shutil
 import signal
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -44,6 +46,12 @@ def cluster_address(address: str | None) -> str | None:
     if address and address.startswith(("ray://", "http://", "https://")):
         raise InputError(f"{address}: run on a node of the cluster with --address HOST:PORT, or use `ray job submit`")
     return None if not address or address == "local" else address
+
+
+def _token_command() -> str:
+    path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    program = "ray" if shutil.which("ray") else f"{sysconfig.get_path('scripts')}/ray"
+    return (f"RAY_AUTH_TOKEN_PATH={shlex.quote(path)} " if path else "") + f"{shlex.quote(program)} get-auth-token"
 
 
 @contextmanager
@@ -112,7 +120,7 @@ def ray_session(address: str | None, machine: Machine, shared_bytes: int) -> Ite
                     dashboard = _init(address=address)
                 except (ConnectionError, ValueError) as error:
                     raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
-                yield Session(dashboard, "ray get-auth-token")
+                yield Session(dashboard, _token_command())
             finally:
                 ray.shutdown()
         else:
@@ -125,6 +133,4 @@ def ray_session(address: str | None, machine: Machine, shared_bytes: int) -> Ite
                         object_store_memory=shared_bytes + SPARE_OBJECT_STORE,
                         dashboard_host="127.0.0.1",
                     )
-                path = os.environ.get("RAY_AUTH_TOKEN_PATH")
-                prefix = f"RAY_AUTH_TOKEN_PATH={shlex.quote(path)} " if path else ""
-                yield Session(dashboard, f"{prefix}ray get-auth-token", os.environ.get("HOME"))
+                yield Session(dashboard, _token_command(), os.environ.get("HOME"))

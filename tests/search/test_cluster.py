@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import boto3
 import numpy as np
@@ -36,7 +39,7 @@ def cluster():
 
         cluster = Cluster()
         try:
-            add("head", num_cpus=0, include_dashboard=False)
+            add("head", num_cpus=0, include_dashboard=True, dashboard_port=0)
             add("stays", num_cpus=1)
             yield cluster, nodes, add
         finally:
@@ -91,6 +94,17 @@ def test_a_study_completes_although_a_node_is_removed(cluster, bucket, storage, 
     assert [record.status for record in records(out)] == ["complete"] * 2
     assert [record.curve[:1] for record in records(out)] == first_epochs, "with their timings, so not trained again"
     assert len(list(out.glob("weights/*.safetensors"))) == 2
+
+
+def test_a_submitted_job_runs_on_the_cluster(cluster, images, tmp_path):
+    (job := tmp_path / "job").mkdir()
+    write_study(job / "s.yaml", study(Path(shutil.copy(images, job)).name))
+    submit = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--working-dir", job]
+    command = [sys.executable, "-m", "ablate.run", "s.yaml", "--out", tmp_path / "run"]
+    address = f"http://{cluster[1]['head'].webui_url}"
+    output = subprocess.run([*submit, "--address", address, "--", *command], capture_output=True, text=True)
+    assert [record.status for record in records(tmp_path / "run")] == ["complete"], output
+    assert f"Ray dashboard: {address}" in output.stdout, "it joined, and started no Ray of its own"
 
 
 def test_a_node_that_lacks_the_data_says_so(cluster, images, tmp_path):

@@ -4,10 +4,10 @@ import http.server
 import ipaddress
 import os
 import re
+import subprocess
 import threading
 import urllib.error
 import urllib.request
-from pathlib import Path
 
 import psutil
 import pytest
@@ -79,9 +79,10 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, page, tmp
         assert [s for s in sockets for end in (s.laddr, s.raddr) if end and not is_loopback(end.ip)] == []
         assert any(re.match(r"ray::00\d-troubled-mask-c8-d2-w2 epoch 2", " ".join(p.cmdline())) for p in family)
 
-        url, token_file = re.search(r"dashboard: (\S+)\n.*RAY_AUTH_TOKEN_PATH=(\S+) ray get", log.read_text()).groups()
+        url, command = re.search(r"dashboard: (\S+)\n.*run: (.*)", log.read_text()).groups()
+        token = subprocess.check_output(command, shell=True, env=environment, text=True).strip()
         assert status_of(f"{url}/api/jobs/") in (401, 403)
-        assert status_of(f"{url}/api/jobs/", Path(token_file).read_text()) == 200
+        assert status_of(f"{url}/api/jobs/", token) == 200
 
         with dashboard(out, page):
             page.wait_for_selector(f'a[href="{url}"]')
