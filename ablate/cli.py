@@ -44,9 +44,11 @@ def run(
 ) -> None:
     """Run a study. The same command again resumes it, or extends it."""
     from ablate.api import run_study
+
+    finished = run_study(study, out, overrides=overrides or (), address=address, retry_failed=retry_failed)
     from ablate.commands.results import show_result
 
-    show_result(run_study(study, out, overrides=overrides or (), address=address, retry_failed=retry_failed).path)
+    show_result(finished.path)
 
 
 @app.command()

@@ -85,6 +85,7 @@ def test_a_study_completes_although_a_node_is_removed(cluster, bucket, storage, 
         assert sum(key.endswith(".checkpoint") for key in keys) == (2 if storage == "s3" else 0)
         assert (out / "checkpoints").exists() == (storage != "s3")
         cluster.remove_node(nodes["leaves"], allow_graceful=False)
+        wait_for(lambda: "died" in log.read_text(), process)  # a worker outlives its node by a moment
         (tmp_path / "open").touch()
         process.communicate(timeout=300)
     finally:
