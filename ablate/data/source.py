@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -43,10 +44,10 @@ class Labelled:
         return self if len(rows) == len(self) else Labelled(self.images[rows], self.labels[rows], self.classes)
 
 
-class Source:
+class Source(ABC):
+    @abstractmethod
     def read(self, split: str) -> Labelled | None:
         """`train`, `val` or `test`, without touching the other two; None if the source has no such split."""
-        raise NotImplementedError
 
     def test_files(self) -> list[str]:
         """The test split's paths, found without opening them."""
