@@ -2,7 +2,7 @@
 
 import pkgutil
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,6 +16,12 @@ SETTINGS = ("heads", "window_size", "shift", "mlp_ratio", "position")
 def normalise(name: str) -> str:
     """`Spatial-MLP` and `spatial mlp` both mean `spatial_mlp`."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def spelt_as(text: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that `text` means, whatever its case, hyphens, spaces and underscores."""
+    letters = normalise(text).replace("_", "")
+    return next((name for name in names if name.replace("_", "") == letters), None)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import moocore
 import numpy as np
 import pandas as pd
 
+from ablate.spec.reading import value_at
 from ablate.store.folder import Snapshot
 from ablate.store.records import Phase, TrialRecord
 
@@ -60,10 +61,7 @@ def factor_value(record: TrialRecord, key: str) -> Any:
     """A trial's value for a dotted key, even one that became a factor after the trial ran. Lists become tuples."""
     if key in record.factors:
         return hashable(record.factors[key])
-    value: Any = {"model": record.model, "train": record.train}
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return hashable(value)
+    return hashable(value_at({"model": record.model, "train": record.train}, key))
 
 
 def on_front(costs: Sequence[float], scores: Sequence[float]) -> list[bool]:

@@ -12,9 +12,10 @@ from ablate.plan.planner import Planner
 from ablate.registry import BLOCKS, SHIFTS
 from ablate.spec.model import MAX_WIDTH
 from ablate.spec.problems import Problems
+from ablate.spec.reading import value_at
 from ablate.spec.sections import AblationSpec
 from ablate.spec.space import Space
-from ablate.spec.study import Study, value_at
+from ablate.spec.study import Study
 from ablate.store.records import Arm
 
 MAX_ARMS = 1000

@@ -11,10 +11,10 @@ import torch
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import Dataset
-from ablate.errors import InvalidSettings, RunFailed
+from ablate.errors import RunFailed
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
-from ablate.search.resources import Allotter, slots, this_machine
+from ablate.search.resources import allotter_for, slots, this_machine
 from ablate.training.device import tune_process
 from ablate.training.trainer import Execution, Trainer
 
@@ -47,10 +47,7 @@ def _epoch_seconds(candidate: Candidate, batches: Batches, micro_batches: int) -
 
 def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candidate], trials: int) -> float:
     machine, study = this_machine(), planner.study
-    try:
-        allotment = Allotter(study.spec.resources, [machine], dataset.streamed, candidates, trials).base
-    except InvalidSettings as error:
-        raise study.document.error(error.problems) from None
+    allotment = allotter_for(study, [machine], dataset.streamed, candidates, trials).base
     tune_process(allotment.threads)
     batches = Batches(dataset, "cuda" if allotment.gpus else "cpu", workers=allotment.loaders)
     ranked = sorted(candidates, key=lambda candidate: candidate.cost.flops * candidate.train.epochs)

@@ -14,7 +14,7 @@ from ablate.analysis.formatting import counted
 from ablate.console import notify
 from ablate.data.dataset import Dataset
 from ablate.data.splits import Split
-from ablate.errors import InvalidSettings, RunFailed
+from ablate.errors import RunFailed
 from ablate.plan.planner import Planner
 from ablate.registry import BLOCKS, SHIFTS
 from ablate.search.agenda import Agenda
@@ -24,7 +24,7 @@ from ablate.search.job import Context
 from ablate.search.ledger import Ledger
 from ablate.search.local_ray import environment
 from ablate.search.progress import Display
-from ablate.search.resources import Allotter, Machine, slots, this_machine
+from ablate.search.resources import Allotter, Machine, allotter_for, slots, this_machine
 from ablate.search.session import ray_session
 from ablate.search.storage import Storage, StorageError
 from ablate.search.tuning import run_trials
@@ -45,11 +45,8 @@ class Work:
 
     def allotter(self, machines: list[Machine], agenda: Agenda | None = None) -> Allotter:
         """Raises if a trial asks for more than there is."""
-        study, expected, trials = self.planner.study, agenda.expected if agenda else (), agenda.total if agenda else 1
-        try:
-            return Allotter(study.spec.resources, machines, self.dataset.streamed, expected, trials)
-        except InvalidSettings as error:
-            raise study.document.error(error.problems) from None
+        expected, trials = (agenda.expected, agenda.total) if agenda else ((), 1)
+        return allotter_for(self.planner.study, machines, self.dataset.streamed, expected, trials)
 
 
 def open_storage(work: Work, ledger: Ledger) -> Storage:

@@ -11,6 +11,7 @@ from ablate.errors import InvalidSettings
 from ablate.plan.candidate import Candidate
 from ablate.search.job import Allotment
 from ablate.spec.sections import ResourcesSpec
+from ablate.spec.study import Study
 from ablate.training.device import best_device, device_name, usable_gpus
 
 SHARES = (0.125, 0.25, 0.5, 1.0)  # few sizes, as an actor is reused only for a trial of the same size
@@ -99,6 +100,16 @@ class Allotter:
 
     def allot(self, candidate: Candidate) -> Allotment:
         return replace(self.base, gpus=max(self.base.gpus, self._share(candidate))) if self.packs else self.base
+
+
+def allotter_for(
+    study: Study, machines: Sequence[Machine], streamed: bool, expected: Sequence[Candidate], trials: int
+) -> Allotter:
+    """Raises, with the line of the study file, if a trial asks for more than there is."""
+    try:
+        return Allotter(study.spec.resources, machines, streamed, expected, trials)
+    except InvalidSettings as error:
+        raise study.document.error(error.problems) from None
 
 
 def enlarged(allotment: Allotment, batch_size: int) -> Allotment | None:

@@ -90,9 +90,8 @@ def confirm(
         work = _work(study, folder, address, write_report)
         changes = data_changes(manifest, study.filled_in()["data"], work.dataset.fingerprint)
         candidates = [work.planner.recorded(record) for record in chosen]
-        changes += [
-            "model.weights: the file has changed" for c, r in zip(candidates, chosen, strict=True) if c.key != r.key
-        ][:1]
+        if any(candidate.key != record.key for candidate, record in zip(candidates, chosen, strict=True)):
+            changes.append("model.weights: the file has changed")
         if changes:
             raise InputError("\n  ".join(["this is no longer what the run was trained on:", *changes]))
         if (test := open_test(study.spec.data, work.dataset, notify)) is None:

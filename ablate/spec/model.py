@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from ablate.errors import suggest
-from ablate.registry import BLOCKS, SHIFTS, normalise
+from ablate.registry import BLOCKS, SHIFTS, normalise, spelt_as
 from ablate.spec.presets import PRESETS
 from ablate.spec.values import Section, Share, of_type, one_or_list, real, registered, whole, word
 
@@ -73,8 +73,8 @@ class ModelSpec(Section):
     def _fill_in(cls, section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        name = normalise(str(section.get("preset"))).replace("_", "")
-        preset = next((dict(values) for known, values in PRESETS.items() if known.replace("_", "") == name), {})
+        name = spelt_as(str(section.get("preset")), PRESETS)
+        preset = dict(PRESETS[name]) if name else {}
         first_heads = preset.pop("first_heads", 2)
         section = preset | section
         if section.get("heads") is None and section.get("head_dim") is None:

@@ -75,6 +75,13 @@ def flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
+def value_at(sections: Mapping[str, Any], key: str) -> Any:
+    value: Any = sections
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
+
+
 def with_value(content: Any, key: str, value: Any) -> dict[str, Any]:
     """A copy of nested mappings with the dotted `key` set."""
     first, _, rest = key.partition(".")

@@ -11,12 +11,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from ablate.errors import InputError, InvalidSettings, suggest
-from ablate.registry import normalise
+from ablate.registry import spelt_as
 from ablate.spec.data import NAMED_SOURCES, DataSpec
 from ablate.spec.model import ModelSpec
 from ablate.spec.plugins import Plugin, find_plugin, load_plugins
 from ablate.spec.problems import Problems, explain
-from ablate.spec.reading import ALTERNATIVES, Document, flatten, read_document, with_value
+from ablate.spec.reading import ALTERNATIVES, Document, flatten, read_document, value_at, with_value
 from ablate.spec.resolve import resolve
 from ablate.spec.sections import StudySpec
 from ablate.spec.space import Space, checked_value, parse_space
@@ -60,13 +60,6 @@ class Study:
         """A hub name as it is, or a file's absolute path."""
         path = _path(self.folder, weights)
         return weights if HUB_NAME.fullmatch(weights) and not Path(path).exists() else path
-
-
-def value_at(sections: Mapping[str, Any], key: str) -> Any:
-    value: Any = sections
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, Mapping) else None
-    return value
 
 
 def load_study(source: Source, assignments: Sequence[str] = ()) -> Study:
@@ -140,8 +133,7 @@ def _anchor_paths(document: Document, folder: Path, problems: Problems) -> None:
         if key in document.overridden and key == "data.source" and not os.path.exists(path):  # noqa: PTH110
             path = _path(folder, text)
         if key == "data.source":
-            names = {name.replace("_", ""): name for name in NAMED_SOURCES}
-            name, exists = names.get(normalise(text).replace("_", "")), os.path.exists(path)  # noqa: PTH110
+            name, exists = spelt_as(text, NAMED_SOURCES), os.path.exists(path)  # noqa: PTH110
             if name and exists and name != "fashion_mnist_sample":
                 hint = f"write ./{text} for the folder; for the named source, rename the folder"
                 problems.append((key, f"{text!r} is both a named source and a folder here; {hint}"))

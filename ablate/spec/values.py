@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema, PlainValidator, TypeAdapter
 
 from ablate.errors import suggest
-from ablate.registry import Registry, normalise
+from ablate.registry import Registry, normalise, spelt_as
 
 MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9, "t": 1e12}
 SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400}
@@ -70,10 +70,9 @@ def of_type(kind: Any) -> GetPydanticSchema:
 def word(*words: str, otherwise: Any = None) -> Any:
     """One of `words` in any spelling, or else a value of the type `otherwise`."""
     other = TypeAdapter(otherwise) if otherwise else None
-    plain = {name.replace("_", ""): name for name in words}
 
     def check(value: Any) -> Any:
-        if isinstance(value, str) and (name := plain.get(normalise(value).replace("_", ""))):
+        if isinstance(value, str) and (name := spelt_as(value, words)):
             return name
         if other and not (isinstance(value, str) and value[:1].isalpha()):
             return other.validate_python(value)
