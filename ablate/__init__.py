@@ -6,27 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ablate.analysis.compare import compare
     from ablate.api import Run, load_run, run_study
-    from ablate.architecture import BlockSpec
     from ablate.errors import AblateError, InputError
-    from ablate.models.backbone import build_model
-    from ablate.models.cost import measure
+    from ablate.models.api import load_weights
     from ablate.models.exported import load_model
-    from ablate.models.weights import load_weights
+    from ablate.models.windowed.backbone import build_model
+    from ablate.models.windowed.cost import measure
+    from ablate.models.windowed.specs import BlockSpec
     from ablate.registry import register_block, register_mixer, register_shift
-    from ablate.search.cost_aware import CostAwareSampler
+    from ablate.samplers.cost_aware import CostAwareSampler
 
 _HOMES = {
     "AblateError": "errors",
-    "BlockSpec": "architecture",
-    "CostAwareSampler": "search.cost_aware",
+    "BlockSpec": "models.windowed.specs",
+    "CostAwareSampler": "samplers.cost_aware",
     "InputError": "errors",
     "Run": "api",
-    "build_model": "models.backbone",
+    "build_model": "models.windowed.backbone",
     "compare": "analysis.compare",
     "load_model": "models.exported",
     "load_run": "api",
-    "load_weights": "models.weights",
-    "measure": "models.cost",
+    "load_weights": "models.api",
+    "measure": "models.windowed.cost",
     "register_block": "registry",
     "register_mixer": "registry",
     "register_shift": "registry",

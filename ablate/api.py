@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ablate.spec.study import Source, load_study
 from ablate.store.folder import RunFolder
+from ablate.study.study import StudyInput, load_study
 
 if TYPE_CHECKING:
     import optuna
@@ -57,7 +57,7 @@ class Run:
     @cached_property
     def optuna_study(self) -> "optuna.Study":
         """An in-memory study with the values (accuracy, FLOPs), for Optuna's own plots and importances."""
-        from ablate.search.optuna_view import optuna_study
+        from ablate.samplers.optuna_view import optuna_study
 
         return optuna_study(self.snapshot)
 
@@ -71,7 +71,7 @@ def load_run(path: str | Path) -> Run:
 
 
 def run_study(
-    study: Source,
+    study: StudyInput,
     out: str | Path | None = None,
     *,
     overrides: Sequence[str] = (),
@@ -81,8 +81,8 @@ def run_study(
     """Run, resume or extend a study, given as a path or a mapping. `overrides` are `KEY=VALUE`, as for --set."""
     loaded = load_study(study, overrides)  # first, so that a bad file is refused before torch and Ray load
     folder = RunFolder(loaded.default_out if out is None else out)
+    from ablate.execution.runner import run
     from ablate.report.page import write_report
-    from ablate.search.runner import run
 
     run(loaded, folder, write_report, address, retry_failed)
     return Run(folder.path)

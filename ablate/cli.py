@@ -59,7 +59,7 @@ def check(
     time: Annotated[bool, typer.Option("--time", help="Estimate the duration from a few real steps.")] = False,
 ) -> None:
     """Validate a study without Ray or training, and show its data, factors and models."""
-    from ablate.spec.study import load_study
+    from ablate.study.study import load_study
 
     loaded = load_study(study, overrides or ())
     from ablate.commands.check import show_check
@@ -86,7 +86,7 @@ def init(name: Annotated[str, typer.Argument(help="One of the studies in `ablate
 @app.command()
 def schema() -> None:
     """Print the study file's JSON Schema, for editors."""
-    from ablate.spec.study import json_schema
+    from ablate.study.study import json_schema
 
     sys.stdout.write(json_schema())
 
@@ -133,8 +133,8 @@ def confirm(
     folder = RunFolder(run)
     folder.manifest()
     from ablate.commands.results import show_result
+    from ablate.execution import runner
     from ablate.report.page import write_report
-    from ablate.search import runner
 
     runner.confirm(folder, seeds, overrides or (), write_report, address)
     show_result(run)

@@ -4,10 +4,12 @@ import pkgutil
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ablate.architecture import BlockSpec
 from ablate.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from ablate.models.windowed.specs import BlockSpec
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 SETTINGS = ("heads", "window_size", "shift", "mlp_ratio", "position")
@@ -31,7 +33,7 @@ class Entry:
     summary: str
     ignores: Collection[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
-    extra_flops: Callable[[BlockSpec], int] | None = None
+    extra_flops: Callable[["BlockSpec"], int] | None = None
     is_mixer: bool = False
     same_function_as: str | None = None
 
@@ -70,23 +72,27 @@ class Registry(dict[str, Entry]):
 
 BLOCKS = Registry(
     "block",
-    attention=Entry("ablate.models.attention:block", "Multi-head attention within each window."),
+    attention=Entry("ablate.models.windowed.attention:block", "Multi-head attention within each window."),
     spatial_mlp=Entry(
-        "ablate.models.spatial_mlp:block", "One learned token-to-token matrix per head.", ignores=["position"]
+        "ablate.models.windowed.spatial_mlp:block", "One learned token-to-token matrix per head.", ignores=["position"]
     ),
     pooling=Entry(
-        "ablate.models.controls:pooling", "Control: the window's mean minus the token.", ignores=["heads", "position"]
+        "ablate.models.windowed.controls:pooling",
+        "Control: the window's mean minus the token.",
+        ignores=["heads", "position"],
     ),
     identity=Entry(
-        "ablate.models.controls:identity", "Control: no mixing.", ignores=["heads", "window_size", "shift", "position"]
+        "ablate.models.windowed.controls:identity",
+        "Control: no mixing.",
+        ignores=["heads", "window_size", "shift", "position"],
     ),
 )
 SHIFTS = Registry(
     "shift",
-    pad=Entry("ablate.models.shifts:pad", "Move the windows by padding the map.", same_function_as="mask"),
-    mask=Entry("ablate.models.shifts:mask", "Roll the map, and keep opposite edges apart."),
-    cyclic=Entry("ablate.models.shifts:cyclic", "Roll the map, and let opposite edges mix."),
-    none=Entry("ablate.models.shifts:none", "Do not shift."),
+    pad=Entry("ablate.models.windowed.shifts:pad", "Move the windows by padding the map.", same_function_as="mask"),
+    mask=Entry("ablate.models.windowed.shifts:mask", "Roll the map, and keep opposite edges apart."),
+    cyclic=Entry("ablate.models.windowed.shifts:cyclic", "Roll the map, and let opposite edges mix."),
+    none=Entry("ablate.models.windowed.shifts:none", "Do not shift."),
 )
 
 
@@ -95,7 +101,7 @@ def register_block(
     *,
     options: Mapping[str, Any] | None = None,
     ignores: Collection[str] = (),
-    extra_flops: Callable[[BlockSpec], int] | None = None,
+    extra_flops: Callable[["BlockSpec"], int] | None = None,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(spec)`, which returns a whole block: a module from [B, H, W, C] to the same shape.
 
@@ -111,7 +117,7 @@ def register_mixer(
     *,
     options: Mapping[str, Any] | None = None,
     ignores: Collection[str] = (),
-    extra_flops: Callable[[BlockSpec], int] | None = None,
+    extra_flops: Callable[["BlockSpec"], int] | None = None,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(spec)`, which returns a token mixer for the built-in windowed block.
 
@@ -123,5 +129,5 @@ def register_mixer(
 
 
 def register_shift(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
-    """Register `shift(tokens, spec)`, which lays the [H, W] grid of token numbers out anew. See `models.shifts`."""
+    """Register `shift(tokens, spec)`, which lays the [H, W] grid of token numbers out anew. See docs/plugins.md."""
     return SHIFTS.decorator(name, options=options or {})

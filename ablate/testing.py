@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ablate.architecture import BlockSpec
 from ablate.errors import InputError
-from ablate.models.block import build_block
-from ablate.models.cost import block_cost
-from ablate.models.windows import lay_out
+from ablate.models.windowed.block import build_block
+from ablate.models.windowed.cost import block_cost
+from ablate.models.windowed.resolve import architecture_of
+from ablate.models.windowed.specs import BlockSpec
+from ablate.models.windowed.windows import lay_out
 from ablate.registry import BLOCKS, SHIFTS
-from ablate.spec.resolve import architecture_of
 
 # Map and window: whole windows, a ragged and non-square map, and a window larger than the map.
 GEOMETRIES = (((8, 8), 4), ((7, 5), 3), ((3, 3), 4))

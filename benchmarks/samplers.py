@@ -20,13 +20,13 @@ from optuna.samplers import BaseSampler, GPSampler, NSGAIISampler, RandomSampler
 from optuna.trial import TrialState, create_trial
 
 import ablate
-from benchmarks.tables import SYNTHETIC, Table, load_table
+from benchmarks.tables import SYNTHETIC, TabularBenchmark, load_table
 
 DIRECTIONS = ["maximize", "minimize"]
 REPORTED_TRIALS = (20, 25, 30, 50, 100)
 FREE_REPEATS = 20  # in a row; then a model is drawn at random, or a sampler that has converged would never end
 
-SAMPLERS: dict[str, Callable[[Table, int], BaseSampler]] = {
+SAMPLERS: dict[str, Callable[[TabularBenchmark, int], BaseSampler]] = {
     "random": lambda table, seed: RandomSampler(seed=seed),
     "nsga2": lambda table, seed: NSGAIISampler(population_size=20, seed=seed),
     # With two objectives Optuna defaults to the univariate form, which does much worse on NAS-Bench-Macro.
@@ -37,7 +37,7 @@ SAMPLERS: dict[str, Callable[[Table, int], BaseSampler]] = {
 
 
 def replay(
-    table: Table,
+    table: TabularBenchmark,
     sampler: BaseSampler,
     trials: int,
     seed: int,
@@ -71,7 +71,7 @@ def replay(
     return list(results)
 
 
-def median_regret(table: Table, sampler: str, trials: int, seeds: Iterable[int]) -> np.ndarray:
+def median_regret(table: TabularBenchmark, sampler: str, trials: int, seeds: Iterable[int]) -> np.ndarray:
     """The median over seeds of the regret after 1, 2, ... `trials` trials."""
     searches = [replay(table, SAMPLERS[sampler](table, seed), trials, seed) for seed in seeds]
     return np.median([[table.regret(tried[: done + 1]) for done in range(trials)] for tried in searches], axis=0)

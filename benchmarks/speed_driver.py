@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ablate.spec.reading import to_yaml
+from ablate.study.reading import to_yaml
 
 TRIALS, WINDOW = 1000, 80
 STUDY = {

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ablate
-from ablate.training.device import best_device, device_name, tune_process, use_precision
+from ablate.training.device import best_device, configure_process, device_name, use_precision
 from benchmarks.peers import Shape, conv_swin_mlp, timm_swin
 
 SHAPES = [
@@ -75,7 +75,7 @@ def peak(device: torch.device) -> float:
 
 
 def _steps_a_second(build: str, barrier: Any, results: Any) -> None:
-    tune_process(1)
+    configure_process(1)
     device, shape = best_device(), SHAPES[0]
     step = stepper(timm_swin(shape) if build == "peer" else ours(shape, "attention"), shape, device)
     seconds(step, device)
@@ -96,7 +96,7 @@ def packed_rate(build: str, processes: int) -> float:
 
 
 def main() -> None:
-    tune_process(1)  # for the peers too
+    configure_process(1)  # for the peers too
     device = best_device()
     on_gpu, top = device.type == "cuda", peak(device)
     shapes = [*SHAPES[:2], replace(SHAPES[2], batch_size=128)] if on_gpu else SHAPES

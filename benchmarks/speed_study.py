@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 import ablate
-from ablate.spec.reading import to_yaml
+from ablate.study.reading import to_yaml
 
 MODEL: dict[str, Any] = {"block": "attention", "patch_size": 4, "depths": [2, 2], "heads": [2, 4]}
 TRAIN: dict[str, Any] = {"epochs": 4, "batch_size": 32, "lr": 5e-3, "crop": "pad", "flip": True}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import optuna
 
-from ablate.search.stopping import LEAST_CHANCE, Curve, chance_of_front
+from ablate.schedulers.stopping import LEAST_CHANCE, Curve, chance_of_front
 from benchmarks.samplers import SAMPLERS, replay
-from benchmarks.tables import Table, load_table
+from benchmarks.tables import TabularBenchmark, load_table
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Step:
     flops: float  # a model's FLOPs times the epochs that it was trained for
 
 
-def search(table: Table, sampler: str, trials: int, seed: int, early_stopping: bool) -> list[Step]:
+def search(table: TabularBenchmark, sampler: str, trials: int, seed: int, early_stopping: bool) -> list[Step]:
     block = table.factors.index("model.block")
     steps: list[Step] = []
     finished: list[Curve] = []
@@ -41,7 +41,7 @@ def search(table: Table, sampler: str, trials: int, seed: int, early_stopping: b
     return steps
 
 
-def outcome(table: Table, steps: list[Step]) -> tuple[float, float]:
+def outcome(table: TabularBenchmark, steps: list[Step]) -> tuple[float, float]:
     """The regret over complete trials alone, and the training FLOPs."""
     return table.regret(step.row for step in steps if step.complete), sum(step.flops for step in steps)
 

@@ -16,7 +16,7 @@ BUDGETS = 200
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class TabularBenchmark:
     """A full grid of models, each trained several times. Accuracies are in points, 0 to 100."""
 
     name: str
@@ -57,7 +57,7 @@ class Table:
         return float(np.mean(possible - best_within_budgets(np.fromiter(tried, dtype=int))))
 
 
-def load_table(source: str | Path) -> Table:
+def load_table(source: str | Path) -> TabularBenchmark:
     """A synthetic table such as `flat` or `flat:3` (with seed 3), NAS-Bench-Macro's JSON, or a CSV of curves."""
     kind, _, seed = str(source).partition(":")
     if kind in SYNTHETIC:
@@ -66,11 +66,11 @@ def load_table(source: str | Path) -> Table:
     return _read_nas_bench_macro(path) if path.suffix == ".json" else _read_curves(path)
 
 
-def _read_nas_bench_macro(path: Path) -> Table:
+def _read_nas_bench_macro(path: Path) -> TabularBenchmark:
     entries = dict(sorted(json.loads(path.read_bytes()).items()))
     # The digits name operations. They stay strings, so that no sampler reads an order into them.
     models = [tuple(key) for key in entries]
-    return Table(
+    return TabularBenchmark(
         path.stem,
         [f"layer_{layer}" for layer in range(len(models[0]))],
         models,
@@ -79,7 +79,7 @@ def _read_nas_bench_macro(path: Path) -> Table:
     )
 
 
-def _read_curves(path: Path) -> Table:
+def _read_curves(path: Path) -> TabularBenchmark:
     """One row per model and seed: the factors, then `seed`, `flops`, `params` and `epoch_1` onwards (0 to 1)."""
     frame = pd.read_csv(path, keep_default_na=False)
     factors = list(frame.columns[: frame.columns.get_loc("seed")])
@@ -89,7 +89,7 @@ def _read_curves(path: Path) -> Table:
     seeds = frame["seed"].nunique()
     if len(frame) != frame[factors].nunique().prod() * seeds or frame.duplicated([*factors, "seed"]).any():
         raise ValueError(f"{path} must have exactly one row for every combination of factors and seed")
-    return Table(
+    return TabularBenchmark(
         path.stem,
         factors,
         list(models[factors].itertuples(index=False, name=None)),
@@ -112,12 +112,12 @@ def _effects(levels: np.ndarray, order: int, rng: np.random.Generator) -> np.nda
     return (total - total.mean()) / total.std()
 
 
-def _with_runs(name: str, choices: Sequence[Sequence[Any]], flops: np.ndarray, runs: np.ndarray) -> Table:
+def _with_runs(name: str, choices: Sequence[Sequence[Any]], flops: np.ndarray, runs: np.ndarray) -> TabularBenchmark:
     factors = [f"factor_{index}" for index in range(len(choices))]
-    return Table(name, factors, list(itertools.product(*choices)), flops, runs[:, :, None])
+    return TabularBenchmark(name, factors, list(itertools.product(*choices)), flops, runs[:, :, None])
 
 
-def _cells(name: str, rng: np.random.Generator) -> Table:
+def _cells(name: str, rng: np.random.Generator) -> TabularBenchmark:
     """4,096 choices of unordered operations. They interact, and two pairs of them ruin a model."""
     choices = [list("abcd")] * 6
     levels = _grid(choices)
@@ -132,7 +132,7 @@ def _cells(name: str, rng: np.random.Generator) -> Table:
     return _with_runs(name, choices, flops, accuracy[:, None] + rng.normal(0, 0.2, (len(levels), 3)))
 
 
-def _scaled(name: str, rng: np.random.Generator) -> Table:
+def _scaled(name: str, rng: np.random.Generator) -> TabularBenchmark:
     """2,160 models whose width and depth pay less and less, with a learning rate whose best value falls with width."""
     choices: list[list[Any]] = [
         [16, 24, 32, 48, 64], [1, 2, 4, 6], [1, 2, 4], [1e-3, 3e-3, 1e-2, 3e-2], list("abc"), list("abc")
@@ -148,7 +148,7 @@ def _scaled(name: str, rng: np.random.Generator) -> Table:
     return _with_runs(name, choices, flops, accuracy[:, None] + rng.normal(0, 0.3, (len(levels), 3)))
 
 
-def _flat(name: str, rng: np.random.Generator) -> Table:
+def _flat(name: str, rng: np.random.Generator) -> TabularBenchmark:
     """972 models whose differences are no larger than the noise between two runs of one model."""
     choices: list[list[Any]] = [[1, 2, 3, 4], [1, 2, 4], *[list("abc")] * 4]
     levels = _grid(choices)
@@ -158,4 +158,8 @@ def _flat(name: str, rng: np.random.Generator) -> Table:
     return _with_runs(name, choices, flops, accuracy[:, None] + rng.normal(0, 0.4, (len(levels), 3)))
 
 
-SYNTHETIC: dict[str, Callable[[str, np.random.Generator], Table]] = {"cells": _cells, "scaled": _scaled, "flat": _flat}
+SYNTHETIC: dict[str, Callable[[str, np.random.Generator], TabularBenchmark]] = {
+    "cells": _cells,
+    "scaled": _scaled,
+    "flat": _flat,
+}

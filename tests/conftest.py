@@ -10,7 +10,7 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
     """No test joins a cluster of the machine's, or leaves a block registered."""
-    from ablate.spec import plugins
+    from ablate.study import plugins
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")

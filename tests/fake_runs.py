@@ -98,7 +98,7 @@ def manifest(name="demo", kind="search", fingerprint="f" * 16, classes=("shirt",
 def search(trials=24, seed=0, mixed=True, **fields):
     """Accuracy rises with FLOPs, attention costs three points, and nothing else matters."""
     rng = random.Random(seed)
-    mishaps = {
+    failures = {
         5: {"status": "stopped", "reason": "behind models of similar cost after epoch 1"},
         11: {"status": "diverged", "reason": "the loss became NaN in epoch 2"},
         17: {"status": "failed", "reason": "out of memory"},
@@ -108,8 +108,8 @@ def search(trials=24, seed=0, mixed=True, **fields):
         factors = {key: rng.choice(values) for key, values in SPACE.items()} | {"train.lr": 10 ** rng.uniform(-3, -2)}
         accuracy = 0.8 + 0.02 * math.log(record(trial, factors=factors).flops / 1e6) + rng.gauss(0, 0.005)
         accuracy -= 0.03 * (factors["model.block"] == "attention")
-        mishap = mishaps.get(trial % 20, {}) if mixed else {}
-        records.append(record(trial, round(accuracy - 0.06 * bool(mishap), 4), factors, **mishap))
+        failure = failures.get(trial % 20, {}) if mixed else {}
+        records.append(record(trial, round(accuracy - 0.06 * bool(failure), 4), factors, **failure))
     return Snapshot(manifest(**{"factors": [*SPACE, "train.lr"]} | fields), records)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ablate.spec.reading import to_yaml
+from ablate.study.reading import to_yaml
 
 ROOT = Path(__file__).parents[1]
 TINY = {"block": "spatial_mlp", "patch_size": 4, "embed_dim": 8, "depths": [2], "heads": 2, "window_size": 2}
@@ -15,7 +15,7 @@ TINY = {"block": "spatial_mlp", "patch_size": 4, "embed_dim": 8, "depths": [2], 
 
 def write_images(path):
     from ablate.data.dataset import open_dataset, open_test
-    from ablate.spec.data import DataSpec
+    from ablate.study.data import DataSpec
 
     spec = DataSpec(image_size=16, fraction=0.04)
     dataset = open_dataset(spec)
@@ -39,7 +39,7 @@ def write_study(path, content):
 
 def planner_for(content, channels=1, classes=10):
     from ablate.plan.planner import Planner
-    from ablate.spec.study import load_study
+    from ablate.study.study import load_study
 
     return Planner(load_study(content), channels, classes)
 

@@ -13,9 +13,9 @@ import moocore
 import numpy as np
 import pandas as pd
 
-from ablate.spec.reading import value_at
 from ablate.store.folder import Snapshot
 from ablate.store.records import Phase, TrialRecord
+from ablate.study.reading import value_at
 
 COLUMNS = {
     "trial": "int64",

@@ -13,7 +13,7 @@ from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.plan.survey import SAMPLED, idle_factors, survey
-from ablate.spec.study import Study
+from ablate.study.study import Study
 
 LISTED = 8
 
@@ -73,7 +73,7 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
         "flops_meaning": FLOPS_MEANING,
     }
     if timed:
-        from ablate.search.estimate import estimate_seconds
+        from ablate.execution.estimate import estimate_seconds
 
         facts["seconds"] = round(estimate_seconds(planner, dataset, candidates, facts["trials"]))
     if as_json:

@@ -16,9 +16,9 @@ from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
 from ablate.models.exported import CONFIG, ONNX, WEIGHTS
 from ablate.models.onnx_export import require_onnx, write_onnx
-from ablate.spec.values import parse_quantity
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
+from ablate.study.values import parse_quantity
 
 
 def _limit(measure: str, text: str) -> float:

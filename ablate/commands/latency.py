@@ -13,7 +13,7 @@ from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
 from ablate.store.folder import RunFolder
 from ablate.store.records import Latency, Timing
-from ablate.training.device import best_device, device_name, tune_process, usable_gpus
+from ablate.training.device import best_device, configure_process, device_name, usable_gpus
 from ablate.training.timing import call_seconds
 
 
@@ -29,7 +29,7 @@ def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | N
     snapshot = read_run(path)
     data, timings, rows = snapshot.manifest.data, {}, []
     records = list({record.key: record for record in reversed(complete_trials(folder, snapshot))}.values())
-    tune_process(threads)
+    configure_process(threads)
     with folder.locked():  # beside the run's own training, a timing would mean nothing
         images = torch.randn(batch_size, data.channels, *data.image_size, device=device)
         for index, record in enumerate(sorted(records, key=lambda record: record.flops), 1):

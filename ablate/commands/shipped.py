@@ -5,10 +5,10 @@ from pathlib import Path
 from ablate.console import notify, show
 from ablate.errors import InputError, suggest
 from ablate.registry import BLOCKS, SHIFTS, normalise
-from ablate.spec.data import NAMED_SOURCES
-from ablate.spec.presets import PRESETS
-from ablate.spec.reading import read_document
-from ablate.spec.sections import SAMPLERS
+from ablate.study.data import NAMED_SOURCES
+from ablate.study.presets import PRESETS
+from ablate.study.reading import read_document
+from ablate.study.sections import SAMPLERS
 
 PACKAGE = Path(__file__).parents[1]
 

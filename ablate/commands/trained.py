@@ -2,12 +2,12 @@
 
 from ablate.analysis.trials import in_phase
 from ablate.errors import InputError
-from ablate.models.backbone import Backbone
 from ablate.models.exported import FORMAT_VERSION, Config, Preprocessing, rebuild
+from ablate.models.windowed.backbone import Backbone
 from ablate.registry import BLOCKS, SHIFTS
-from ablate.spec.plugins import find_plugin, load_plugins
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, TrialRecord
+from ablate.study.plugins import find_plugin, load_plugins
 
 
 def complete_trials(folder: RunFolder, snapshot: Snapshot) -> list[TrialRecord]:

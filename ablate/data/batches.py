@@ -14,7 +14,7 @@ from ablate.data.randaugment import randaugment
 from ablate.data.splits import Split
 from ablate.data.streaming import Request, stream
 from ablate.data.transfer import send
-from ablate.spec.train import TrainSpec
+from ablate.study.train import TrainSpec
 
 GPU_SHARE = 0.1  # of the free memory in a trial's share of a card, which a copy of the pixels may take
 COPY_BYTES = 64_000_000

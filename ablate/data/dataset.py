@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ablate.architecture import Size
 from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.data.folder import Folder
 from ablate.data.images import fit_in_words
 from ablate.data.memory import require_room
-from ablate.data.named import Sample, Torchvision
+from ablate.data.named import ShippedImages, Torchvision
 from ablate.data.npz import Npz
 from ablate.data.scan import Scan, name_of, scan, with_channels
 from ablate.data.source import Labelled, Notify, Source, are_files, silent, some
 from ablate.data.splits import Split, stratified
-from ablate.data.table import Table
+from ablate.data.table import LabelFile
 from ablate.errors import InputError, suggest
-from ablate.spec.data import NAMED_SOURCES, DataSpec
+from ablate.study.data import NAMED_SOURCES, DataSpec
+from ablate.study.values import Size
 
 MAX_ENLARGEMENT = 16  # of the side of an array's images, once they no longer fit the cache
 FILES_PROBED = 100
@@ -123,7 +123,7 @@ def _source(spec: DataSpec, notify: Notify) -> Source:
     # A small cache asks for streaming; it should not turn an ordinary array away.
     array_limit = max(spec.cache_bytes, DataSpec().cache_bytes)
     if spec.source == "fashion_mnist_sample":
-        return Sample(SAMPLE, array_limit)
+        return ShippedImages(SAMPLE, array_limit)
     if spec.source in NAMED_SOURCES:
         return Torchvision(spec.source, Path(spec.root).expanduser(), notify)
     path = Path(spec.source).absolute()
@@ -134,7 +134,7 @@ def _source(spec: DataSpec, notify: Notify) -> Source:
     if path.suffix.lower() == ".npz":
         return Npz(path, array_limit)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return Table(path, notify)
+        return LabelFile(path, notify)
     raise InputError(
         f"data.source: {path} is not a folder, an .npz or a .csv; unpack an archive, or save a sheet as 'CSV UTF-8'"
     )

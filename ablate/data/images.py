@@ -5,8 +5,8 @@ import os
 import numpy as np
 from PIL import Image, ImageOps
 
-from ablate.architecture import Size
 from ablate.data.source import are_files
+from ablate.study.values import Size
 
 # Pillow goes by content, so a PNG named .jpg is read; naming the formats keeps it from starting Ghostscript on an EPS.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")

@@ -24,7 +24,7 @@ FIRST_LABELS = {
 }
 
 
-class Sample(Npz):
+class ShippedImages(Npz):
     def read(self, split: str) -> Labelled | None:
         part = super().read(split)
         return part and replace(part, classes=fashion_mnist_sample.CLASSES)

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import UnidentifiedImageError
 
-from ablate.architecture import Size
 from ablate.data.images import fit, load
 from ablate.data.source import Notify, are_files, tidy
+from ablate.study.values import Size
 
 MAX_THREADS = 16
 CHUNK_BYTES = 64_000_000  # of resized pixels that wait to be stored

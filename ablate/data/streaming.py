@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ablate.architecture import Size
 from ablate.data.draws import crop_boxes
 from ablate.data.images import fit, load
 from ablate.data.scan import name_of
 from ablate.errors import AblateError
+from ablate.study.values import Size
 
 TRIM_EVERY = 8  # batches; each can leave a hole of its own size
 Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their resized crops

@@ -30,7 +30,7 @@ class Row:
     label: str
 
 
-class Table(Source):
+class LabelFile(Source):
     def __init__(self, path: Path, notify: Notify) -> None:
         self.path = path
         self.rows: dict[str, list[Row]] = defaultdict(list)

@@ -1,1 +1,1 @@
-"""Blocks, shifts, the backbone and its cost."""
+"""Families of models: resolving, building, counting, loading and exporting them."""

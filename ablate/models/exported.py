@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from ablate.errors import InputError
-from ablate.models.backbone import Backbone
-from ablate.models.weights import load_weights
-from ablate.spec.resolve import architecture_of
+from ablate.models.api import load_weights
+from ablate.models.windowed.backbone import Backbone
+from ablate.models.windowed.resolve import architecture_of
 
 FORMAT_VERSION = 1
 WEIGHTS, CONFIG, ONNX = "model.safetensors", "config.json", "model.onnx"

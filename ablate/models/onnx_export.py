@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ablate.errors import InputError, RunFailed
-from ablate.models.backbone import Backbone
+from ablate.models.windowed.backbone import Backbone
 
 TOLERANCE = 1e-3  # of the largest logit
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ablate.analysis.formatting import setting, short_names
-from ablate.architecture import Architecture
 from ablate.errors import InvalidSettings
+from ablate.models.windowed.specs import Architecture
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.registry import BLOCKS, SHIFTS
-from ablate.spec.model import MAX_WIDTH
-from ablate.spec.problems import Problems
-from ablate.spec.reading import value_at
-from ablate.spec.sections import AblationSpec
-from ablate.spec.space import Space
-from ablate.spec.study import Study
 from ablate.store.records import Arm
+from ablate.study.model import MAX_WIDTH
+from ablate.study.problems import Problems
+from ablate.study.reading import value_at
+from ablate.study.sections import AblationSpec
+from ablate.study.space import Space
+from ablate.study.study import Study
 
 MAX_ARMS = 1000
 WIDTH = "model.embed_dim"

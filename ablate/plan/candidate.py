@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ablate.architecture import Architecture, Stage
-from ablate.models.cost import Cost
+from ablate.models.windowed.cost import Cost
+from ablate.models.windowed.specs import Architecture, Stage
 from ablate.registry import BLOCKS, SHIFTS
-from ablate.spec.model import ModelSpec
-from ablate.spec.train import TrainSpec
 from ablate.store.records import Phase, StageSummary, TrialRecord
+from ablate.study.model import ModelSpec
+from ablate.study.train import TrainSpec
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from ablate.architecture import Architecture
 from ablate.errors import InputError, InvalidSettings
-from ablate.models.backbone import Backbone
-from ablate.models.cost import cost_of
-from ablate.models.weights import State, adapt, read_weights, weights_file
+from ablate.models.checkpoints import State, read_checkpoint, weights_file
+from ablate.models.windowed.backbone import Backbone
+from ablate.models.windowed.cost import cost_of
+from ablate.models.windowed.resolve import resolve
+from ablate.models.windowed.specs import Architecture
+from ablate.models.windowed.weights import adapt
 from ablate.plan.candidate import Candidate
-from ablate.spec.model import ModelSpec
-from ablate.spec.problems import explain
-from ablate.spec.resolve import resolve
-from ablate.spec.space import Point
-from ablate.spec.study import Study
-from ablate.spec.train import TrainSpec
 from ablate.store.records import TrialRecord
+from ablate.study.model import ModelSpec
+from ablate.study.problems import explain
+from ablate.study.space import Point
+from ablate.study.study import Study
+from ablate.study.train import TrainSpec
 
 MAX_PARAMS = 5_000_000_000
 
@@ -87,7 +88,7 @@ class Planner:
         if name not in self.weights:
             try:
                 path = weights_file(self.study.weights_source(name))
-                state = read_weights(path)
+                state = read_checkpoint(path)
             except InputError as error:
                 varied = any(factor.key == "model.weights" for factor in self.study.space.factors)
                 raise self.study.document.error([(f"{'space.' * varied}model.weights", str(error))]) from error

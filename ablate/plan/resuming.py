@@ -5,10 +5,10 @@ from typing import Any
 from ablate.analysis.formatting import setting
 from ablate.errors import InputError
 from ablate.registry import BLOCKS, SHIFTS
-from ablate.spec.reading import ALTERNATIVES, flatten
-from ablate.spec.study import Study
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, TrialRecord
+from ablate.study.reading import ALTERNATIVES, flatten
+from ablate.study.study import Study
 
 # Filled in from other keys, so they follow a factor unless the file sets them.
 DERIVED = ("model.heads", "model.embed_norm", "model.norm_eps")

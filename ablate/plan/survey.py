@@ -9,7 +9,7 @@ from itertools import islice, product
 
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner, Rejection
-from ablate.spec.space import Factor, Point, Space
+from ablate.study.space import Factor, Point, Space
 
 COUNTABLE = 20_000  # points
 SAMPLED = 1000

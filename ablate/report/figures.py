@@ -3,8 +3,8 @@
 import plotly.graph_objects as go
 
 from ablate.analysis.candidates import costs
+from ablate.report.panels import findings
 from ablate.report.pareto import pareto_figure
-from ablate.report.sections import findings
 from ablate.store.folder import Snapshot
 
 
@@ -16,4 +16,4 @@ def figures(snapshot: Snapshot) -> dict[str, go.Figure]:
     """
     names = ("pareto", "pareto_params", "pareto_latency")
     fronts = {name: pareto_figure(snapshot, cost) for name, cost in zip(names, costs(snapshot), strict=False)}
-    return fronts | {section.id: section.figure for section in findings(snapshot) if section.figure}
+    return fronts | {panel.id: panel.figure for panel in findings(snapshot) if panel.figure}

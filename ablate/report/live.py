@@ -12,7 +12,7 @@ from ablate.analysis.candidates import FLOPS, candidates, choices, costs
 from ablate.analysis.formatting import MISSING
 from ablate.analysis.tables import Table, damage_note
 from ablate.errors import InputError
-from ablate.report import sections, style
+from ablate.report import panels, style
 from ablate.report.details import STAGE_COLUMNS, curve_figure, describe
 from ablate.report.page import front_notes, report_html
 from ablate.report.pareto import overlay_figure, pareto_figure
@@ -34,13 +34,13 @@ def _table(table: Table) -> html.Div:
     return html.Div([html.Div(grid, className="scroll"), *(html.P(note, className="note") for note in table.notes)])
 
 
-def _section(section: sections.Section, run: str) -> html.Section:
-    parts: list[Any] = [html.H2(section.title), html.P(section.text)]
-    if section.figure:
-        parts.append(html.Div(_graph(section.id, section.figure.update_layout(uirevision=run)), className="figure"))
-    if section.table:
-        parts.append(_table(section.table))
-    return html.Section(parts, id=section.id)
+def _panel(panel: panels.Panel, run: str) -> html.Section:
+    parts: list[Any] = [html.H2(panel.title), html.P(panel.text)]
+    if panel.figure:
+        parts.append(html.Div(_graph(panel.id, panel.figure.update_layout(uirevision=run)), className="figure"))
+    if panel.table:
+        parts.append(_table(panel.table))
+    return html.Section(parts, id=panel.id)
 
 
 def _links(name: str, snapshot: Snapshot) -> list[html.A]:
@@ -79,7 +79,7 @@ def _listing(runs: Runs) -> tuple[dict[str, str], Table]:
             rows.append([name, MISSING, MISSING, str(error)])
             continue
         versions[name] = str(version)
-        rows.append([name, snapshot.manifest.kind, snapshot.manifest.data.source, sections.tally(snapshot)])
+        rows.append([name, snapshot.manifest.kind, snapshot.manifest.data.source, panels.tally(snapshot)])
     return versions, Table("Runs", ["Run", "Kind", "Data", "Trials"], rows)
 
 
@@ -176,8 +176,8 @@ def _draw(app: dash.Dash, runs: Runs) -> None:
             return "", [], []
         name = shown[0][0]
         snapshot = runs.snapshot(name)
-        below = [_section(section, name) for section in (*sections.findings(snapshot), *sections.mishaps(snapshot))]
-        return f"{snapshot.manifest.name} · {sections.summary(snapshot)}", _links(name, snapshot), below
+        below = [_panel(panel, name) for panel in (*panels.findings(snapshot), *panels.failures(snapshot))]
+        return f"{snapshot.manifest.name} · {panels.summary(snapshot)}", _links(name, snapshot), below
 
     @app.callback(Output("clicked", "data"), Input("pareto-figure", "clickData"), State("run", "value"))
     def remember_click(click: dict[str, Any] | None, run: str) -> Any:

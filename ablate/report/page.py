@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 from ablate.analysis.candidates import Candidate, Cost, candidates, choices, costs, front_by
 from ablate.analysis.formatting import FLOPS_MEANING, percent
 from ablate.analysis.tables import damage_note, twin_notes
-from ablate.report import sections, style
+from ablate.report import panels, style
 from ablate.report.details import STAGE_COLUMNS, curve_figure, describe
 from ablate.report.pareto import pareto_figure
 from ablate.store.files import write_atomically
@@ -46,28 +46,28 @@ def _axis(snapshot: Snapshot, cost: Cost, models: list[Candidate]) -> dict[str, 
 
 
 def report_html(snapshot: Snapshot) -> str:
-    models, findings = candidates(snapshot), sections.findings(snapshot)
+    models, findings = candidates(snapshot), panels.findings(snapshot)
     axes = [_axis(snapshot, cost, models) for cost in costs(snapshot)]
     data = {
         "config": style.CONFIG,
         "axes": axes,
-        "figures": {section.id: section.figure for section in findings if section.figure},
+        "figures": {panel.id: panel.figure for panel in findings if panel.figure},
         "models": describe(snapshot, models),
         "modelOfTrial": {trial.trial: model.id for model in models for trial in model.trials},
         "curveLayout": curve_figure(snapshot, []).layout,
     }
-    facts, study = sections.provenance(snapshot)
+    facts, study = panels.provenance(snapshot)
     return TEMPLATES.get_template("report.html").render(
         manifest=snapshot.manifest,
-        summary=sections.summary(snapshot),
+        summary=panels.summary(snapshot),
         damage=damage_note(snapshot) if snapshot.damaged else None,
         axes=axes,
         has_points=any(trial.accuracy is not None for model in models for trial in model.trials),
         has_models=bool(models),
         stage_columns=STAGE_COLUMNS,
         findings=findings,
-        trials=sections.trials_table(snapshot),
-        mishaps=sections.mishaps(snapshot),
+        trials=panels.trials_table(snapshot),
+        failures=panels.failures(snapshot),
         facts=facts,
         study=study,
         flops_meaning=FLOPS_MEANING,

@@ -23,7 +23,7 @@ def device_name(device: torch.device) -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).strip() + " (CPU)"
 
 
-def tune_process(threads: int) -> None:
+def configure_process(threads: int) -> None:
     torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands activations back to the system after each step, and faults them in again.

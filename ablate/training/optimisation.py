@@ -8,7 +8,7 @@ from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from timm.scheduler.scheduler import Scheduler
 from torch import nn
 
-from ablate.spec.train import TrainSpec
+from ablate.study.train import TrainSpec
 
 FUSED = ("adamw", "adam")  # fused SGD never sets its momentum if the loss scaler skips the first step
 

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ablate.architecture import Architecture
 from ablate.data.batches import Batches
 from ablate.data.splits import Split
-from ablate.models.backbone import Backbone
-from ablate.models.weights import State, start_from
-from ablate.spec.train import TrainSpec
+from ablate.models.checkpoints import State
+from ablate.models.windowed.backbone import Backbone
+from ablate.models.windowed.specs import Architecture
+from ablate.models.windowed.weights import adapt
+from ablate.study.train import TrainSpec
 from ablate.training.device import use_precision
 from ablate.training.optimisation import make_optimizer, make_schedule
 
@@ -63,7 +64,7 @@ class Trainer:
         seed_everything(seed)
         self.net = Backbone(architecture)
         if pretrained:
-            start_from(self.net, pretrained)
+            self.net.load_state_dict(adapt(self.net, pretrained))
         self.net.to(self.device)
         self.forward: Any = self.net
         if self.world_size > 1:

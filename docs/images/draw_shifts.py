@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ablate.architecture import BlockSpec
-from ablate.models.windows import lay_out
+from ablate.models.windowed.specs import BlockSpec
+from ablate.models.windowed.windows import lay_out
 
 SIDE, WINDOW, CELL = 8, 4, 16
 COLOURS = ["#88ccee", "#cc6677", "#ddcc77", "#117733", "#332288", "#aa4499", "#44aa99", "#999933", "#882255"]

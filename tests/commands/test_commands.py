@@ -12,7 +12,7 @@ import torch
 import ablate
 from ablate.cli import main
 from ablate.store.folder import RunFolder
-from tests.search.harness import pretend_run
+from tests.execution.harness import pretend_run
 from tests.studies import ROOT, records, study, write_study
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from ablate.data.dataset import open_dataset
-from ablate.spec.data import DataSpec
+from ablate.study.data import DataSpec
 
 
 def noise(seed, shape=(8, 8, 3)):

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from ablate.data.batches import Batches
-from ablate.spec.train import TrainSpec
+from ablate.study.train import TrainSpec
 from tests.data.made_up import noise, opened, save
 
 RECIPES = {

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ablate.data.batches import Batches
 from ablate.errors import AblateError
-from ablate.spec.train import TrainSpec
+from ablate.study.train import TrainSpec
 from tests.data.made_up import folder, npz, opened, save
 
 EVERYTHING = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.5}

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from ablate.data.batches import Batches
 from ablate.errors import InputError
-from ablate.spec.train import TrainSpec
+from ablate.study.train import TrainSpec
 from tests.data.made_up import folder, noise, opened, save
 
 PETS = {"train/cat": 3, "train/dog": 3, "val/cat": 1, "val/dog": 1}

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ablate
-from ablate.architecture import BlockSpec
-from ablate.models.block import build_block
-from ablate.models.cost import count
+from ablate.models.windowed.block import build_block
+from ablate.models.windowed.cost import count
+from ablate.models.windowed.specs import BlockSpec
 
 MIXERS = ["attention", "spatial_mlp", "pooling", "identity"]
 SHIFTS = ["pad", "mask", "cyclic", "none"]

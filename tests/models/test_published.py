@@ -11,8 +11,9 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 
 import ablate
-from ablate.models.cost import count
-from ablate.models.weights import _translate, read_weights, start_from, weights_file
+from ablate.models.checkpoints import read_checkpoint, weights_file
+from ablate.models.windowed.cost import count
+from ablate.models.windowed.weights import adapt, translate
 from benchmarks.peers import Shape, conv_swin_mlp, timm_swin
 
 SMALL = Shape("small", 32, 2, 12, (2, 2, 2), (1, 2, 4), 4, 3)
@@ -78,7 +79,7 @@ def test_logits_and_gradients_agree_with_the_peer(section, build, tmp_path):
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
     for output in logits:
         output.square().mean().backward()
-    gradients = _translate({name: parameter.grad for name, parameter in theirs.named_parameters()})
+    gradients = translate({name: parameter.grad for name, parameter in theirs.named_parameters()})
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
 
 
@@ -113,7 +114,7 @@ def test_a_checkpoint_never_runs_code(tmp_path):
 
     torch.save({"model": {"x": torch.zeros(1)}, "extra": Payload()}, tmp_path / "bad.pth")
     with pytest.raises(ablate.InputError, match="not a checkpoint of plain tensors"):
-        read_weights(tmp_path / "bad.pth")
+        read_checkpoint(tmp_path / "bad.pth")
     assert not (tmp_path / "ran").exists()
 
 
@@ -137,7 +138,7 @@ def test_fine_tuning_keeps_the_features_and_gets_a_new_head(tmp_path):
 
 def test_a_smaller_window_keeps_the_bias_of_each_offset():
     source, net = (ablate.build_model({"depths": [1], "window_size": side}, 32, 1, 2) for side in (4, 2))
-    start_from(net, source.state_dict())
+    net.load_state_dict(adapt(net, source.state_dict()))
     large, small = (n.stages[0].blocks[0].mixer._bias()[0] for n in (source, net))
     corner = [0, 1, 4, 5]
     assert torch.equal(small, large[:, corner][:, :, corner])
@@ -145,7 +146,7 @@ def test_a_smaller_window_keeps_the_bias_of_each_offset():
 
 def test_vit_weights_fit_another_image_size():
     source, net = ablate.build_model(VIT, 32, 3, 10), ablate.build_model(VIT, (16, 48), 3, 5)
-    start_from(net, source.state_dict())
+    net.load_state_dict(adapt(net, source.state_dict()))
     assert torch.equal(net.embedding.positions[0, 0], source.embedding.positions[0, 0])
     assert net(torch.randn(1, 3, 16, 48)).shape == (1, 5)
 

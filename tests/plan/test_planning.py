@@ -105,7 +105,7 @@ def test_matching_keeps_pad_and_mask_twins_at_every_length():
 @pytest.mark.parametrize("path", sorted((ROOT / "search_spaces").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_study_plans(path, tmp_path):
     from ablate.plan.planner import Planner
-    from ablate.spec.study import load_study
+    from ablate.study.study import load_study
 
     planner = Planner(load_study(path, [f"data.source={tmp_path}"]), 3, 10)
     assert len(survey(planner, enough=3).found if planner.study.spec.search else plan_arms(planner)) >= 2

@@ -85,7 +85,7 @@ def test_hostile_names_stay_text(page, tmp_path):
 def test_a_run_where_all_failed_opens_on_the_reasons(page, tmp_path):
     show(page, tmp_path, Snapshot(fake.manifest(), [fake.record(0, status="failed", reason="out of memory")]))
     assert "There is no front" in page.text_content(".warning")
-    assert page.locator("#mishaps >> text=out of memory").bounding_box()["y"] < 400
+    assert page.locator("#failures >> text=out of memory").bounding_box()["y"] < 400
 
 
 def test_a_big_search_fits_a_phone(page, tmp_path):

@@ -6,9 +6,9 @@ import torch
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
-from ablate.spec.data import DataSpec
-from ablate.spec.resolve import architecture_of
-from ablate.spec.train import OPTIMIZERS, TrainSpec
+from ablate.models.windowed.resolve import architecture_of
+from ablate.study.data import DataSpec
+from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.optimisation import make_schedule
 from ablate.training.trainer import Diverged, Execution, Trainer
 from tests.studies import TINY

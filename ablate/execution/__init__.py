@@ -1,0 +1,1 @@
+"""Running trials: one loop, over Ray or this process."""

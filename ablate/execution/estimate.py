@@ -1,0 +1,63 @@
+"""A study's duration on this machine, from a few real steps. It does not start Ray."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count, islice, pairwise
+from statistics import fmean, median
+
+import torch
+
+from ablate.data.batches import Batches
+from ablate.data.dataset import Dataset
+from ablate.errors import RunFailed
+from ablate.execution.resources import allotter_for, slots, this_machine
+from ablate.plan.candidate import Candidate
+from ablate.plan.planner import Planner
+from ablate.training.device import configure_process
+from ablate.training.trainer import Execution, Trainer
+
+MODELS = 6
+STEPS = 8
+SECONDS_PER_MODEL = 3
+
+
+def _pace(steps: Iterator[object], wait: Callable[[], None]) -> float:
+    """The median seconds of a step, without the first, which is slow."""
+    times = []
+    for _ in islice(steps, STEPS):
+        wait()
+        times.append(time.perf_counter())
+        if len(times) > 1 and times[-1] - times[0] > SECONDS_PER_MODEL:
+            break
+    return median(later - earlier for earlier, later in pairwise(times))
+
+
+def _epoch_seconds(candidate: Candidate, batches: Batches, micro_batches: int) -> float:
+    recipe, dataset = candidate.train, batches.dataset
+    trainer = Trainer(candidate.architecture, recipe, 0, batches, Execution(micro_batches, compile="never"))
+    wait = torch.cuda.synchronize if batches.device.type == "cuda" else lambda: None
+    step = _pace((trainer.step(*batch) for epoch in count() for batch in batches.train(recipe, 0, epoch)), wait)
+    size = max(min(recipe.batch_size // micro_batches, len(dataset.val)), 1)
+    with torch.no_grad():
+        scoring = _pace((trainer.net(x) for _ in count() for x, _ in batches.evaluate(dataset.val, size)), wait)
+    return step * trainer.steps_per_epoch + scoring * len(dataset.val) / size
+
+
+def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candidate], trials: int) -> float:
+    machine, study = this_machine(), planner.study
+    allotment = allotter_for(study, [machine], dataset.streamed, candidates, trials).base
+    configure_process(allotment.threads)
+    batches = Batches(dataset, "cuda" if allotment.gpus else "cpu", workers=allotment.loaders)
+    ranked = sorted(candidates, key=lambda candidate: candidate.cost.flops * candidate.train.epochs)
+    taken = min(MODELS, len(ranked))
+    sample = [ranked[int((index + 0.5) * len(ranked) / taken)] for index in range(taken)]
+    try:
+        each = fmean(c.train.epochs * _epoch_seconds(c, batches, allotment.processes) for c in sample)
+    except torch.OutOfMemoryError:
+        raise RunFailed("a batch does not fit in memory, so it cannot be timed; a run would split it") from None
+    # Trials that share a card slow each other by an unknown amount, so they are counted as taking turns.
+    alone = replace(allotment, gpus=math.ceil(allotment.gpus))
+    at_once = min(slots(alone, [machine]), study.spec.resources.max_concurrent or trials)
+    return each / allotment.processes * math.ceil(trials / at_once)

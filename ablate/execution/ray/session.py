@@ -1,0 +1,136 @@
+"""A connection to Ray for one launch: a private local one, or the cluster that the user named."""
+
+import logging
+import os
+import shlex
+import shutil
+import signal
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+import ray
+
+from ablate.errors import InputError, Interrupted
+from ablate.execution.ray.local import environment, kept_local
+from ablate.execution.resources import Machine
+
+SPARE_OBJECT_STORE = 300_000_000
+QUIET = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner at any verbosity
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the records are the checkpoint
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",  # the coordinator limits them
+    "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "2",
+}
+
+
+@dataclass(frozen=True)
+class Session:
+    dashboard: str | None
+    token_command: str | None = None
+    home: str | None = None
+
+
+def cluster_address(address: str | None) -> str | None:
+    """The cluster that was asked for, or None for a private local Ray."""
+    if ray.is_initialized():
+        return "auto"  # the user's program has made the connection
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address and address.startswith(("ray://", "http://", "https://")):
+        raise InputError(f"{address}: run on a node of the cluster with --address HOST:PORT, or use `ray job submit`")
+    return None if not address or address == "local" else address
+
+
+def _token_command() -> str:
+    path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    program = "ray" if shutil.which("ray") else f"{sysconfig.get_path('scripts')}/ray"
+    return (f"RAY_AUTH_TOKEN_PATH={shlex.quote(path)} " if path else "") + f"{shlex.quote(program)} get-auth-token"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    loggers = {logging.getLogger(name): logging.getLogger(name).level for name in ("ray", "ray.tune", "optuna")}
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with environment(QUIET), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(ray|optuna)\b")
+            warnings.filterwarnings("ignore", category=FutureWarning)
+            yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
+
+
+def _init(**options: object) -> str | None:
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        started = ray.init(log_to_driver=False, configure_logging=False, **options)  # type: ignore[arg-type]
+    except SystemExit:  # from the SIGTERM handler that Ray puts in place of ours
+        raise Interrupted(signal.SIGTERM) from None
+    finally:
+        with suppress(ValueError):  # not in the main thread
+            signal.signal(signal.SIGTERM, handler)
+    return f"http://{started.dashboard_url}" if started.dashboard_url else None
+
+
+@contextmanager
+def _sigterm_held_back() -> Iterator[None]:
+    """Processes started here inherit the mask, so Ray outlives a SIGTERM to the whole job, as Slurm sends it.
+
+    With Ray gone first, the driver would wait a minute for it and die without a report.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def _own_processes_ended() -> Iterator[None]:
+    earlier = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    finally:
+        started = set(psutil.Process().children(recursive=True)) - earlier
+        try:
+            ray.shutdown()
+        finally:
+            for process in started:  # workers and agents outlive the node by some seconds otherwise
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+@contextmanager
+def ray_session(address: str | None, machine: Machine, shared_bytes: int) -> Iterator[Session]:
+    with _quiet():
+        if ray.is_initialized():
+            yield Session(None)
+        elif address:
+            try:
+                try:
+                    dashboard = _init(address=address)
+                except (ConnectionError, ValueError) as error:
+                    raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
+                yield Session(dashboard, _token_command())
+            finally:
+                ray.shutdown()
+        else:
+            with kept_local() as private, _own_processes_ended():
+                with environment(private), _sigterm_held_back():
+                    dashboard = _init(
+                        address="local",
+                        num_cpus=machine.cpus,
+                        num_gpus=machine.gpus,
+                        object_store_memory=shared_bytes + SPARE_OBJECT_STORE,
+                        dashboard_host="127.0.0.1",
+                    )
+                yield Session(dashboard, _token_command(), os.environ.get("HOME"))

@@ -1,0 +1,1 @@
+"""Swin, Swin-MLP and ViT: one backbone of stages of windowed blocks."""

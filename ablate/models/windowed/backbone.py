@@ -1,0 +1,112 @@
+"""The one hierarchical backbone behind Swin, Swin-MLP and ViT."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ablate.models.windowed.block import block_specs, build_block, linear
+from ablate.models.windowed.resolve import architecture_of
+from ablate.models.windowed.specs import Architecture, BlockSpec
+
+
+class PatchEmbedding(nn.Module):
+    """[B, channels, H, W] to the first stage's input, with positions and the class token where there are any."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        spec = architecture.stages[0].spec
+        self.patch, self.map_size = architecture.patch_size, spec.map_size
+        self.proj = nn.Conv2d(architecture.channels, spec.width, self.patch, self.patch)
+        self.norm = nn.LayerNorm(spec.width, spec.norm_eps) if architecture.embed_norm else nn.Identity()
+        self.class_token = nn.Parameter(torch.randn(1, 1, spec.width) * 1e-6) if spec.class_token else None
+        tokens = spec.map_size[0] * spec.map_size[1] + spec.class_token
+        absolute = architecture.absolute_position
+        self.positions = nn.Parameter(torch.randn(1, tokens, spec.width) * 0.02) if absolute else None
+        self.output_shape = spec.input_shape
+
+    def forward(self, images: Tensor) -> Tensor:
+        (rows, columns), side = self.map_size, self.patch
+        if images.shape[2:] != (rows * side, columns * side):
+            images = F.pad(images, (0, columns * side - images.shape[3], 0, rows * side - images.shape[2]))
+        # The patches do not overlap, so the convolution is one matrix product, which is faster at these sizes.
+        patches = images.reshape(-1, images.shape[1], rows, side, columns, side).permute(0, 2, 4, 1, 3, 5)
+        x = self.norm(F.linear(patches.flatten(3).flatten(1, 2), self.proj.weight.flatten(1), self.proj.bias))
+        if self.class_token is not None:
+            x = torch.cat([self.class_token.expand(x.shape[0], -1, -1), x], dim=1)
+        if self.positions is not None:
+            x = x + self.positions
+        return x.view(-1, *self.output_shape)
+
+
+class PatchMerging(nn.Module):
+    """[B, H, W, C] to [B, ⌈H/2⌉, ⌈W/2⌉, 2C], after a stage of blocks like `spec`."""
+
+    def __init__(self, spec: BlockSpec) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(4 * spec.width, spec.norm_eps)
+        self.reduction = linear(4 * spec.width, 2 * spec.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[1] % 2 or x.shape[2] % 2:
+            x = F.pad(x, (0, 0, 0, x.shape[2] % 2, 0, x.shape[1] % 2))
+        neighbours = x.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)  # rows change fastest
+        return self.reduction(self.norm(neighbours.flatten(3)))
+
+
+class Head(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        spec = architecture.stages[-1].spec
+        self.class_token = spec.class_token
+        self.norm = nn.LayerNorm(spec.width, spec.norm_eps)
+        self.fc = linear(spec.width, architecture.classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc(self.norm(x[:, 0, 0]) if self.class_token else self.norm(x).mean((1, 2)))
+
+
+class Backbone(nn.Module):
+    """Images [B, channels, H, W] to logits [B, classes]."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.embedding = PatchEmbedding(architecture)
+        self.stages = nn.Sequential()
+        for index, specs in enumerate(block_specs(architecture)):
+            stage: OrderedDict[str, nn.Module] = OrderedDict(blocks=nn.Sequential(*map(build_block, specs)))
+            if index + 1 < len(architecture.stages):
+                stage["merging"] = PatchMerging(specs[0])
+            self.stages.append(nn.Sequential(stage))
+        self.head = Head(architecture)
+
+    def no_weight_decay(self) -> set[str]:
+        """For timm's optimisers, which already spare vectors and biases."""
+        spared = ("embedding.positions", "embedding.class_token", "mixer.bias_table")
+        return {name for name, _ in self.named_parameters() if name.endswith(spared)}
+
+    def forward(self, images: Tensor) -> Tensor:
+        expected = (self.architecture.channels, *self.architecture.image_size)
+        if images.shape[1:] != expected:
+            raise ValueError(f"expected images of the shape [B, {str(expected)[1:-1]}], not {list(images.shape)}")
+        return self.head(self.stages(self.embedding(images)))
+
+
+def build_model(
+    model: Mapping[str, Any], image_size: int | tuple[int, int] = 224, channels: int = 3, classes: int = 1000
+) -> Backbone:
+    """The network that a study file's `model` section describes.
+
+    >>> net = build_model({"preset": "swin_mlp_tiny_c24"}, image_size=256, channels=3, classes=1000)
+    """
+    net = Backbone(architecture_of(model, image_size, channels, classes))
+    if model.get("weights"):
+        from ablate.models.checkpoints import read_checkpoint
+        from ablate.models.windowed.weights import adapt
+
+        net.load_state_dict(adapt(net, read_checkpoint(model["weights"])))
+    return net

@@ -1,0 +1,34 @@
+"""Swin-MLP's token mixer: per head, one learned N×N matrix and N biases over the tokens of a window."""
+
+import torch
+from torch import Tensor, nn
+
+from ablate.models.windowed.block import Block
+from ablate.models.windowed.specs import BlockSpec
+from ablate.models.windowed.windows import Windows, lay_out
+
+
+class SpatialMlp(nn.Module):
+    allowed: Tensor
+
+    def __init__(self, spec: BlockSpec) -> None:
+        super().__init__()
+        layout, tokens, real = lay_out(spec), spec.window_tokens, spec.map_size[0] * spec.map_size[1]
+        bound = tokens**-0.5  # as the grouped Conv1d of the original starts
+        self.weight = nn.Parameter(torch.empty(spec.heads, tokens, tokens).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(spec.heads, tokens).uniform_(-bound, bound))
+        rows = layout.slots * spec.heads + torch.arange(spec.heads, device="cpu")[:, None, None]
+        self.windows = Windows(rows.view(-1, 1), real * spec.heads)  # [heads, windows, N, B]
+        # A slot of padding has weight zero both ways and no bias, so it need not be filled with zeros.
+        self.register_buffer("allowed", layout.allowed & (layout.slots < real)[:, None], persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # With the batch in the columns, each window has a matrix of its own, so a mask costs no pass over the data.
+        weight = (self.weight[:, None] * self.allowed).flatten(0, 1)  # [heads × windows, N, N]
+        bias = (self.bias[:, None] * self.allowed.diagonal(0, 1, 2)).view(len(weight), -1, 1)
+        windows = self.windows.split(x).view(*weight.shape[:2], -1)
+        return self.windows.join(torch.baddbmm(bias, weight, windows), x)
+
+
+def block(spec: BlockSpec) -> Block:
+    return Block(spec, SpatialMlp(spec))

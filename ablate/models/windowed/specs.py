@@ -1,0 +1,90 @@
+"""A resolved model: every setting is explicit, and settings that change nothing are gone."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ablate.study.values import Size
+
+
+class Options(Mapping[str, Any]):
+    """A plugin's own settings, frozen so that they can be part of a cache key."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        self._values = dict(sorted((values or {}).items()))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._values.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    """All that a factory is told about one block."""
+
+    block: str
+    width: int
+    map_size: Size
+    heads: int
+    window: Size
+    shift: str  # "none" in a block that does not shift
+    mlp_width: int
+    relative_position: bool = False
+    class_token: bool = False
+    drop_path: float = 0.0
+    norm_eps: float = 1e-5
+    options: Options = field(default_factory=Options)
+
+    @property
+    def window_tokens(self) -> int:
+        return self.window[0] * self.window[1] + self.class_token
+
+    @property
+    def offset(self) -> Size:
+        """Half a window along each axis that holds more than one window."""
+        rows, columns = (m // 2 if size > m else 0 for size, m in zip(self.map_size, self.window, strict=True))
+        return rows, columns
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """[H, W, C]. With a class token the map arrives as one row, the token first."""
+        if self.class_token:
+            return 1, self.window_tokens, self.width
+        return *self.map_size, self.width
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`depth` blocks like `spec`, of which every second one shifts."""
+
+    spec: BlockSpec
+    depth: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Equal architectures are the same network."""
+
+    image_size: Size
+    channels: int
+    classes: int
+    patch_size: int
+    stages: tuple[Stage, ...]
+    absolute_position: bool
+    embed_norm: bool
+    drop_path: float
+
+    @property
+    def class_token(self) -> bool:
+        return self.stages[0].spec.class_token

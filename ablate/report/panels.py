@@ -1,0 +1,190 @@
+"""What is said about a run below its front, for the report and the dashboard alike."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import plotly.graph_objects as go
+
+from ablate.analysis import arms
+from ablate.analysis.candidates import candidates, front_progress
+from ablate.analysis.effects import grid_effects
+from ablate.analysis.formatting import (
+    MISSING,
+    counted,
+    duration,
+    gap_with_interval,
+    percent,
+    quantity,
+    setting,
+    short_names,
+)
+from ablate.analysis.importance import MATTERS, factor_importance
+from ablate.analysis.tables import Column, Table, level, make_table, result_table
+from ablate.analysis.trials import factor_value, front_records, in_phase
+from ablate.report import ablation_figures, search_figures
+from ablate.store.folder import Snapshot
+from ablate.store.records import Status, TrialRecord
+
+STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "stopped", "diverged", "failed")
+
+
+@dataclass(frozen=True)
+class Panel:
+    id: str
+    title: str
+    text: str = ""
+    figure: go.Figure | None = None
+    table: Table | None = None
+
+
+def tally(snapshot: Snapshot) -> str:
+    counts = Counter(record.status for record in in_phase(snapshot))
+    return ", ".join(f"{counts[status]:,} {status}" for status in STATUS_ORDER if counts[status]) or "no trials yet"
+
+
+def summary(snapshot: Snapshot) -> str:
+    manifest = snapshot.manifest
+    what = "Search" if manifest.kind == "search" else f"Ablation of {counted(len(manifest.arms), 'arm')}"
+    spent = duration(sum(record.seconds for record in snapshot.records))
+    return f"{what} on {manifest.data.source} · {tally(snapshot)} · {spent} of training"
+
+
+def _ablation(snapshot: Snapshot) -> list[Panel]:
+    manifest, results = snapshot.manifest, arms.arm_results(snapshot)
+    design = arms.design(manifest)
+    bars = f"Bars are {level(design['alpha'])} intervals; the band is the margin, ±{100 * design['margin']:g} points."
+    forest = ablation_figures.forest_figure(manifest, results) if any(r.sample.n for r in results) else None
+    text = f"Diamonds are means and circles are seeds. {bars}" if forest else "No trial is complete."
+    found = [Panel("forest", "Each arm against the baseline", text, forest, result_table(snapshot))]
+    if not forest:
+        return found
+    if arms.compares_by_length(manifest):
+        text = "Each arm minus the baseline at the same length. A gap that shrinks may not survive longer training."
+        found.append(
+            Panel("length", "Gaps by training length", text, ablation_figures.length_figure(manifest, results))
+        )
+    effects = grid_effects(snapshot)
+    for name, is_interaction, text in (
+        ("effects", False, "The change in accuracy from changing one factor, averaged over the rest of the grid."),
+        ("interactions", True, "How much more the first change gives when the second is made too."),
+    ):
+        if chosen := [effect for effect in effects if effect.is_interaction == is_interaction]:
+            findings = [effect.finding for effect in chosen]
+            columns = [
+                Column("Change", [effect.name for effect in chosen], False),
+                Column("Points", [gap_with_interval(f.difference, f.low, f.high) for f in findings]),
+                Column("Verdict", list(map(arms.verdict_text, findings)), False),
+                Column("Note", [finding.note for finding in findings], False),
+            ]
+            title = "Interactions" if is_interaction else "Main effects"
+            figure = ablation_figures.effects_figure(manifest, chosen)
+            found.append(Panel(name, title, text, figure, make_table(title, columns, [])))
+    return found
+
+
+def _importance(snapshot: Snapshot) -> Panel:
+    title, importances = "Which factors matter, once FLOPs is accounted for", factor_importance(snapshot)
+    figure = search_figures.importance_figure(importances)
+    names = short_names(snapshot.manifest.factors)
+    columns = [
+        Column("Factor", [names[item.factor] for item in importances], False),
+        Column("Finding", [item.verdict for item in importances], False),
+        Column("Share", [percent(item.share, 0) for item in importances]),
+        Column("Best at equal FLOPs", [item.best or MISSING for item in importances], False),
+    ]
+    text = "There are too few trials to tell."
+    if figure:
+        mattering = ", ".join(names[item.factor] for item in importances if item.verdict == MATTERS)
+        text = f"At equal FLOPs, accuracy goes with: {mattering}." if mattering else "No factor stands out from noise."
+        text += " Each share is of the variation left by FLOPs and by the factors above it that matter."
+        text += " The sampler chose these trials, so this is a lead to test with an ablation, and no proof."
+    shown = any(not math.isnan(item.share) or item.verdict == arms.COST_ONLY for item in importances)
+    return Panel("importance", title, text, figure, make_table(title, columns, []) if shown else None)
+
+
+def _search(snapshot: Snapshot) -> list[Panel]:
+    if not front_records(snapshot):
+        return []
+    found = [Panel("front", "The front by FLOPs", table=result_table(snapshot)), _importance(snapshot)]
+    if figure := search_figures.parallel_figure(candidates(snapshot)):
+        text = "One line per complete trial; darker is more accurate. Click the legend to hide a band."
+        found.append(Panel("parallel", "Parallel coordinates", text, figure))
+    spent = sum(record.seconds for record in in_phase(snapshot) if record.status != "running")
+    if figure := search_figures.progress_figure(front_progress(snapshot), spent):
+        text = "The area under the front, in log FLOPs and accuracy. If it is still rising, more trials should help."
+        found.append(Panel("progress", "The front's progress", text, figure))
+    return found
+
+
+def findings(snapshot: Snapshot) -> list[Panel]:
+    return _ablation(snapshot) if snapshot.manifest.kind == "ablation" else _search(snapshot)
+
+
+def trials_table(snapshot: Snapshot) -> Table:
+    """Every trial. `values` holds what each cell sorts by."""
+    trials, front = in_phase(snapshot), {record.trial for record in front_records(snapshot)}
+    is_ablation = snapshot.manifest.kind == "ablation"
+    raw: dict[str, tuple[list[Any], Callable[[Any], str]]] = {
+        "Trial": ([r.trial for r in trials], str),
+        **({"Arm": ([r.arm for r in trials], setting), "Seed": ([r.seed for r in trials], str)} if is_ablation else {}),
+        "Status": (
+            [r.status + (", on the front" if r.trial in front and not is_ablation else "") for r in trials],
+            str,
+        ),
+        "Accuracy": ([r.accuracy for r in trials], lambda accuracy: percent(accuracy, 2)),
+        "FLOPs": ([r.flops for r in trials], quantity),
+        "Params": ([r.params for r in trials], quantity),
+        "Epochs run": ([len(r.curve) for r in trials], str),
+        "Time": ([round(r.seconds, 1) for r in trials], duration),
+    }
+    for key, name in short_names(snapshot.manifest.factors).items():
+        raw[name] = ([factor_value(record, key) for record in trials], setting)
+    columns = [
+        Column(name, list(map(text, values)), all(isinstance(value, int | float | None) for value in values))
+        for name, (values, text) in raw.items()
+    ]
+    rows = zip(*(values for values, _ in raw.values()), strict=True)
+    return make_table("All trials", columns, [], (dict(zip(raw, row, strict=True)) for row in rows))
+
+
+def failures(snapshot: Snapshot) -> list[Panel]:
+    """Trials of any phase that ended early, with those that share a reason on one row."""
+    groups: dict[tuple[str, str], list[TrialRecord]] = {}
+    for record in snapshot.records:
+        if record.status not in ("complete", "running"):
+            status = record.status + ("" if record.phase == "main" else f" ({record.phase})")
+            groups.setdefault((status, record.reason or MISSING), []).append(record)
+    rows = sorted(groups, key=lambda row: row[0])
+    listed = [", ".join(f"{r.trial} ({r.arm})" if r.arm else str(r.trial) for r in groups[row]) for row in rows]
+    columns = [
+        Column("Status", [status for status, _ in rows], False),
+        Column("Reason", [reason for _, reason in rows], False),
+        Column("Trials", listed, False),
+    ]
+    title = "Stopped, diverged and failed trials"
+    return [Panel("failures", title, table=make_table(title, columns, []))] if rows else []
+
+
+def provenance(snapshot: Snapshot) -> tuple[list[tuple[str, str]], str]:
+    """Facts about the data and each launch, and the resolved study."""
+    manifest, data = snapshot.manifest, snapshot.manifest.data
+    size = "×".join(map(str, (data.channels, *data.image_size)))
+    facts = [
+        ("Data", f"{data.source}: {data.train_images:,} training and {data.val_images:,} validation images of {size}"),
+        (
+            "Classes",
+            ", ".join(data.classes[:30]) + (f", ... ({len(data.classes):,} in all)" if data.classes[30:] else ""),
+        ),
+        ("Data fingerprint", data.fingerprint),
+        *((f"Plugin {name}", f"SHA-256 {digest}") for name, digest in manifest.plugins.items()),
+    ]
+    for launch in manifest.launches:
+        versions = ", ".join(f"{name} {version}" for name, version in launch.versions.items())
+        started = datetime.fromtimestamp(launch.started, UTC)
+        facts.append((f"Launched {started:%Y-%m-%d %H:%M} UTC", f"{launch.device}; {versions}"))
+    return facts, json.dumps(manifest.study, indent=2, ensure_ascii=False)

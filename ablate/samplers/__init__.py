@@ -1,0 +1,1 @@
+"""Which model a search tries next: Optuna's samplers, and ours."""

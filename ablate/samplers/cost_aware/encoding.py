@@ -1,0 +1,196 @@
+"""Parameter dicts as points, and points as features.
+
+A point has one float per parameter: the number itself, or the index of a choice. NaN stands for a value that a trial
+lacks or that has no place on this parameter's scale.
+"""
+
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from ablate.errors import InputError
+
+Vector = tuple[float, ...]
+
+_RANGE = 2.0  # how far apart the ends of an ordered parameter lie, where two unordered choices lie 1 apart
+_UNORDERED_SHARE = 0.3  # numbers given as choices may be mere labels, so each also gets a direction of its own
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+class _Choice:
+    """A categorical parameter. Choices that are all numbers keep their order."""
+
+    def __init__(self, distribution: CategoricalDistribution) -> None:
+        self.distribution = distribution
+        choices: tuple[Any, ...] = distribution.choices
+        # Optuna cannot tell equal choices apart, and reports each as the first of them.
+        indices = sorted({int(distribution.to_internal_repr(choice)) for choice in choices})
+        self.size: float = len(indices)
+        codes = np.eye(len(choices)) / math.sqrt(2)
+        if len(indices) > 2 and all(map(_is_number, choices)):
+            indices.sort(key=choices.__getitem__)
+            order = np.zeros(len(choices))
+            order[indices] = np.linspace(0, _RANGE, len(indices))
+            codes = np.column_stack([order, _UNORDERED_SHARE * codes])
+        self._indices = np.array(indices, dtype=float)
+        self._codes = codes - codes[indices].mean(axis=0)
+
+    def encode(self, value: Any) -> float:
+        try:
+            return float(self.distribution.to_internal_repr(value))
+        except ValueError:
+            return math.nan
+
+    def decode(self, value: float) -> Any:
+        return self.distribution.choices[int(value)]
+
+    def contains(self, value: float) -> bool:
+        return not math.isnan(value)
+
+    def levels(self) -> np.ndarray:
+        return self._indices
+
+    def quantile(self, share: np.ndarray) -> np.ndarray:
+        return self._indices[np.minimum(share * self.size, self.size - 1).astype(int)]
+
+    def move(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        others = self._indices[rng.integers(len(self._indices) - 1, size=len(values))]
+        return np.where(others == values, self._indices[-1], others)
+
+    def features(self, values: np.ndarray) -> np.ndarray:
+        return self._codes[np.nan_to_num(values).astype(int)] * ~np.isnan(values)[:, None]
+
+
+class _Range:
+    """An integer or float parameter, linear or logarithmic, with or without a step."""
+
+    def __init__(self, distribution: IntDistribution | FloatDistribution) -> None:
+        self.distribution = distribution
+        low, high, self._step = distribution.low, distribution.high, distribution.step
+        steps = round((high - low) / self._step) if self._step else math.inf
+        self.size: float = 1 if distribution.single() else steps + 1
+        # Half a step beyond each end gives the end values their full share of the draws.
+        margin = (self._step or 0) / 2
+        self._start = self._scale(low - margin)
+        self._length = self._scale(high + margin) - self._start or 1.0
+        self._decimals = max(-int(Decimal(str(number)).as_tuple().exponent) for number in (low, self._step or 0))
+
+    def _scale(self, values: Any) -> Any:
+        return np.log(values) if self.distribution.log else values
+
+    def _share(self, values: np.ndarray) -> np.ndarray:
+        return (self._scale(values) - self._start) / self._length
+
+    def _snap(self, values: np.ndarray) -> np.ndarray:
+        low = self.distribution.low
+        if self._step:
+            values = np.round(low + np.round((values - low) / self._step) * self._step, self._decimals)
+        return np.clip(values, low, self.distribution.high)
+
+    def encode(self, value: Any) -> float:
+        if not _is_number(value) or (self.distribution.log and value <= 0):
+            return math.nan
+        if self._step and isinstance(value, float):
+            # Other samplers give 0.1 + 0.2 for the step that is 0.3 here.
+            on_step = float(self._snap(np.array(value)))
+            return on_step if abs(on_step - value) < 1e-8 * self._step else float(value)
+        return float(value)
+
+    def decode(self, value: float) -> float:
+        return int(value) if isinstance(self.distribution, IntDistribution) and value.is_integer() else value
+
+    def contains(self, value: float) -> bool:
+        return not math.isnan(value) and self.distribution._contains(value)
+
+    def levels(self) -> np.ndarray:
+        return self._snap(self.distribution.low + np.arange(self.size, dtype=float) * (self._step or 0))
+
+    def quantile(self, share: np.ndarray) -> np.ndarray:
+        scaled = self._start + np.clip(share, 0, 1) * self._length
+        return self._snap(np.exp(scaled) if self.distribution.log else scaled)
+
+    def move(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        jumps = rng.normal(size=len(values)) * rng.choice([0.03, 0.1, 0.4], len(values))
+        moved = self.quantile(self._share(values) + jumps)
+        return np.where(moved == values, self._snap(values + np.sign(jumps) * (self._step or 0)), moved)
+
+    def features(self, values: np.ndarray) -> np.ndarray:
+        return _RANGE * np.nan_to_num(self._share(values) - 0.5)[:, None]
+
+
+class Encoding:
+    """The points of a search space."""
+
+    def __init__(self, distributions: Mapping[str, BaseDistribution]) -> None:
+        self._axes: dict[str, _Choice | _Range] = {}
+        for name, distribution in distributions.items():
+            if isinstance(distribution, CategoricalDistribution):
+                self._axes[name] = _Choice(distribution)
+            elif isinstance(distribution, IntDistribution | FloatDistribution):
+                self._axes[name] = _Range(distribution)
+            else:
+                raise InputError(f"{name}: expected an Optuna distribution, got {distribution!r}")
+        self.size = math.prod(float(axis.size) for axis in self._axes.values())
+        self._varied = {column: axis for column, axis in enumerate(self._axes.values()) if axis.size > 1}
+        families: dict[str, list[int]] = {}
+        for column, axis in self._varied.items():
+            if isinstance(axis, _Choice):
+                families.setdefault(repr(axis.distribution.choices), []).append(column)
+        self._families = [columns for columns in families.values() if len(columns) > 1]
+
+    def point(self, params: Mapping[str, Any]) -> Vector:
+        """A parameter that has one value may be left out."""
+        return tuple(
+            axis.encode(params[name]) if name in params else float(axis.levels()[0]) if axis.size == 1 else math.nan
+            for name, axis in self._axes.items()
+        )
+
+    def params(self, point: Vector) -> dict[str, Any]:
+        return {name: axis.decode(value) for (name, axis), value in zip(self._axes.items(), point, strict=True)}
+
+    def contains(self, point: Vector) -> bool:
+        return all(axis.contains(value) for axis, value in zip(self._axes.values(), point, strict=True))
+
+    def grid(self) -> np.ndarray:
+        """Every point of a finite space."""
+        points = np.zeros((1, 0))
+        for axis in self._axes.values():
+            levels = axis.levels()
+            points = np.column_stack([points.repeat(len(levels), axis=0), np.tile(levels, len(points))])
+        return points
+
+    def random(self, count: int, rng: np.random.Generator, power: Any = 1) -> np.ndarray:
+        """Uniform draws. A `power` above 1 leans every parameter towards its low end, and one below 1 the other way."""
+        points = rng.random((count, len(self._axes))) ** power
+        for column, axis in enumerate(self._axes.values()):
+            points[:, column] = axis.quantile(points[:, column])
+        return points
+
+    def neighbours(self, points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Copies of `points` with one parameter changed or, in a third of them, two."""
+        moved = points[rng.integers(len(points), size=count)]
+        if self._varied:
+            first, second = rng.choice(list(self._varied), (2, count))
+            second[count // 3 :] = -1
+            for column, axis in self._varied.items():
+                rows = (first == column) | (second == column)
+                moved[rows, column] = axis.move(moved[rows, column], rng)
+        return moved
+
+    def features(self, points: np.ndarray) -> list[np.ndarray]:
+        """One block [points, width] per varied parameter: two unordered choices lie 1 apart, and NaN in the middle.
+
+        Parameters with the same choices, such as the block of each stage, get one more block for their sum. What is
+        learnt about a choice in one place then says something about it in the others.
+        """
+        blocks = {column: axis.features(points[:, column]) for column, axis in self._varied.items()}
+        totals = [np.sum([blocks[column] for column in kin], axis=0) / math.sqrt(len(kin)) for kin in self._families]
+        return [*blocks.values(), *totals]

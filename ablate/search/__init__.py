@@ -1,1 +1,0 @@
-"""Running trials: the only importer of Ray and Optuna."""

@@ -1,0 +1,148 @@
+"""The `search`, `ablation` and `resources` sections, and the file as a whole."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from ablate.study.data import DataSpec
+from ablate.study.model import ModelSpec
+from ablate.study.train import Positive, TrainSpec
+from ablate.study.values import Duration, Quantity, Section, Seed, of_type, one_or_list, real, whole, word
+
+SAMPLERS = {
+    "cost_aware": "Models accuracy alone, and uses the FLOPs that are known beforehand.",
+    "tpe": "Optuna's tree-structured Parzen estimator.",
+    "nsga2": "Optuna's NSGA-II, with a population sized to the budget.",
+    "gp": "Optuna's Gaussian process sampler.",
+    "random": "Optuna's random sampler.",
+}
+MAX_SEEDS = 1000
+
+
+class SearchSpec(Section):
+    trials: Annotated[int, of_type(whole(1, 100_000))] = 16
+    """Distinct models to train, counting those of earlier launches."""
+    sampler: Annotated[str, of_type(word(*SAMPLERS))] = "cost_aware"
+    """What picks the next model: `cost_aware`, `tpe`, `nsga2`, `gp` or `random`."""
+    seed: Seed = 0
+    """Seeds the sampler, and every trial's weights and data order."""
+    min_flops: Quantity | None = None
+    """Cheaper models take no trial. Write `3000000`, `3e6` or `3M`."""
+    max_flops: Quantity | None = None
+    """Costlier models take no trial."""
+    max_params: Quantity | None = None
+    """Larger models take no trial."""
+    time_limit: Duration | None = None
+    """Start no trial after so long in one launch (`90s`, `30m`, `2h`). Trials under way are finished."""
+    early_stopping: bool = False
+    """Stop a trial that is unlikely to reach the front."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> "SearchSpec":
+        if self.min_flops and self.max_flops and self.min_flops > self.max_flops:
+            raise ValueError(f"min_flops ({self.min_flops:,}) is above max_flops ({self.max_flops:,})")
+        return self
+
+
+def _learning_rates(value: Any) -> Any:
+    """`tune: {train.lr: {choice: [...]}}` and its shorter spellings all mean the list."""
+    while isinstance(value, dict):
+        if len(value) != 1 or not value.keys() <= {"train", "train.lr", "lr", "choice"}:
+            raise ValueError("only the learning rate is tuned; write a list such as [1e-3, 3e-3, 1e-2]")
+        (value,) = value.values()
+    return value if isinstance(value, list | tuple) else [value]
+
+
+LearningRates = Annotated[tuple[float, ...], of_type(one_or_list(Positive, 32)), BeforeValidator(_learning_rates)]
+
+
+class AblationSpec(Section):
+    design: Annotated[str, of_type(word("one_at_a_time", "grid", "arms"))] = "one_at_a_time"
+    """`one_at_a_time` or `grid` over the factors of `space`, or `arms`, which is the default where they are given."""
+    arms: dict[str, dict[str, Any] | None] = Field({})
+    """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline."""
+    seeds: Annotated[int, of_type(whole(1, MAX_SEEDS))] = 5
+    """Every arm is trained with seeds 0, 1 and so on."""
+    match: Annotated[str, of_type(word("flops", "params"))] | None = None
+    """`flops` or `params`: change each arm's `embed_dim` to come closest to the baseline's."""
+    tune: LearningRates | None = None
+    """Learning rates that every arm tries on a separate seed. Each is compared at its best."""
+    margin: Annotated[float, of_type(real(gt=0, le=0.1))] = 0.005
+    """Arms are `equivalent` within this difference in accuracy; 0.005 is half a point."""
+    alpha: Annotated[float, of_type(real(gt=0, lt=0.5))] = 0.05
+    """The allowed chance of any false verdict in the study."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, section: Any) -> Any:
+        if isinstance(section, dict) and str(section.get("match")).lower() == "none":
+            section = section | {"match": None}
+        return {"design": "arms"} | section if isinstance(section, dict) and section.get("arms") else section
+
+
+class ResourcesSpec(Section):
+    gpus_per_trial: Annotated[Any, of_type(word("auto", otherwise=real(ge=0, le=1024)))] = "auto"
+    """`auto` packs small trials on a card, or uses CPUs where there is none. 2 or more trains data-parallel."""
+    cpus_per_trial: Annotated[int, of_type(whole(1, 1024))] = 1
+    """Threads of each training process."""
+    workers_per_trial: Annotated[int, of_type(whole(1, 1024))] = 1
+    """Data-parallel processes of a trial on CPUs."""
+    loader_workers: Annotated[Any, of_type(word("auto", otherwise=whole(0, 256)))] = "auto"
+    """Processes, each with a CPU reserved, that decode streamed data for each training process."""
+    max_concurrent: Annotated[int, of_type(whole(1, 100_000))] | None = None
+    """Trials at once. By default as many as fit."""
+    gpu_memory: Quantity | None = None
+    """The bytes of one card that `auto` may plan with, such as `40G`. By default all that the smallest card has."""
+    compile: Annotated[Any, of_type(word("auto", "always", "never"))] = "auto"
+    """`always`, `never`, or `auto`: `torch.compile` on a GPU, for a trial that is long enough to repay it."""
+    storage: str | None = None
+    """A path or `s3://` URI that all nodes reach, for checkpoints. By default the run folder."""
+    retries: Annotated[int, of_type(whole(0, 100))] = 3
+    """Restarts of a crashed trial, counted since its last finished epoch."""
+    hang_timeout: Duration = 1800.0
+    """A trial that takes no training or validation step for so long counts as crashed."""
+
+    @field_validator("storage")
+    @classmethod
+    def _no_secret(cls, storage: str | None) -> str | None:
+        if storage and re.match(r"\w+://[^/]*:.*@", storage):
+            raise ValueError("the report would show these credentials; pass them in the environment")
+        return storage
+
+    @model_validator(mode="after")
+    def _whole_cards(self) -> "ResourcesSpec":
+        if self.gpus_per_trial != "auto" and self.gpus_per_trial > 1 and self.gpus_per_trial % 1:
+            raise ValueError("gpus_per_trial above 1 must be a whole number")
+        if self.workers_per_trial > 1 and self.gpus_per_trial not in ("auto", 0):
+            raise ValueError("workers_per_trial is for CPUs; with GPUs, gpus_per_trial sets the workers")
+        return self
+
+
+def _text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+class StudySpec(Section):
+    name: Annotated[str, BeforeValidator(_text)] = Field("study", min_length=1, max_length=200)
+    """Names the report and the run folder. By default the file's stem."""
+    plugins: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Python files, relative to the study file, or installed modules that register blocks and shifts."""
+    data: DataSpec = Field(default_factory=DataSpec)
+    """The images."""
+    model: ModelSpec = Field(default_factory=ModelSpec)
+    """The model; in an ablation, the baseline."""
+    train: TrainSpec = Field(default_factory=TrainSpec)
+    """The recipe."""
+    space: dict[str, Any] = Field({})
+    """What varies: dotted keys of `model` and `train`, each with a choice or a range."""
+    search: SearchSpec | None = None
+    """Look for the best models at each cost. The default."""
+    ablation: AblationSpec | None = None
+    """Compare arms over several seeds, in place of `search`."""
+    resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
+    """What each trial runs on."""

@@ -1,0 +1,285 @@
+"""The `space` section: factors, the dimensions that a sampler sees, and the points between them."""
+
+import json
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ablate.errors import suggest
+from ablate.models.windowed.resolve import PER_STAGE
+from ablate.registry import BLOCKS, SHIFTS
+from ablate.study.model import ModelSpec
+from ablate.study.problems import Problems, message_of
+from ablate.study.reading import flatten
+from ablate.study.train import TrainSpec
+
+Point = dict[str, Any]  # dimension name -> value, in a form that Optuna can store
+RANGE_KEYS = ("low", "high", "step", "log")
+
+
+def encode(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | tuple) else value
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    options: tuple[Any, ...]
+
+    @cached_property
+    def levels(self) -> Sequence[Any]:
+        return [encode(option) for option in self.options]
+
+    @property
+    def count(self) -> float:
+        return len(self.options)
+
+    def level(self, index: int) -> Any:
+        return self.levels[index]
+
+    def decode(self, level: Any) -> Any:
+        return self.options[self.levels.index(level)]
+
+    def draw(self, rng: random.Random) -> Any:
+        return rng.choice(self.levels)
+
+    def __contains__(self, level: Any) -> bool:
+        return level in self.levels
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.levels))
+
+
+@dataclass(frozen=True)
+class Range:
+    name: str
+    low: Any
+    high: Any
+    step: Any  # None where any value is allowed
+    log: bool
+
+    @property
+    def count(self) -> float:
+        return round((self.high - self.low) / self.step) + 1 if self.step else math.inf
+
+    @property
+    def levels(self) -> Sequence[Any]:
+        """All the values, or some from end to end if there are many."""
+        if self.count <= 64:
+            return [self.level(index) for index in range(int(self.count))]
+        if self.step:
+            return [self.level(round(index * (self.count - 1) / 8)) for index in range(9)]
+        return [self.low, (self.low + self.high) / 2, self.high]
+
+    def level(self, index: int) -> Any:
+        return self.decode(self.low + index * self.step)
+
+    def decode(self, level: Any) -> Any:
+        return level if isinstance(self.low, int) or not self.step else float(f"{level:.12g}")  # 0.1 + 0.2 is 0.3
+
+    def draw(self, rng: random.Random) -> Any:
+        if self.log:
+            value = math.exp(rng.uniform(math.log(self.low), math.log(self.high)))
+            return min(max(round(value) if self.step else value, self.low), self.high)
+        return self.level(rng.randrange(int(self.count))) if self.step else rng.uniform(self.low, self.high)
+
+    def __contains__(self, level: Any) -> bool:
+        if not isinstance(level, int | float) or not self.low <= level <= self.high:
+            return False
+        return not self.step or math.isclose(self.level(round((level - self.low) / self.step)), level)
+
+    def __str__(self) -> str:
+        scale = " on a log scale" if self.log else f" in steps of {self.step:g}" if self.step else ""
+        return f"{self.low:g} to {self.high:g}{scale}"
+
+
+Dimension = Choice | Range
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A key that varies: as a whole, or stage by stage, where a stage can also be fixed."""
+
+    key: str
+    template: Any  # a Dimension, or a tuple of Dimensions and literal values
+
+    @property
+    def dimensions(self) -> list[Dimension]:
+        parts = self.template if isinstance(self.template, tuple) else (self.template,)
+        return [part for part in parts if isinstance(part, Dimension)]
+
+    def value(self, point: Point) -> Any:
+        if not isinstance(self.template, tuple):
+            return self.template.decode(point[self.template.name])
+        return [part.decode(point[part.name]) if isinstance(part, Dimension) else part for part in self.template]
+
+    def locate(self, value: Any) -> Point | None:
+        """Where `value` lies in this factor, or None if it is outside."""
+        if not isinstance(self.template, tuple):
+            pairs = [(self.template, encode(value))]
+        else:
+            values = value if isinstance(value, list | tuple) else [value] * len(self.template)
+            if len(values) != len(self.template):
+                return None
+            pairs = list(zip(self.template, values, strict=True))
+        if all(level in part if isinstance(part, Dimension) else level == part for part, level in pairs):
+            return {part.name: level for part, level in pairs if isinstance(part, Dimension)}
+        return None
+
+    def __str__(self) -> str:
+        if not isinstance(self.template, tuple):
+            return str(self.template)
+        return "; ".join(f"stage {index}: {part}" for index, part in enumerate(self.template, 1))
+
+
+@dataclass(frozen=True)
+class Space:
+    factors: tuple[Factor, ...] = ()
+
+    @cached_property
+    def dimensions(self) -> list[Dimension]:
+        return [dimension for factor in self.factors for dimension in factor.dimensions]
+
+    @property
+    def size(self) -> float:
+        return math.prod(float(dimension.count) for dimension in self.dimensions)
+
+    def values(self, point: Point) -> dict[str, Any]:
+        return {factor.key: factor.value(point) for factor in self.factors}
+
+    def draw(self, rng: random.Random) -> Point:
+        return {dimension.name: dimension.draw(rng) for dimension in self.dimensions}
+
+    def point(self, index: int) -> Point:
+        """The point of a finite space at `index`, with the last dimension changing fastest."""
+        point = {}
+        for dimension in reversed(self.dimensions):
+            index, position = divmod(index, int(dimension.count))
+            point[dimension.name] = dimension.level(position)
+        return point
+
+    def points(self) -> Iterator[Point]:
+        return map(self.point, range(int(self.size)))
+
+    def neighbours(self, point: Point) -> Iterator[Point]:
+        return (point | {d.name: level} for d in self.dimensions for level in d.levels if level != point[d.name])
+
+
+def variable_keys() -> list[str]:
+    options = sorted({name for entry in (*BLOCKS.values(), *SHIFTS.values()) for name in entry.options})
+    keys = [f"model.{key}" for key in ModelSpec.model_fields if key != "options"]
+    return keys + [f"model.options.{name}" for name in options] + [f"train.{key}" for key in TrainSpec.model_fields]
+
+
+@cache
+def _adapter(section: str, name: str) -> TypeAdapter[Any]:
+    field = (ModelSpec if section == "model" else TrainSpec).model_fields[name]
+    kind: Any = Annotated[field.annotation, field]
+    return TypeAdapter(kind)
+
+
+def checked_value(key: str, value: Any) -> Any:
+    """`value` as the key's own validation reads it. Raises ValueError for an unknown key or a bad value."""
+    require_variable(key)
+    section, name, *option = key.split(".")
+    try:
+        read = _adapter(section, name).validate_python({option[0]: value} if option else value)
+    except ValidationError as error:
+        raise ValueError(message_of(error.errors()[0])) from None
+    read = read[option[0]] if option else read
+    return list(read) if isinstance(read, tuple) else read
+
+
+def require_variable(key: str) -> None:
+    if key not in (known := variable_keys()):
+        if key.startswith(("data.", "search.", "resources.")):
+            raise ValueError("only keys of `model` and `train` can vary")
+        raise ValueError(f"unknown key; {suggest(key, [k for k in known if k.endswith(f'.{key}')] or known)}")
+
+
+def parse_space(section: Mapping[str, Any], problems: Problems) -> Space:
+    factors: dict[str, Factor] = {}
+    for key, entry in flatten(section):
+        try:
+            if key in factors:
+                raise ValueError("duplicate key")
+            factors[key] = _factor(key, entry)
+        except ValueError as error:
+            problems.append((f"space.{key}", str(error)))
+    return Space(tuple(factors.values()))
+
+
+def _factor(key: str, entry: Any) -> Factor:
+    require_variable(key)
+    if isinstance(entry, dict):
+        return Factor(key, _dimension(key, key, entry))
+    section, _, name = key.partition(".")
+    if not isinstance(entry, list):
+        raise ValueError(
+            f"expected {{choice: [...]}} or {{low: ..., high: ...}}; a fixed value belongs under `{section}`"
+        )
+    if not any(isinstance(part, dict) for part in entry):
+        raise ValueError(f"a plain list varies nothing; to try each value, write {{choice: {json.dumps(entry)}}}")
+    if name not in (*PER_STAGE, "depths"):
+        raise ValueError("takes one value for the whole model, so give one choice or range and no list")
+    return Factor(
+        key,
+        tuple(
+            _dimension(key, f"{key}[{stage}]", part) if isinstance(part, dict) else _stage_value(key, part)
+            for stage, part in enumerate(entry)
+        ),
+    )
+
+
+def _stage_value(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        raise ValueError(f"a stage takes one value, not the list {value}")
+    read = checked_value(key, value)
+    return read[0] if isinstance(read, list) else read
+
+
+def _dimension(key: str, name: str, entry: dict[str, Any]) -> Dimension:
+    for unknown in entry.keys() - {"choice", *RANGE_KEYS}:
+        raise ValueError(f"unknown key {unknown!r}; {suggest(unknown, ['choice', *RANGE_KEYS])}")
+    if "choice" not in entry:
+        return _range(key, name, entry)
+    if len(entry) > 1:
+        raise ValueError("give a choice or a range, not both")
+    if not isinstance(entry["choice"], list) or not entry["choice"]:
+        raise ValueError("`choice` takes a list of values in brackets, such as [4, 8]")
+    read = checked_value if name == key else _stage_value
+    options = [read(key, option) for option in entry["choice"]]
+    return Choice(name, tuple({encode(option): option for option in options}.values()))
+
+
+def _range(key: str, name: str, entry: dict[str, Any]) -> Range:
+    if not {"low", "high"} <= entry.keys():
+        raise ValueError("a range needs `low` and `high`")
+    low, high = _stage_value(key, entry["low"]), _stage_value(key, entry["high"])
+    if not all(type(end) in (int, float) for end in (low, high)):
+        raise ValueError("a range needs numbers; use {choice: [...]}")
+    step, log = entry.get("step"), entry.get("log", False)
+    try:
+        log = TypeAdapter(bool).validate_python(log)
+    except ValidationError:
+        raise ValueError(f"`log` is true or false, not {log!r}") from None
+    if step is not None and (type(step) not in (int, float) or not 1e-12 < step < math.inf):
+        raise ValueError(f"`step` must be a positive number, not {step!r}")
+    if low > high:
+        raise ValueError(f"low ({low:g}) is above high ({high:g})")
+    if log and (low <= 0 or step is not None):
+        raise ValueError("a log range needs `low` above 0, and takes no `step`")
+    if isinstance(low, int) and isinstance(high, int) and not (key.startswith("model.options.") and (step or 1) % 1):
+        if step is not None and step % 1:
+            raise ValueError(f"this key takes whole numbers, so `step` cannot be {step:g}")
+        step = int(step or 1)
+        return Range(name, low, high - (high - low) % step, step, log)
+    if step is None:
+        return Range(name, float(low), float(high), 1.0 if low == high else None, log and low < high)
+    last = low + math.floor((high - low) / step + 1e-9) * step
+    return Range(name, float(low), float(f"{last:.12g}"), float(step), log)

@@ -1,0 +1,258 @@
+"""What is trained, retried and refused. Training is made up here; test_on_ray.py has the real thing."""
+
+import shutil
+from collections import Counter
+from itertools import chain
+
+import pytest
+
+import ablate
+from ablate.errors import InputError, RunFailed
+from ablate.execution import runner
+from ablate.execution.executor import Event
+from ablate.execution.resources import Machine
+from ablate.store.folder import RunFolder
+from ablate.study.sections import SAMPLERS
+from tests.execution.harness import by_size, halting_after, learning, pretend_run, pretending
+from tests.studies import ROOT, study, without_timings
+
+SPACE = {
+    "model.embed_dim": {"choice": [6, 8, 12, 16]},
+    "model.heads": {"choice": [2, 4]},
+    "model.window_size": {"choice": [2, 4, 8]},
+}
+DISTINCT = 14  # width 6 takes no 4 heads, and windows 4 and 8 are one model
+
+
+@pytest.fixture
+def search(images):
+    return lambda **settings: study(images, space=SPACE, search={"sampler": "random", "trials": 4} | settings)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_small_space_is_trained_once_through_across_launches(search, sampler, tmp_path, capsys):
+    first = pretend_run(search(sampler=sampler, trials=9), tmp_path).records
+    records = pretend_run(search(sampler=sampler, trials=50), tmp_path).records
+    assert records[:9] == first
+    assert len(records) == len({record.key for record in records}) == DISTINCT
+    assert "The space is exhausted: it has 14 distinct models" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sampler", ["cost_aware", "tpe"])
+def test_ranges_and_budgets_hold(images, sampler, tmp_path):
+    space = {"model.depths": [{"low": 1, "high": 6}], "model.mlp_ratio": {"low": 0.5, "high": 4, "step": 0.1}}
+    space["train.lr"] = {"low": 1e-4, "high": 1e-2, "log": True}
+    content = study(
+        images, space=space, search={"sampler": sampler, "trials": 8, "max_flops": "20k", "min_flops": "9k"}
+    )
+    pretend_run(content, tmp_path)
+    trials = ablate.load_run(tmp_path).trials
+    assert len(trials) == 8
+    assert trials["flops"].between(9_000, 20_000).all() and trials["train.lr"].between(1e-4, 1e-2).all()
+    assert (tmp_path / "trials.csv").read_text().count("complete") == 8
+    assert len(ablate.load_run(tmp_path).optuna_study.best_trials) == trials["pareto"].sum()
+
+
+def test_an_interrupted_and_moved_run_ends_as_an_undisturbed_one(search, tmp_path):
+    with pytest.raises(RunFailed):
+        pretend_run(search(), tmp_path / "first", halting_after(2))
+    assert [r.status for r in RunFolder(tmp_path / "first").read().records] == ["complete", "complete", "running"]
+    shutil.move(tmp_path / "first", tmp_path / "moved")
+    for name in ("moved", "undisturbed"):
+        pretend_run(search(), tmp_path / name)
+    assert without_timings(tmp_path / "moved") == without_timings(tmp_path / "undisturbed")
+
+
+def test_the_time_limit_starts_no_further_trial(search, tmp_path, capsys):
+    assert len(pretend_run(search(time_limit=1e-6), tmp_path).records) == 1
+    assert "time limit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("train.epochs=3", "train.epochs: was 2, now 3"),
+        ("space.train.epochs={choice: [3, 4]}", "train.epochs: was 2, which the new space"),
+        ("model.mlp_ratio=1", "model.mlp_ratio: was 4, now 1"),
+        ("data.fraction=0.5", "data.fraction: was 1, now 0.5"),
+        ("search.seed=1", "search.seed: was 0, now 1"),
+    ],
+)
+def test_an_incomparable_change_is_refused_and_nothing_is_touched(search, change, named, tmp_path):
+    pretend_run(search(), tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(InputError, match=f"(?s){named}.*start afresh"):
+        pretend_run(search(), tmp_path, overrides=[change])
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_changed_plugin_is_refused(search, tmp_path):
+    plugin = shutil.copy(ROOT / "search_spaces" / "gated_mixer.py", tmp_path / "mine.py")
+    content = search() | {"plugins": [str(plugin)]}
+    pretend_run(content, tmp_path / "run")
+    plugin.write_text(plugin.read_text().replace("0.02", "0.03"))
+    with pytest.raises(InputError, match=r"mine\.py has other code"):
+        pretend_run(content, tmp_path / "run")
+
+
+def test_a_mended_plugin_is_trained_and_costed_anew(images, tmp_path):
+    def crashing_plugin(attempt):
+        return [Event("crashed")] if attempt.record.model["block"] == "gated" else by_size(attempt)
+
+    plugin = shutil.copy(ROOT / "search_spaces" / "gated_mixer.py", tmp_path / "mine.py")
+    space = {"model.block": {"choice": ["spatial_mlp", "gated"]}}
+    content = study(images, plugins=[str(plugin)], space=space, ablation={"seeds": 1})
+    baseline, failed = pretend_run(content, tmp_path / "run", crashing_plugin).records
+    plugin.write_text(plugin.read_text().replace("@ x)", "@ (self.weight @ x))"))
+    kept, mended = pretend_run(content, tmp_path / "run").records
+    assert (kept, mended.status) == (baseline, "complete")
+    assert mended.flops == ablate.measure(mended.model, 16, 1, 10).flops > failed.flops
+
+
+def test_widening_the_space_keeps_the_old_trials(search, tmp_path):
+    old = pretend_run(search(sampler="cost_aware"), tmp_path).records
+    wider = ["space.train.lr={choice: [0.01, 0.02]}", "space.model.depths={choice: [[2], [3]]}", "search.trials=9"]
+    assert pretend_run(search(sampler="cost_aware"), tmp_path, overrides=wider).records[:4] == old
+    assert list(ablate.load_run(tmp_path).trials["train.lr"][:4]) == [0.01] * 4
+
+
+def test_a_foreign_folder_and_a_second_driver_are_refused(search, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(InputError, match="is not a run"):
+        pretend_run(search(), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+    with RunFolder(tmp_path / "run").locked(), pytest.raises(InputError, match="another ablate process"):
+        pretend_run(search(), tmp_path / "run")
+
+
+def test_asking_for_more_than_exists_is_refused_before_anything_starts(search, tmp_path):
+    for key in ("gpus_per_trial", "cpus_per_trial"):
+        with pytest.raises(InputError, match=f"resources.{key}: .*1000"):
+            pretend_run(search(), tmp_path / "run", overrides=[f"resources.{key}=1000"])
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_damaged_record_costs_that_trial_alone(search, tmp_path, capsys):
+    old = pretend_run(search(), tmp_path).records
+    RunFolder(tmp_path).record_file(1).write_text('{"format_version": 1, "tri')
+    new = pretend_run(search(), tmp_path).records
+    assert [new[n] == old[n] for n in range(4)] == [True, False, True, True]
+    assert "00001.json is damaged" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("trials/*.damaged"))) == 1
+
+
+def test_failures_are_retried_then_recorded_and_the_study_goes_on(search, tmp_path):
+    attempts = Counter()
+
+    def behaviour(attempt):
+        attempts[trial := attempt.record.trial] += 1
+        if trial == 0 or (trial == 1 and attempts[1] == 1):
+            return [Event("crashed", message="ValueError: boom")]
+        return [Event("diverged", message="nan")] if trial == 2 else by_size(attempt)
+
+    records = pretend_run(search(), tmp_path, behaviour).records
+    outcomes = [(record.status, record.reason) for record in records]
+    assert outcomes == [("failed", "ValueError: boom"), ("complete", None), ("diverged", "nan"), ("complete", None)]
+    assert attempts == {0: 4, 1: 2, 2: 1, 3: 1}
+    assert pretend_run(search(), tmp_path).records == records
+    assert pretend_run(search(), tmp_path, retry_failed=True).records[0].status == "complete"
+
+
+def test_crashes_between_finished_epochs_never_add_up(search, tmp_path):
+    def one_epoch_at_a_time(attempt):
+        return chain([next(by_size(attempt))], [Event("crashed")])
+
+    records = pretend_run(search(trials=1), tmp_path, one_epoch_at_a_time, overrides=["train.epochs=9"]).records
+    assert records[0].status == "complete"
+
+
+def test_trials_that_all_fail_alike_stop_the_study(search, tmp_path):
+    with pytest.raises(RunFailed, match=r"first 4 trials all failed alike.*\n.*no layer 3"):
+        pretend_run(search(trials=12), tmp_path, lambda a: [Event("crashed", message=f"no layer {a.record.trial}")])
+    mended = pretend_run(search(trials=12), tmp_path, overrides=["train.batch_size=8"]).records
+    assert {(record.status, record.train["batch_size"]) for record in mended} == {("complete", 8)}
+
+
+def test_running_out_of_memory_gets_a_larger_share_and_then_smaller_passes(search, tmp_path):
+    tried = []
+
+    def behaviour(attempt):
+        if attempt.record.trial == 0:
+            tried.append((attempt.allotment.gpus, attempt.allotment.micro_batches))
+            if attempt.allotment.micro_batches < 4:
+                return [Event("out_of_memory")]
+        return by_size(attempt)
+
+    records = pretend_run(search(), tmp_path, behaviour, machine=Machine(16, 1, 80 * 10**9)).records
+    assert tried == [(0.25, 1), (0.5, 1), (1, 1), (1, 2), (1, 4)]
+    assert (records[0].status, records[0].train["batch_size"]) == ("complete", 32)
+
+
+def test_a_full_disk_stops_the_launch_and_costs_no_trial(search, tmp_path):
+    with pytest.raises(RunFailed, match="No space left"):
+        pretend_run(search(), tmp_path, lambda _: [Event("storage_failed", message="No space left on device")])
+    assert [record.status for record in pretend_run(search(), tmp_path).records] == ["complete"] * 4
+
+
+def test_early_stopping_survives_a_resume_and_keeps_stopped_trials_off_the_front(search, tmp_path):
+    def larger_is_worse(attempt):
+        return learning(attempt.record, 0.9 - attempt.record.flops / 1e6)
+
+    content = search(trials=DISTINCT, early_stopping=True)
+    with pytest.raises(RunFailed):
+        pretend_run(
+            content,
+            tmp_path / "resumed",
+            halting_after(7, lambda a: larger_is_worse(a) if a.record.trial < 7 else [Event("alive")]),
+        )
+    for name in ("resumed", "whole"):
+        pretend_run(content, tmp_path / name, larger_is_worse)
+    assert without_timings(tmp_path / "resumed") == without_timings(tmp_path / "whole")
+    run = ablate.load_run(tmp_path / "whole")
+    stopped = run.trials[run.trials["status"] == "stopped"]
+    assert len(stopped) >= 5 and not stopped["pareto"].any() and (stopped["epochs"] == 1).all()
+    assert all(trial.values is None for trial in run.optuna_study.trials if trial.user_attrs["stopped"])
+    assert run.front["flops"].min() == run.trials["flops"].min()
+
+
+def ablation(images, **settings):
+    space = {"model.block": {"choice": ["spatial_mlp", "pooling"]}, "model.shift": {"choice": ["mask", "pad"]}}
+    return study(images, space=space, ablation={"seeds": 2} | settings)
+
+
+def test_raising_the_seeds_trains_only_the_new_ones(images, tmp_path):
+    old = pretend_run(ablation(images), tmp_path).records
+    records = pretend_run(ablation(images, seeds=3), tmp_path).records
+    assert records[:6] == old
+    arms = ["baseline", "block=pooling", "shift=pad"]
+    assert [(record.seed, record.arm) for record in records] == [(seed, arm) for seed in range(3) for arm in arms]
+
+
+def test_each_arm_is_compared_at_its_own_best_rate_found_on_another_seed(images, tmp_path):
+    def behaviour(attempt):
+        best = {"spatial_mlp": 0.02, "pooling": 0.001}[attempt.record.model["block"]]
+        return learning(attempt.record, 0.8 - abs(attempt.record.train["lr"] - best))
+
+    content = ablation(images, tune=[0.001, 0.005, 0.02])
+    with pytest.raises(RunFailed):
+        pretend_run(content, tmp_path, halting_after(4, behaviour))
+    snapshot = pretend_run(content, tmp_path, behaviour)
+    tuning, compared = ([r for r in snapshot.records if r.phase == phase] for phase in ("tune", "main"))
+    assert len(tuning) == 6, "pad shares the tuning of mask"
+    assert not {record.seed for record in tuning} & {record.seed for record in compared}
+    rates = {"baseline": 0.02, "block=pooling": 0.001, "shift=pad": 0.02}
+    assert {arm.name: arm.tuned_lr for arm in snapshot.manifest.arms} == rates
+    assert {(r.arm, r.train["lr"]) for r in compared} == set(rates.items())
+
+
+def test_confirm_retrains_the_front_on_fresh_seeds_and_leaves_it_as_it_was(search, tmp_path):
+    pretend_run(search(), tmp_path)
+    before = ablate.load_run(tmp_path)
+    for seeds in (2, 3):
+        with pretending(by_size):
+            runner.confirm(RunFolder(tmp_path), seeds, (), lambda folder: None, None)
+    after = ablate.load_run(tmp_path)
+    confirmed = [record for record in after.snapshot.records if record.phase == "confirm"]
+    assert after.trials.equals(before.trials)
+    assert Counter(record.flops for record in confirmed) == dict.fromkeys(before.front["flops"], 3)
+    assert len({record.seed for record in after.snapshot.records}) == 4

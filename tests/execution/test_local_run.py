@@ -1,0 +1,103 @@
+"""The main command as a user starts it: what it prints, and that it stays on this machine."""
+
+import http.server
+import ipaddress
+import os
+import re
+import subprocess
+import threading
+import urllib.error
+import urllib.request
+
+import psutil
+import pytest
+
+from tests.browser import chromium, dashboard, page, plotted, wait_for_models  # noqa: F401
+from tests.studies import ROOT, records, start, study, wait_for, write_study
+
+
+@pytest.fixture
+def proxy():
+    """Records what is asked of it, and passes nothing on."""
+    asked = []
+
+    class Recorder(http.server.BaseHTTPRequestHandler):
+        def record(self):
+            asked.append(self.path)
+            self.send_error(502)
+
+        do_GET = do_POST = do_PUT = do_CONNECT = record
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recorder) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def status_of(url, token=None):
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
+    try:
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, page, tmp_path):  # noqa: F811
+    address, asked = proxy
+    (home := tmp_path / "home").mkdir()
+    # Shows that a request from one of Ray's processes would be recorded.
+    control = f"{address.replace('127.0.0.1', '127.0.0.2')}/control"
+    (tmp_path / "control.py").write_text(
+        f"import os, requests\nif 'RAY_RAYLET_PID' in os.environ: requests.get({control!r})"
+    )
+    content = study(
+        images,
+        plugins=[str(ROOT / "tests" / "execution" / "troubles.py"), "control.py"],
+        model={"options": {"trouble": "gate", "folder": str(tmp_path)}},
+        space={"model.block": {"choice": ["spatial_mlp", "troubled"]}},
+        resources={"max_concurrent": 1},
+    )
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_") and "proxy" not in k.lower()}
+    environment |= {"HOME": str(home), "RAY_AUTH_MODE": "disabled", "RAY_USAGE_STATS_ENABLED": "1"}
+    environment |= dict.fromkeys(["http_proxy", "https_proxy"], address)
+    content["search"] = {"sampler": "random", "seed": 1}
+    log, out = tmp_path / "log", tmp_path / "runs" / "live"
+    process = start(write_study(tmp_path / "live.yaml", content), log=log, cwd=tmp_path, env=environment)
+    try:
+        wait_for(lambda: list(tmp_path.glob("waiting-*")), process)
+        family = psutil.Process(process.pid).children(recursive=True)
+        sockets = [s for p in [psutil.Process(process.pid), *family] if p.is_running() for s in p.net_connections()]
+        assert sum(socket.status == "LISTEN" for socket in sockets) >= 4
+        assert [s for s in sockets for end in (s.laddr, s.raddr) if end and not is_loopback(end.ip)] == []
+        assert any(re.match(r"ray::00\d-troubled-mask-c8-d2-w2 epoch 2", " ".join(p.cmdline())) for p in family)
+
+        url, command = re.search(r"dashboard: (\S+)\n.*run: (.*)", log.read_text()).groups()
+        token = subprocess.check_output(command, shell=True, env=environment, text=True).strip()
+        assert status_of(f"{url}/api/jobs/") in (401, 403)
+        assert status_of(f"{url}/api/jobs/", token) == 200
+
+        with dashboard(out, page):
+            page.wait_for_selector(f'a[href="{url}"]')
+            assert len(plotted(page)) < 2
+            (tmp_path / "open").touch()
+            wait_for_models(page, 2, seconds=120)
+        output = process.communicate(timeout=120)[0]
+    finally:
+        process.kill()
+
+    assert process.returncode == 0
+    assert set(asked) == {control}
+    assert list(home.iterdir()) == []
+    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert output.lstrip().startswith("Pareto front") and output.endswith(f"Report: {out / 'report.html'}\n")
+    expected = r"Training on |Ray dashboard: |  for its token|\[\d/2\] 00\d-|The space is exhausted: it has 2 "
+    assert [line for line in log.read_text().splitlines() if not re.match(expected, line)] == []
+    assert [record.status for record in records(out)] == ["complete"] * 2

@@ -1,0 +1,143 @@
+"""Real studies on one shared local Ray, which has two logical GPUs."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+import ablate
+from ablate.cli import main
+from ablate.execution.ray.session import ray_session
+from ablate.execution.resources import Machine
+from ablate.store.folder import RunFolder
+from tests.studies import ROOT, TINY, records, study, without_timings
+
+TROUBLES = str(ROOT / "tests" / "execution" / "troubles.py")
+ON_CPUS = {"gpus_per_trial": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    with ray_session(None, Machine(cpus=4, gpus=2), 0):
+        yield
+
+
+def command(capsys, *arguments):
+    with pytest.raises(SystemExit) as exit:
+        main(list(map(str, arguments)))
+    output = capsys.readouterr()
+    assert exit.value.code == 0, output.err
+    return output.out
+
+
+def test_the_example_plugin_from_ablation_to_export(images, tmp_path, capsys):
+    arms = {"sigmoid": {}, "tanh": {"model.options.gate": "tanh"}}
+    content = study(images, model={"block": "gated"}, ablation={"arms": arms, "seeds": 2})
+    content |= {
+        "plugins": [str(ROOT / "search_spaces" / "gated_mixer.py")],
+        "resources": ON_CPUS | {"max_concurrent": 1},
+    }
+    run = ablate.run_study(content, out=tmp_path / "my run [1] é")
+    assert list(run.trials["status"]) == ["complete"] * 4
+    assert run.trials["accuracy"].min() > 0.2 and run.trials["accuracy"].nunique() > 1
+    assert list(run.table["mean"]) == pytest.approx(list(run.trials.groupby("arm")["accuracy"].mean()))
+    assert not (run.path / "checkpoints").exists()
+
+    assert "Test" in command(capsys, "confirm", run.path, "--seeds", 1)
+    assert [record.test_accuracy > 0.2 for record in records(run.path) if record.phase == "confirm"] == [True] * 2
+
+    command(capsys, "export", run.path, "--out", tmp_path / "model", "--trial", 3)
+    script = f"""
+import ablate, gated_mixer, numpy, torch
+net, data = ablate.load_model("."), numpy.load({str(images)!r})
+pixels = (torch.tensor(data["val_images"])[:, None] / 255 - net.preprocessing["mean"][0]) / net.preprocessing["std"][0]
+print((net(pixels).argmax(1).numpy() == data["val_labels"]).mean())"""
+    output = subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "model", capture_output=True, check=True)
+    assert float(output.stdout) == run.trials["accuracy"][3]
+
+
+def test_each_kind_of_trouble_ends_as_it_should(images, tmp_path, capsys):
+    troubles = ["none", "raise", "nan", "memory", "tear", "hang"]
+    content = study(
+        images,
+        plugins=[TROUBLES],
+        model={"block": "troubled", "options": {"folder": str(tmp_path)}},
+        space={"model.options.trouble": {"choice": troubles}},
+        ablation={"seeds": 1},
+        resources=ON_CPUS | {"retries": 1, "hang_timeout": 30, "max_concurrent": 1},
+    )
+    content["space"]["model.options.trouble"]["choice"].remove("hang")
+    ablate.run_study(content, out=tmp_path / "run")
+    troubles.append("hang")
+    ablate.run_study(content, out=tmp_path / "run", overrides=["resources.retries=0", "resources.hang_timeout=2"])
+    none, raised, nan, memory, tear, hang = records(tmp_path / "run")
+    assert (raised.status, raised.accuracy) == ("failed", None)
+    assert raised.reason.startswith("ValueError: this mixer is broken (troubles.py, line")
+    assert (nan.status, nan.reason) == ("diverged", "the training loss was nan in epoch 1")
+    assert memory.curve[0].loss == pytest.approx(none.curve[0].loss, abs=1e-3)
+    assert [(e.loss, e.accuracy) for e in tear.curve] == [(e.loss, e.accuracy) for e in none.curve]
+    assert (hang.status, hang.reason) == ("failed", "timed out: no step for 2 s")
+    messages = capsys.readouterr().err
+    assert "each batch in 4 passes" in messages and "is damaged, so trial 4 starts again" in messages
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs must be logical ones")
+def test_small_trials_share_a_card_and_start_from_weights(images, tmp_path):
+    @ablate.register_mixer("from_a_notebook")
+    class Meeting(torch.nn.Module):
+        """Notes its card, and goes on only when four trials run at once."""
+
+        def __init__(self, spec):
+            super().__init__()
+
+        def forward(self, x, allowed):
+            import os
+            import time
+
+            import ray
+
+            if self.training:
+                (tmp_path / f"{os.getpid()}.card").write_text(json.dumps([ray.get_gpu_ids(), torch.get_num_threads()]))
+                while len(list(tmp_path.glob("*.card"))) < 4:
+                    time.sleep(0.1)
+            return x
+
+    source = ablate.build_model(TINY | {"block": "from_a_notebook"}, 16, 3, 1000)
+    safetensors.torch.save_file(source.state_dict(), tmp_path / "pretrained.safetensors")
+    model = {"block": "from_a_notebook", "weights": str(tmp_path / "pretrained.safetensors")}
+    space = {"train.lr": {"choice": [1e-9, 2e-9, 3e-9, 4e-9]}}
+    content = study(images, model=model, space=space, resources={"gpu_memory": "16G", "hang_timeout": 120})
+    run = ablate.run_study(content, out=tmp_path / "run")
+    assert list(run.trials["status"]) == ["complete"] * 4
+    assert sorted(path.read_text() for path in tmp_path.glob("*.card")) == ["[[0], 1]"] * 2 + ["[[1], 1]"] * 2
+    tuned, name = safetensors.torch.load_file(RunFolder(run.path).weights_file(0)), "stages.0.blocks.0.mlp.fc1.weight"
+    torch.testing.assert_close(tuned[name], source.state_dict()[name], atol=1e-6, rtol=0)
+
+
+def test_streamed_files_train_as_cached_ones_do(images, tmp_path):
+    data = np.load(images)
+    for index, (pixels, label) in enumerate(zip(data["train_images"], data["train_labels"], strict=True)):
+        (folder := tmp_path / "images" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    content = study(tmp_path / "images", train={"crop": True, "flip": True}, resources=ON_CPUS)
+    runs = [ablate.run_study(content, tmp_path / size, overrides=[f"data.cache_bytes={size}"]) for size in ("1k", "1G")]
+    assert [run.snapshot.manifest.data.streamed for run in runs] == [True, False]
+    assert without_timings(runs[0].path) == without_timings(runs[1].path)
+
+
+def test_two_workers_train_the_weights_that_one_does(images, tmp_path):
+    # 400 images in batches of 133 leave a last batch of one, so that a worker gets nothing.
+    train = {"batch_size": 133, "optimizer": "sgd", "lr": 0.05}
+    for workers in (1, 2):
+        content = study(images, model={"block": "attention"}, train=train)
+        ablate.run_study(content | {"resources": ON_CPUS | {"workers_per_trial": workers}}, out=tmp_path / str(workers))
+    one, two = (safetensors.torch.load_file(RunFolder(tmp_path / name).weights_file(0)) for name in "12")
+    torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-4)
+    curves = [records(tmp_path / name)[0].curve for name in "12"]
+    assert [epoch.accuracy for epoch in curves[0]] == [epoch.accuracy for epoch in curves[1]]
+    assert curves[1][0].loss == pytest.approx(curves[0][0].loss, abs=1e-5)
