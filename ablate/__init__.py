@@ -7,10 +7,8 @@ if TYPE_CHECKING:
     from ablate.analysis.compare import compare
     from ablate.api import Run, load_run, run_study
     from ablate.errors import AblateError, InputError
-    from ablate.models.api import load_weights
+    from ablate.models.api import build_model, load_weights, measure
     from ablate.models.exported import load_model
-    from ablate.models.windowed.backbone import build_model
-    from ablate.models.windowed.cost import measure
     from ablate.models.windowed.specs import BlockSpec
     from ablate.registry import register_block, register_mixer, register_shift
     from ablate.samplers.cost_aware import CostAwareSampler
@@ -21,12 +19,12 @@ _HOMES = {
     "CostAwareSampler": "samplers.cost_aware",
     "InputError": "errors",
     "Run": "api",
-    "build_model": "models.windowed.backbone",
+    "build_model": "models.api",
     "compare": "analysis.compare",
     "load_model": "models.exported",
     "load_run": "api",
     "load_weights": "models.api",
-    "measure": "models.windowed.cost",
+    "measure": "models.api",
     "register_block": "registry",
     "register_mixer": "registry",
     "register_shift": "registry",

@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ablate.plan.loading import study_for_run
 from ablate.store.folder import RunFolder
-from ablate.study.study import StudyInput, load_study
+from ablate.study.reading import StudyInput
 
 if TYPE_CHECKING:
     import optuna
@@ -27,14 +28,14 @@ class Run:
     @cached_property
     def trials(self) -> "pd.DataFrame":
         """One row per trial, as in trials.csv."""
-        from ablate.analysis.trials import trials_frame
+        from ablate.analysis.frames import trials_frame
 
         return trials_frame(self.snapshot)
 
     @cached_property
     def front(self) -> "pd.DataFrame":
         """The trials on the front, by rising FLOPs."""
-        from ablate.analysis.trials import front_frame
+        from ablate.analysis.frames import front_frame
 
         return front_frame(self.snapshot)
 
@@ -56,7 +57,7 @@ class Run:
 
     @cached_property
     def optuna_study(self) -> "optuna.Study":
-        """An in-memory study with the values (accuracy, FLOPs), for Optuna's own plots and importances."""
+        """An in-memory study with the values (score, FLOPs), for Optuna's own plots and importances."""
         from ablate.samplers.optuna_view import optuna_study
 
         return optuna_study(self.snapshot)
@@ -77,12 +78,26 @@ def run_study(
     overrides: Sequence[str] = (),
     address: str | None = None,
     retry_failed: bool = False,
+    in_process: bool = False,
 ) -> Run:
-    """Run, resume or extend a study, given as a path or a mapping. `overrides` are `KEY=VALUE`, as for --set."""
-    loaded = load_study(study, overrides)  # first, so that a bad file is refused before torch and Ray load
-    folder = RunFolder(loaded.default_out if out is None else out)
-    from ablate.execution.runner import run
-    from ablate.report.page import write_report
+    """Run, resume or extend a study.
 
-    run(loaded, folder, write_report, address, retry_failed)
+    Args:
+        study: The path of a study file, or its sections as a mapping.
+        out: The run folder. By default `runs/<name>`.
+        overrides: Strings of the form `KEY=VALUE`, as for `--set`.
+        address: A Ray cluster to join, as `HOST:PORT` or `auto`.
+        retry_failed: Try failed trials again.
+        in_process: Train one trial at a time in this process, with no Ray: for a debugger or a profiler.
+    """
+    loaded, folder = study_for_run(study, overrides, out)  # first, so that a bad file is refused before torch loads
+    from ablate.execution.runner import make_executor, run
+
+    run(loaded, folder, make_executor(address, in_process), write_report, retry_failed)
     return Run(folder.path)
+
+
+def write_report(folder: RunFolder) -> Path:
+    from ablate.report import page  # only now, so that even a broken Plotly stops no training
+
+    return page.write_report(folder)

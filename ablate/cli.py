@@ -26,6 +26,10 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.epochs=8.")
 ]
 Address = Annotated[str | None, typer.Option(help="Join this Ray cluster (HOST:PORT or auto), as RAY_ADDRESS does.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.  [default: runs/<name>]")]
+InProcess = Annotated[
+    bool, typer.Option("--in-process", help="One trial at a time in this process, with no Ray: for a debugger.")
+]
 
 
 class Format(StrEnum):
@@ -37,15 +41,18 @@ class Format(StrEnum):
 @app.command()
 def run(
     study: StudyFile,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.  [default: runs/<name>]")] = None,
+    out: Out = None,
     overrides: Overrides = None,
     address: Address = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed trials again.")] = False,
+    in_process: InProcess = False,
 ) -> None:
     """Run a study. The same command again resumes it, or extends it."""
     from ablate.api import run_study
 
-    finished = run_study(study, out, overrides=overrides or (), address=address, retry_failed=retry_failed)
+    finished = run_study(
+        study, out, overrides=overrides or (), address=address, retry_failed=retry_failed, in_process=in_process
+    )
     from ablate.commands.results import show_result
 
     show_result(finished.path)
@@ -54,14 +61,15 @@ def run(
 @app.command()
 def check(
     study: StudyFile,
+    out: Out = None,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     time: Annotated[bool, typer.Option("--time", help="Estimate the duration from a few real steps.")] = False,
 ) -> None:
     """Validate a study without Ray or training, and show its data, factors and models."""
-    from ablate.study.study import load_study
+    from ablate.plan.loading import study_for_run
 
-    loaded = load_study(study, overrides or ())
+    loaded, _ = study_for_run(study, overrides or (), out, only_looking=True)
     from ablate.commands.check import show_check
 
     show_check(loaded, as_json, time)
@@ -126,17 +134,18 @@ def confirm(
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="Fresh seeds for each model.")] = 5,
     overrides: Overrides = None,
     address: Address = None,
+    in_process: InProcess = False,
 ) -> None:
     """Retrain the front, or an ablation's arms, on fresh seeds, and score the test split."""
     from ablate.store.folder import RunFolder
 
     folder = RunFolder(run)
     folder.manifest()
+    from ablate.api import write_report
     from ablate.commands.results import show_result
     from ablate.execution import runner
-    from ablate.report.page import write_report
 
-    runner.confirm(folder, seeds, overrides or (), write_report, address)
+    runner.confirm(folder, seeds, overrides or (), runner.make_executor(address, in_process), write_report)
     show_result(run)
 
 
@@ -165,7 +174,7 @@ def export(
     ] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in onnxruntime.")] = False,
 ) -> None:
-    """Write out the most accurate complete model that fits."""
+    """Write out the best complete model that fits."""
     from ablate.commands.export import export_run
 
     export_run(run, out, trial, {"flops": max_flops, "params": max_params, "latency": max_latency}, onnx)

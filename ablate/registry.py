@@ -1,9 +1,11 @@
-"""Blocks and shifts by name, and the decorators that add to them."""
+"""Each kind of part by name, and the decorators that add to them."""
 
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ablate.errors import InputError, suggest
@@ -26,7 +28,7 @@ def spelt_as(text: str, names: Iterable[str]) -> str | None:
     return next((name for name in names if name.replace("_", "") == letters), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     # Built-ins are named by import path, so that a study file is checked without loading torch.
     factory: Callable[..., Any] | str
@@ -36,6 +38,7 @@ class Entry:
     extra_flops: Callable[["BlockSpec"], int] | None = None
     is_mixer: bool = False
     same_function_as: str | None = None
+    origin: tuple[str, str] | None = None  # of a user's entry: see `_origin`
 
     @property
     def built_in(self) -> bool:
@@ -46,10 +49,19 @@ class Entry:
         return factory(*arguments)
 
 
+def _origin(factory: Callable[..., Any]) -> tuple[str, str]:
+    """The same when one definition is run again: a file's name and the factory's, or else the notebook."""
+    module = getattr(factory, "__module__", "")
+    if file := getattr(sys.modules.get(module), "__file__", None):
+        return PurePath(file).name, getattr(factory, "__qualname__", "")
+    return module, ""
+
+
 class Registry(dict[str, Entry]):
     def __init__(self, kind: str, **entries: Entry) -> None:
         super().__init__(entries)
         self.kind = kind
+        self.revision = 0  # rises whenever the code behind an entry may have changed
 
     def __missing__(self, name: str) -> Entry:
         raise InputError(f"unknown {self.kind} {name!r}; {suggest(name, self)}")
@@ -62,9 +74,10 @@ class Registry(dict[str, Entry]):
                 raise InputError(f"{self.kind} {name!r} cannot ignore {setting!r}; {suggest(setting, SETTINGS)}")
 
         def register(factory: Factory) -> Factory:
-            if normalise(name) in self:
+            key, origin = normalise(name), _origin(factory)
+            if key in self and self[key].origin != origin:
                 raise InputError(f"a {self.kind} named {name!r} is already registered")
-            self[normalise(name)] = Entry(factory, (factory.__doc__ or "").strip().partition("\n")[0], **traits)
+            self[key] = Entry(factory, (factory.__doc__ or "").strip().partition("\n")[0], origin=origin, **traits)
             return factory
 
         return register
@@ -94,6 +107,13 @@ SHIFTS = Registry(
     cyclic=Entry("ablate.models.windowed.shifts:cyclic", "Roll the map, and let opposite edges mix."),
     none=Entry("ablate.models.windowed.shifts:none", "Do not shift."),
 )
+METRICS = Registry("metric", accuracy=Entry("ablate.analysis.metrics:accuracy", "The share of images classed right."))
+KINDS = {registry.kind: registry for registry in (BLOCKS, SHIFTS, METRICS)}
+
+
+def declared_options() -> dict[str, Any]:
+    """The plugins' own settings, with their defaults."""
+    return {name: value for entry in (*SHIFTS.values(), *BLOCKS.values()) for name, value in entry.options.items()}
 
 
 def register_block(

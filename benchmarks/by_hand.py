@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from ablate.data.dataset import open_dataset
-from ablate.execution.ray.local import environment, kept_local
+from ablate.execution.environment import environment
+from ablate.execution.ray.local import kept_local
 from ablate.study.data import DataSpec
 from benchmarks.peers import Shape, timm_swin
 from benchmarks.speed_study import GRID, MODEL, POINTS, TRAIN

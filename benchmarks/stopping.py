@@ -34,7 +34,7 @@ def search(table: TabularBenchmark, sampler: str, trials: int, seed: int, early_
         last = next(hopeless, curves[-1])
         if complete := last is curves[-1]:
             finished.append(last)
-        steps.append(Step(row, complete, last.flops * len(last.accuracies)))
+        steps.append(Step(row, complete, last.cost * len(last.scores)))
         return not complete
 
     replay(table, SAMPLERS[sampler](table, seed), trials, seed, stops)

@@ -1,8 +1,11 @@
+import os
+
 import pytest
 from hypothesis import settings
 
-from ablate.registry import BLOCKS, SHIFTS
+from ablate.registry import KINDS
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are so small that more threads only wait on each other
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -14,9 +17,9 @@ def isolated(monkeypatch):
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    before = [(registry, dict(registry)) for registry in (BLOCKS, SHIFTS)]
+    before = [(registry, dict(registry)) for registry in KINDS.values()]
     yield
-    plugins._executed.clear()
+    plugins.load_plugins([])
     for registry, entries in before:
         registry.clear()
         registry.update(entries)

@@ -6,7 +6,16 @@ import math
 import random
 
 from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import Arm, DataSummary, Epoch, Latency, Launch, Manifest, StageSummary, Timing, TrialRecord
+from ablate.store.records import (
+    Arm,
+    DataSummary,
+    Epoch,
+    Latency,
+    LaunchRecord,
+    Manifest,
+    Timing,
+    TrialRecord,
+)
 
 MODEL = {"block": "spatial_mlp", "shift": "mask", "embed_dim": 24, "depths": [2, 2], "mlp_ratio": 2}
 TRAIN = {"epochs": 4, "lr": 0.005}
@@ -40,16 +49,16 @@ def record(trial, accuracy=0.8, factors=None, **fields):
     weights = model["embed_dim"] ** 2 * sum(model["depths"]) * (2 * model["mlp_ratio"] + 1)
     weights *= 1.5 if model["block"] == "attention" else 1
     stages = [
-        StageSummary(
-            block=model["block"],
-            depth=depth,
-            width=model["embed_dim"] << index,
-            map_size=(8 >> index, 8 >> index),
-            heads=2 << index,
-            window=(4, 4),
-            shift=model["shift"] if index == 0 else "none",
-            mlp_ratio=model["mlp_ratio"],
-        )
+        {
+            "block": model["block"],
+            "depth": depth,
+            "width": model["embed_dim"] << index,
+            "map_size": [8 >> index] * 2,
+            "heads": 2 << index,
+            "window": [4, 4],
+            "shift": model["shift"] if index == 0 else "none",
+            "mlp_ratio": model["mlp_ratio"],
+        }
         for index, depth in enumerate(model["depths"])
     ]
     defaults = {
@@ -60,18 +69,24 @@ def record(trial, accuracy=0.8, factors=None, **fields):
         "seed": 0,
         "model": model,
         "train": train,
+        "traits": {"block": model["block"], "shift": model["shift"]},
         "stages": stages,
         "flops": round(weights * (72 if model["shift"] == "pad" else 64)),
         "params": round(weights * (1.5 + model["depths"][-1] / 2)),
         "curve": [
-            Epoch(epoch=e, loss=2 / e, accuracy=(accuracy or 0.3) * (1 - 0.2 * (1 / e - 1 / epochs)), seconds=5)
+            Epoch(
+                epoch=e,
+                loss=2 / e,
+                scores={"accuracy": (accuracy or 0.3) * (1 - 0.2 * (1 / e - 1 / epochs))},
+                seconds=5,
+            )
             for e in range(1, epochs + 1)
         ],
         "device": "cpu",
         "finished": None if status == "running" else START + 20 * trial,
     }
-    scored = accuracy if status in ("complete", "stopped") else None
-    return TrialRecord(trial=trial, accuracy=scored, factors=factors, **defaults | fields)
+    scores = {"accuracy": accuracy} if status in ("complete", "stopped") else {}
+    return TrialRecord(trial=trial, scores=scores, factors=factors, **defaults | fields)
 
 
 def manifest(name="demo", kind="search", fingerprint="f" * 16, classes=("shirt", "shoe"), **fields):
@@ -89,8 +104,12 @@ def manifest(name="demo", kind="search", fingerprint="f" * 16, classes=("shirt",
     )
     defaults = {
         "study": {"name": name, "model": MODEL, "train": TRAIN},
+        "defaults": {},
+        "metric": "accuracy",
         "factors": list(SPACE),
-        "launches": [Launch(started=START, versions={"ablate": "0.1.0", "torch": "2.14.1"}, device="2 CPU cores")],
+        "launches": [
+            LaunchRecord(started=START, versions={"ablate": "0.1.0", "torch": "2.14.1"}, device="2 CPU cores")
+        ],
     }
     return Manifest(name=name, kind=kind, data=data, **defaults | fields)
 
@@ -146,7 +165,12 @@ def grid(space, truth, seeds=5, deviation=0.003, seed=0):
 def confirmed(snapshot, original, validation, test):
     """Add retrainings of the trial `original` on fresh seeds."""
     for index, (accuracy, test_accuracy) in enumerate(zip(validation, test, strict=True)):
-        fresh = {"phase": "confirm", "seed": 1000 + index, "test_accuracy": test_accuracy, "key": original.key}
+        fresh = {
+            "phase": "confirm",
+            "seed": 1000 + index,
+            "test_scores": {"accuracy": test_accuracy},
+            "key": original.key,
+        }
         snapshot.records.append(record(len(snapshot.records), accuracy, original.factors, **fresh))
     return snapshot
 

@@ -1,16 +1,19 @@
 """Small studies for tests, and the command line in a process of its own."""
 
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from ablate.study.reading import to_yaml
 
 ROOT = Path(__file__).parents[1]
 TINY = {"block": "spatial_mlp", "patch_size": 4, "embed_dim": 8, "depths": [2], "heads": 2, "window_size": 2}
+FIRST_RECIPE = {"model": {}, "train": {}}  # the defaults of the first release
 
 
 def write_images(path):
@@ -38,8 +41,8 @@ def write_study(path, content):
 
 
 def planner_for(content, channels=1, classes=10):
+    from ablate.plan.loading import load_study
     from ablate.plan.planner import Planner
-    from ablate.study.study import load_study
 
     return Planner(load_study(content), channels, classes)
 
@@ -70,3 +73,21 @@ def records(folder):
 
 def without_timings(folder):
     return [r.model_dump(exclude={"finished": True, "curve": {"__all__": {"seconds"}}}) for r in records(folder)]
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def command(capsys, *arguments, status=0):
+    """The command line in this process. Returns its results, or its messages where it is expected to fail."""
+    from ablate.cli import main
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    with pytest.raises(SystemExit) as exit:
+        main(list(map(str, arguments)))
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    output = capsys.readouterr()
+    assert exit.value.code == status, output.err
+    return output.err if status else output.out

@@ -1,14 +1,12 @@
 """An ablation's arms, each judged against the baseline."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-import pandas as pd
 
 from ablate.analysis.compare import summary_row
 from ablate.analysis.formatting import counted, signed
 from ablate.analysis.inference import DEFAULT_ALPHA, DEFAULT_MARGIN, Contrast, Finding, Sample, judge
-from ablate.analysis.trials import accuracies, arm_trials
+from ablate.analysis.trials import arm_trials
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Manifest, TrialRecord
 
@@ -30,8 +28,8 @@ def design(manifest: Manifest) -> dict[str, Any]:
     return {"margin": DEFAULT_MARGIN, "alpha": DEFAULT_ALPHA} | (manifest.study.get("ablation") or {})
 
 
-def sample_of(records: list[TrialRecord]) -> Sample:
-    values = accuracies(records)
+def sample_of(records: list[TrialRecord], metric: str) -> Sample:
+    values = [record.scores[metric] for record in records if record.status == "complete"]
     diverged = sum(record.status == "diverged" for record in records)
     return Sample(tuple(values), diverged, len(records) - len(values) - diverged)
 
@@ -67,7 +65,7 @@ def arm_results(snapshot: Snapshot) -> list[ArmResult]:
     """Every arm, the baseline first. Of arms that compute the same function, the first alone gets a verdict."""
     manifest, trials = snapshot.manifest, arm_trials(snapshot)
     arms, references = baseline_first(manifest), _references(manifest)
-    samples = {arm.name: sample_of(trials[arm.key]) for arm in arms}
+    samples = {arm.name: sample_of(trials[arm.name], manifest.metric) for arm in arms}
     first = {arm.function_key: arm for arm in arms if references[arm.name] is arm}
     findings: dict[str, Finding] = {}
     contrasts: dict[str, Contrast] = {}
@@ -83,12 +81,8 @@ def arm_results(snapshot: Snapshot) -> list[ArmResult]:
             contrasts[arm.name] = [(1, samples[arm.name]), (-1, samples[reference.name])]
     settings = design(manifest)
     findings.update(zip(contrasts, judge(list(contrasts.values()), settings["margin"], settings["alpha"]), strict=True))
-    return [ArmResult(a, trials[a.key], samples[a.name], references[a.name], findings[a.name]) for a in arms]
-
-
-def arms_frame(snapshot: Snapshot) -> pd.DataFrame:
-    """The columns of `ablate.compare`, with each arm's reference, cost and factors."""
-    return pd.DataFrame(map(arm_row, arm_results(snapshot)))
+    findings |= {arm.name: replace(findings[arm.name], note=arm.pending) for arm in arms if arm.pending}
+    return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name]) for a in arms]
 
 
 def arm_row(result: ArmResult) -> dict[str, Any]:

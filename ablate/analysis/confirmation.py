@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ablate.analysis.arms import sample_of
 from ablate.analysis.inference import Sample
-from ablate.analysis.trials import by_key, in_phase
+from ablate.analysis.trials import by_key, in_study
 from ablate.store.folder import Snapshot
 
 
@@ -16,10 +16,11 @@ class Confirmation:
 
 def confirmations(snapshot: Snapshot) -> dict[str, Confirmation]:
     """By the key of the trial or arm that was retrained."""
+    metric = snapshot.manifest.metric
     return {
         key: Confirmation(
-            sample_of(records),
-            Sample(tuple(r.test_accuracy for r in records if r.status == "complete" and r.test_accuracy is not None)),
+            sample_of(records, metric),
+            Sample(tuple(r.test_scores[metric] for r in records if r.status == "complete" and r.test_scores)),
         )
-        for key, records in by_key(in_phase(snapshot, "confirm")).items()
+        for key, records in by_key(in_study(snapshot, "confirm")).items()
     }

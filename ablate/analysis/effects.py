@@ -66,7 +66,9 @@ def grid_effects(snapshot: Snapshot) -> list[Effect]:
         return []
     arms, trials, names = baseline_first(manifest), arm_trials(snapshot), list(short_names(factors).values())
     cells = {tuple(hashable(arm.factors.get(key)) for key in factors): arm for arm in arms}
-    samples = {arm.function_key: sample_of(trials[arm.key]) for arm in reversed(arms)}  # the first twin speaks
+    samples = {
+        arm.function_key: sample_of(trials[arm.name], manifest.metric) for arm in reversed(arms)
+    }  # the first twin speaks
     changes = list(_changes(cells, len(factors)))
     pairs = [(one, other) for one, other in combinations(changes, 2) if one[0] != other[0]]
 
@@ -80,7 +82,7 @@ def grid_effects(snapshot: Snapshot) -> list[Effect]:
         first = seen.setdefault(frozenset(weights.items()), name)
         if weights and first == name:
             contrasts[len(effects)] = [(weight, samples[function]) for function, weight in weights.items()]
-        note = f"in accuracy, the same comparison as {first}" if weights else "both sides compute the same function"
+        note = f"the same comparison as {first}" if weights else "both sides compute the same function"
         effects.append(Effect(name, len(term) > 1, Finding(verdict=COST_ONLY, note=note)))
     findings = judge(list(contrasts.values()), settings["margin"], settings["alpha"])
     for index, finding in zip(contrasts, findings, strict=True):

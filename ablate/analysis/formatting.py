@@ -66,3 +66,10 @@ def short_names(keys: list[str]) -> dict[str, str]:
 def one_line(text: str) -> str:
     """Line breaks would end a table's row, and escape characters would drive a terminal."""
     return CONTROL_CHARACTERS.sub(" ", text)
+
+
+def stage_cells(stages: list[dict[str, Any]]) -> list[list[str]]:
+    """A model's own description of its stages as a table, the headings first. Empty if it gives none."""
+    rows = [{"stage": number} | stage for number, stage in enumerate(stages, 1)]
+    cells = [["×".join(map(str, v)) if isinstance(v, list) else setting(v) for v in row.values()] for row in rows]
+    return [list(rows[0]), *cells] if rows else []

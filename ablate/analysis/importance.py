@@ -1,4 +1,4 @@
-"""Which factors of a search go with accuracy once FLOPs is accounted for. See docs/statistics.md."""
+"""Which factors of a search go with the score once cost is accounted for. See docs/statistics.md."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,9 +9,10 @@ import pandas as pd
 from scipy.special import fdtrc
 
 from ablate.analysis.arms import COST_ONLY
+from ablate.analysis.costs import STUDY_COST
 from ablate.analysis.formatting import setting
 from ablate.analysis.inference import DEFAULT_ALPHA
-from ablate.analysis.trials import factor_value, in_phase
+from ablate.analysis.trials import factor_value, in_study
 from ablate.registry import SHIFTS
 from ablate.store.folder import Snapshot
 
@@ -81,9 +82,11 @@ def _test(factor: str, columns: np.ndarray, labels: list[str], known: np.ndarray
 
 def factor_importance(snapshot: Snapshot) -> list[Importance]:
     """The factors that matter, in the order found, and then the others."""
-    complete = [record for record in in_phase(snapshot) if record.status == "complete"]
+    complete = [record for record in in_study(snapshot) if record.status == "complete"]
     # Twins on one seed are one experiment, not two.
-    trials = list({(r.function_key, r.seed): r for r in sorted(complete, key=lambda r: -r.flops)}.values())
+    trials = list(
+        {(r.function_key, r.seed): r for r in sorted(complete, key=lambda r: -(STUDY_COST.of(r) or 0))}.values()
+    )
     untested, waiting = [], {}
     for factor in snapshot.manifest.factors:
         values = [factor_value(record, factor) for record in trials]
@@ -97,8 +100,10 @@ def factor_importance(snapshot: Snapshot) -> list[Importance]:
     if not waiting:
         return untested
 
-    target = pd.Series([record.accuracy for record in trials]).rank().to_numpy()  # one collapsed run must not dominate
-    known = _powers(np.log([max(record.flops, 1) for record in trials]), min(3, 1 + len(trials) // 15))
+    target = (
+        pd.Series([record.scores[snapshot.manifest.metric] for record in trials]).rank().to_numpy()
+    )  # one collapsed run must not dominate
+    known = _powers(np.log([STUDY_COST.of(record) or 1 for record in trials]), min(3, 1 + len(trials) // 15))
     found: list[Importance] = []
     while True:
         tests = [_test(factor, *encoded, known, target) for factor, encoded in waiting.items()]

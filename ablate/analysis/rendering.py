@@ -1,12 +1,17 @@
 """A table as Markdown, CSV or LaTeX, with users' text kept as text."""
 
+import csv
+import io
+import json
+import math
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ablate.analysis.formatting import one_line
-from ablate.analysis.trials import hashable, to_csv
+from ablate.analysis.trials import hashable
 from ablate.errors import InputError, suggest
 
 
@@ -34,6 +39,23 @@ def _markdown(table: Table) -> str:
     grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
     notes = "\n".join(f"- {_markdown_text(note)}" for note in table.notes)
     return f"**{_markdown_text(table.title.strip())}**\n\n{grid}\n\n{notes}\n"
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"  # or a spreadsheet would run it as a formula
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def to_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in (columns, *rows):
+        # A bare carriage return is not quoted by every Python, and would start a row of its own.
+        writer.writerow(cell.replace("\r", "\n") if isinstance(cell, str) else cell for cell in map(_csv_cell, row))
+    return text.getvalue()
 
 
 def _csv(table: Table) -> str:

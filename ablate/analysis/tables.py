@@ -20,9 +20,11 @@ from ablate.analysis.formatting import (
     signed,
     with_interval,
 )
+from ablate.analysis.front import front_trials
 from ablate.analysis.inference import Sample
+from ablate.analysis.metrics import metric_of
 from ablate.analysis.rendering import Table, render
-from ablate.analysis.trials import factor_value, front_records, in_phase
+from ablate.analysis.trials import factor_value, in_study
 from ablate.store.folder import Snapshot
 
 __all__ = ["Table", "render", "result_table"]
@@ -70,7 +72,9 @@ def result_table(snapshot: Snapshot) -> Table:
             "Nothing was chosen or ordered by the test split."
         )
     elif keys and not is_ablation:
-        notes.append("Each accuracy is of one seed, and a search's winners are partly lucky: see ablate confirm.")
+        notes.append("Each score is of one seed, and a search's winners are partly lucky: see ablate confirm.")
+    if outside := sum(record.phase == "main" for record in snapshot.records) - len(in_study(snapshot)):
+        notes.append(f"Kept on disk, and not shown: {counted(outside, 'trial')} outside the present study file.")
     if snapshot.damaged:
         notes.append(damage_note(snapshot))
     return make_table(title, columns, [*notes, FLOPS_MEANING], values)
@@ -94,7 +98,7 @@ def twin_notes(models: Iterable[tuple[str, str]]) -> list[str]:
         twins[function_key].append(name)
     return [
         f"On the front, {' and '.join(names)} compute the same function: they differ in cost only, "
-        "and any gap in accuracy between them is noise."
+        "and any other gap between them is noise."
         for names in twins.values()
         if len(names) > 1
     ]
@@ -104,22 +108,25 @@ Parts = tuple[str, list[str], list[Column], list[dict[str, Any]], list[str]]  # 
 
 
 def _front(snapshot: Snapshot) -> Parts:
-    front, trials, factors = front_records(snapshot), in_phase(snapshot), snapshot.manifest.factors
+    front, trials, factors = front_trials(snapshot), in_study(snapshot), snapshot.manifest.factors
+    metric = metric_of(snapshot.manifest)
     values = [
-        {name: getattr(record, name) for name in ("trial", "accuracy", "flops", "params")}
+        {"trial": record.trial, "accuracy": record.accuracy, "score": record.scores[metric.name]}
+        | {"flops": record.flops, "params": record.params}
         | {key: factor_value(record, key) for key in factors}
         for record in front
     ]
     columns = [
         Column("Trial", [str(record.trial) for record in front]),
-        Column("Accuracy", [percent(record.accuracy, 2) for record in front]),
+        Column(metric.title, [percent(record.scores[metric.name], 2) for record in front]),
         Column("FLOPs", [quantity(record.flops) for record in front]),
         Column("Params", [quantity(record.params) for record in front]),
         *(Column(name, [setting(row[key]) for row in values], False) for key, name in short_names(factors).items()),
     ]
     complete = sum(record.status == "complete" for record in trials)
     notes = [
-        f"{len(front)} of {counted(complete, 'complete trial')} on the front. Accuracy is top-1 on validation."
+        f"{len(front)} of {counted(complete, 'complete trial')} on the front. "
+        f"{metric.title} is {metric.meaning} on validation."
         if front
         else "No trial is complete, so there is no front.",
         *twin_notes((f"trial {record.trial}", record.function_key) for record in front),
@@ -133,14 +140,14 @@ def _mean_and_deviation(sample: Sample) -> str:
 
 def _arms(snapshot: Snapshot) -> Parts:
     manifest, results = snapshot.manifest, arms.arm_results(snapshot)
-    design = arms.design(manifest)
+    design, metric = arms.design(manifest), metric_of(manifest)
     gaps = [
         MISSING if f.verdict == "baseline" else gap_with_interval(f.difference, f.low, f.high)
         for f in (result.finding for result in results)
     ]
     columns = [
         Column("Arm", [r.arm.name for r in results], False),
-        Column("Accuracy", [_mean_and_deviation(r.sample) for r in results]),
+        Column(metric.title, [_mean_and_deviation(r.sample) for r in results]),
         Column("Seeds", [arms.seeds_text(r.sample) for r in results]),
         Column("Difference", gaps),
         Column("Verdict", [arms.verdict_text(r.finding) for r in results], False),
@@ -148,7 +155,7 @@ def _arms(snapshot: Snapshot) -> Parts:
         Column("Params", [quantity(r.arm.params) for r in results]),
     ]
     notes = [
-        "Accuracy is the mean ± the deviation over seeds of top-1 on validation. "
+        f"{metric.title} is the mean ± the standard deviation over seeds of {metric.meaning} on validation. "
         f"Difference is from the baseline, in points, with a {level(design['alpha'])} Welch interval. "
         f"Verdicts are Holm-corrected; equivalent means within {100 * design['margin']:g} points."
     ]
@@ -169,6 +176,8 @@ def _arms(snapshot: Snapshot) -> Parts:
         if result.finding.note:
             remarks[result.finding.note].append(result.arm.name)
     notes += [f"{'; '.join(names)}: {remark}." for remark, names in remarks.items()]
-    if waiting := sum(len(manifest.seeds) - len(r.trials) for r in {r.arm.key: r for r in results}.values()):
+    missing = {r.arm.key: set(manifest.seeds) - {trial.seed for trial in r.trials} for r in results}
+    if waiting := sum(map(len, missing.values())):
         notes.append(f"The study is not finished: {counted(waiting, 'trial')} to start.")
-    return f"Ablation {manifest.name}", [r.arm.key for r in results], columns, list(map(arms.arm_row, results)), notes
+    keys = ["" if r.arm.pending else r.arm.key for r in results]
+    return f"Ablation {manifest.name}", keys, columns, list(map(arms.arm_row, results)), notes

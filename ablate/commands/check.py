@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-from ablate.analysis.formatting import FLOPS_MEANING, counted, duration, quantity, setting, signed
+from ablate.analysis.formatting import FLOPS_MEANING, counted, duration, quantity, signed, stage_cells
 from ablate.commands.results import show_table
 from ablate.console import notify, show
 from ablate.data.dataset import describe
@@ -54,7 +54,7 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
             return "the file's model", own
     except InvalidSettings:
         pass  # the space overrides what is wrong with it
-    return "the cheapest model", min(candidates, key=lambda candidate: candidate.cost.flops)
+    return "the cheapest model", min(candidates, key=lambda candidate: candidate.flops)
 
 
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
@@ -63,13 +63,13 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
     facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
     which, example = _example(planner, candidates)
     for measure in ("flops", "params"):
-        costs = [getattr(candidate.cost, measure) for candidate in candidates]
+        costs = [getattr(candidate, measure) for candidate in candidates]
         facts[measure] = {"min": min(costs), "max": max(costs)}
     facts |= {
         "study": study.filled_in(),
         "factors": dict.fromkeys(study.factors, "set by arms") | {f.key: str(f) for f in study.space.factors},
         "data": data,
-        "stages": [stage.model_dump() for stage in example.stages],
+        "stages": example.architecture.describe().stages,
         "flops_meaning": FLOPS_MEANING,
     }
     if timed:
@@ -83,16 +83,16 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
     show(f"{study.spec.name}: {kind} of {counted(facts['trials'], 'trial')}")
     _show_data(study, data)
     _show_models(facts)
-    show(f"\nStages of {which}, as resolved")
-    rows = [[str(index), *map(_cell, stage.values())] for index, stage in enumerate(facts["stages"], 1)]
-    show_table(["stage", *facts["stages"][0]], rows)
+    if cells := stage_cells(facts["stages"]):
+        show(f"\nStages of {which}, as resolved")
+        show_table(cells[0], cells[1:])
     if timed:
         show(f"\nEstimated time on this machine: {duration(facts['seconds'])}, without start-up or early stopping")
     show(f"\n{FLOPS_MEANING}")
 
 
-def _cell(value: Any) -> str:
-    return "×".join(map(str, value)) if isinstance(value, tuple) else setting(value)
+def _cell(size: tuple[int, ...]) -> str:
+    return "×".join(map(str, size))
 
 
 def _show_data(study: Study, data: dict[str, Any]) -> None:

@@ -8,14 +8,19 @@ from pathlib import Path
 
 import safetensors.torch
 
-from ablate.analysis.candidates import Candidate, Cost, candidates, choices, costs
+from ablate.analysis.costs import Cost, costs
 from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
+from ablate.analysis.front import choices
+from ablate.analysis.metrics import metric_of
+from ablate.analysis.results import Result, results_of
+from ablate.analysis.trials import in_study
 from ablate.commands.results import read_run
-from ablate.commands.trained import complete_trials, config_of, trained_model
+from ablate.commands.trained import complete_trials, config_of, own_plugins, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
 from ablate.models.exported import CONFIG, ONNX, WEIGHTS
 from ablate.models.onnx_export import require_onnx, write_onnx
+from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
 from ablate.study.values import parse_quantity
@@ -32,7 +37,7 @@ def _limit(measure: str, text: str) -> float:
     return limit
 
 
-def _measures(snapshot: Snapshot, models: list[Candidate], with_latency: bool) -> dict[str, Cost]:
+def _measures(snapshot: Snapshot, models: list[Result], with_latency: bool) -> dict[str, Cost]:
     measures = dict(zip(("flops", "params", "latency"), costs(snapshot), strict=False))
     if with_latency:
         if "latency" not in measures or any(measures["latency"].of(model.record) is None for model in models):
@@ -42,21 +47,22 @@ def _measures(snapshot: Snapshot, models: list[Candidate], with_latency: bool) -
 
 
 def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
-    """The most accurate model that fits, as the report picks it. Of an ablation's best arm, the best seed."""
-    if not (models := [model for model in candidates(snapshot) if model.status == "complete"]):
+    """The best model that fits, as the report picks it. Of an ablation's best arm, the best seed."""
+    if not (models := [model for model in results_of(snapshot) if model.status == "complete"]):
         raise InputError("every arm has a diverged seed; name a complete trial with --trial")
     measures = _measures(snapshot, models, "latency" in limits)
 
-    def excess(model: Candidate) -> float:
+    def excess(model: Result) -> float:
         return max(((measures[name].of(model.record) or 0) / limit for name, limit in limits.items()), default=0)
 
     if not (fitting := [model for model in models if excess(model) <= 1]):
-        closest = min(models, key=lambda model: (excess(model), -model.accuracy)).record
+        closest = min(models, key=lambda model: (excess(model), -model.score)).record
         words = {"flops": f"{closest.flops:,} FLOPs", "params": f"{closest.params:,} parameters"}
         needs = " and ".join(words.get(name) or measures[name].text(measures[name].of(closest)) for name in limits)
         raise InputError(f"no complete model fits; the closest is trial {closest.trial}, at {needs}")
+    metric = snapshot.manifest.metric
     _, best = choices(measures[next(iter(limits), "flops")], fitting)[-1]
-    return max((trial for trial in best.trials if trial.status == "complete"), key=lambda trial: trial.accuracy or 0)
+    return max((trial for trial in best.trials if trial.status == "complete"), key=lambda trial: trial.scores[metric])
 
 
 def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool) -> None:
@@ -70,26 +76,26 @@ def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, s
     folder, snapshot = RunFolder(path), read_run(path)
     records = complete_trials(folder, snapshot)
     if trial is not None and not (records := [record for record in records if record.trial == trial]):
-        status = next((f"is {r.status}" for r in snapshot.records if r.trial == trial and r.phase == "main"), None)
-        raise InputError(f"trial {trial} {status or 'is not among the trials'}; only a complete one can be exported")
+        status = next((f"is {r.status}" for r in in_study(snapshot) if r.trial == trial), None)
+        raise InputError(f"trial {trial} {status or 'is not in the study'}; only a complete one can be exported")
     record = choose(snapshot, limits) if trial is None else records[0]
     config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
     with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
         files, description = Path(scratch), config.model_dump_json(indent=1)
         (files / WEIGHTS).write_bytes(safetensors.torch.save({k: v.clone() for k, v in net.state_dict().items()}))
         if onnx:
-            notify(f"onnxruntime agrees with PyTorch within {write_onnx(net, files / ONNX):.1e}.")
-        for plugin in filter(Path.is_file, (folder.plugins / name for name in config.plugins)):
-            shutil.copy(plugin, files)
+            notify(f"onnxruntime agrees with PyTorch within {write_onnx(net, config.preprocessing, files / ONNX):.1e}.")
+        for plugin in own_plugins(folder, snapshot.manifest) if config.plugins else ():
+            for name, code in plugin.files.items():
+                write_atomically(files / name, code)
         try:
             out.mkdir(parents=True, exist_ok=True)
             for file in files.iterdir():
-                shutil.copy(file, out)
+                (shutil.copytree if file.is_dir() else shutil.copy)(file, out / file.name)
             (out / CONFIG).write_text(description, "utf-8")
         except OSError as error:
             raise RunFailed(f"cannot write {out}: {error.strerror}") from error
     size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
-    notify(
-        f"Trial {record.trial} ({record.name}): {percent(record.accuracy, 2)} on validation, {size}.\n{FLOPS_MEANING}"
-    )
+    score = f"{percent(config.origin['score'], 2)} {metric_of(snapshot.manifest).noun} on validation"
+    notify(f"Trial {record.trial} ({record.name}): {score}, {size}.\n{FLOPS_MEANING}")
     show(str(out))

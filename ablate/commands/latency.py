@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
+from ablate.analysis.metrics import metric_of
 from ablate.commands.results import read_run, rewrite, show_table
 from ablate.commands.trained import complete_trials, trained_model
 from ablate.console import notify, show
@@ -27,7 +28,7 @@ def _device(name: str | None) -> torch.device:
 def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | None) -> None:
     folder, device = RunFolder(path), _device(device_asked)
     snapshot = read_run(path)
-    data, timings, rows = snapshot.manifest.data, {}, []
+    data, metric, timings, rows = snapshot.manifest.data, metric_of(snapshot.manifest), {}, []
     records = list({record.key: record for record in reversed(complete_trials(folder, snapshot))}.values())
     configure_process(threads)
     with folder.locked():  # beside the run's own training, a timing would mean nothing
@@ -41,12 +42,12 @@ def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | N
             median, p95 = 1000 * np.percentile(seconds, [50, 95])
             timings[record.key] = Timing(median_ms=median, p95_ms=p95, images_per_second=batch_size / seconds.mean())
             figures = [f"{median:.3f}", f"{p95:.3f}", f"{batch_size / seconds.mean():,.0f}"]
-            rows.append([record.name, percent(record.accuracy), quantity(record.flops), *figures])
+            rows.append([record.name, percent(record.scores[metric.name]), quantity(record.flops), *figures])
         name = device_name(device)
         folder.write_latency(
             Latency(device=name, batch_size=batch_size, threads=threads, measured=time.time(), timings=timings)
         )
         report = rewrite(path)
     show(f"Latency on {name}, batch {batch_size}, threads {threads}, fp32")
-    show_table(["Trial", "Accuracy", "FLOPs", "Median ms", "95th percentile ms", "Images/s"], rows, range(1, 6))
+    show_table(["Trial", metric.title, "FLOPs", "Median ms", "95th percentile ms", "Images/s"], rows, range(1, 6))
     show(f"\n{FLOPS_MEANING}\nReport: {report}")

@@ -7,8 +7,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from ablate.analysis.frames import trials_csv
 from ablate.analysis.tables import result_table
-from ablate.analysis.trials import trials_csv
 from ablate.console import notify, printable, results, show
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot

@@ -1,43 +1,51 @@
 """A run's trained models, rebuilt from its folder."""
 
-from ablate.analysis.trials import in_phase
+from torch import nn
+
+from ablate.analysis.trials import in_study
 from ablate.errors import InputError
 from ablate.models.exported import FORMAT_VERSION, Config, Preprocessing, rebuild
-from ablate.models.windowed.backbone import Backbone
-from ablate.registry import BLOCKS, SHIFTS
+from ablate.models.families import resolve
+from ablate.models.family import Architecture, DataShape
+from ablate.plan.resuming import network_change
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, TrialRecord
-from ablate.study.plugins import find_plugin, load_plugins
+from ablate.study.model import recorded_model
+from ablate.study.plugins import Plugin, find_plugin, load_plugins
+
+
+def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:
+    return [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
 
 
 def complete_trials(folder: RunFolder, snapshot: Snapshot) -> list[TrialRecord]:
     """Also loads the plugins that they need."""
-    if not (records := [record for record in in_phase(snapshot) if record.status == "complete"]):
+    if not (records := [record for record in in_study(snapshot) if record.status == "complete"]):
         raise InputError(f"{folder.path} has no complete trial")
-    load_plugins([find_plugin(source, folder.path) for source in folder.plugin_sources(snapshot.manifest)])
+    load_plugins(own_plugins(folder, snapshot.manifest))
     return records
 
 
+def _architecture(manifest: Manifest, record: TrialRecord) -> Architecture:
+    data = manifest.data
+    return resolve(recorded_model(record.model), DataShape(data.image_size, data.channels, len(data.classes)))
+
+
 def config_of(manifest: Manifest, record: TrialRecord) -> Config:
-    # A plugin that only other trials use must not be needed to load this one.
-    used = [entry for stage in record.stages for entry in (BLOCKS[stage.block], SHIFTS[stage.shift])]
-    declared = {name for entry in used for name in entry.options}
-    model = record.model | {
-        "weights": None,
-        "options": {k: v for k, v in record.model["options"].items() if k in declared},
-    }
-    if all(stage.shift == "none" for stage in record.stages):
-        model["shift"] = "none"
+    architecture = _architecture(manifest, record)
     origin = record.model_dump(include={"trial", "accuracy", "flops", "params", "seed", "train"})
+    origin |= {"metric": manifest.metric, "score": record.scores[manifest.metric]}
     return Config(
         format_version=FORMAT_VERSION,
-        model=model,
+        model=architecture.portable(record.model),
         classes=manifest.data.classes,
         preprocessing=Preprocessing(**manifest.data.model_dump()),
-        plugins=[] if all(entry.built_in for entry in used) else list(manifest.plugins),
+        plugins=list(manifest.plugins) if architecture.uses_outside_code else [],
         origin=origin | {"study": manifest.name, "data_fingerprint": manifest.data.fingerprint},
     )
 
 
-def trained_model(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> Backbone:
+def trained_model(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> nn.Module:
+    if change := network_change(record, _architecture(manifest, record)):
+        raise InputError(f"the code behind trial {record.name} has changed since it was trained: {change}")
     return rebuild(config_of(manifest, record), folder.weights_file(record.trial))

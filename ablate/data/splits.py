@@ -1,5 +1,6 @@
 """A split ready for training, and the stratified choice of its rows."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,13 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of its images and their labels."""
+        return hashlib.sha256(self.digests.astype("<u8").tobytes() + self.labels.astype("<i8").tobytes()).hexdigest()[
+            :16
+        ]
 
 
 def stratified(labels: np.ndarray, share: float, rng: np.random.Generator, *, least: int, spare: int) -> np.ndarray:

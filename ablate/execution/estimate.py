@@ -12,7 +12,7 @@ import torch
 from ablate.data.batches import Batches
 from ablate.data.dataset import Dataset
 from ablate.errors import RunFailed
-from ablate.execution.resources import allotter_for, slots, this_machine
+from ablate.execution.resources import policy_for, slots, this_machine
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.training.device import configure_process
@@ -47,17 +47,17 @@ def _epoch_seconds(candidate: Candidate, batches: Batches, micro_batches: int) -
 
 def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candidate], trials: int) -> float:
     machine, study = this_machine(), planner.study
-    allotment = allotter_for(study, [machine], dataset.streamed, candidates, trials).base
-    configure_process(allotment.threads)
-    batches = Batches(dataset, "cuda" if allotment.gpus else "cpu", workers=allotment.loaders)
-    ranked = sorted(candidates, key=lambda candidate: candidate.cost.flops * candidate.train.epochs)
+    resources = policy_for(study, [machine], dataset.streamed, candidates, trials).typical
+    configure_process(resources.threads)
+    batches = Batches(dataset, "cuda" if resources.gpus else "cpu", workers=resources.loaders)
+    ranked = sorted(candidates, key=lambda candidate: candidate.counts.flops * candidate.train.epochs)
     taken = min(MODELS, len(ranked))
     sample = [ranked[int((index + 0.5) * len(ranked) / taken)] for index in range(taken)]
     try:
-        each = fmean(c.train.epochs * _epoch_seconds(c, batches, allotment.processes) for c in sample)
+        each = fmean(c.train.epochs * _epoch_seconds(c, batches, resources.processes) for c in sample)
     except torch.OutOfMemoryError:
         raise RunFailed("a batch does not fit in memory, so it cannot be timed; a run would split it") from None
     # Trials that share a card slow each other by an unknown amount, so they are counted as taking turns.
-    alone = replace(allotment, gpus=math.ceil(allotment.gpus))
+    alone = replace(resources, gpus=math.ceil(resources.gpus))
     at_once = min(slots(alone, [machine]), study.spec.resources.max_concurrent or trials)
-    return each / allotment.processes * math.ceil(trials / at_once)
+    return each / resources.processes * math.ceil(trials / at_once)

@@ -1,59 +1,69 @@
-"""What the driver sends to a worker, and what it hears back."""
+"""What the loop asks of an executor, and what it hears back."""
 
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
+from ablate.data.dataset import Dataset
+from ablate.data.splits import Split
+from ablate.execution.resources import Machine, Resources
 from ablate.execution.storage import Storage
-from ablate.models.windowed.specs import Architecture
-from ablate.store.records import Epoch, TrialRecord
-from ablate.study.plugins import Plugin
+from ablate.models.checkpoints import State
+from ablate.schedulers.scheduler import Task
+from ablate.store.records import Epoch, Scores, Signature
+from ablate.study.study import Study
 
 
-@dataclass(frozen=True)
-class Allotment:
-    """What one trial reserves. The figures are per training process."""
-
-    processes: int = 1
-    threads: int = 1
-    loaders: int = 0
-    gpus: float = 0.0
-    micro_batches: int = 1
-
-    @property
-    def cpus(self) -> int:
-        return self.threads + self.loaders
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
-    """The same for all trials of a launch. Large values are references into Ray's object store."""
+    """What is the same for all tasks of a launch."""
 
-    dataset: Any
-    test: Any
-    plugins: tuple[Plugin, ...]
-    registered: Any  # the blocks and shifts that the driver's own program registered
+    dataset: Dataset
+    test: Split | None  # only in a confirmation
+    pretrained: dict[str, State]  # by the value of `model.weights`
     storage: Storage
-    cuda: bool  # false where Ray's GPUs are only logical
     compile: str
-    heartbeat_seconds: float
-    home: str | None  # the user's real HOME, where a local Ray was started with a private one
 
 
-@dataclass(frozen=True)
-class Job:
-    record: TrialRecord
-    architecture: Architecture
-    allotment: Allotment
-    pretrained: Any = None
-
-
-Kind = Literal["started", "alive", "epoch", "complete", "diverged", "crashed", "out_of_memory", "storage_failed"]
+Progress = Literal["started", "built", "alive", "epoch"]
+Outcome = Literal["complete", "paused", "diverged", "crashed", "out_of_memory", "storage_failed"]
 
 
 @dataclass(frozen=True)
 class Event:
-    kind: Kind
+    trial: int
+    kind: Progress | Outcome
     curve: list[Epoch] = field(default_factory=list)
     message: str = ""
     device: str | None = None
-    test_accuracy: float | None = None
+    signature: Signature | None = None
+    test_scores: Scores = field(default_factory=dict)
+
+
+class Executor(ABC):
+    """Runs tasks somewhere. It decides nothing, and writes no record."""
+
+    machines: list[Machine]  # a cluster's are known only once it has started
+    on_cluster = False
+    dashboard: str | None = None
+    greeting: str | None = None  # what the user is told once it has started
+
+    @abstractmethod
+    def started(self, context: Context, study: Study) -> AbstractContextManager[None]:
+        """Tasks can be submitted inside this. Leaving it ends all that still run."""
+
+    @abstractmethod
+    def capacity(self, typical: Resources) -> int:
+        """How many tasks it should hold at once."""
+
+    @abstractmethod
+    def submit(self, task: Task, resources: Resources) -> None: ...
+
+    @abstractmethod
+    def poll(self) -> Event | None:
+        """The next event of any task, or None if a moment passes without one."""
+
+    @abstractmethod
+    def release(self, trial: int) -> None:
+        """End the task whose event was polled last, if it still runs. Nothing more is heard of it."""

@@ -1,146 +1,183 @@
-"""Follows each trial from proposal to record: retries, early stops and giving up. It does not call Ray."""
+"""The one loop: tasks from a scheduler go to an executor, and its events become records."""
 
 import math
 import re
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ablate.console import notify
 from ablate.errors import RunFailed
-from ablate.execution.executor import Allotment, Event
+from ablate.execution.executor import Event, Executor
+from ablate.execution.outputs import Outputs
 from ablate.execution.progress import Display
-from ablate.execution.resources import Allotter, enlarged
+from ablate.execution.resources import ResourcePolicy, Resources, enlarged
 from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, weights_name
-from ablate.models.windowed.specs import Architecture
 from ablate.plan.planner import Planner
-from ablate.schedulers.ablation import Agenda
+from ablate.plan.signature import difference
+from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.files import write_atomically
-from ablate.store.records import Status, TrialRecord
-from ablate.store.store import Ledger
+from ablate.store.records import Signature, Status, TrialRecord
+from ablate.store.store import Store
 
 ALIKE_FAILURES = 4
 
 
 @dataclass
-class Attempt:
-    record: TrialRecord
-    architecture: Architecture
-    allotment: Allotment
+class _Attempt:
+    """What the loop remembers of a task between its events."""
+
+    task: Task  # with the trial's latest record
+    resources: Resources
     crashes: int = 0  # since the last finished epoch
 
 
-class Coordinator:
+class Loop:
     def __init__(
-        self, ledger: Ledger, planner: Planner, agenda: Agenda, allotter: Allotter, storage: Storage, display: Display
+        self,
+        scheduler: Scheduler,
+        planner: Planner,
+        policy: ResourcePolicy,
+        store: Store,
+        storage: Storage,
+        outputs: Outputs,
+        display: Display,
+        time_limit: float | None,
     ) -> None:
-        self.ledger, self.planner, self.agenda = ledger, planner, agenda
-        self.allotter, self.storage, self.display = allotter, storage, display
-        spec = planner.study.spec
-        self.retries = spec.resources.retries
-        limit = spec.search.time_limit if spec.search and "main" in agenda.phases else None
-        self._limit, self._deadline = limit or math.inf, math.inf
-        self.waiting = deque(self._attempt(r) for r in ledger.of_phase(*agenda.phases) if r.status == "running")
+        self._scheduler, self._planner, self._policy = scheduler, planner, policy
+        self._store, self._storage, self._outputs, self._display = store, storage, outputs, display
+        self._limit, self._deadline = time_limit or math.inf, math.inf
+        self._running: dict[int, _Attempt] = {}
+        self._retries: deque[_Attempt] = deque()
+        self._signatures = {r.key: r.signature for r in store.records.values() if r.signature and r.has_result}
 
     @property
     def out_of_time(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def _attempt(self, record: TrialRecord) -> Attempt:
-        candidate = self.planner.recorded(record)
-        return Attempt(record, candidate.architecture, self.allotter.allot(candidate))
+    def run(self, executor: Executor) -> None:
+        while True:
+            room = min(executor.capacity(self._policy.typical), self._policy.spec.max_concurrent or math.inf)
+            while len(self._running) < room and (attempt := self._next_attempt()):
+                self._running[attempt.task.record.trial] = attempt
+                executor.submit(attempt.task, attempt.resources)
+            if not self._running:
+                return
+            if (event := executor.poll()) and self._is_last(self._running[event.trial], event):
+                del self._running[event.trial]
+                executor.release(event.trial)
+            self._outputs.refresh_now_and_then()
 
-    def next_attempt(self) -> Attempt | None:
-        if self.waiting:
-            return self.waiting.popleft()
-        record = None if self.out_of_time else self.agenda.propose()
-        self.display.total = self.agenda.total
-        return self._attempt(record) if record else None
+    def _next_attempt(self) -> _Attempt | None:
+        if self._retries:
+            return self._retries.popleft()
+        task = None if self.out_of_time else self._scheduler.next_task()
+        self._display.total = self._scheduler.total
+        return _Attempt(task, self._policy.resources_for(self._planner.recorded(task.record))) if task else None
 
-    def handle(self, attempt: Attempt, event: Event) -> bool:
-        """True once this attempt is over."""
-        record = attempt.record
+    def _is_last(self, attempt: _Attempt, event: Event) -> bool:
+        """Act on an event, and say whether the attempt is over."""
+        record, curve = attempt.task.record, event.curve
         match event.kind:
             case "started":
-                if self.out_of_time and record.trial not in self.ledger.records:
+                if self.out_of_time and record.trial not in self._store.records:
                     return True
                 self._deadline = min(self._deadline, time.monotonic() + self._limit)
-                self._update(attempt, device=event.device)
+                self._update(attempt, status="running", device=event.device)
+            case "built":
+                assert event.signature
+                self._require_same_network(record, event.signature)
+                self._update(attempt, signature=event.signature)
             case "alive":
                 if event.message:
                     notify(event.message)
             case "epoch":
-                attempt.crashes = 0 if len(event.curve) > len(record.curve) else attempt.crashes
-                self._update(attempt, curve=event.curve)
-                if len(event.curve) < record.train["epochs"] and (reason := self.agenda.reason_to_stop(attempt.record)):
-                    return self._end(attempt, "stopped", reason=reason, accuracy=event.curve[-1].accuracy)
+                attempt.crashes = 0 if len(curve) > len(record.curve) else attempt.crashes
+                record = self._update(attempt, curve=curve)
+                if len(curve) < record.train["epochs"] and (reason := self._scheduler.reason_to_stop(record)):
+                    return self._end(attempt, "stopped", reason=reason, scores=curve[-1].scores)
+            case "paused":
+                self._scheduler.observe(self._update(attempt, status="paused", curve=curve))
+                return True
             case "complete":
                 if record.phase == "main" and not self._keep_weights(record):
-                    return self.crashed(attempt, "its weights did not arrive whole")
-                scores = {"accuracy": event.curve[-1].accuracy, "test_accuracy": event.test_accuracy}
-                return self._end(attempt, "complete", curve=event.curve, **scores)
+                    return self._crashed(attempt, "its weights did not arrive whole")
+                return self._end(
+                    attempt, "complete", curve=curve, scores=curve[-1].scores, test_scores=event.test_scores
+                )
             case "diverged":
-                return self._end(attempt, "diverged", curve=event.curve, reason=event.message)
+                return self._end(attempt, "diverged", curve=curve, reason=event.message)
             case "out_of_memory":
                 return self._out_of_memory(attempt, event.message)
             case "crashed":
-                return self.crashed(attempt, event.message)
+                return self._crashed(attempt, event.message)
             case "storage_failed":
                 raise StorageError(event.message)
         return False
 
-    def crashed(self, attempt: Attempt, reason: str) -> bool:
+    def _require_same_network(self, record: TrialRecord, signature: Signature) -> None:
+        """The driver has checked its own copy of the code. A worker imports installed modules for itself."""
+        if part := difference(self._signatures.setdefault(record.key, signature), signature):
+            raise RunFailed(
+                f"{record.arm or record.name} is now another network than in its earlier trials: its {part} differ. "
+                "Was a module edited after this program imported it, or does a node have another version?"
+            )
+
+    def _crashed(self, attempt: _Attempt, reason: str) -> bool:
         attempt.crashes += 1
-        if attempt.crashes > self.retries:
+        if attempt.crashes > (retries := self._policy.spec.retries):
             return self._end(attempt, "failed", reason=reason)
-        notify(f"{attempt.record.name} crashed, and is retried ({attempt.crashes} of {self.retries}): {reason}")
-        self.waiting.appendleft(attempt)
+        notify(f"{attempt.task.record.name} crashed, and is retried ({attempt.crashes} of {retries}): {reason}")
+        self._retries.appendleft(attempt)
         return True
 
-    def _out_of_memory(self, attempt: Attempt, reason: str) -> bool:
-        if not (larger := enlarged(attempt.allotment, attempt.record.train["batch_size"])):
+    def _out_of_memory(self, attempt: _Attempt, reason: str) -> bool:
+        record = attempt.task.record
+        if not (larger := enlarged(attempt.resources, record.train["batch_size"])):
             return self._end(attempt, "failed", reason=reason)
-        more_gpu = larger.gpus > attempt.allotment.gpus
+        more_gpu = larger.gpus > attempt.resources.gpus
         how = f"{larger.gpus:g} of a GPU" if more_gpu else f"each batch in {larger.micro_batches} passes"
-        notify(f"{attempt.record.name} ran out of memory, and is retried with {how}.")
-        attempt.allotment = larger
-        self.waiting.appendleft(attempt)
+        notify(f"{record.name} ran out of memory, and is retried with {how}.")
+        attempt.resources = larger
+        self._retries.appendleft(attempt)
         return True
 
     def _keep_weights(self, record: TrialRecord) -> bool:
         try:
-            weights = self.storage.read(weights_name(record))
+            weights = self._storage.read(weights_name(record))
         except Torn:
             return False
         if weights:
-            write_atomically(self.ledger.folder.weights_file(record.trial), weights)
+            write_atomically(self._store.folder.weights_file(record.trial), weights)
         return bool(weights)
 
-    def _update(self, attempt: Attempt, **changes: Any) -> None:
-        attempt.record = attempt.record.model_copy(update=changes)
-        self.ledger.save(attempt.record)
-        self.display.running(attempt.record)
+    def _update(self, attempt: _Attempt, **changes: Any) -> TrialRecord:
+        record = attempt.task.record.model_copy(update=changes)
+        attempt.task = replace(attempt.task, record=record)
+        self._store.save(record)
+        self._display.running(record)
+        return record
 
-    def _end(self, attempt: Attempt, status: Status, **changes: Any) -> bool:
-        record = attempt.record.model_copy(update=changes | {"status": status, "finished": time.time()})
-        self.ledger.save(record)
-        self.storage.delete(weights_name(record))
+    def _end(self, attempt: _Attempt, status: Status, **changes: Any) -> bool:
+        record = attempt.task.record.model_copy(update=changes | {"status": status, "finished": time.time()})
+        self._store.save(record)
+        self._storage.delete(weights_name(record))
         if status != "failed":  # --retry-failed goes on from it
-            self.storage.delete(checkpoint_name(record))
-        self.agenda.observe(record)
-        self.ledger.write_csv()
-        self.display.ended(record)
+            self._storage.delete(checkpoint_name(record))
+        self._scheduler.observe(record)
+        self._store.amend_manifest(**self._scheduler.plan())
+        self._outputs.write_csv()
+        self._display.total = self._scheduler.total
+        self._display.ended(record)
         if status == "failed":
             self._give_up_if_all_fail_alike(record)
         return True
 
     def _give_up_if_all_fail_alike(self, last: TrialRecord) -> None:
-        ended = [record for record in self.ledger.of_phase(*self.agenda.phases) if record.status != "running"]
+        records = [self._store.records.get(record.trial, record) for record in self._scheduler.trials()]
+        ended = [record for record in self._scheduler.trials() if record.ended]
         causes = {(record.status, re.sub(r"\d+", "", record.reason or "")) for record in ended}
         # An epoch of a trial that is still running shows that not all of them fail.
-        if len(ended) >= ALIKE_FAILURES and len(causes) == 1 and not self._others_advance():
+        if len(ended) >= ALIKE_FAILURES and len(causes) == 1 and not any(r.curve for r in records if not r.ended):
             raise RunFailed(f"the first {len(ended)} trials all failed alike, so the study stops:\n  {last.reason}")
-
-    def _others_advance(self) -> bool:
-        return any(r.status == "running" and r.curve for r in self.ledger.of_phase(*self.agenda.phases))

@@ -14,8 +14,8 @@ MAX_BARS = 12
 
 
 class Display:
-    def __init__(self, total: int, done: int) -> None:
-        self.total, self.done = total, done
+    def __init__(self, total: int, done: int, metric: str) -> None:
+        self.total, self.done, self._metric = total, done, metric
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}")
         self._bars = Progress(
             *columns, console=messages, transient=True, refresh_per_second=2, disable=not messages.is_terminal
@@ -49,7 +49,9 @@ class Display:
         if record.trial not in self._shares and self._first:  # epochs of an earlier launch took none of our time
             self._first = self._first[0], self._first[1] + share
         self._shares[record.trial] = share
-        note = f"epoch {len(record.curve)}/{epochs}" + (f", {percent(record.curve[-1].accuracy)}" if share else "")
+        note = f"epoch {len(record.curve)}/{epochs}" + (
+            f", {percent(record.curve[-1].scores.get(self._metric))}" if share else ""
+        )
         if record.trial not in self._rows and len(self._rows) < MAX_BARS:
             self._rows[record.trial] = self._bars.add_task(f"  {record.name}", total=1, note="")
         if record.trial in self._rows:
@@ -64,7 +66,8 @@ class Display:
         if record.trial in self._rows:
             self._bars.remove_task(self._rows.pop(record.trial))
         what = f" ({record.arm}, seed {record.seed})" if record.arm else ""
-        result = f"{percent(record.accuracy)} at {quantity(record.flops)} FLOPs in {duration(record.seconds)}"
+        score = percent(record.scores.get(self._metric))
+        result = f"{score} at {quantity(record.flops)} FLOPs in {duration(record.seconds)}"
         outcome = result if record.status == "complete" else f"{record.status}: {record.reason}"
         self._line(f"{record.name}{what}: {outcome}{self._outlook()}")
 

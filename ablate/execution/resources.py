@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import psutil
+import joblib
 import torch
 
 from ablate.errors import InvalidSettings
-from ablate.execution.executor import Allotment
 from ablate.plan.candidate import Candidate
 from ablate.study.sections import ResourcesSpec
 from ablate.study.study import Study
@@ -20,6 +19,21 @@ MAX_LOADERS = 12
 
 
 @dataclass(frozen=True)
+class Resources:
+    """What one trial reserves. The figures are per training process."""
+
+    processes: int = 1
+    threads: int = 1
+    loaders: int = 0
+    gpus: float = 0.0
+    micro_batches: int = 1
+
+    @property
+    def cpus(self) -> int:
+        return self.threads + self.loaders
+
+
+@dataclass(frozen=True)
 class Machine:
     cpus: int
     gpus: int = 0
@@ -28,35 +42,27 @@ class Machine:
 
 
 def this_machine() -> Machine:
-    from ray._private.utils import get_num_cpus  # heeds a container's limit
-
     cards = [torch.cuda.get_device_properties(index).total_memory for index in range(usable_gpus())]
-    cpus = min(int(get_num_cpus(override_docker_cpu_warning=True)), _affinity())
-    return Machine(max(cpus, 1), len(cards), min(cards, default=None), device_name(best_device()))
-
-
-def _affinity() -> int:
-    """The CPUs that Slurm or taskset left to this process."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else int(psutil.cpu_count() or 1)
+    cpus = joblib.cpu_count()  # heeds a container's limit, and what Slurm or taskset left to this process
+    return Machine(cpus, len(cards), min(cards, default=None), device_name(best_device()))
 
 
 def training_bytes(candidate: Candidate) -> int:
     """Weights, gradients and two moments, and a batch's activations at fp32, which leaves room for temporaries."""
-    return PROCESS_BYTES + 16 * candidate.cost.params + 4 * candidate.cost.activations * candidate.train.batch_size
+    return PROCESS_BYTES + 16 * candidate.counts.params + 4 * candidate.counts.activations * candidate.train.batch_size
 
 
-def slots(allotment: Allotment, machines: Sequence[Machine]) -> int:
+def slots(resources: Resources, machines: Sequence[Machine]) -> int:
     """How many such trials run at once."""
 
     def processes(machine: Machine) -> int:
-        by_gpu = machine.gpus * math.floor(1 / allotment.gpus + 1e-9) if allotment.gpus else machine.cpus
-        return min(machine.cpus // allotment.cpus, by_gpu)
+        by_gpu = machine.gpus * math.floor(1 / resources.gpus + 1e-9) if resources.gpus else machine.cpus
+        return min(machine.cpus // resources.cpus, by_gpu)
 
-    return sum(map(processes, machines)) // allotment.processes
+    return sum(map(processes, machines)) // resources.processes
 
 
-class Allotter:
+class ResourcePolicy:
     def __init__(
         self,
         spec: ResourcesSpec,
@@ -72,19 +78,19 @@ class Allotter:
         self.packs = asked == "auto" and cards > 0 and spec.workers_per_trial == 1
         gpus = 1.0 if self.packs else 0.0 if asked == "auto" else min(asked, 1.0)
         processes = spec.workers_per_trial if asked == "auto" or asked <= 1 else int(asked)
-        self.base = Allotment(processes, spec.cpus_per_trial, self._loaders(gpus) if streamed else 0, gpus)
+        self.typical = Resources(processes, spec.cpus_per_trial, self._loaders(gpus) if streamed else 0, gpus)
         if asked != "auto" and asked > cards:
             raise InvalidSettings([("resources.gpus_per_trial", f"asks for {asked:g} GPUs, and there are {cards}")])
-        if not slots(self.base, machines):
+        if not slots(self.typical, machines):
             key = "workers_per_trial" if spec.workers_per_trial > 1 else "cpus_per_trial"
-            most, needed = max(machine.cpus for machine in machines), self.base.cpus
+            most, needed = max(machine.cpus for machine in machines), self.typical.cpus
             words = f"a trial needs {processes} × {needed} CPUs" if processes > 1 else f"a trial needs {needed} CPUs"
             raise InvalidSettings([(f"resources.{key}", f"{words}, and the largest machine has {most}")])
         if self.packs:
             # No smaller a share than it takes to run all that can run, so that trials spread over the cards.
-            at_once = min(trials, spec.max_concurrent or trials, slots(replace(self.base, gpus=SHARES[0]), machines))
+            at_once = min(trials, spec.max_concurrent or trials, slots(replace(self.typical, gpus=SHARES[0]), machines))
             spread = max(share for share in SHARES if cards / share >= at_once)
-            self.base = replace(self.base, gpus=max([spread, *map(self._share, expected)]))
+            self.typical = replace(self.typical, gpus=max([spread, *map(self._share, expected)]))
 
     def _loaders(self, gpus: float) -> int:
         if self.spec.loader_workers != "auto":
@@ -98,24 +104,26 @@ class Allotter:
     def _share(self, candidate: Candidate) -> float:
         return next((share for share in SHARES if training_bytes(candidate) <= share * (self.card or 0)), 1.0)
 
-    def allot(self, candidate: Candidate) -> Allotment:
-        return replace(self.base, gpus=max(self.base.gpus, self._share(candidate))) if self.packs else self.base
+    def resources_for(self, candidate: Candidate) -> Resources:
+        return (
+            replace(self.typical, gpus=max(self.typical.gpus, self._share(candidate))) if self.packs else self.typical
+        )
 
 
-def allotter_for(
+def policy_for(
     study: Study, machines: Sequence[Machine], streamed: bool, expected: Sequence[Candidate], trials: int
-) -> Allotter:
+) -> ResourcePolicy:
     """Raises, with the line of the study file, if a trial asks for more than there is."""
     try:
-        return Allotter(study.spec.resources, machines, streamed, expected, trials)
+        return ResourcePolicy(study.spec.resources, machines, streamed, expected, trials)
     except InvalidSettings as error:
         raise study.document.error(error.problems) from None
 
 
-def enlarged(allotment: Allotment, batch_size: int) -> Allotment | None:
+def enlarged(resources: Resources, batch_size: int) -> Resources | None:
     """After running out of memory: more of the card, or else smaller passes at the same effective batch."""
-    if 0 < allotment.gpus < 1:
-        return replace(allotment, gpus=min(2 * allotment.gpus, 1.0))
-    if allotment.micro_batches * allotment.processes < batch_size:
-        return replace(allotment, micro_batches=2 * allotment.micro_batches)
+    if 0 < resources.gpus < 1:
+        return replace(resources, gpus=min(2 * resources.gpus, 1.0))
+    if resources.micro_batches * resources.processes < batch_size:
+        return replace(resources, micro_batches=2 * resources.micro_batches)
     return None

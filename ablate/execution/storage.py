@@ -1,6 +1,7 @@
 """Where workers keep checkpoints: a path or a URI, through the file systems that Ray's own storage uses."""
 
 import hashlib
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,10 @@ import pyarrow.fs
 
 from ablate.errors import RunFailed
 from ablate.store.files import write_atomically
+from ablate.store.folder import RunFolder
 from ablate.store.records import TrialRecord
+from ablate.store.store import Store
+from ablate.study.study import Study
 
 DIGEST_BYTES = 32
 
@@ -29,6 +33,10 @@ def checkpoint_name(record: TrialRecord) -> str:
 
 def weights_name(record: TrialRecord) -> str:
     return f"{record.key}-{record.seed}.weights"
+
+
+def _can_go_on(record: TrialRecord) -> bool:
+    return not record.ended or record.status == "failed"
 
 
 @dataclass(frozen=True)
@@ -73,10 +81,30 @@ class Storage:
 
     def keep_only(self, records: Iterable[TrialRecord]) -> None:
         """Keep the checkpoints that these trials can go on from. All else goes, also what a killed launch left."""
-        needed = {checkpoint_name(record) for record in records if record.status in ("running", "failed")}
+        needed = {checkpoint_name(record) for record in records if _can_go_on(record)}
         with suppress(OSError):
             if not needed:
                 return self.filesystem.delete_dir(self.root)
             for entry in self.filesystem.get_file_info(pyarrow.fs.FileSelector(self.root)):
                 if entry.base_name not in needed:
                     (self.filesystem.delete_file if entry.is_file else self.filesystem.delete_dir)(entry.path)
+
+
+def open_storage(study: Study, store: Store) -> Storage:
+    """A run that was copied takes a folder of its own on shared storage, with copies of its checkpoints."""
+    was, here = store.manifest.location, store.folder.location()
+    same = was and was.inode == here.inode and (was.path == here.path or not RunFolder(was.path).is_run())
+    name = store.manifest.id if same else uuid.uuid4().hex[:12]
+    storage = Storage.at(str(store.folder.path), "checkpoints")
+    if location := study.spec.resources.storage:
+        try:
+            storage, original = (Storage.at(location, f"ablate-{each}") for each in (name, store.manifest.id))
+            storage.write("probe", b"?")
+            for record in filter(_can_go_on, () if same else store.records.values()):
+                with suppress(Torn):
+                    if checkpoint := original.read(checkpoint_name(record)):
+                        storage.write(checkpoint_name(record), checkpoint)
+        except (OSError, ValueError, StorageError) as error:
+            raise study.document.error([("resources.storage", f"cannot be written: {error}")]) from error
+    store.amend_manifest(id=name, location=here)
+    return storage

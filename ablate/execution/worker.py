@@ -1,148 +1,131 @@
-"""One trial, inside a Ray worker."""
+"""One task, in whichever process trains it: from the trial's checkpoint to its weights."""
 
+import bdb
 import io
-import os
-import signal
 import time
 import traceback
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from functools import lru_cache, partial
+from pathlib import PurePath
 
-import ray
 import safetensors.torch
 import torch
-from ray import tune
-from ray._raylet import setproctitle
 
+from ablate.analysis.metrics import all_scores
 from ablate.data.batches import Batches
-from ablate.execution.executor import Context, Event, Job
+from ablate.data.splits import Split
+from ablate.execution.executor import Context, Event
+from ablate.execution.resources import Resources
 from ablate.execution.storage import StorageError, Torn, checkpoint_name, weights_name
-from ablate.registry import BLOCKS, SHIFTS
-from ablate.store.records import Epoch
-from ablate.study.plugins import load_plugins
+from ablate.models.families import resolve
+from ablate.models.family import DataShape
+from ablate.plan.signature import signature_of
+from ablate.schedulers.scheduler import Task
+from ablate.store.migrations import upgraded_curve
+from ablate.store.records import FORMAT_VERSION, Epoch, Scores, TrialRecord
+from ablate.study.model import recorded_model
 from ablate.study.train import TrainSpec
 from ablate.training.device import configure_process, device_name
 from ablate.training.trainer import Diverged, Execution, Trainer
 
-Emit = Callable[[Event], None]
 
-
-def trial(config: dict[str, Any]) -> None:
-    """The function that Tune runs."""
-    context, job = _fetch(config["context"]), ray.get(config["job"])
-    epoch = 1
-
-    def emit(event: Event) -> None:
-        nonlocal epoch
-        last = event.curve[-1].model_dump() if event.curve else {}
-        if event.kind == "epoch":
-            print(job.record.name, last, flush=True)  # to this worker's log in the Ray dashboard
-        tune.report({"event": event, **last})
-        # A reused actor keeps its first name in the dashboard, so the process says which trial it is on.
-        epoch = max(epoch, len(event.curve) + 1)
-        setproctitle(f"ray::{job.record.name} epoch {epoch}")
-
-    if job.allotment.processes > 1:
-        from ablate.execution.ray.data_parallel import train_in_parallel
-
-        return train_in_parallel(context, job, emit)
-    try:
-        use_gpu = job.allotment.gpus and torch.cuda.is_available()
-        train(context, job, emit, torch.device("cuda" if use_gpu else "cpu"))
-    except Exception as error:
-        traceback.print_exc()
-        if "CUDA error" in str(error) and "out of memory" not in str(error):
-            raise  # the process can no longer use its GPU, so let Tune replace it
-        event = failure(error)
-    else:
-        return
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    emit(event)
-
-
-def failure(error: BaseException) -> Event:
+def failure(trial: int, error: BaseException) -> Event:
     if isinstance(error, StorageError):
-        return Event("storage_failed", message=str(error))
+        return Event(trial, "storage_failed", message=str(error))
     frames = traceback.extract_tb(error.__traceback__)
-    where = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""  # noqa: PTH119
+    where = f" ({PurePath(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     message = f"{type(error).__name__}: {str(error).strip()[:500]}{where}"
     memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
     memory = memory or any(words in message for words in ("out of memory", "can't allocate memory"))
-    return Event("out_of_memory" if memory else "crashed", message=message)
+    return Event(trial, "out_of_memory" if memory else "crashed", message=message)
 
 
-@lru_cache(maxsize=4)
-def _fetch(reference: Any) -> Any:
-    return ray.get(reference)
+class Worker:
+    """Keep one across tasks: it holds the data on its device."""
+
+    def __init__(self, context: Context, rank: int = 0) -> None:
+        self.context, self.rank = context, rank
+        dataset = context.dataset
+        self._shape = DataShape(dataset.image_size, dataset.channels, len(dataset.classes))
+        self._batches = lru_cache(maxsize=1)(partial(Batches, dataset, rank=rank))
+        self._signature = lru_cache(maxsize=256)(signature_of)
+
+    def run(
+        self, task: Task, resources: Resources, on_step: Callable[[], None] = lambda: None
+    ) -> Generator[Event, None, None]:
+        """The task's events, of which the last is its outcome."""
+        on_gpu = resources.gpus and torch.cuda.is_available()
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        try:
+            yield Event(task.record.trial, "started", device=device_name(device))
+            yield from self._train(task, resources, device, on_step)
+            return
+        except Exception as error:
+            # The user has left the debugger, or the process can no longer use its GPU and must be replaced.
+            if isinstance(error, bdb.BdbQuit) or ("CUDA error" in str(error) and "out of memory" not in str(error)):
+                raise
+            traceback.print_exc()
+            outcome = failure(task.record.trial, error)
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+        yield outcome
+
+    def _train(
+        self, task: Task, resources: Resources, device: torch.device, on_step: Callable[[], None]
+    ) -> Iterator[Event]:
+        record, context, event = task.record, self.context, partial(Event, task.record.trial)
+        configure_process(resources.threads)
+        architecture = resolve(recorded_model(record.model), self._shape)
+        if architecture.uses_outside_code and self.rank == 0:
+            yield event("built", signature=self._signature(architecture))
+        trainer = Trainer(
+            architecture,
+            TrainSpec(**record.train),
+            record.seed,
+            self._batches(device, workers=resources.loaders, world_size=resources.processes),
+            Execution(resources.micro_batches, context.compile, on_step),
+            context.pretrained[name] if (name := record.model["weights"]) else None,
+        )
+        try:
+            curve = self._restore(record, trainer)
+        except Torn as error:
+            curve = []
+            yield event("alive", message=f"The checkpoint {error}, so trial {record.trial} starts again.")
+        if len(curve) > len(record.curve):  # saved just before a crash, and never reported
+            yield event("epoch", curve)
+        try:
+            while trainer.epoch < task.until:
+                started = time.perf_counter()
+                loss, scores = trainer.train_epoch(), _scores(trainer, context.dataset.val)
+                seconds = time.perf_counter() - started
+                curve = [*curve, Epoch(epoch=trainer.epoch, loss=loss, scores=scores, seconds=seconds)]
+                self._save(record, trainer, curve)
+                yield event("epoch", curve)
+            if trainer.epoch < trainer.recipe.epochs:
+                yield event("paused", curve)
+                return
+            test_scores = {} if context.test is None else _scores(trainer, context.test)
+        except Diverged as error:
+            yield event("diverged", curve, str(error))
+            return
+        if self.rank == 0 and record.phase == "main":
+            weights = {name: tensor.cpu().contiguous().clone() for name, tensor in trainer.net.state_dict().items()}
+            context.storage.write(weights_name(record), safetensors.torch.save(weights))
+        yield event("complete", curve, test_scores=test_scores)
+
+    def _restore(self, record: TrialRecord, trainer: Trainer) -> list[Epoch]:
+        if not (saved := self.context.storage.read(checkpoint_name(record))):
+            return []
+        state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
+        trainer.restore(state)
+        return [Epoch(**epoch) for epoch in upgraded_curve(state["curve"], state.get("format_version", 1))]
+
+    def _save(self, record: TrialRecord, trainer: Trainer, curve: list[Epoch]) -> None:
+        if self.rank == 0:
+            buffer, ours = io.BytesIO(), {"format_version": FORMAT_VERSION, "curve": [e.model_dump() for e in curve]}
+            torch.save(trainer.state() | ours, buffer)
+            self.context.storage.write(checkpoint_name(record), buffer.getvalue())
 
 
-@lru_cache(maxsize=1)
-def _batches(dataset: Any, device: torch.device, workers: int, rank: int, world_size: int) -> Batches:
-    return Batches(_fetch(dataset), device, workers=workers, rank=rank, world_size=world_size)
-
-
-def _set_up(context: Context, job: Job, device: torch.device) -> None:
-    if context.home:
-        os.environ["HOME"] = context.home
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a local Ray starts with it blocked
-    load_plugins(context.plugins)
-    for registry, entries in zip((BLOCKS, SHIFTS), _fetch(context.registered), strict=True):
-        registry.update(entries | registry)
-    configure_process(job.allotment.threads)
-    if device.type == "cuda":  # so that a trial which outgrows its share fails, and not its neighbour
-        torch.cuda.set_per_process_memory_fraction(float(job.allotment.gpus))
-
-
-def _heartbeat(emit: Emit, seconds: float) -> Callable[[], None]:
-    last = time.monotonic()
-
-    def beat() -> None:
-        nonlocal last
-        if time.monotonic() - last > seconds:
-            emit(Event("alive"))
-            last = time.monotonic()
-
-    return beat
-
-
-def train(context: Context, job: Job, emit: Emit, device: torch.device, rank: int = 0) -> None:
-    record, allotment, storage = job.record, job.allotment, context.storage
-    emit(Event("started", record.curve, device=device_name(device)))
-    _set_up(context, job, device)
-    batches = _batches(context.dataset, device, allotment.loaders, rank, allotment.processes)
-    execution = Execution(allotment.micro_batches, context.compile, _heartbeat(emit, context.heartbeat_seconds))
-    pretrained = ray.get(job.pretrained) if job.pretrained else None
-    trainer = Trainer(job.architecture, TrainSpec(**record.train), record.seed, batches, execution, pretrained)
-
-    curve: list[Epoch] = []
-    try:
-        if saved := storage.read(checkpoint_name(record)):
-            state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
-            trainer.restore(state)
-            curve = [Epoch(**epoch) for epoch in state["curve"]]
-    except Torn as error:
-        emit(Event("alive", message=f"The checkpoint {error}, so trial {record.trial} starts again."))
-    if len(curve) > len(record.curve):  # saved just before a crash, and never reported
-        emit(Event("epoch", list(curve)))
-
-    try:
-        while trainer.epoch < trainer.recipe.epochs:
-            started = time.perf_counter()
-            loss, accuracy = trainer.train_epoch(), trainer.evaluate(batches.dataset.val)
-            curve.append(
-                Epoch(epoch=trainer.epoch, loss=loss, accuracy=accuracy, seconds=time.perf_counter() - started)
-            )
-            if rank == 0:
-                buffer = io.BytesIO()
-                torch.save(trainer.state() | {"curve": [epoch.model_dump() for epoch in curve]}, buffer)
-                storage.write(checkpoint_name(record), buffer.getvalue())
-            emit(Event("epoch", list(curve)))
-        test_accuracy = trainer.evaluate(_fetch(context.test)) if context.test else None
-    except Diverged as error:
-        return emit(Event("diverged", curve, str(error)))
-    if rank == 0 and record.phase == "main":
-        weights = {name: tensor.cpu().contiguous().clone() for name, tensor in trainer.net.state_dict().items()}
-        storage.write(weights_name(record), safetensors.torch.save(weights))
-    emit(Event("complete", curve, test_accuracy=test_accuracy))
+def _scores(trainer: Trainer, split: Split) -> Scores:
+    return all_scores(split.labels, trainer.predict(split))

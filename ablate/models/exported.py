@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from torch import nn
 
 from ablate.errors import InputError
 from ablate.models.api import load_weights
-from ablate.models.windowed.backbone import Backbone
-from ablate.models.windowed.resolve import architecture_of
+from ablate.models.families import architecture_of
+from ablate.study.defaults import completed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS, CONFIG, ONNX = "model.safetensors", "config.json", "model.onnx"
 
 
@@ -36,10 +37,10 @@ class Config(Versioned):
     origin: dict[str, Any] = {}
 
 
-def rebuild(config: Config, weights: Path) -> Backbone:
+def rebuild(config: Config, weights: Path) -> nn.Module:
     size, channels = config.preprocessing.image_size, config.preprocessing.channels
     try:
-        net = Backbone(architecture_of(config.model, size, channels, len(config.classes)))
+        net = architecture_of(completed("model", config.model), size, channels, len(config.classes)).build()
     except InputError as error:
         if not config.plugins:
             raise
@@ -48,7 +49,7 @@ def rebuild(config: Config, weights: Path) -> Backbone:
     return net.eval()
 
 
-def load_model(folder: str | Path) -> Backbone:
+def load_model(folder: str | Path) -> nn.Module:
     """What `ablate export` wrote, in eval mode, with `.classes` and `.preprocessing`. No code in it is run.
 
     >>> net = load_model("exported/")

@@ -8,9 +8,10 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from ablate.errors import InputError, RunFailed
-from ablate.models.windowed.backbone import Backbone
+from ablate.models.exported import Preprocessing
 
 TOLERANCE = 1e-3  # of the largest logit
 
@@ -20,13 +21,13 @@ def require_onnx() -> None:
         raise InputError(f"--onnx needs the `onnx` extra: pip install {' '.join(missing)}")
 
 
-def write_onnx(net: Backbone, path: Path) -> float:
+def write_onnx(net: nn.Module, steps: Preprocessing, path: Path) -> float:
     """The batch is dynamic. Returns the largest difference from PyTorch's logits, at other batch sizes."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     generator = torch.Generator().manual_seed(0)
-    images = torch.randn(5, net.architecture.channels, *net.architecture.image_size, generator=generator)
+    images = torch.randn(5, steps.channels, *steps.image_size, generator=generator)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():

@@ -6,10 +6,10 @@ from typing import Any
 
 from ablate.analysis.formatting import setting, short_names
 from ablate.errors import InvalidSettings
-from ablate.models.windowed.specs import Architecture
+from ablate.models.family import Architecture
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
-from ablate.registry import BLOCKS, SHIFTS
+from ablate.registry import declared_options
 from ablate.store.records import Arm
 from ablate.study.model import MAX_WIDTH
 from ablate.study.problems import Problems
@@ -19,7 +19,6 @@ from ablate.study.space import Space
 from ablate.study.study import Study
 
 MAX_ARMS = 1000
-WIDTH = "model.embed_dim"
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,10 @@ class PlannedArm:
     tuned_lr: float | None = None
 
     def at_lr(self, planner: Planner, lr: float) -> "PlannedArm":
-        candidate = planner.candidate(self.changes | self.resized | {"train.lr": lr}, self.candidate.factors)
+        candidate = planner.candidate(self.changes | self.resized | {"train.lr": lr})
         return replace(self, candidate=candidate, tuned_lr=lr)
 
-    def stored(self) -> Arm:
+    def stored(self, pending: str | None = None) -> Arm:
         found = self.candidate
         return Arm(
             name=self.name,
@@ -44,18 +43,18 @@ class PlannedArm:
             factors=found.factors,
             key=found.key,
             function_key=found.function_key,
-            flops=found.cost.flops,
-            params=found.cost.params,
+            flops=found.flops,
+            params=found.params,
             resized=self.resized,
             mismatch=self.mismatch,
             tuned_lr=self.tuned_lr,
+            pending=pending,
         )
 
 
 def baseline_factors(study: Study) -> dict[str, Any]:
     sections = study.spec.model_dump(mode="json", include={"model", "train"})
-    defaults = {name: value for entry in (*SHIFTS.values(), *BLOCKS.values()) for name, value in entry.options.items()}
-    sections["model"]["options"] = defaults | sections["model"]["options"]
+    sections["model"]["options"] = declared_options() | sections["model"]["options"]
     return {key: value_at(sections, key) for key in study.factors}
 
 
@@ -73,7 +72,7 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
         shown = {key: value for key, value in changes.items() if ablation.design == "grid" or value != base[key]}
         label = name or ", ".join(f"{short[key]}={setting(value)}" for key, value in shown.items()) or "baseline"
         try:
-            arms.append(PlannedArm(label, changes, planner.candidate(changes, base | changes), baseline=not changes))
+            arms.append(PlannedArm(label, changes, planner.candidate(changes), baseline=not changes))
         except InvalidSettings as error:
             where = f"ablation.arms.{name}." if name and changes else "space."
             problems += [(where + k if k in changes else k, f"{why} (arm {label})") for k, why in error.problems]
@@ -96,8 +95,6 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
 
 def _refuse_conflicts(study: Study, ablation: AblationSpec) -> None:
     problems = []
-    if ablation.match and WIDTH in study.factors:
-        problems.append(("ablation.match", f"matching resizes {WIDTH}, so it cannot also be a factor"))
     if ablation.tune and "train.lr" in study.factors:
         problems.append(("ablation.tune", "tuning picks train.lr, so it cannot also be a factor"))
     if len(plain := [name for name, changes in study.arms.items() if not changes]) > 1:
@@ -127,36 +124,42 @@ def _with_one_baseline(arms: list[PlannedArm], ablation: AblationSpec) -> list[P
 
 
 def _matched(planner: Planner, arms: list[PlannedArm], measure: str) -> list[PlannedArm]:
-    target = getattr(arms[0].candidate.cost, measure)
+    target = getattr(arms[0].candidate, measure)
 
     def excess(candidate: Candidate) -> float:
-        return float(getattr(candidate.cost, measure) / target - 1)
+        return float(getattr(candidate, measure) / target - 1)
 
-    # Arms that compute the same function get the same width, or a gap between them would look like a finding.
-    widths: dict[Architecture, int] = {}
+    # Arms that compute the same function get the same size, or a gap between them would look like a finding.
+    sizes: dict[Architecture, dict[str, Any]] = {}
     matched = []
     for arm in arms:
-        if arm.candidate.function not in widths:
-            widths[arm.candidate.function] = _closest_width(planner, arm, excess)
-        width = widths[arm.candidate.function]
-        resized = {} if width == arm.candidate.model.embed_dim else {WIDTH: width}
-        candidate = planner.candidate(arm.changes | resized, arm.candidate.factors)
-        matched.append(replace(arm, candidate=candidate, resized=resized, mismatch=excess(candidate)))
+        if (function := arm.candidate.architecture.function()) not in sizes:
+            sizes[function] = _closest_size(planner, arm, excess)
+        candidate = planner.candidate(arm.changes | sizes[function])
+        matched.append(replace(arm, candidate=candidate, resized=sizes[function], mismatch=excess(candidate)))
     return matched
 
 
-def _closest_width(planner: Planner, arm: PlannedArm, excess: Callable[[Candidate], float]) -> int:
-    best = arm.candidate
-    start, growing = best.model.embed_dim, excess(best) < 0
-    for width in range(start + 1, MAX_WIDTH + 1) if growing else range(start - 1, 0, -1):
+def _closest_size(planner: Planner, arm: PlannedArm, excess: Callable[[Candidate], float]) -> dict[str, Any]:
+    """The change to the family's resizable key that brings the arm closest to the baseline, if any does."""
+    key = arm.candidate.architecture.resizable
+    assert key
+    if key in planner.study.factors:
+        raise planner.study.document.error(
+            [("ablation.match", f"matching resizes {key}, so it cannot also be a factor")]
+        )
+    best, gap = {}, excess(arm.candidate)
+    start, growing = value_at({"model": arm.candidate.model.model_dump()}, key), gap < 0
+    for size in range(start + 1, MAX_WIDTH + 1) if growing else range(start - 1, 0, -1):
         try:
-            resized = planner.candidate(arm.changes | {WIDTH: width})
+            resized = excess(planner.candidate(arm.changes | {key: size}))
         except InvalidSettings:
             continue
-        best = min(best, resized, key=lambda candidate: abs(excess(candidate)))
-        if (excess(resized) >= 0) == growing:
+        if abs(resized) < abs(gap):
+            best, gap = {key: size}, resized
+        if (resized >= 0) == growing:
             break
-    return best.model.embed_dim
+    return best
 
 
 def idle_arm_factors(study: Study, arms: list[PlannedArm]) -> list[str]:

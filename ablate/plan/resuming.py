@@ -1,62 +1,41 @@
 """Whether a study may add its trials to an existing run."""
 
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ablate.analysis.formatting import setting
-from ablate.errors import InputError
-from ablate.registry import BLOCKS, SHIFTS
+from ablate.analysis.trials import factor_value, hashable
+from ablate.errors import InputError, InvalidSettings
+from ablate.models.family import Architecture
+from ablate.plan.planner import Planner
+from ablate.plan.signature import difference, signature_of
 from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import Manifest, TrialRecord
+from ablate.store.records import Manifest, Signature, TrialRecord
+from ablate.study.defaults import present_defaults
+from ablate.study.plugins import code_digest, find_plugin, load_plugins
 from ablate.study.reading import ALTERNATIVES, flatten
 from ablate.study.study import Study
 
-# Filled in from other keys, so they follow a factor unless the file sets them.
-DERIVED = ("model.heads", "model.embed_norm", "model.norm_eps")
 
-
-def require_comparable(folder: RunFolder, old: Snapshot, new: Manifest, study: Study) -> None:
-    if changes := _changes(old, new, study):
-        lines = [f"{folder.path} holds trials that new ones could not be compared with:", *(f"  {c}" for c in changes)]
+def refuse(folder: RunFolder, changes: Iterable[str]) -> None:
+    if lines := [f"  {change}" for change in changes]:
+        lines.insert(0, f"{folder.path} holds trials that new ones could not be compared with:")
         raise InputError("\n".join([*lines, "Undo the change, or start afresh in another folder with --out."]))
 
 
-def _has_result(record: TrialRecord) -> bool:
-    return bool(record.curve) or record.status == "diverged"
-
-
-def _uses_plugin(record: TrialRecord) -> bool:
-    entries = [entry for stage in record.stages for entry in (BLOCKS.get(stage.block), SHIFTS.get(stage.shift))]
-    return not all(entry and entry.built_in for entry in entries)
-
-
-def outdated(old: Snapshot, new: Manifest) -> list[TrialRecord]:
-    """Records with no result, whose settings or costs the user may have mended since. They are planned anew."""
-    empty = [record for record in old.records if not _has_result(record)]
-    if len(empty) == len(old.records):
-        return empty
-    return list(filter(_uses_plugin, empty)) if old.manifest.plugins != new.plugins else []
-
-
-def _changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
-    old = snapshot.manifest
-    if not any(map(_has_result, snapshot.records)):
-        return []
+def study_changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
+    old, records = snapshot.manifest, [record for record in snapshot.records if record.has_result]
     if old.kind != new.kind:
         return [f"it is {'a search' if old.kind == 'search' else 'an ablation'}, and this study is not"]
     changes = data_changes(old, new.study["data"], new.data.fingerprint)
-    if old.data.streamed != new.data.streamed and any(r.train["crop"] == "resized" for r in snapshot.records):
+    if old.data.streamed != new.data.streamed and any(r.train["crop"] == "resized" for r in records):
         changes.append("data.cache_bytes: resized crops of streamed files differ from those of cached images")
-    users = list(filter(_uses_plugin, snapshot.records))
-    if not users or any(map(_has_result, users)):  # a plugin that never got through an epoch may be mended
-        for name, digest in old.plugins.items():
-            if digest not in new.plugins.values():
-                changes.append(f"plugins: {name} {'has other code now' if name in new.plugins else 'is gone'}")
-    changes += [
-        f"model.weights: {name} has changed" for name, was in old.weights.items() if new.weights.get(name, was) != was
-    ]
     if old.kind == "search" and (was := old.study["search"]["seed"]) != (now := new.study["search"]["seed"]):
         changes.append(f"search.seed: was {was}, now {now}")
-    return changes + _setting_changes(old, new, study)
+    return changes + _setting_changes(old, records, study)
 
 
 def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str) -> list[str]:
@@ -68,23 +47,92 @@ def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str) -> li
     return named or [f"data: the images or labels in {section['source']} have changed"]
 
 
-def _setting_changes(old: Manifest, new: Manifest, study: Study) -> list[str]:
-    """A setting may differ between trials only where a column of the table shows it."""
-    before, after = (dict(flatten({part: m.study[part] for part in ("model", "train")})) for m in (old, new))
-    factors = {factor.key: factor for factor in study.space.factors}
-    shown = {*old.factors, *study.factors}
-    shown |= {f"{key.partition('.')[0]}.{ALTERNATIVES.get(key.partition('.')[2])}" for key in shown}
-    shown |= (
-        set(DERIVED) - dict(flatten(study.document.content)).keys() if shown & {"model.depths", "model.pool"} else set()
-    )
-    new_in_recipe = {
-        key for key in factors if key.startswith("train.") and key not in old.factors and study.spec.search
-    }
+def weights_changes(old: Manifest, planner: Planner) -> list[str]:
+    changed = [name for name, (_, digest) in planner.weights.items() if old.weights.get(name, digest) != digest]
+    return [f"model.weights: {name} has changed" for name in changed]
+
+
+def _settings(study: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(flatten({part: study[part] for part in ("model", "train")}))
+
+
+def _setting_changes(old: Manifest, records: list[TrialRecord], study: Study) -> list[str]:
+    """A new value of a fixed key would set every trial aside at once, which is more likely a slip than meant."""
+    before, after = _settings(old.study), _settings(study.filled_in())
+    varied = {*old.factors, *study.factors, *(key for record in records for key in record.factors)}
+    # What the file gives with its factors put back, so that a key which only follows one of them is no change.
+    with suppress(InvalidSettings):
+        model, train = study.configure({key: before[key] for key in sorted(varied) if before.get(key) is not None})
+        followed = _settings({"model": model.model_dump(mode="json"), "train": train.model_dump(mode="json")})
+        after |= {key: value for key, value in followed.items() if value == before.get(key)}
+    varied |= {f"{key.partition('.')[0]}.{ALTERNATIVES.get(key.partition('.')[2])}" for key in varied}
     changes = []
     for key in {**before, **after}:
-        was, now = before.get(key), after.get(key)
-        if key not in shown and was != now:
+        was, now = before.get(key, present_defaults().get(key)), after.get(key)
+        if key in varied or was == now or (key.startswith("model.options.") and None in (was, now)):
+            continue  # an option that comes or goes may leave the network as it was
+        if all(factor_value(record, key) != hashable(now) for record in records):
             changes.append(f"{key}: was {setting(was)}, now {setting(now)}")
-        elif key in new_in_recipe and factors[key].locate(was) is None:
-            changes.append(f"{key}: was {setting(was)}, which the new space ({factors[key]}) leaves out")
     return changes
+
+
+def network_change(
+    record: TrialRecord, architecture: Architecture, sign: Callable[[Architecture], Signature] = signature_of
+) -> str | None:
+    """How the network that a trial's settings build today differs from the one that was trained, if it does."""
+    if not architecture.uses_outside_code:
+        return None
+    try:
+        counts = architecture.count()
+        part = record.signature and difference(record.signature, sign(architecture))
+    except Exception as error:
+        return f"it fails with {type(error).__name__}: {error}"
+    for what, was, now in (("parameters", record.params, counts.params), ("FLOPs", record.flops, counts.flops)):
+        if was != now:
+            return f"it had {was:,} {what}, and has {now:,}"
+    return f"its {part} differ" if part else None
+
+
+def network_changes(planner: Planner, records: Iterable[TrialRecord]) -> list[str]:
+    changes: dict[str, str] = {}
+    sign = cache(signature_of)
+    for record in records:
+        name = f"the arm {record.arm}" if record.arm else f"trial {record.name}"
+        architecture = planner.architecture_of(record) if record.has_result and name not in changes else None
+        if architecture and (change := network_change(record, architecture, sign)):
+            changes[name] = f"the code behind {name} has changed: {change}"
+    return list(changes.values())
+
+
+def with_signatures(folder: RunFolder, snapshot: Snapshot, planner: Planner) -> list[TrialRecord]:
+    """The records, where those that lack their signature get it from the run's own copies of the plugins."""
+    manifest = snapshot.manifest
+
+    def lacks(record: TrialRecord) -> bool:
+        architecture = planner.architecture_of(record) if record.has_result and not record.signature else None
+        return bool(architecture and architecture.uses_outside_code)
+
+    if not (unsigned := list(filter(lacks, snapshot.records))):
+        return snapshot.records
+    present, then = {plugin.name: plugin for plugin in planner.study.plugins}, []
+    for name, digest in manifest.plugins.items():
+        if (copy := folder.plugins / name).is_file():  # with today's helpers, as format 1 kept no copy of those
+            then.append(
+                replace(present[name], code=copy.read_bytes()) if name in present else find_plugin(name, copy.parent)
+            )
+        elif name in present:
+            refuse(folder, [f"plugins: {name} has other code now"] * (code_digest(present[name].code) != digest))
+            then.append(present[name])
+    signed, sign = {}, cache(signature_of)
+    try:
+        load_plugins(then)
+        for record in filter(lacks, unsigned):
+            candidate = planner.recorded(record)
+            known = {
+                "signature": sign(candidate.architecture),
+                "model": candidate.architecture.settings(candidate.model),
+            }
+            signed[record.trial] = record.model_copy(update=known)
+    finally:
+        load_plugins(planner.study.plugins)
+    return [signed.get(record.trial, record) for record in snapshot.records]

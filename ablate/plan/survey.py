@@ -58,7 +58,7 @@ def survey(planner: Planner, enough: float = math.inf) -> Survey:
             return result
     result.whole = space.size <= COUNTABLE
     if valid and not result.whole:  # random draws rarely reach the ends of a large space
-        for measure in (lambda c: c.cost.flops, lambda c: -c.cost.flops, lambda c: c.cost.params):
+        for measure in (lambda c: c.flops, lambda c: -c.flops, lambda c: c.params):
             _descend(space, valid, measure, visit)
     if not result.found:
         raise planner.study.document.error(_why_empty(planner, result, [candidate for _, candidate in valid]))
@@ -85,7 +85,7 @@ def _why_empty(planner: Planner, result: Survey, valid: list[Candidate]) -> list
     if not valid:
         varied = planner.study.factors
         return [(f"space.{key}" if key in varied else key, why) for (key, why), _ in result.left_out.most_common(5)]
-    flops, params = [c.cost.flops for c in valid], min(c.cost.params for c in valid)
+    flops, params = [c.flops for c in valid], min(c.params for c in valid)
     found = "" if result.whole else " found"
     facts = {
         "search.max_flops": f"the cheapest model{found} has {min(flops):,} FLOPs (multiply-accumulates per image)",

@@ -12,6 +12,7 @@ from ablate.analysis.arms import COST_ONLY, LENGTH, ArmResult, design, varied_fa
 from ablate.analysis.effects import Effect
 from ablate.analysis.formatting import gap_with_interval, setting, short_names, signed
 from ablate.analysis.inference import Finding
+from ablate.analysis.metrics import metric_of
 from ablate.report import style
 from ablate.store.records import Manifest
 
@@ -90,9 +91,7 @@ def forest_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
     for result in results:
         finding, diverged = result.finding, result.sample.diverged
         centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
-        seeds = tuple(
-            (r.seed, r.accuracy - centre) for r in result.trials if r.status == "complete" and r.accuracy is not None
-        )
+        seeds = tuple((r.seed, r.scores[manifest.metric] - centre) for r in result.trials if r.status == "complete")
         remark = f", {diverged} diverged" if diverged else ""
         if finding.verdict == COST_ONLY:
             remark += ": the same function as another arm"
@@ -104,7 +103,9 @@ def forest_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
 
 def effects_figure(manifest: Manifest, effects: list[Effect]) -> go.Figure | None:
     rows = [Row(effect.name, effect.finding) for effect in effects if effect.finding.verdict != COST_ONLY]
-    return _forest(rows, design(manifest)["margin"], "Effect on accuracy, in points") if rows else None
+    return (
+        _forest(rows, design(manifest)["margin"], f"Effect on {metric_of(manifest).noun}, in points") if rows else None
+    )
 
 
 def length_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:

@@ -2,7 +2,7 @@
 
 import plotly.graph_objects as go
 
-from ablate.analysis.candidates import costs
+from ablate.analysis.costs import costs
 from ablate.report.panels import findings
 from ablate.report.pareto import pareto_figure
 from ablate.store.folder import Snapshot

@@ -8,12 +8,14 @@ import dash
 import flask
 from dash import Input, Output, State, dcc, html, no_update
 
-from ablate.analysis.candidates import FLOPS, candidates, choices, costs
+from ablate.analysis.costs import FLOPS, costs
 from ablate.analysis.formatting import MISSING
+from ablate.analysis.front import choices
+from ablate.analysis.results import results_of
 from ablate.analysis.tables import Table, damage_note
 from ablate.errors import InputError
 from ablate.report import panels, style
-from ablate.report.details import STAGE_COLUMNS, curve_figure, describe
+from ablate.report.details import curve_figure, describe
 from ablate.report.page import front_notes, report_html
 from ablate.report.pareto import overlay_figure, pareto_figure
 from ablate.report.runs import Runs
@@ -53,15 +55,15 @@ def _links(name: str, snapshot: Snapshot) -> list[html.A]:
 
 
 def _model(snapshot: Snapshot, wanted: int | None) -> list[Any]:
-    """The clicked model, or else the most accurate."""
-    models = candidates(snapshot)
+    """The clicked model, or else the best."""
+    models = results_of(snapshot)
     chosen = [model for model in models if model.id == wanted] or [model for _, model in choices(FLOPS, models)]
     if not chosen:
         return []
     (shown,) = describe(snapshot, chosen[-1:]).values()
     about = [
         html.Dl([tag for name, value in shown["facts"] for tag in (html.Dt(name), html.Dd(value))]),
-        _table(Table("Stages", STAGE_COLUMNS, shown["stages"])),
+        *([_table(Table("Stages", shown["stages"][0], shown["stages"][1:]))] if shown["stages"] else []),
         _graph("curve", curve_figure(snapshot, shown["curves"]).update_layout(uirevision=shown["name"])),
     ]
     paste = [html.H3("To paste into a study file"), html.Pre(shown["yaml"], id="model-yaml", className="paste")]
@@ -162,7 +164,7 @@ def _draw(app: dash.Dash, runs: Runs) -> None:
                 problems.append(str(error))
         if figure is None:
             figure = pareto_figure(snapshot, cost)
-            notes = f"Click a point to see its model. {front_notes(cost, candidates(snapshot))}"
+            notes = f"Click a point to see its model. {front_notes(cost, results_of(snapshot))}"
         # Plotly keeps the user's zoom for as long as the revision stays the same.
         figure.update_layout(uirevision=repr((list(snapshots), cost.name)), height=480)
         return figure, notes, " ".join(problems) or None, list(axes), no_update if cost.name == axis else cost.name

@@ -7,11 +7,14 @@ import jinja2
 from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
-from ablate.analysis.candidates import Candidate, Cost, candidates, choices, costs, front_by
+from ablate.analysis.costs import Cost, costs
 from ablate.analysis.formatting import FLOPS_MEANING, percent
+from ablate.analysis.front import choices, front_by
+from ablate.analysis.metrics import metric_of
+from ablate.analysis.results import Result, results_of
 from ablate.analysis.tables import damage_note, twin_notes
 from ablate.report import panels, style
-from ablate.report.details import STAGE_COLUMNS, curve_figure, describe
+from ablate.report.details import curve_figure, describe
 from ablate.report.pareto import pareto_figure
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
@@ -26,27 +29,27 @@ TEMPLATES = jinja2.Environment(
 )
 
 
-def front_notes(cost: Cost, models: list[Candidate]) -> str:
+def front_notes(cost: Cost, models: list[Result]) -> str:
     twins = twin_notes((model.name, model.record.function_key) for _, model in front_by(cost, models))
     return " ".join([cost.meaning, *twins])
 
 
-def _axis(snapshot: Snapshot, cost: Cost, models: list[Candidate]) -> dict[str, Any]:
+def _axis(snapshot: Snapshot, cost: Cost, models: list[Result]) -> dict[str, Any]:
     return {
         "name": cost.name,
         "unit": "ms" if cost.is_latency else "",
         "notes": front_notes(cost, models),
         "figure": pareto_figure(snapshot, cost),
         "front": [
-            {"id": model.id, "cost": price, "accuracy": model.accuracy}
-            | {"text": f"{model.name}, {percent(model.accuracy, 2)} at {cost.text(price)}"}
+            {"id": model.id, "cost": price, "score": model.score}
+            | {"text": f"{model.name}, {percent(model.score, 2)} at {cost.text(price)}"}
             for price, model in choices(cost, models)
         ],
     }
 
 
 def report_html(snapshot: Snapshot) -> str:
-    models, findings = candidates(snapshot), panels.findings(snapshot)
+    models, findings = results_of(snapshot), panels.findings(snapshot)
     axes = [_axis(snapshot, cost, models) for cost in costs(snapshot)]
     data = {
         "config": style.CONFIG,
@@ -62,9 +65,9 @@ def report_html(snapshot: Snapshot) -> str:
         summary=panels.summary(snapshot),
         damage=damage_note(snapshot) if snapshot.damaged else None,
         axes=axes,
-        has_points=any(trial.accuracy is not None for model in models for trial in model.trials),
+        has_points=any(trial.scores for model in models for trial in model.trials),
         has_models=bool(models),
-        stage_columns=STAGE_COLUMNS,
+        metric=metric_of(snapshot.manifest),
         findings=findings,
         trials=panels.trials_table(snapshot),
         failures=panels.failures(snapshot),

@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, get_args
 
 import plotly.graph_objects as go
 
 from ablate.analysis import arms
-from ablate.analysis.candidates import candidates, front_progress
 from ablate.analysis.effects import grid_effects
 from ablate.analysis.formatting import (
     MISSING,
@@ -23,14 +22,17 @@ from ablate.analysis.formatting import (
     setting,
     short_names,
 )
+from ablate.analysis.front import front_progress, front_trials
 from ablate.analysis.importance import MATTERS, factor_importance
+from ablate.analysis.metrics import metric_of
+from ablate.analysis.results import results_of
 from ablate.analysis.tables import Column, Table, level, make_table, result_table
-from ablate.analysis.trials import factor_value, front_records, in_phase
+from ablate.analysis.trials import factor_value, in_study
 from ablate.report import ablation_figures, search_figures
 from ablate.store.folder import Snapshot
-from ablate.store.records import Status, TrialRecord
+from ablate.store.records import Phase, Status, TrialRecord
 
-STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "stopped", "diverged", "failed")
+STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "paused", "stopped", "diverged", "failed")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Panel:
 
 
 def tally(snapshot: Snapshot) -> str:
-    counts = Counter(record.status for record in in_phase(snapshot))
+    counts = Counter(record.status for record in in_study(snapshot))
     return ", ".join(f"{counts[status]:,} {status}" for status in STATUS_ORDER if counts[status]) or "no trials yet"
 
 
@@ -70,7 +72,7 @@ def _ablation(snapshot: Snapshot) -> list[Panel]:
         )
     effects = grid_effects(snapshot)
     for name, is_interaction, text in (
-        ("effects", False, "The change in accuracy from changing one factor, averaged over the rest of the grid."),
+        ("effects", False, "The change in score from changing one factor, averaged over the rest of the grid."),
         ("interactions", True, "How much more the first change gives when the second is made too."),
     ):
         if chosen := [effect for effect in effects if effect.is_interaction == is_interaction]:
@@ -100,7 +102,7 @@ def _importance(snapshot: Snapshot) -> Panel:
     text = "There are too few trials to tell."
     if figure:
         mattering = ", ".join(names[item.factor] for item in importances if item.verdict == MATTERS)
-        text = f"At equal FLOPs, accuracy goes with: {mattering}." if mattering else "No factor stands out from noise."
+        text = f"At equal FLOPs, the score goes with: {mattering}." if mattering else "No factor stands out from noise."
         text += " Each share is of the variation left by FLOPs and by the factors above it that matter."
         text += " The sampler chose these trials, so this is a lead to test with an ablation, and no proof."
     shown = any(not math.isnan(item.share) or item.verdict == arms.COST_ONLY for item in importances)
@@ -108,15 +110,15 @@ def _importance(snapshot: Snapshot) -> Panel:
 
 
 def _search(snapshot: Snapshot) -> list[Panel]:
-    if not front_records(snapshot):
+    if not front_trials(snapshot):
         return []
     found = [Panel("front", "The front by FLOPs", table=result_table(snapshot)), _importance(snapshot)]
-    if figure := search_figures.parallel_figure(candidates(snapshot)):
-        text = "One line per complete trial; darker is more accurate. Click the legend to hide a band."
+    if figure := search_figures.parallel_figure(results_of(snapshot), metric_of(snapshot.manifest)):
+        text = "One line per complete trial; darker is better. Click the legend to hide a band."
         found.append(Panel("parallel", "Parallel coordinates", text, figure))
-    spent = sum(record.seconds for record in in_phase(snapshot) if record.status != "running")
+    spent = sum(record.seconds for record in in_study(snapshot) if record.ended)
     if figure := search_figures.progress_figure(front_progress(snapshot), spent):
-        text = "The area under the front, in log FLOPs and accuracy. If it is still rising, more trials should help."
+        text = "The area under the front, in log FLOPs and score. If it is still rising, more trials should help."
         found.append(Panel("progress", "The front's progress", text, figure))
     return found
 
@@ -127,8 +129,8 @@ def findings(snapshot: Snapshot) -> list[Panel]:
 
 def trials_table(snapshot: Snapshot) -> Table:
     """Every trial. `values` holds what each cell sorts by."""
-    trials, front = in_phase(snapshot), {record.trial for record in front_records(snapshot)}
-    is_ablation = snapshot.manifest.kind == "ablation"
+    trials, front = in_study(snapshot), {record.trial for record in front_trials(snapshot)}
+    is_ablation, metric = snapshot.manifest.kind == "ablation", metric_of(snapshot.manifest)
     raw: dict[str, tuple[list[Any], Callable[[Any], str]]] = {
         "Trial": ([r.trial for r in trials], str),
         **({"Arm": ([r.arm for r in trials], setting), "Seed": ([r.seed for r in trials], str)} if is_ablation else {}),
@@ -136,7 +138,7 @@ def trials_table(snapshot: Snapshot) -> Table:
             [r.status + (", on the front" if r.trial in front and not is_ablation else "") for r in trials],
             str,
         ),
-        "Accuracy": ([r.accuracy for r in trials], lambda accuracy: percent(accuracy, 2)),
+        metric.title: ([r.scores.get(metric.name) for r in trials], lambda score: percent(score, 2)),
         "FLOPs": ([r.flops for r in trials], quantity),
         "Params": ([r.params for r in trials], quantity),
         "Epochs run": ([len(r.curve) for r in trials], str),
@@ -155,8 +157,8 @@ def trials_table(snapshot: Snapshot) -> Table:
 def failures(snapshot: Snapshot) -> list[Panel]:
     """Trials of any phase that ended early, with those that share a reason on one row."""
     groups: dict[tuple[str, str], list[TrialRecord]] = {}
-    for record in snapshot.records:
-        if record.status not in ("complete", "running"):
+    for record in (record for phase in get_args(Phase) for record in in_study(snapshot, phase)):
+        if record.ended and record.status != "complete":
             status = record.status + ("" if record.phase == "main" else f" ({record.phase})")
             groups.setdefault((status, record.reason or MISSING), []).append(record)
     rows = sorted(groups, key=lambda row: row[0])

@@ -8,12 +8,13 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 
-from ablate.analysis.candidates import Candidate
 from ablate.analysis.formatting import duration, percent, quantity, setting, short_names
 from ablate.analysis.importance import MATTERS, Importance
+from ablate.analysis.metrics import Metric
+from ablate.analysis.results import Result
 from ablate.report import style
 
-ACCURACY_BANDS = 5
+SCORE_BANDS = 5
 MOST_TICKS = 12
 
 
@@ -56,20 +57,20 @@ def _scale(values: list[Any], text: Callable[[Any], str]) -> tuple[list[float], 
     return [round(heights[value], 3) for value in values], labels
 
 
-def parallel_figure(models: list[Candidate]) -> go.Figure | None:
+def parallel_figure(models: list[Result], metric: Metric) -> go.Figure | None:
     """Drawn with plain lines: Plotly's own parallel coordinates need WebGL, and download as a bitmap."""
-    models = sorted((model for model in models if model.status == "complete"), key=lambda model: model.accuracy)
+    models = sorted((model for model in models if model.status == "complete"), key=lambda model: model.score)
     if len(models) < 2:
         return None
     factors = {name: [m.factors[key] for m in models] for key, name in short_names(list(models[0].factors)).items()}
     axes = [(name, *_scale(values, setting)) for name, values in factors.items() if len(set(values)) > 1]
     axes.append(("FLOPs", *_scale([model.record.flops for model in models], quantity)))
-    axes.append(("accuracy", *_scale([model.accuracy for model in models], percent)))
-    bands = np.array_split(np.arange(len(models)), min(ACCURACY_BANDS, len(models)))
+    axes.append((metric.noun, *_scale([model.score for model in models], percent)))
+    bands = np.array_split(np.arange(len(models)), min(SCORE_BANDS, len(models)))
     colours = sample_colorscale("Viridis", np.linspace(0.9, 0, len(bands)).tolist())
     traces = [
         {
-            "name": f"{percent(models[band[0]].accuracy)} to {percent(models[band[-1]].accuracy)}",
+            "name": f"{percent(models[band[0]].score)} to {percent(models[band[-1]].score)}",
             "x": [*range(len(axes)), None] * len(band),
             "y": [y for index in band for y in (*(heights[index] for _, heights, _ in axes), None)],
             "mode": "lines",

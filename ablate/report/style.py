@@ -8,6 +8,9 @@ from typing import Any
 import plotly.graph_objects as go
 
 from ablate.analysis.formatting import one_line
+from ablate.analysis.metrics import Metric
+
+Trait = tuple[str, str]  # such as (block, attention)
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -38,11 +41,14 @@ TEMPLATE = go.layout.Template(
         "legend": {"orientation": "h", "y": 0, "yref": "container", "yanchor": "bottom", "tracegroupgap": 0},
     }
 )
-ACCURACY_AXIS = {
-    "title": {"text": "Validation accuracy"},
-    "tickformat": ".2~%",
-    "autorangeoptions": {"clipmin": -0.02, "clipmax": 1.02},  # a lone point would get an axis up to 180%
-}
+
+
+def score_axis(metric: Metric) -> dict[str, Any]:
+    return {
+        "title": {"text": f"Validation {metric.noun}"},
+        "tickformat": ".2~%",
+        "autorangeoptions": {"clipmin": -0.02, "clipmax": 1.02},  # a lone point would get an axis up to 180%
+    }
 
 
 def plain(*lines: str) -> str:
@@ -56,7 +62,7 @@ def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> go.Figur
     )
 
 
-def assign(names: Iterable[str], fixed: Iterable[str], looks: list[str]) -> dict[str, str]:
+def assign(names: Iterable[Trait], fixed: Iterable[Trait], looks: list[str]) -> dict[Trait, str]:
     """A look for each name. The `fixed` names keep theirs from run to run, and the others take those left first."""
     used, reserved = set(names), dict(zip(fixed, looks, strict=False))
     taken = {name: look for name, look in reserved.items() if name in used}

@@ -7,7 +7,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from ablate.analysis.trials import factor_value, in_phase
+from ablate.analysis.costs import STUDY_COST
+from ablate.analysis.trials import factor_value, in_study
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord
 from ablate.study.space import Point, encode
@@ -15,12 +16,18 @@ from ablate.study.space import Point, encode
 DIRECTIONS = [StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE]
 
 
-def frozen_trial(record: TrialRecord, point: Point, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
+def objectives(record: TrialRecord, metric: str) -> list[float] | None:
+    return [record.scores[metric], STUDY_COST.of(record) or 0] if record.status == "complete" else None
+
+
+def frozen_trial(
+    record: TrialRecord, metric: str, point: Point, distributions: dict[str, BaseDistribution]
+) -> FrozenTrial:
     """Only a complete trial has values. The rest are pruned: TPE would go on suggesting a point that failed."""
-    complete = record.status == "complete"
+    values = objectives(record, metric)
     return optuna.trial.create_trial(
-        state=TrialState.COMPLETE if complete else TrialState.PRUNED,
-        values=[record.accuracy or 0.0, record.flops] if complete else None,
+        state=TrialState.COMPLETE if values else TrialState.PRUNED,
+        values=values,
         params=point,
         distributions={name: distributions[name] for name in point},
         user_attrs={"trial": record.trial, "status": record.status, "stopped": record.status == "stopped"},
@@ -38,9 +45,12 @@ def _spanning(values: list[Any]) -> BaseDistribution:
 
 def optuna_study(snapshot: Snapshot) -> optuna.Study:
     """Its parameters are the factors, each over the values that the trials took."""
-    records, keys = [r for r in in_phase(snapshot) if r.status != "running"], snapshot.manifest.factors
+    records, keys = [r for r in in_study(snapshot) if r.ended], snapshot.manifest.factors
     points = [{key: encode(factor_value(record, key)) for key in keys} for record in records]
     distributions = {key: _spanning([point[key] for point in points]) for key in keys if points}
     study = optuna.create_study(study_name=snapshot.manifest.name, directions=DIRECTIONS)
-    study.add_trials(frozen_trial(r, point, distributions) for r, point in zip(records, points, strict=True))
+    study.add_trials(
+        frozen_trial(r, snapshot.manifest.metric, point, distributions)
+        for r, point in zip(records, points, strict=True)
+    )
     return study

@@ -1,105 +1,74 @@
-"""What to train next in an ablation or a confirmation. Deciding is kept apart from running."""
+"""What to train next in an ablation."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any
 
 from ablate.plan.arms import PlannedArm
-from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
-from ablate.store.records import Phase, TrialRecord
-from ablate.store.store import Ledger
+from ablate.schedulers.scheduler import ListScheduler, Request, Task
+from ablate.store.records import Arm, TrialRecord
 
 TUNING_SEED = 999_999
-FIRST_CONFIRMATION_SEED = 1_000_000
 
 
-class Agenda(ABC):
-    phases: tuple[Phase, ...] = ("main",)
-    total = 0  # trials in these phases when all is done, as far as is known
-    expected: Sequence[Candidate] = ()  # a sample of the models to come
-
-    @abstractmethod
-    def propose(self) -> TrialRecord | None:
-        """A new trial, or None if there is none until a running one ends."""
-
-    def observe(self, record: TrialRecord) -> None:
-        """A trial has ended."""
-        return
-
-    def reason_to_stop(self, record: TrialRecord) -> str | None:
-        """Asked after each epoch but the last."""
-        return None
-
-
-@dataclass(frozen=True)
-class Wanted:
-    candidate: Candidate
-    seed: int
-    phase: Phase
-    arm: str | None = None
-
-
-class FixedAgenda(Agenda):
-    """A list of trials, less those that the run already has."""
-
-    def __init__(self, ledger: Ledger, phases: tuple[Phase, ...], wanted: Iterable[Wanted]) -> None:
-        self.ledger, self.phases, self.total = ledger, phases, len(ledger.of_phase(*phases))
-        self._known = {(record.key, record.seed) for record in ledger.of_phase(*phases)}
-        self._waiting: list[Wanted] = []
-        self.add(wanted)
-        self.expected = [item.candidate for item in self._waiting]
-
-    def add(self, wanted: Iterable[Wanted]) -> None:
-        for item in wanted:
-            if (item.candidate.key, item.seed) not in self._known:
-                self._known.add((item.candidate.key, item.seed))
-                self._waiting.append(item)
-                self.total += 1
-
-    def propose(self) -> TrialRecord | None:
-        if not self._waiting:
-            return None
-        item = self._waiting.pop(0)
-        return item.candidate.record(self.ledger.next_number(), item.seed, item.phase, arm=item.arm)
-
-
-class AblationAgenda(FixedAgenda):
+class AblationScheduler(ListScheduler):
     """Seed by seed, so that an unfinished ablation is still balanced. With `tune`, the learning rates come first."""
 
-    def __init__(self, ledger: Ledger, planner: Planner, arms: list[PlannedArm]) -> None:
+    def __init__(self, records: Iterable[TrialRecord], planner: Planner, arms: list[PlannedArm], metric: str) -> None:
+        super().__init__(records)
         ablation = planner.study.spec.ablation
         assert ablation
-        self.planner, self.arms, self.seeds = planner, arms, list(range(ablation.seeds))
+        self._planner, self._planned, self._metric = planner, arms, metric
+        self._seeds = list(range(ablation.seeds))
         # Arms that compute the same function share one tuning, or noise could give them different rates.
-        first = {arm.candidate.function_key: arm for arm in reversed(arms)}
-        self._grids = {
-            key: [arm.at_lr(planner, lr) for lr in ablation.tune or ()] for key, arm in reversed(first.items())
-        }
-        trying = [arm for grid in self._grids.values() for arm in grid]
-        super().__init__(ledger, ("main", "tune"), (Wanted(a.candidate, TUNING_SEED, "tune", a.name) for a in trying))
+        self._grids: dict[str, list[Request]] = {}
+        for arm in arms:
+            tried = (arm.at_lr(planner, lr).candidate for lr in ablation.tune or ())
+            grid = [Request(candidate, TUNING_SEED, "tune", {"arm": arm.name}) for candidate in tried]
+            self._grids.setdefault(arm.candidate.function_key, grid)
         self.expected = [arm.candidate for arm in arms]
-        self._to_compare = len({arm.candidate.key for arm in arms}) * len(self.seeds)
-        self._comparing = False
-        self.total += self._to_compare
-        self._compare_once_tuned()
-        if not self._comparing:
-            ledger.amend_manifest(arms=[arm.stored() for arm in arms], seeds=self.seeds)
+        self._replan()
+
+    def _replan(self) -> None:
+        settled = list(map(self._at_best_rate, self._planned))
+        self._arms: list[Arm] = [arm.stored(pending) for arm, pending in settled]
+        tuning = [request for grid in self._grids.values() for request in grid]
+        ready = [arm for arm, pending in settled if not pending]
+        self._request(
+            [*tuning, *(Request(a.candidate, seed, "main", {"arm": a.name}) for seed in self._seeds for a in ready)]
+        )
+        self._is_tuning = not all(record and record.ended for record in map(self._record_of, tuning))
+        if self._is_tuning:
+            self.total += len({arm.key for arm in self._arms if arm.pending}) * len(self._seeds)
+
+    def _at_best_rate(self, arm: PlannedArm) -> tuple[PlannedArm, str | None]:
+        """Or else as it is, with what it waits for."""
+        tried = [self._record_of(request) for request in self._grids[arm.candidate.function_key]]
+        ended = [record for record in tried if record and record.ended]
+        if failed := [record for record in ended if record.status == "failed"]:  # it says nothing about its rate
+            return arm, f"its tuning trial {failed[0].trial} failed ({failed[0].reason}); run again with --retry-failed"
+        if len(ended) < len(tried):
+            return arm, "its learning rate is still being tuned"
+        best = max(ended, key=lambda record: (record.scores.get(self._metric, -1), -record.train["lr"]), default=None)
+        return arm.at_lr(self._planner, best.train["lr"]) if best else arm, None
+
+    def next_task(self) -> Task | None:
+        if self._is_tuning and self._waiting and self._waiting[0].phase == "main":
+            return None  # so that the trials' numbers do not depend on which tuning ends first
+        return super().next_task()
 
     def observe(self, record: TrialRecord) -> None:
-        self._compare_once_tuned()
+        super().observe(record)
+        if record.phase == "tune":
+            self._replan()
 
-    def _compare_once_tuned(self) -> None:
-        if self._comparing:
-            return
-        scores = {r.key: r.accuracy or 0.0 for r in self.ledger.of_phase("tune") if r.status != "running"}
-        if any(arm.candidate.key not in scores for grid in self._grids.values() for arm in grid):
-            return
-        arms = []
-        for arm in self.arms:
-            grid = self._grids[arm.candidate.function_key]
-            best = max(grid, key=lambda tried: (scores[tried.candidate.key], -tried.candidate.train.lr), default=None)
-            arms.append(arm.at_lr(self.planner, best.candidate.train.lr) if best else arm)
-        self._comparing, self.total = True, self.total - self._to_compare
-        self.ledger.amend_manifest(arms=[arm.stored() for arm in arms], seeds=self.seeds)
-        self.add(Wanted(arm.candidate, seed, "main", arm.name) for seed in self.seeds for arm in arms)
+    def plan(self) -> dict[str, Any]:
+        """A seed that has a result counts even if `seeds` is lowered: dropping it could turn a verdict."""
+        asked = {record.trial for record in self.trials()}
+        outside = [
+            r.trial
+            for r in self.records.values()
+            if r.trial not in asked
+            and (r.phase == "tune" or (r.phase == "main" and r.status not in ("complete", "diverged")))
+        ]
+        return {"arms": self._arms, "seeds": self._seeds, "outside": sorted(outside)}

@@ -12,10 +12,12 @@ import filelock
 
 from ablate.errors import InputError
 from ablate.store.files import PARTIAL_SUFFIX, write_atomically
-from ablate.store.records import FORMAT_VERSION, Latency, Manifest, Stored, TrialRecord
+from ablate.store.migrations import upgraded_manifest, upgraded_record
+from ablate.store.records import FORMAT_VERSION, Latency, Location, Manifest, Stored, TrialRecord
 
 Kind = TypeVar("Kind", bound=Stored)
 LOCK = ".lock"
+UPGRADES = {Manifest: upgraded_manifest, TrialRecord: upgraded_record}
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Snapshot:
     """A run at one moment. Every table, figure and report is derived from one."""
 
     manifest: Manifest
-    records: list[TrialRecord]  # of all phases, in trial order
+    records: list[TrialRecord]  # all on disk, in trial order; `analysis.trials.in_study` gives those that count
     latencies: list[Latency] = field(default_factory=list)  # oldest first
     damaged: list[Path] = field(default_factory=list)  # files that could not be read
 
@@ -34,8 +36,9 @@ def read_versioned(path: Path, kind: type[Kind]) -> Kind | None:
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
         if version <= FORMAT_VERSION:
-            return kind.model_validate(content)
-    except (ValueError, KeyError, TypeError, RecursionError):
+            current = UPGRADES[kind](content, version) if kind in UPGRADES else content
+            return kind.model_validate(current | {"format_version": FORMAT_VERSION})
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
     raise InputError(f"{path} has format version {version}, and this ablate reads up to {FORMAT_VERSION}. Upgrade it.")
 
@@ -56,8 +59,11 @@ class RunFolder:
         return self.path / "weights" / f"{trial:05d}.safetensors"
 
     def plugin_sources(self, manifest: Manifest) -> list[str]:
-        """The run's own copies of its plugin files, and the names of its installed ones."""
+        """The run's own copies of its plugin files, and the names of its modules."""
         return [str(copy) if (copy := self.plugins / name).is_file() else name for name in manifest.plugins]
+
+    def location(self) -> Location:
+        return Location(path=str(self.path.resolve()), inode=self.path.stat().st_ino)
 
     def is_run(self) -> bool:
         return self.manifest_file.is_file()
@@ -103,7 +109,7 @@ class RunFolder:
             raise InputError(f"{self.path} exists and is not a run, so it is left alone. Choose another --out.")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, new: bool = False) -> Iterator[None]:
         """Hold the folder for one driver. The system lets go of the lock when the process dies."""
         self.refuse_foreign()
         lock = filelock.FileLock(self.path / LOCK, blocking=False)
@@ -115,6 +121,8 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
         try:
+            if new and self.is_run():
+                raise InputError(f"another ablate process has just started a run in {self.path}")
             yield
         finally:
             lock.release()

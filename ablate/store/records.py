@@ -2,39 +2,46 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-Status = Literal["running", "complete", "stopped", "diverged", "failed"]
+Status = Literal["running", "paused", "complete", "stopped", "diverged", "failed"]
 Phase = Literal["main", "tune", "confirm"]
+Scores = dict[str, float]  # by metric, from 0 to 1
 
 
 class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Epoch(Stored):
+class Scored(Stored):
+    scores: Scores = {}  # on validation
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def accuracy(self) -> float | None:
+        """Top-1 also stands on its own, for those who read the files."""
+        return self.scores.get("accuracy")
+
+
+class Epoch(Scored):
     epoch: int  # from 1
     loss: float  # mean training loss
-    accuracy: float  # top-1 on validation, 0 to 1
     seconds: float
 
 
-class StageSummary(Stored):
-    """A resolved stage. A setting that its block ignores is None."""
+class Signature(Stored):
+    """What a network computes, in a few numbers. See `plan.signature`."""
 
-    block: str
-    depth: int
-    width: int
-    map_size: tuple[int, int]
-    heads: int | None
-    window: tuple[int, int] | None
-    shift: str
-    mlp_ratio: float | None
+    tensors: str  # a hash of the weights' names and shapes
+    sketches: dict[str, list[float]]
+    double: bool  # False if it could only be taken in single precision
 
 
-class TrialRecord(Stored):
+class TrialRecord(Scored):
+    """Its `scores` are those of the last epoch, and empty unless it is complete or stopped."""
+
     format_version: int = FORMAT_VERSION
     trial: int
     phase: Phase = "main"  # `tune` picks an arm's learning rate; `confirm` retrains on a fresh seed
@@ -48,18 +55,33 @@ class TrialRecord(Stored):
     factors: dict[str, Any]  # dotted key -> the value that this trial took
     model: dict[str, Any]  # a study file's sections for this trial, defaults filled in
     train: dict[str, Any]
-    stages: list[StageSummary]
+    traits: dict[str, str]  # this and `stages` are the model's `Description`
+    stages: list[dict[str, Any]]
     flops: int
     params: int
+    signature: Signature | None = None  # only where code that is not ablate's has a part in the network
     curve: list[Epoch] = []
-    accuracy: float | None = None  # at the last epoch; None unless complete or stopped
-    test_accuracy: float | None = None  # only in the confirm phase
+    test_scores: Scores = {}  # only in the confirm phase
+    test_fingerprint: str | None = None
     device: str | None = None
     finished: float | None = None  # Unix time
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def test_accuracy(self) -> float | None:
+        return self.test_scores.get("accuracy")
 
     @property
     def seconds(self) -> float:
         return sum(epoch.seconds for epoch in self.curve)
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("running", "paused")
+
+    @property
+    def has_result(self) -> bool:
+        return bool(self.curve) or self.status == "diverged"
 
 
 class Arm(Stored):
@@ -75,6 +97,7 @@ class Arm(Stored):
     resized: dict[str, Any] = {}  # what `match` changed, by dotted key
     mismatch: float | None = None  # with `match`: its cost over the baseline's, minus 1
     tuned_lr: float | None = None  # with `tune`: the learning rate chosen
+    pending: str | None = None  # with `tune`: why no rate is chosen yet. Until one is, the arm has no trials.
 
 
 class DataSummary(Stored):
@@ -91,27 +114,42 @@ class DataSummary(Stored):
     val_images: int
 
 
-class Launch(Stored):
+class LaunchRecord(Stored):
     started: float  # Unix time
     versions: dict[str, str]
     device: str
     ray_dashboard: str | None = None
 
 
+class Location(Stored):
+    """Where a run folder lay, to tell a copy from the original."""
+
+    path: str
+    inode: int
+
+
 class Manifest(Stored):
     format_version: int = FORMAT_VERSION
     name: str
     kind: Literal["search", "ablation"]
-    study: dict[str, Any]  # the study file with defaults filled in
-    factors: list[str]  # dotted keys, of this launch and all earlier ones
+    id: str = ""  # names this run's folder on shared storage
+    location: Location | None = None
+    study: dict[str, Any]  # the study file as last launched, with defaults filled in
+    study_file: str | None = None  # None for a mapping
+    study_folder: str = ""  # what relative paths in `model.weights` start from
+    defaults: dict[str, Any]  # by dotted key, as they were when the run began
+    metric: str
+    factors: list[str]  # dotted keys
     data: DataSummary
     plugins: dict[str, str] = {}  # name -> SHA-256 of its code
+    helpers: dict[str, str] = {}  # the same for the files that they import
     weights: dict[str, str] = {}  # each value of `model.weights` -> SHA-256 of its file
-    study_folder: str = ""  # what relative paths in `model.weights` start from
-    id: str = ""  # names this run's folder on shared storage
     arms: list[Arm] = []
-    seeds: list[int] = []  # the seeds of an ablation's comparison
-    launches: list[Launch] = []
+    seeds: list[int] = []  # those that an ablation asks for
+    outside: list[int] = []  # trials that the study file no longer holds
+    moved: dict[int, dict[str, Any]] = {}  # the factors of each trial that it holds under other values
+    test_fingerprint: str | None = None  # of the last confirmation. Those on another test split are not shown.
+    launches: list[LaunchRecord] = []
 
 
 class Timing(Stored):

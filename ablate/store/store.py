@@ -1,24 +1,19 @@
-"""The driver's view of the run folder. Every change to a trial goes through here, to its record."""
+"""A run folder as the one process that holds its lock sees it. Every change to a trial goes through here."""
 
 import time
-from itertools import count
 from typing import Any
 
-from ablate.analysis.trials import trials_csv
 from ablate.console import notify
-from ablate.store.files import PARTIAL_SUFFIX, write_atomically
+from ablate.store.files import PARTIAL_SUFFIX
 from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import Manifest, Phase, TrialRecord
+from ablate.store.records import TrialRecord
 
 
-class Ledger:
+class Store:
     def __init__(self, folder: RunFolder) -> None:
-        """The caller holds the folder's lock."""
         snapshot = folder.read()
-        self.folder, self.manifest = folder, snapshot.manifest
+        self.folder, self.manifest, self._latencies = folder, snapshot.manifest, snapshot.latencies
         self.records = {record.trial: record for record in snapshot.records}
-        # The lowest free numbers, so that a fixed grid gets the same ones however often it is interrupted.
-        self._numbers = (number for number in count() if number not in self.records)
         for path in snapshot.damaged:
             aside = path.with_name(f"{path.name}.{time.time_ns()}.damaged")
             path.rename(aside)
@@ -27,20 +22,14 @@ class Ledger:
             if time.time() - partial.stat().st_mtime > 3600:  # `ablate report` may be writing a newer one
                 partial.unlink(missing_ok=True)
 
-    def next_number(self) -> int:
-        return next(self._numbers)
-
-    def of_phase(self, *phases: Phase) -> list[TrialRecord]:
-        return [record for _, record in sorted(self.records.items()) if record.phase in phases]
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.manifest, [record for _, record in sorted(self.records.items())], self._latencies)
 
     def save(self, record: TrialRecord) -> None:
         self.folder.write_record(record)
         self.records[record.trial] = record
 
     def amend_manifest(self, **changes: Any) -> None:
-        self.manifest = Manifest(**(dict(self.manifest) | changes))
-        self.folder.write_manifest(self.manifest)
-
-    def write_csv(self) -> None:
-        snapshot = Snapshot(self.manifest, self.of_phase("main", "tune", "confirm"))
-        write_atomically(self.folder.csv_file, trials_csv(snapshot))
+        if any(getattr(self.manifest, name) != value for name, value in changes.items()):
+            self.manifest = self.manifest.model_copy(update=changes)
+            self.folder.write_manifest(self.manifest)

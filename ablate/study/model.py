@@ -1,15 +1,18 @@
 """The `model` section."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from ablate.errors import suggest
-from ablate.registry import BLOCKS, SHIFTS, normalise, spelt_as
-from ablate.study.presets import PRESETS
+from ablate.registry import BLOCKS, SHIFTS, declared_options, normalise
+from ablate.study.presets import PRESETS, preset_of
+from ablate.study.problems import validated
 from ablate.study.values import Section, Share, of_type, one_or_list, real, registered, whole, word
 
+PER_STAGE = ("block", "shift", "heads", "head_dim", "window_size", "mlp_ratio")
 MAX_STAGES = 8
 MAX_DEPTH = 256
 MAX_WIDTH = 8192
@@ -73,8 +76,7 @@ class ModelSpec(Section):
     def _fill_in(cls, section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        name = spelt_as(str(section.get("preset")), PRESETS)
-        preset = dict(PRESETS[name]) if name else {}
+        preset = preset_of(section)
         first_heads = preset.pop("first_heads", 2)
         section = preset | section
         if section.get("heads") is None and section.get("head_dim") is None:
@@ -90,8 +92,14 @@ class ModelSpec(Section):
     @field_validator("options")
     @classmethod
     def _declared(cls, options: dict[str, Any]) -> dict[str, Any]:
-        declared = {name for entry in (*BLOCKS.values(), *SHIFTS.values()) for name in entry.options}
+        declared = declared_options()
         for name in options:
             if name not in declared:
                 raise ValueError(f"no plugin declares the option {name!r}; {suggest(name, sorted(declared))}")
         return options
+
+
+def recorded_model(section: Mapping[str, Any]) -> ModelSpec:
+    """A stored `model` section, less any option that its plugin has dropped since. Raises InvalidSettings."""
+    options = {name: value for name, value in section["options"].items() if name in declared_options()}
+    return validated(ModelSpec, dict(section) | {"options": options}, "model")

@@ -1,4 +1,4 @@
-"""Users' files and modules that register blocks and shifts."""
+"""Users' files and modules that register parts of a model."""
 
 import hashlib
 import importlib
@@ -6,93 +6,133 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
 from ablate.errors import InputError
-from ablate.registry import BLOCKS, SHIFTS, Entry, Registry
+from ablate.registry import KINDS, Entry
+from ablate.study.helpers import Helper, HelperImporter, find_helpers, imports_in
+
+Entries = dict[tuple[str, str], Entry]  # by kind and name
+
+
+def code_digest(code: bytes) -> str:
+    return hashlib.sha256(code.replace(b"\r\n", b"\n")).hexdigest()
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """A plugin with its code, so that it can travel to a machine that lacks the file."""
+    """A plugin with its code and its helpers', so that it can travel to a machine that lacks the files."""
 
     path: str
     code: bytes
-    module: str | None = None  # set for an installed module, which is imported by name
+    module: str | None = None  # set where it is imported by name
+    helpers: tuple[Helper, ...] = ()
 
     @property
     def name(self) -> str:
         return self.module or Path(self.path).name
 
     @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.code.replace(b"\r\n", b"\n")).hexdigest()
+    def installed(self) -> bool:
+        return bool(self.module) and not self.helpers
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What a folder must hold for the plugin to be found there, by relative path."""
+        return ({} if self.module else {self.name: self.code}) | {h.relative_path: h.code for h in self.helpers}
 
 
-_executed: dict[Plugin, list[tuple[Registry, str]]] = {}
-
-
-def find_plugin(name: str, folder: Path) -> Plugin:
-    path = folder / Path(name.replace("\\", "/")).expanduser()
-    for file in (path, Path(f"{path}.py")):
-        if file.is_file():
-            return Plugin(str(file.resolve()), file.read_bytes())
+def find_plugin(name: str, *folders: Path) -> Plugin:
+    """A file or a module in one of `folders`, or else an installed module."""
+    for folder in folders:
+        path = folder / Path(name.replace("\\", "/")).expanduser()
+        for file in filter(Path.is_file, (path, Path(f"{path}.py"))):
+            file, code = file.resolve(), file.read_bytes()
+            return Plugin(str(file), code, helpers=find_helpers(imports_in(code), file.parent))
+        helpers = find_helpers([name], folder) if all(map(str.isidentifier, name.split("."))) else ()
+        for helper in helpers:
+            if helper.name == name and Path(helper.path).is_file():
+                return Plugin(helper.path, helper.code, name, helpers)
     try:
         module = None if name.endswith(".py") else importlib.util.find_spec(name)
     except (ImportError, ValueError):
         module = None
     if module is None or module.origin is None or not module.has_location:
-        raise InputError(f"there is no file {path}, and no installed module {name!r}")
+        raise InputError(f"there is no file {folders[0] / name}, and no installed module {name!r}")
     return Plugin(module.origin, Path(module.origin).read_bytes(), name)
 
 
+@dataclass
+class _Loaded:
+    plugins: tuple[Plugin, ...]
+    importer: HelperImporter
+    before: Entries
+    added: Entries = field(default_factory=dict)
+
+
+_loaded: _Loaded | None = None
+
+
+def _entries() -> Entries:
+    return {(kind, name): entry for kind, registry in KINDS.items() for name, entry in registry.items()}
+
+
 def load_plugins(plugins: Sequence[Plugin]) -> None:
-    """Run each plugin once. An earlier study's files are forgotten, so a notebook can edit one and run again."""
-    for stale in [plugin for plugin in _executed if plugin not in plugins and plugins]:
-        for registry, name in _executed.pop(stale):
-            registry.pop(name, None)
-    for plugin in plugins:
-        try:
-            if plugin.module:
-                importlib.import_module(plugin.module)
-            elif plugin not in _executed and not _imported_by_user(plugin):
-                _execute(plugin)
-        except Exception as error:
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == plugin.path]
-            where = f"{plugin.name}, line {frames[-1].lineno}" if frames else plugin.name
-            cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            raise InputError(f"{where}: {cause}") from error
-
-
-def _imported_by_user(plugin: Plugin) -> bool:
-    module = sys.modules.get(Path(plugin.path).stem)
-    return bool(file := getattr(module, "__file__", None)) and Path(str(file)).resolve() == Path(plugin.path)
-
-
-def _execute(plugin: Plugin) -> None:
-    module = ModuleType(f"ablate_plugin_{plugin.digest[:12]}")
-    module.__file__ = plugin.path
-    sys.modules[module.__name__] = module
-    before = [(registry, set(registry)) for registry in (BLOCKS, SHIFTS)]
+    """Run a study's plugins in place of the last study's, so that a notebook can edit one and run again."""
+    global _loaded
+    for registry in KINDS.values():  # a notebook may have redefined a function that its block calls
+        registry.revision += 1
+    if (_loaded.plugins if _loaded else ()) == tuple(plugins):
+        return
+    _unload()
+    importer = HelperImporter(helper for plugin in plugins for helper in plugin.helpers)
+    importer.install()
+    _loaded = loaded = _Loaded((), importer, _entries())
     try:
-        exec(compile(plugin.code, plugin.path, "exec"), module.__dict__)
-    except BaseException:
-        for registry, names in before:
-            for name in set(registry) - names:
-                del registry[name]
-        raise
-    _executed[plugin] = [(registry, name) for registry, names in before for name in set(registry) - names]
+        for plugin in plugins:
+            _run(plugin)
+        loaded.plugins = tuple(plugins)
+    finally:
+        loaded.added = {key: entry for key, entry in _entries().items() if entry is not loaded.before.get(key)}
+        if len(loaded.plugins) < len(plugins):
+            _unload()
 
 
-def registered_elsewhere(registry: Registry, plugins: Sequence[Plugin]) -> dict[str, Entry]:
+def _unload() -> None:
+    global _loaded
+    if loaded := _loaded:
+        _loaded = None
+        loaded.importer.uninstall()
+        for (kind, name), entry in loaded.added.items():
+            module = sys.modules.get(getattr(entry.factory, "__module__", ""))
+            # An installed module is imported only once, so what it registered could not come back.
+            if KINDS[kind].get(name) is entry and not getattr(module, "__spec__", None):
+                del KINDS[kind][name]
+                KINDS[kind].update({name: loaded.before[kind, name]} if (kind, name) in loaded.before else {})
+
+
+def _run(plugin: Plugin) -> None:
+    try:
+        if plugin.module:
+            importlib.import_module(plugin.module)
+        else:
+            module = ModuleType(f"ablate_plugin_{code_digest(plugin.code)[:12]}")
+            module.__file__ = plugin.path
+            sys.modules[module.__name__] = module
+            exec(compile(plugin.code, plugin.path, "exec"), module.__dict__)
+    except Exception as error:
+        names = {plugin.path: plugin.name} | {helper.path: helper.relative_path for helper in plugin.helpers}
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in names]
+        where = f"{names[frames[-1].filename]}, line {frames[-1].lineno}" if frames else plugin.name
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"{where}: {cause}") from error
+
+
+def registered_by_the_program() -> Entries:
     """What a script or a notebook registered itself. Workers get these pickled, as they cannot import them."""
-    from_files = {name for names in _executed.values() for owner, name in names if owner is registry}
-    paths = {plugin.path for plugin in plugins}
-
-    def elsewhere(name: str, entry: Entry) -> bool:
-        file = getattr(sys.modules.get(getattr(entry.factory, "__module__", "")), "__file__", None)
-        return not entry.built_in and name not in from_files and not (file and str(Path(file).resolve()) in paths)
-
-    return {name: entry for name, entry in registry.items() if elsewhere(name, entry)}
+    from_plugins = _loaded.added if _loaded else {}
+    return {
+        key: entry for key, entry in _entries().items() if not entry.built_in and entry is not from_plugins.get(key)
+    }

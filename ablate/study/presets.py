@@ -1,6 +1,9 @@
 """The published networks, as `model` sections."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from ablate.registry import spelt_as
 
 
 def _swin(width: int, third_depth: int, first_heads: int, window: int, **changes: Any) -> dict[str, Any]:
@@ -49,3 +52,9 @@ PRESETS = {
     "vit_small_16": _vit(384, 6),
     "vit_base_16": _vit(768, 12),
 }
+
+
+def preset_of(section: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that a `model` section's preset sets."""
+    name = spelt_as(str(section.get("preset")), PRESETS)
+    return dict(PRESETS[name]) if name else {}

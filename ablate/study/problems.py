@@ -1,12 +1,13 @@
 """pydantic's errors, in words for the author of a study file."""
 
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from ablate.errors import suggest
+from ablate.errors import InvalidSettings, suggest
 
 Problems = list[tuple[str, str]]  # dotted key, message
+Spec = TypeVar("Spec", bound=BaseModel)
 
 
 def section_type(parent: type[BaseModel], key: Any) -> type[BaseModel] | None:
@@ -47,3 +48,10 @@ def explain(error: ValidationError, root: type[BaseModel], prefix: str = "") -> 
         key = ".".join(filter(None, [prefix, *path]))
         problems.append((key, _unknown_key(root, path) if unknown else message_of(detail)))
     return list(dict.fromkeys(problems))
+
+
+def validated(kind: type[Spec], section: Any, name: str) -> Spec:
+    try:
+        return kind.model_validate(section)
+    except ValidationError as error:
+        raise InvalidSettings(explain(error, kind, name)) from None

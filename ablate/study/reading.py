@@ -13,6 +13,7 @@ from ruamel.yaml import YAML, YAMLError, events, nodes
 from ablate.errors import InputError
 from ablate.study.problems import Problems
 
+StudyInput = str | Path | Mapping[str, Any]
 MAX_BYTES = 100_000
 MAX_NESTING = 12
 MAX_VALUES = 20_000  # with aliases expanded
@@ -29,6 +30,7 @@ class Document:
     lines: dict[str, int] = field(default_factory=dict)  # by dotted key
     overridden: set[str] = field(default_factory=set)
     problems: Problems = field(default_factory=list)
+    path: Path | None = None  # absolute; None for a mapping
 
     def error(self, problems: Problems) -> InputError:
         """One error for all the problems, in the order of the file."""
@@ -91,7 +93,7 @@ def with_value(content: Any, key: str, value: Any) -> dict[str, Any]:
     return copy
 
 
-def read_document(source: str | Path | Mapping[str, Any]) -> Document:
+def read_document(source: StudyInput) -> Document:
     if isinstance(source, Mapping):
         return Document("study", _tidy(_plain(source, [MAX_VALUES])))
     try:
@@ -106,7 +108,7 @@ def read_document(source: str | Path | Mapping[str, Any]) -> Document:
         raise InputError(
             f"{source}:1: expected sections such as `model:` and `train:`; `ablate init` writes an example"
         )
-    document.content = _tidy(content)
+    document.content, document.path = _tidy(content), Path(source).absolute()
     return document
 
 

@@ -11,9 +11,8 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter, ValidationError
 
 from ablate.errors import suggest
-from ablate.models.windowed.resolve import PER_STAGE
-from ablate.registry import BLOCKS, SHIFTS
-from ablate.study.model import ModelSpec
+from ablate.registry import declared_options
+from ablate.study.model import PER_STAGE, ModelSpec
 from ablate.study.problems import Problems, message_of
 from ablate.study.reading import flatten
 from ablate.study.train import TrainSpec
@@ -171,7 +170,7 @@ class Space:
 
 
 def variable_keys() -> list[str]:
-    options = sorted({name for entry in (*BLOCKS.values(), *SHIFTS.values()) for name in entry.options})
+    options = sorted(declared_options())
     keys = [f"model.{key}" for key in ModelSpec.model_fields if key != "options"]
     return keys + [f"model.options.{name}" for name in options] + [f"train.{key}" for key in TrainSpec.model_fields]
 

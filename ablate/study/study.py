@@ -3,26 +3,25 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from ablate.errors import InputError, InvalidSettings, suggest
-from ablate.models.windowed.resolve import resolve
+from ablate.errors import InputError, suggest
 from ablate.registry import spelt_as
-from ablate.study.data import NAMED_SOURCES, DataSpec
+from ablate.study.data import NAMED_SOURCES
+from ablate.study.defaults import with_run_defaults
 from ablate.study.model import ModelSpec
 from ablate.study.plugins import Plugin, find_plugin, load_plugins
-from ablate.study.problems import Problems, explain
-from ablate.study.reading import ALTERNATIVES, Document, flatten, read_document, value_at, with_value
+from ablate.study.problems import Problems, explain, validated
+from ablate.study.reading import Document, flatten, value_at, with_value
 from ablate.study.sections import StudySpec
 from ablate.study.space import Space, checked_value, parse_space
 from ablate.study.train import TrainSpec
 
-StudyInput = str | Path | Mapping[str, Any]
 HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
 
 
@@ -34,15 +33,12 @@ class Study:
     plugins: tuple[Plugin, ...]
     document: Document
     folder: Path  # what relative paths start from
+    run_defaults: Mapping[str, Any] | None  # those that its run began with, if it has one
 
     @property
     def factors(self) -> list[str]:
         keys = [factor.key for factor in self.space.factors] + [key for arm in self.arms.values() for key in arm]
         return list(dict.fromkeys(keys))
-
-    @property
-    def default_out(self) -> Path:
-        return Path("runs") / (re.sub(r"[^\w.-]+", "_", self.spec.name).strip("._-")[:60] or "study")
 
     def filled_in(self) -> dict[str, Any]:
         return self.spec.model_dump(mode="json", exclude={"search" if self.spec.ablation else "ablation"})
@@ -54,7 +50,8 @@ class Study:
             sections["model"] = sections["model"] | self.spec.model.model_dump(include={"embed_norm", "norm_eps"})
         for key, value in changes.items():
             sections = with_value(sections, key, value)
-        return _validated(ModelSpec, sections, "model"), _validated(TrainSpec, sections, "train")
+        sections = with_run_defaults(sections, self.run_defaults)
+        return validated(ModelSpec, sections["model"], "model"), validated(TrainSpec, sections["train"], "train")
 
     def weights_source(self, weights: str) -> str:
         """A hub name as it is, or a file's absolute path."""
@@ -62,21 +59,24 @@ class Study:
         return weights if HUB_NAME.fullmatch(weights) and not Path(path).exists() else path
 
 
-def load_study(source: StudyInput, assignments: Sequence[str] = ()) -> Study:
-    document = read_document(source)
-    document.apply(assignments)
-    folder = Path.cwd() if isinstance(source, Mapping) else Path(source).absolute().parent
+def build_study(
+    document: Document,
+    folder: Path,
+    code_folders: Sequence[Path],
+    run_defaults: Mapping[str, Any] | None,
+    model_problems: Callable[[dict[str, Any], set[str], Problems], Problems],
+) -> Study:
+    """`model_problems` gets the sections, the keys that vary and the problems so far: only a family knows its own."""
     problems = list(document.problems)
     _anchor_paths(document, folder, problems)
     content = document.content
-    if not isinstance(source, Mapping):
-        content.setdefault("name", Path(source).stem)
     if content.get("search") is not None and content.get("ablation") is not None:
         problems.append(("ablation", "give `search` or `ablation`, not both"))
     elif content.get("ablation") is None and content.get("search") is None:
         content["search"] = {}
 
-    plugins = _load_plugins(document, folder)
+    content = with_run_defaults(content, run_defaults)
+    plugins = _load_plugins(document, code_folders)
     space = parse_space(content["space"], problems) if isinstance(content.get("space"), dict) else Space()
     arms = _named_arms(value_at(content, "ablation.arms"), problems)
     varied = {factor.key for factor in space.factors}
@@ -91,26 +91,19 @@ def load_study(source: StudyInput, assignments: Sequence[str] = ()) -> Study:
         problems += explain(error, StudySpec)
     else:
         problems += _design_problems(spec, space)
-    problems += _model_problems(content, set() if content.get("ablation") is not None else varied, problems)
+    problems += model_problems(content, set() if content.get("ablation") is not None else varied, problems)
     if problems:
         raise document.error(problems)
-    return Study(spec, space, arms, plugins, document, folder)
+    return Study(spec, space, arms, plugins, document, folder, run_defaults)
 
 
-def _validated(kind: Any, sections: Mapping[str, Any], name: str) -> Any:
-    try:
-        return kind.model_validate(sections[name])
-    except ValidationError as error:
-        raise InvalidSettings(explain(error, kind, name)) from None
-
-
-def _load_plugins(document: Document, folder: Path) -> tuple[Plugin, ...]:
+def _load_plugins(document: Document, folders: Sequence[Path]) -> tuple[Plugin, ...]:
     try:
         names = StudySpec(plugins=document.content.get("plugins", ())).plugins
     except ValidationError:
         return ()  # reported with the rest of the file
     try:
-        plugins = tuple(dict.fromkeys(find_plugin(name, folder) for name in names))
+        plugins = tuple(dict.fromkeys(find_plugin(name, *folders) for name in names))
         if len({plugin.name for plugin in plugins}) < len(plugins):
             raise InputError("two plugin files have the same name")
         load_plugins(plugins)
@@ -169,29 +162,6 @@ def _design_problems(spec: StudySpec, space: Space) -> Problems:
         for factor in space.factors
         if any(dimension.count == float("inf") for dimension in factor.dimensions)
     ]
-
-
-def _model_problems(content: dict[str, Any], varied: set[str], found: Problems) -> Problems:
-    """What is wrong with the model whatever the space does. The planner finds the rest, point by point."""
-    section = content.get("model", {})
-    if not isinstance(section, dict):
-        return []
-    section = {key: value for key, value in section.items() if key in ModelSpec.model_fields}
-    unsettled = varied | {key for key, _ in found if key.startswith("model.")}
-    unsettled |= {key.removeprefix("space.") for key, _ in found}
-    unsettled |= {f"model.{other}" for key, other in ALTERNATIVES.items() if f"model.{key}" in unsettled}
-    shaping = ("preset", "block", "depths", "embed_dim", "patch_size", "pool")
-    if unsettled & {f"model.{key}" for key in shaping}:
-        return []
-    try:
-        model = ModelSpec.model_validate({k: v for k, v in section.items() if f"model.{k}" not in unsettled})
-        resolve(model, DataSpec(image_size=value_at(content, "data.image_size") or 32).size, 3, 2)
-    except ValidationError:
-        return []
-    except InvalidSettings as error:
-        unsettled |= {"model.pool"} if "model.window_size" in unsettled else set()
-        return [(key, message) for key, message in error.problems if key not in unsettled]
-    return []
 
 
 def json_schema() -> str:

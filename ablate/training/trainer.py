@@ -16,11 +16,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ablate.data.batches import Batches
+from ablate.data.draws import share
 from ablate.data.splits import Split
 from ablate.models.checkpoints import State
-from ablate.models.windowed.backbone import Backbone
-from ablate.models.windowed.specs import Architecture
-from ablate.models.windowed.weights import adapt
+from ablate.models.family import Architecture
 from ablate.study.train import TrainSpec
 from ablate.training.device import use_precision
 from ablate.training.optimisation import make_optimizer, make_schedule
@@ -62,10 +61,7 @@ class Trainer:
         self.recipe, self.seed, self.batches, self.execution = recipe, seed, batches, execution or Execution()
         self.device, self.world_size = batches.device, batches.world_size
         seed_everything(seed)
-        self.net = Backbone(architecture)
-        if pretrained:
-            self.net.load_state_dict(adapt(self.net, pretrained))
-        self.net.to(self.device)
+        self.net = architecture.build(pretrained).to(self.device)
         self.forward: Any = self.net
         if self.world_size > 1:
             self.forward = DistributedDataParallel(self.net, gradient_as_bucket_view=True)
@@ -129,24 +125,24 @@ class Trainer:
         return total
 
     @torch.no_grad()
-    def evaluate(self, split: Split) -> float:
-        """Top-1 accuracy, counting each image once."""
+    def predict(self, split: Split) -> np.ndarray:
+        """The logits of every image, [N, classes], in each process."""
         self.net.eval()
         if self.world_size > 1:  # a plugin's running statistics are saved from the first process
             for buffer in (self.net.get_buffer(n) for n, _ in self.net.named_buffers() if n in self.net.state_dict()):
                 dist.broadcast(buffer, 0)
-        counts = torch.zeros(2, dtype=torch.int64, device=self.device)
+        logits = torch.zeros(len(split), len(self.batches.dataset.classes), device=self.device)
+        row = share(len(split), self.batches.rank, self.world_size).start
         # Without activations to keep, twice the training batch fits.
         size = max(2 * self.recipe.batch_size // (self.execution.micro_batches * self.world_size), 1)
-        for images, labels in self.batches.evaluate(split, size):
+        for images, _ in self.batches.evaluate(split, size):
             with self._autocast(), torch.compiler.set_stance("force_eager"):
-                logits = self.net(images)
-            counts += torch.stack([(logits.argmax(1) == labels).sum(), (~logits.isfinite()).sum()])
+                logits[row : row + len(images)] = self.net(images)
+            row += len(images)
             self.execution.on_step()
-        correct, broken = self._summed(counts).tolist()
-        if broken:
+        if not self._summed(logits).isfinite().all():
             raise Diverged(f"the model's outputs were not finite after epoch {self.epoch}")
-        return float(correct / len(split))
+        return logits.cpu().numpy()
 
     def state(self) -> dict[str, Any]:
         parts = {"net": self.net, "optimizer": self.optimizer, "scaler": self.scaler}

@@ -1,14 +1,19 @@
 import dataclasses
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
-from ablate.analysis.arms import arms_frame
 from ablate.analysis.effects import grid_effects
+from ablate.analysis.tables import result_table
 from tests import fake_runs as fake
 
 BLOCKS = {"model.block": ["spatial_mlp", "attention"]}
+
+
+def table_of(snapshot):
+    return pd.DataFrame(result_table(snapshot).values)
 
 
 def findings(snapshot):
@@ -18,7 +23,7 @@ def findings(snapshot):
 def test_twins_get_no_verdict_even_when_their_numbers_differ():
     space = BLOCKS | {"model.shift": ["mask", "pad"]}
     snapshot = fake.grid(space, lambda block, shift: 0.8 + 0.05 * (shift == "pad") - 0.02 * (block == "attention"))
-    frame = arms_frame(snapshot)
+    frame = table_of(snapshot)
     assert frame.verdict.tolist() == ["baseline", "cost only", "worse", "cost only"]
     assert frame.difference[[1, 3]].isna().all()
     assert frame.note[1] == "computes the same function as spatial_mlp, mask, at +12.5% FLOPs"
@@ -34,7 +39,7 @@ def test_twins_that_are_not_the_baseline_share_one_effect():
 def test_arms_are_compared_at_the_same_length():
     space = BLOCKS | {"train.epochs": [2, 8]}
     snapshot = fake.grid(space, lambda block, epochs: 0.7 + epochs / 50 - 0.16 / epochs * (block == "attention"))
-    frame = arms_frame(snapshot).set_index("arm")
+    frame = table_of(snapshot).set_index("arm")
     assert frame.verdict.tolist() == ["baseline", "baseline", "worse", "worse"]
     assert frame.reference["attention, 8"] == "spatial_mlp, 8"
     assert frame.difference.tolist() == pytest.approx([0, 0, -0.08, -0.02], abs=0.005)
@@ -42,18 +47,17 @@ def test_arms_are_compared_at_the_same_length():
 
 def test_length_alone_is_an_ordinary_factor():
     snapshot = fake.grid({"train.epochs": [2, 8]}, lambda epochs: 0.7 + epochs / 50)
-    assert arms_frame(snapshot).verdict.tolist() == ["baseline", "better"]
+    assert table_of(snapshot).verdict.tolist() == ["baseline", "better"]
 
 
-def test_other_seeds_and_phases_are_not_compared_and_arms_can_share_trials():
+def test_other_phases_are_not_compared_and_arms_can_share_trials():
     factors = {"model.embed_dim": 24}
     snapshot = fake.ablation(
         {"base": (factors, [0.8, 0.81]), "same": (factors, []), "new": ({"model.embed_dim": 8}, [])}
     )
-    snapshot.records.append(fake.record(2, 0.1, factors, seed=7))
-    snapshot.records.append(fake.record(3, 0.1, factors, phase="tune"))
+    snapshot.records.append(fake.record(2, 0.1, factors, phase="tune"))
     fake.confirmed(snapshot, snapshot.records[0], [0.1], [0.1])
-    frame = arms_frame(snapshot)
+    frame = table_of(snapshot)
     assert frame.n.tolist() == [2, 2, 0]
     assert frame["mean"][0] == pytest.approx(0.805)
     assert frame.verdict.tolist() == ["baseline", "cost only", "inconclusive"]
@@ -61,8 +65,8 @@ def test_other_seeds_and_phases_are_not_compared_and_arms_can_share_trials():
 
 def test_the_studys_margin_is_used():
     arms = {"base": ({"train.lr": 1}, [0.800, 0.801, 0.802]), "other": ({"train.lr": 2}, [0.810, 0.811, 0.812])}
-    assert arms_frame(fake.ablation(arms)).verdict[1] == "better"
-    assert arms_frame(fake.ablation(arms, margin=0.02)).verdict[1] == "equivalent"
+    assert table_of(fake.ablation(arms)).verdict[1] == "better"
+    assert table_of(fake.ablation(arms, margin=0.02)).verdict[1] == "equivalent"
 
 
 def test_effects_agree_with_least_squares():

@@ -33,7 +33,9 @@ def test_at_one_cost_it_is_an_analysis_of_variance_on_ranks():
 
 def test_a_best_value_in_the_middle_of_a_range_is_found():
     snapshot = fake.search(60, mixed=False)
-    records = [r.model_copy(update={"accuracy": 0.8 - 10 * abs(r.train["lr"] - 0.003)}) for r in snapshot.records]
+    records = [
+        r.model_copy(update={"scores": {"accuracy": 0.8 - 10 * abs(r.train["lr"] - 0.003)}}) for r in snapshot.records
+    ]
     first = factor_importance(dataclasses.replace(snapshot, records=records))[0]
     low, high = map(float, first.best.split(" to "))
     assert (first.factor, first.verdict) == ("train.lr", "matters")

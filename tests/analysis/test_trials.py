@@ -8,13 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.analysis.candidates import FLOPS, candidates, choices, costs, front_by, front_progress
+from ablate.analysis.costs import FLOPS, costs
 from ablate.analysis.formatting import percent, quantity
-from ablate.analysis.trials import front_frame, trials_csv, trials_frame
+from ablate.analysis.frames import front_frame, trials_csv, trials_frame
+from ablate.analysis.front import choices, front_by, front_progress
+from ablate.analysis.results import results_of
 from ablate.store.folder import Snapshot
 from tests import fake_runs as fake
 
-COLUMNS = ["trial", "status", "accuracy", "flops", "params", "seed", "epochs", "seconds", "pareto"]
+COLUMNS = ["trial", "status", "accuracy", "score", "flops", "params", "seed", "epochs", "seconds", "pareto"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -32,7 +34,7 @@ def test_the_front_is_what_a_naive_loop_finds(points):
     ]
     snapshot = Snapshot(fake.manifest(), records)
     assert front_frame(snapshot).trial.tolist() == expected
-    assert [model.id for _, model in front_by(FLOPS, candidates(snapshot))] == expected
+    assert [model.id for _, model in front_by(FLOPS, results_of(snapshot))] == expected
 
 
 def test_only_main_trials_count():
@@ -57,7 +59,7 @@ def test_an_ablations_front_is_of_means_and_not_of_survivors():
         }
     )
     assert front_frame(snapshot).arm.tolist() == ["base", "base", "good", "good"]
-    assert [model.name for _, model in front_by(FLOPS, candidates(snapshot))] == ["base", "good"]
+    assert [model.name for _, model in front_by(FLOPS, results_of(snapshot))] == ["base", "good"]
 
 
 def test_the_csv_reads_back_as_the_frame():
@@ -79,7 +81,7 @@ def test_the_front_follows_one_latency_measurement_at_a_time():
     records = [fake.record(i, 0.7 + i / 100, {"model.embed_dim": 8 << i}) for i in range(3)]
     snapshot = fake.timed(Snapshot(fake.manifest(), records), lambda r: 1 + r.trial)
     fake.timed(snapshot, lambda r: {0: 9, 1: 5}.get(r.trial), batch_size=64)
-    fronts = {c.name: [m.id for _, m in front_by(c, candidates(snapshot))] for c in costs(snapshot)[2:]}
+    fronts = {c.name: [m.id for _, m in front_by(c, results_of(snapshot))] for c in costs(snapshot)[2:]}
     assert fronts == {
         "Latency, batch 64 on Test CPU, 1 thread": [1],
         "Latency, batch 1 on Test CPU, 1 thread": [0, 1, 2],
@@ -88,7 +90,7 @@ def test_the_front_follows_one_latency_measurement_at_a_time():
 
 def test_a_lucky_dearer_twin_is_never_the_choice():
     records = [fake.record(0, 0.80, {"model.shift": "mask"}), fake.record(1, 0.81, {"model.shift": "pad"})]
-    assert [model.id for _, model in choices(FLOPS, candidates(Snapshot(fake.manifest(), records)))] == [0]
+    assert [model.id for _, model in choices(FLOPS, results_of(Snapshot(fake.manifest(), records)))] == [0]
 
 
 def test_progress_counts_wasted_compute_and_ends_at_one():
@@ -105,7 +107,7 @@ def test_formatting():
 
 def test_imports_stay_light():
     code = """
-import sys, ablate.analysis.trials
+import sys, ablate.analysis.frames
 assert not {"scipy.stats", "plotly"} & set(sys.modules)
 import ablate.report.dashboard, ablate.report.figures
 assert not {"torch", "ray", "optuna"} & set(sys.modules)

@@ -1,8 +1,8 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,28 +10,17 @@ import safetensors.torch
 import torch
 
 import ablate
-from ablate.cli import main
 from ablate.store.folder import RunFolder
-from tests.execution.harness import pretend_run
-from tests.studies import ROOT, records, study, write_study
+from tests.execution.made_up import pretend_run
+from tests.studies import ROOT, command, records, study, write_study
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
 
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main(list(map(str, arguments)))
-        output = capsys.readouterr()
-        assert exit.value.code == status, output.err
-        return output.err if status else output.out
-
     monkeypatch.chdir(tmp_path)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return partial(command, capsys)
 
 
 @pytest.fixture
@@ -58,6 +47,21 @@ def test_light_commands_load_no_heavy_library(tmp_path):
         assert heavy_imports(f"from ablate.cli import main; main({arguments})") == "[]"
     assert heavy_imports(f"import ablate; ablate.load_run({str(FIXTURE / 'run')!r}).trials") == "['pandas']"
     assert heavy_imports("import benchmarks.speed_steps, ablate.training.trainer") == "['torch']"
+
+
+def test_a_run_in_this_process_stops_at_a_breakpoint_in_a_block_and_loads_no_ray(images, tmp_path):
+    plugin = (ROOT / "search_spaces" / "gated_mixer.py").read_text()
+    (tmp_path / "mine.py").write_text(
+        plugin.replace("        return x", "        if len(x) == 16: breakpoint()\n        return x")
+    )
+    content = study(images, plugins=["mine.py"], model={"block": "gated"}, train={"epochs": 1})
+    script = (
+        "import atexit, sys; atexit.register(lambda: print('ray' in sys.modules)); from ablate.cli import main; main()"
+    )
+    arguments = [sys.executable, "-c", script, "run", write_study(tmp_path / "s.yaml", content), "--in-process"]
+    done = subprocess.run(arguments, cwd=tmp_path, input="p x.shape\n" + "c\n" * 9, capture_output=True, text=True)
+    assert "torch.Size([16, 4, 4, 8])" in done.stdout and done.stdout.endswith("False\n"), done
+    assert [record.status for record in records(tmp_path / "runs" / "s")] == ["complete"]
 
 
 def test_init_copies_a_study_that_checks_and_never_overwrites(cli):
@@ -87,8 +91,8 @@ def test_bad_input_exits_with_2_and_leaves_nothing(cli, images, tmp_path):
     file = write_study(tmp_path / "s.yaml", study(images, search={"max_flops": "1k"}))
     assert "cheapest model has" in cli("run", file, status=2)
     assert "cannot read absent.yaml" in cli("run", "absent.yaml", status=2)
-    for command in ("report", "table", "confirm", "latency"):
-        assert "is not a run folder" in cli(command, "absent", status=2)
+    for name in ("report", "table", "confirm", "latency"):
+        assert "is not a run folder" in cli(name, "absent", status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["s.yaml"]
 
 
@@ -125,37 +129,3 @@ def test_onnx_gives_pytorchs_logits_at_any_batch(cli, run, block):
     logits = onnxruntime.InferenceSession("out/model.onnx").run(None, {"images": images.numpy()})[0]
     np.testing.assert_allclose(logits, net(images).detach(), atol=1e-5)
     assert not net.training
-
-
-def test_a_run_and_an_export_of_format_1_open_whole(cli, images, tmp_path):
-    folder = shutil.copytree(FIXTURE / "run", tmp_path / "run")
-    snapshot = RunFolder(folder).read()
-    assert (len(snapshot.records), len(snapshot.latencies), snapshot.damaged) == (
-        len(list(folder.glob("trials/*"))),
-        1,
-        [],
-    )
-    for record in snapshot.records:
-        assert json.loads(record.model_dump_json()) == json.loads(
-            RunFolder(folder).record_file(record.trial).read_text()
-        )
-    cli("report", folder)
-    assert (folder / "trials.csv").read_text() == (FIXTURE / "run" / "trials.csv").read_text()
-    assert "Test" in cli("table", folder)
-    cli("export", folder, "--out", "again")
-    old, new = ablate.load_model(FIXTURE / "export"), ablate.load_model("again")
-    data = np.load(images)
-    pixels = (torch.tensor(data["val_images"])[:, None] / 255 - old.preprocessing["mean"][0]) / old.preprocessing[
-        "std"
-    ][0]
-    assert torch.equal(old(pixels), new(pixels))
-    accuracy = (old(pixels).argmax(1).numpy() == data["val_labels"]).mean()
-    assert accuracy == pytest.approx(ablate.load_run(folder).trials["accuracy"].max())
-
-
-@pytest.mark.parametrize("name", ["run/run.json", "run/trials/00000.json", "export/config.json"])
-def test_a_newer_format_is_refused(name, tmp_path):
-    file = shutil.copytree(FIXTURE, tmp_path / "copy") / name
-    file.write_text(json.dumps({"format_version": 2, "unheard of": []}))
-    with pytest.raises(ablate.InputError, match=r"format version 2.*Upgrade"):
-        ablate.load_model(file.parent) if "export" in name else ablate.load_run(tmp_path / "copy" / "run")

@@ -1,6 +1,7 @@
 """Real studies on one shared local Ray, which has two logical GPUs."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -11,11 +12,11 @@ import torch
 from PIL import Image
 
 import ablate
-from ablate.cli import main
 from ablate.execution.ray.session import ray_session
 from ablate.execution.resources import Machine
 from ablate.store.folder import RunFolder
-from tests.studies import ROOT, TINY, records, study, without_timings
+from tests.execution.test_changed_code import project  # noqa: F401
+from tests.studies import ROOT, TINY, command, files_of, records, study, without_timings
 
 TROUBLES = str(ROOT / "tests" / "execution" / "troubles.py")
 ON_CPUS = {"gpus_per_trial": 0}
@@ -25,14 +26,6 @@ ON_CPUS = {"gpus_per_trial": 0}
 def ray():
     with ray_session(None, Machine(cpus=4, gpus=2), 0):
         yield
-
-
-def command(capsys, *arguments):
-    with pytest.raises(SystemExit) as exit:
-        main(list(map(str, arguments)))
-    output = capsys.readouterr()
-    assert exit.value.code == 0, output.err
-    return output.out
 
 
 def test_the_example_plugin_from_ablation_to_export(images, tmp_path, capsys):
@@ -59,6 +52,17 @@ pixels = (torch.tensor(data["val_images"])[:, None] / 255 - net.preprocessing["m
 print((net(pixels).argmax(1).numpy() == data["val_labels"]).mean())"""
     output = subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "model", capture_output=True, check=True)
     assert float(output.stdout) == run.trials["accuracy"][3]
+
+
+def test_a_grid_gives_the_same_records_and_weights_on_ray_and_in_this_process(project):  # noqa: F811
+    overrides = ["ablation.seeds=2", "ablation.tune=[0.01, 0.02]", "train.flip=true", "resources.gpus_per_trial=0"]
+    on_ray, here = (
+        ablate.run_study(project / "s.yaml", project.parent / str(inline), overrides=overrides, in_process=inline).path
+        for inline in (False, True)
+    )
+    assert "ray" not in os.environ.get("PYTHONBREAKPOINT", "")
+    assert without_timings(on_ray) == without_timings(here) and len(records(here)) == 8
+    assert sorted(files_of(on_ray / "weights").values()) == sorted(files_of(here / "weights").values())
 
 
 def test_each_kind_of_trouble_ends_as_it_should(images, tmp_path, capsys):
@@ -96,7 +100,6 @@ def test_small_trials_share_a_card_and_start_from_weights(images, tmp_path):
             super().__init__()
 
         def forward(self, x, allowed):
-            import os
             import time
 
             import ray

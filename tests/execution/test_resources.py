@@ -1,7 +1,7 @@
 import pytest
 
 from ablate.errors import InvalidSettings
-from ablate.execution.resources import Allotter, Machine, slots
+from ablate.execution.resources import Machine, ResourcePolicy, slots
 from ablate.execution.storage import Storage, StorageError, Torn
 from ablate.study.sections import ResourcesSpec
 from tests.studies import planner_for
@@ -9,33 +9,35 @@ from tests.studies import planner_for
 SERVER = Machine(32, 2, 80 * 10**9)
 
 
-def allotted(machine, trials=100, streamed=False, content=None, **resources):
+def reserved(machine, trials=100, streamed=False, content=None, **resources):
     candidate = planner_for(content or {}, channels=3).candidate({})
-    allotment = Allotter(ResourcesSpec(**resources), [machine], streamed, [candidate], trials).allot(candidate)
-    return allotment, slots(allotment, [machine])
+    share = ResourcePolicy(ResourcesSpec(**resources), [machine], streamed, [candidate], trials).resources_for(
+        candidate
+    )
+    return share, slots(share, [machine])
 
 
 def test_the_same_file_uses_gpus_where_there_are_any():
-    assert [(a.gpus, at_once) for a, at_once in (allotted(Machine(4)), allotted(SERVER))] == [(0, 4), (0.125, 16)]
+    assert [(a.gpus, at_once) for a, at_once in (reserved(Machine(4)), reserved(SERVER))] == [(0, 4), (0.125, 16)]
 
 
 def test_few_trials_spread_over_the_cards_and_large_ones_get_more():
-    assert allotted(SERVER, trials=2)[0].gpus == 1
+    assert reserved(SERVER, trials=2)[0].gpus == 1
     swin = {"data": {"image_size": 224}, "model": {"preset": "swin_tiny"}}
-    shares = [allotted(SERVER, content=swin | {"train": {"batch_size": size}})[0].gpus for size in (16, 128, 1024)]
+    shares = [reserved(SERVER, content=swin | {"train": {"batch_size": size}})[0].gpus for size in (16, 128, 1024)]
     assert shares == [0.125, 0.25, 1]
 
 
 def test_streaming_reserves_cpus_for_its_loaders():
-    allotment, at_once = allotted(SERVER, streamed=True, gpus_per_trial=2)
-    assert (allotment.processes, allotment.cpus, at_once) == (2, 13, 1)
-    assert allotted(Machine(1), streamed=True)[0].loaders == 0
+    share, at_once = reserved(SERVER, streamed=True, gpus_per_trial=2)
+    assert (share.processes, share.cpus, at_once) == (2, 13, 1)
+    assert reserved(Machine(1), streamed=True)[0].loaders == 0
 
 
 @pytest.mark.parametrize("resources", [{"gpus_per_trial": 3}, {"cpus_per_trial": 33}, {"workers_per_trial": 33}])
 def test_more_than_exists_is_an_error(resources):
     with pytest.raises(InvalidSettings, match=next(iter(resources))):
-        allotted(SERVER, **resources)
+        reserved(SERVER, **resources)
 
 
 def test_storage_notices_damage_and_a_failed_write_keeps_the_last_one(tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ablate
+from ablate.models.counting import count
 from ablate.models.windowed.block import build_block
-from ablate.models.windowed.cost import count
 from ablate.models.windowed.specs import BlockSpec
 
 MIXERS = ["attention", "spatial_mlp", "pooling", "identity"]

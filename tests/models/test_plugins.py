@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ablate
-from ablate.study.study import load_study
+from ablate.plan.loading import load_study
 from ablate.testing import check_block
 from tests.studies import ROOT
 

@@ -12,7 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 import ablate
 from ablate.models.checkpoints import read_checkpoint, weights_file
-from ablate.models.windowed.cost import count
+from ablate.models.counting import count
 from ablate.models.windowed.weights import adapt, translate
 from benchmarks.peers import Shape, conv_swin_mlp, timm_swin
 

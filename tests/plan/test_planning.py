@@ -87,7 +87,7 @@ def test_an_invalid_arm_is_refused():
 @pytest.mark.parametrize("measure", ["flops", "params"])
 def test_matching_finds_the_closest_width(measure):
     baseline, pooling, padded = arms_of({"match": measure}, block=["pooling"], shift=["pad"])
-    target = getattr(baseline.candidate.cost, measure)
+    target = getattr(baseline.candidate, measure)
     costs = {
         w: getattr(ablate.measure({"block": "pooling", "embed_dim": w}, 32, 1, 10), measure) for w in range(20, 40)
     }
@@ -104,8 +104,8 @@ def test_matching_keeps_pad_and_mask_twins_at_every_length():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "search_spaces").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_study_plans(path, tmp_path):
+    from ablate.plan.loading import load_study
     from ablate.plan.planner import Planner
-    from ablate.study.study import load_study
 
     planner = Planner(load_study(path, [f"data.source={tmp_path}"]), 3, 10)
     assert len(survey(planner, enough=3).found if planner.study.spec.search else plan_arms(planner)) >= 2

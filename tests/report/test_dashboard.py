@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from ablate.errors import InputError
 from ablate.report.dashboard import serve
-from ablate.store.records import Launch
+from ablate.store.records import LaunchRecord
 from tests import browser
 from tests import fake_runs as fake
 from tests.browser import chromium, page  # noqa: F401
@@ -33,7 +33,7 @@ def pick(page, dropdown, option):
 
 
 def test_it_follows_a_study_and_keeps_the_zoom(page, tmp_path):
-    launch = Launch(started=0, versions={}, device="cpu", ray_dashboard="127.0.0.1:8265")
+    launch = LaunchRecord(started=0, versions={}, device="cpu", ray_dashboard="127.0.0.1:8265")
     snapshot = fake.search(6, mixed=False, name=fake.HOSTILE[0], launches=[launch])
     last = snapshot.records.pop()
     with browser.dashboard(tmp_path, page):

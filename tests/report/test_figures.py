@@ -1,7 +1,7 @@
 import pytest
 from ruamel.yaml import YAML
 
-from ablate.analysis.candidates import candidates
+from ablate.analysis.results import results_of
 from ablate.errors import InputError
 from ablate.report.details import describe
 from ablate.report.figures import figures
@@ -44,7 +44,7 @@ def test_an_ablations_figures():
 @pytest.mark.parametrize("kept", [0, 1, 2, 11])
 def test_a_partial_run_has_a_report(make, kept):
     snapshot = make()
-    running = [r.model_copy(update={"status": "running", "accuracy": None}) for r in snapshot.records[-1:] if kept]
+    running = [r.model_copy(update={"status": "running", "scores": {}}) for r in snapshot.records[-1:] if kept]
     page = report_html(Snapshot(snapshot.manifest, snapshot.records[:kept] + running))
     assert ("1 running" if kept else "no trials yet") in page
 
@@ -53,7 +53,7 @@ def test_the_yaml_reads_back_as_the_trials_sections():
     odd = {"model.a": "no", "model.b": None, "model.c": [[1, 2], "global"], "model.d": {"e": True}, "train.lr": 1e-5}
     record = fake.record(0, factors=odd | {f"model.name_{i}": name for i, name in enumerate(fake.HOSTILE)})
     snapshot = Snapshot(fake.manifest(), [record])
-    text = describe(snapshot, candidates(snapshot))[0]["yaml"]
+    text = describe(snapshot, results_of(snapshot))[0]["yaml"]
     assert YAML(typ="safe").load(text) == {"model": record.model, "train": record.train}
 
 

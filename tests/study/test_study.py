@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -7,10 +8,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from ablate.errors import InputError
+from ablate.plan.loading import load_study, study_for_run
 from ablate.study.problems import section_type
 from ablate.study.reading import read_document
 from ablate.study.sections import StudySpec
-from ablate.study.study import json_schema, load_study
+from ablate.study.study import json_schema
 from tests.studies import ROOT
 
 CLEAN = """\
@@ -171,8 +173,8 @@ def test_paths_start_from_the_study_file(load, tmp_path):
     assert load(CLEAN + "data: {source: .\\my images}").spec.data.source == str(tmp_path / "my images")
 
 
-def test_a_name_cannot_lead_out_of_the_runs_folder(load):
-    assert load(CLEAN + "name: ../../etc; rm").default_out.parts == ("runs", "etc_rm")
+def test_a_name_cannot_lead_out_of_the_runs_folder():
+    assert study_for_run({"name": "../../etc; rm"}, (), None)[1].path == Path.cwd() / "runs" / "etc_rm"
 
 
 def test_ranges_hold_the_values_that_were_meant():

@@ -6,7 +6,7 @@ import torch
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
-from ablate.models.windowed.resolve import architecture_of
+from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.optimisation import make_schedule
@@ -31,6 +31,10 @@ def make(dataset):
     return make
 
 
+def accuracy_of(trainer, split):
+    return (trainer.predict(split).argmax(1) == split.labels).mean()
+
+
 def trained(trainer):
     while trainer.epoch < trainer.recipe.epochs:
         trainer.train_epoch()
@@ -40,7 +44,7 @@ def trained(trainer):
 def test_it_learns_and_counts_accuracy_exactly(make, dataset):
     trainer = make(epochs=8, lr=0.02, model={"embed_dim": 16})
     trained(trainer)
-    accuracy = trainer.evaluate(dataset.val)
+    accuracy = accuracy_of(trainer, dataset.val)
     pixels = (torch.tensor(dataset.val.images) / 255 - dataset.mean[0]) / dataset.std[0]
     right = [
         trainer.net(image[None]).argmax() == label for image, label in zip(pixels, dataset.val.labels, strict=True)
@@ -109,7 +113,7 @@ def test_a_gpu_learns_in_mixed_precision(make, dataset, compile):
     trainer = make(epochs=8, lr=0.02, model={"embed_dim": 16}, device="cuda", execution=Execution(compile=compile))
     trained(trainer)
     assert trainer.dtype != torch.float32
-    assert trainer.evaluate(dataset.val) > 0.4
+    assert accuracy_of(trainer, dataset.val) > 0.4
 
 
 @needs_gpu

@@ -6,8 +6,8 @@ from dataclasses import replace
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ablate.data.dataset import Dataset
 from ablate.errors import InputError
+from ablate.execution.executor import Context
 from ablate.execution.resources import Machine, this_machine
 from ablate.execution.storage import Storage, StorageError
 from ablate.study.plugins import Plugin, load_plugins
@@ -21,9 +21,9 @@ def live_machines() -> dict[str, Machine]:
     return {node: Machine(int(has["CPU"]), int(has.get("GPU", 0))) for node, has in offers.items() if has.get("CPU")}
 
 
-def _probe(dataset: Dataset, storage: Storage, marker: str, plugins: tuple[Plugin, ...]) -> tuple[Machine, list[str]]:
-    faults = []
-    if missing := dataset.missing_files():
+def _probe(context: Context, marker: str, plugins: tuple[Plugin, ...]) -> tuple[Machine, list[str]]:
+    storage, faults = context.storage, []
+    if missing := context.dataset.missing_files():
         faults.append(f"lacks the data, such as {missing[0]}")
     try:
         if storage.read(marker) is None:
@@ -34,7 +34,7 @@ def _probe(dataset: Dataset, storage: Storage, marker: str, plugins: tuple[Plugi
     return this_machine(), faults
 
 
-def inspect_nodes(dataset: "ray.ObjectRef[Dataset]", storage: Storage, plugins: tuple[Plugin, ...]) -> list[Machine]:
+def inspect_nodes(context: "ray.ObjectRef[Context]", storage: Storage, plugins: tuple[Plugin, ...]) -> list[Machine]:
     """Also copies the data set to each node's object store, once."""
     if not (machines := live_machines()):
         raise InputError("the Ray cluster has no node with a CPU to train on")
@@ -44,7 +44,7 @@ def inspect_nodes(dataset: "ray.ObjectRef[Dataset]", storage: Storage, plugins: 
     task = ray.remote(num_cpus=0, max_retries=0)(_probe)
     answers = {
         node: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
-            dataset, storage, marker, plugins
+            context, marker, plugins
         )
         for node in machines
     }

@@ -1,7 +1,8 @@
-"""One trial over several processes, through Ray Train."""
+"""One task over several processes, through Ray Train."""
 
 import threading
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import ray.train
@@ -9,37 +10,43 @@ import ray.train.torch
 import torch
 from ray.util.queue import Queue
 
-from ablate.execution.executor import Context, Job
-from ablate.execution.worker import Emit, failure, train
+from ablate.execution.executor import Event
+from ablate.execution.ray.remote import Setup, run_task
+from ablate.execution.resources import Resources
+from ablate.execution.worker import failure
+from ablate.schedulers.scheduler import Task
+
+FAILURES = ("crashed", "out_of_memory", "storage_failed")
 
 
 def _process(config: dict[str, Any]) -> None:
-    context, job, events = config["context"], config["job"], config["events"]
     rank = ray.train.get_context().get_world_rank()
-    device = ray.train.torch.get_device() if torch.cuda.is_available() else torch.device("cpu")
-    try:
-        train(context, job, events.put if rank == 0 else lambda event: None, device, rank)
-    except Exception as error:
-        events.put(failure(error))
-        raise
+
+    def emit(event: Event) -> None:
+        if rank == 0 or event.kind in FAILURES:
+            config["events"].put(event)
+
+    if config["resources"].gpus and torch.cuda.is_available():
+        torch.cuda.set_device(ray.train.torch.get_device())
+    run_task(config["setup"], config["task"], config["resources"], emit, rank)
 
 
-def train_in_parallel(context: Context, job: Job, emit: Emit) -> None:
-    """Relay the first process's events until the driver ends the trial, which ends this actor and all it started."""
-    allotment, events = job.allotment, Queue(actor_options={"num_cpus": 0})
+def train_in_parallel(setup: Setup, task: Task, resources: Resources, emit: Callable[[Event], None]) -> None:
+    """Relay the first process's events until the driver ends the task, which ends this actor and all it started."""
+    events, storage = Queue(actor_options={"num_cpus": 0}), ray.get(setup.context).storage
     trainer = ray.train.torch.TorchTrainer(
         _process,
-        train_loop_config={"context": context, "job": job, "events": events},
-        torch_config=ray.train.torch.TorchConfig(backend="nccl" if allotment.gpus and context.cuda else "gloo"),
+        train_loop_config={"setup": setup, "task": task, "resources": resources, "events": events},
+        torch_config=ray.train.torch.TorchConfig(backend="nccl" if resources.gpus and setup.cuda else "gloo"),
         scaling_config=ray.train.ScalingConfig(
-            num_workers=allotment.processes,
-            use_gpu=bool(allotment.gpus),
-            resources_per_worker={"CPU": allotment.cpus} | ({"GPU": 1} if allotment.gpus else {}),
+            num_workers=resources.processes,
+            use_gpu=bool(resources.gpus),
+            resources_per_worker={"CPU": resources.cpus} | ({"GPU": 1} if resources.gpus else {}),
         ),
         run_config=ray.train.RunConfig(
-            name=f"{job.record.name}-{uuid.uuid4().hex[:8]}",
-            storage_path=f"{context.storage.root}/ray",
-            storage_filesystem=context.storage.filesystem,
+            name=f"{task.record.name}-{uuid.uuid4().hex[:8]}",
+            storage_path=f"{storage.root}/ray",
+            storage_filesystem=storage.filesystem,
         ),
     )
 
@@ -47,7 +54,7 @@ def train_in_parallel(context: Context, job: Job, emit: Emit) -> None:
         try:
             trainer.fit()
         except Exception as error:
-            events.put(failure(error))
+            events.put(failure(task.record.trial, error))
 
     threading.Thread(target=fit, daemon=True).start()
     while True:

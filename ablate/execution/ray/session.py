@@ -15,7 +15,8 @@ import psutil
 import ray
 
 from ablate.errors import InputError, Interrupted
-from ablate.execution.ray.local import environment, kept_local
+from ablate.execution.environment import environment
+from ablate.execution.ray.local import kept_local
 from ablate.execution.resources import Machine
 
 SPARE_OBJECT_STORE = 300_000_000
@@ -25,7 +26,7 @@ QUIET = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the records are the checkpoint
-    "TUNE_MAX_PENDING_TRIALS_PG": "100000",  # the coordinator limits them
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",  # the loop limits them
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
     "TUNE_FORCE_TRIAL_CLEANUP_S": "2",
 }
@@ -72,7 +73,9 @@ def _quiet() -> Iterator[None]:
 def _init(**options: object) -> str | None:
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        started = ray.init(log_to_driver=False, configure_logging=False, **options)  # type: ignore[arg-type]
+        # Ray puts its own debugger behind `breakpoint()`, which would spoil a later run in this process.
+        with environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}):
+            started = ray.init(log_to_driver=False, configure_logging=False, **options)  # type: ignore[arg-type]
     except SystemExit:  # from the SIGTERM handler that Ray puts in place of ours
         raise Interrupted(signal.SIGTERM) from None
     finally:

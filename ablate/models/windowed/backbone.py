@@ -1,22 +1,19 @@
 """The one hierarchical backbone behind Swin, Swin-MLP and ViT."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablate.models.windowed.block import block_specs, build_block, linear
-from ablate.models.windowed.resolve import architecture_of
-from ablate.models.windowed.specs import Architecture, BlockSpec
+from ablate.models.windowed.specs import BackboneSpec, BlockSpec
 
 
 class PatchEmbedding(nn.Module):
     """[B, channels, H, W] to the first stage's input, with positions and the class token where there are any."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: BackboneSpec) -> None:
         super().__init__()
         spec = architecture.stages[0].spec
         self.patch, self.map_size = architecture.patch_size, spec.map_size
@@ -58,7 +55,7 @@ class PatchMerging(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: BackboneSpec) -> None:
         super().__init__()
         spec = architecture.stages[-1].spec
         self.class_token = spec.class_token
@@ -72,7 +69,7 @@ class Head(nn.Module):
 class Backbone(nn.Module):
     """Images [B, channels, H, W] to logits [B, classes]."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: BackboneSpec) -> None:
         super().__init__()
         self.architecture = architecture
         self.embedding = PatchEmbedding(architecture)
@@ -94,19 +91,3 @@ class Backbone(nn.Module):
         if images.shape[1:] != expected:
             raise ValueError(f"expected images of the shape [B, {str(expected)[1:-1]}], not {list(images.shape)}")
         return self.head(self.stages(self.embedding(images)))
-
-
-def build_model(
-    model: Mapping[str, Any], image_size: int | tuple[int, int] = 224, channels: int = 3, classes: int = 1000
-) -> Backbone:
-    """The network that a study file's `model` section describes.
-
-    >>> net = build_model({"preset": "swin_mlp_tiny_c24"}, image_size=256, channels=3, classes=1000)
-    """
-    net = Backbone(architecture_of(model, image_size, channels, classes))
-    if model.get("weights"):
-        from ablate.models.checkpoints import read_checkpoint
-        from ablate.models.windowed.weights import adapt
-
-        net.load_state_dict(adapt(net, read_checkpoint(model["weights"])))
-    return net

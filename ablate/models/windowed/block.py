@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ablate.models.windowed.specs import Architecture, BlockSpec
+from ablate.models.windowed.specs import BackboneSpec, BlockSpec
 from ablate.models.windowed.windows import Windows, lay_out, with_padding, without_padding
 from ablate.registry import BLOCKS
 
@@ -78,7 +78,7 @@ def build_block(spec: BlockSpec) -> nn.Module:
     return Block(spec, OverWindows(spec, entry(spec))) if entry.is_mixer else entry(spec)
 
 
-def block_specs(architecture: Architecture) -> list[list[BlockSpec]]:
+def block_specs(architecture: BackboneSpec) -> list[list[BlockSpec]]:
     """Each stage's blocks. Every second one shifts, and stochastic depth rises through the network."""
     last = max(sum(stage.depth for stage in architecture.stages) - 1, 1)
     rates = (architecture.drop_path * position / last for position in range(last + 1))

@@ -1,6 +1,5 @@
-"""From a `model` section to an architecture: broadcast to stages, clamp windows, drop what changes nothing."""
+"""From a `model` section to a backbone: broadcast to stages, clamp windows, drop what changes nothing."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from math import ceil
 from typing import Any
@@ -8,35 +7,20 @@ from typing import Any
 from pydantic import ValidationError
 
 from ablate.errors import InvalidSettings
-from ablate.models.windowed.specs import Architecture, BlockSpec, Options, Size, Stage
+from ablate.models.family import DataShape
+from ablate.models.windowed.specs import BackboneSpec, BlockSpec, Options, Size, Stage
 from ablate.registry import BLOCKS, SHIFTS
 from ablate.study.data import DataSpec
-from ablate.study.model import MAX_WIDTH, ModelSpec
-from ablate.study.problems import explain
+from ablate.study.model import MAX_WIDTH, PER_STAGE, ModelSpec
+from ablate.study.problems import Problems
+from ablate.study.reading import ALTERNATIVES, value_at
 
-PER_STAGE = ("block", "shift", "heads", "head_dim", "window_size", "mlp_ratio")
 MAX_WINDOW_TOKENS = 4096
 MAX_MAP_TOKENS = 512 * 512
 
 
-def architecture_of(
-    section: Mapping[str, Any], image_size: int | tuple[int, ...], channels: int, classes: int
-) -> Architecture:
-    """Validate and resolve a section that comes from Python and not from a study file."""
-    try:
-        size = DataSpec(image_size=image_size).size
-    except ValidationError as error:
-        raise InvalidSettings(explain(error, DataSpec)) from None
-    try:
-        model = ModelSpec.model_validate(dict(section) if isinstance(section, Mapping) else section)
-    except ValidationError as error:
-        raise InvalidSettings(explain(error, ModelSpec, "model")) from None
-    if wrong := [name for name, count in (("channels", channels), ("classes", classes)) if count < 1]:
-        raise InvalidSettings([(name, "must be at least 1") for name in wrong])
-    return resolve(model, size, channels, classes)
-
-
-def resolve(model: ModelSpec, image_size: Size, channels: int, classes: int) -> Architecture:
+def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
+    image_size = shape.image_size
     if problems := _section_problems(model, image_size):
         raise InvalidSettings(problems)
     map_size = ceil(image_size[0] / model.patch_size), ceil(image_size[1] / model.patch_size)
@@ -49,10 +33,10 @@ def resolve(model: ModelSpec, image_size: Size, channels: int, classes: int) -> 
         problems.append(("model.pool", "a class token needs one stage of attention with `window_size: global`"))
     if problems:
         raise InvalidSettings(problems)
-    return Architecture(
+    return BackboneSpec(
         image_size=image_size,
-        channels=channels,
-        classes=classes,
+        channels=shape.channels,
+        classes=shape.classes,
         patch_size=model.patch_size,
         stages=tuple(stages),
         absolute_position=model.position in ("absolute", "both"),
@@ -123,3 +107,25 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
         chosen = {name: model.options.get(name, default) for name, default in declared.items()}
         spec = replace(spec, options=Options({k: tuple(v) if isinstance(v, list) else v for k, v in chosen.items()}))
     return Stage(spec, depth)
+
+
+def backbone_problems(content: dict[str, Any], varied: set[str], found: Problems) -> Problems:
+    section = content.get("model", {})
+    if not isinstance(section, dict):
+        return []
+    section = {key: value for key, value in section.items() if key in ModelSpec.model_fields}
+    unsettled = varied | {key for key, _ in found if key.startswith("model.")}
+    unsettled |= {key.removeprefix("space.") for key, _ in found}
+    unsettled |= {f"model.{other}" for key, other in ALTERNATIVES.items() if f"model.{key}" in unsettled}
+    shaping = ("preset", "block", "depths", "embed_dim", "patch_size", "pool")
+    if unsettled & {f"model.{key}" for key in shaping}:
+        return []
+    try:
+        model = ModelSpec.model_validate({k: v for k, v in section.items() if f"model.{k}" not in unsettled})
+        resolve_backbone(model, DataShape(DataSpec(image_size=value_at(content, "data.image_size") or 32).size, 3, 2))
+    except ValidationError:
+        return []
+    except InvalidSettings as error:
+        unsettled |= {"model.pool"} if "model.window_size" in unsettled else set()
+        return [(key, message) for key, message in error.problems if key not in unsettled]
+    return []

@@ -73,8 +73,8 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """Equal architectures are the same network."""
+class BackboneSpec:
+    """Equal specs are the same network."""
 
     image_size: Size
     channels: int

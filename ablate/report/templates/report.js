@@ -48,8 +48,10 @@ function showModel(id) {
   byId("model-facts").replaceChildren(
     ...model.facts.flatMap(([name, value]) => [element("dt", name), element("dd", value)]),
   );
+  const [headings = [], ...stages] = model.stages;
+  byId("model-stage-headings").replaceChildren(element("tr", ...headings.map((cell) => element("th", cell))));
   byId("model-stages").replaceChildren(
-    ...model.stages.map((row) => element("tr", ...row.map((cell) => element("td", cell)))),
+    ...stages.map((row) => element("tr", ...row.map((cell) => element("td", cell)))),
   );
   byId("model-curve").hidden = !model.curves.length;
   if (model.curves.length) draw(byId("model-curve"), model.curves, data.curveLayout);

@@ -9,12 +9,14 @@ import pytest
 import ablate
 from ablate.errors import InputError, RunFailed
 from ablate.execution import runner
-from ablate.execution.executor import Event
+from ablate.execution.inline import InlineExecutor
 from ablate.execution.resources import Machine
+from ablate.schedulers.ablation import AblationScheduler
+from ablate.schedulers.scheduler import Task
 from ablate.store.folder import RunFolder
 from ablate.study.sections import SAMPLERS
-from tests.execution.harness import by_size, halting_after, learning, pretend_run, pretending
-from tests.studies import ROOT, study, without_timings
+from tests.execution.made_up import MadeUp, by_size, confirm_on, ends, halting_in, learning, pretend_run, run_on
+from tests.studies import study, without_timings
 
 SPACE = {
     "model.embed_dim": {"choice": [6, 8, 12, 16]},
@@ -55,8 +57,8 @@ def test_ranges_and_budgets_hold(images, sampler, tmp_path):
 
 def test_an_interrupted_and_moved_run_ends_as_an_undisturbed_one(search, tmp_path):
     with pytest.raises(RunFailed):
-        pretend_run(search(), tmp_path / "first", halting_after(2))
-    assert [r.status for r in RunFolder(tmp_path / "first").read().records] == ["complete", "complete", "running"]
+        pretend_run(search(), tmp_path / "first", halting_in(2))
+    assert [r.status for r in RunFolder(tmp_path / "first").read().records] == ["running"] * 3
     shutil.move(tmp_path / "first", tmp_path / "moved")
     for name in ("moved", "undisturbed"):
         pretend_run(search(), tmp_path / name)
@@ -72,7 +74,6 @@ def test_the_time_limit_starts_no_further_trial(search, tmp_path, capsys):
     ("change", "named"),
     [
         ("train.epochs=3", "train.epochs: was 2, now 3"),
-        ("space.train.epochs={choice: [3, 4]}", "train.epochs: was 2, which the new space"),
         ("model.mlp_ratio=1", "model.mlp_ratio: was 4, now 1"),
         ("data.fraction=0.5", "data.fraction: was 1, now 0.5"),
         ("search.seed=1", "search.seed: was 0, now 1"),
@@ -84,29 +85,6 @@ def test_an_incomparable_change_is_refused_and_nothing_is_touched(search, change
     with pytest.raises(InputError, match=f"(?s){named}.*start afresh"):
         pretend_run(search(), tmp_path, overrides=[change])
     assert {path: path.read_bytes() for path in before} == before
-
-
-def test_a_changed_plugin_is_refused(search, tmp_path):
-    plugin = shutil.copy(ROOT / "search_spaces" / "gated_mixer.py", tmp_path / "mine.py")
-    content = search() | {"plugins": [str(plugin)]}
-    pretend_run(content, tmp_path / "run")
-    plugin.write_text(plugin.read_text().replace("0.02", "0.03"))
-    with pytest.raises(InputError, match=r"mine\.py has other code"):
-        pretend_run(content, tmp_path / "run")
-
-
-def test_a_mended_plugin_is_trained_and_costed_anew(images, tmp_path):
-    def crashing_plugin(attempt):
-        return [Event("crashed")] if attempt.record.model["block"] == "gated" else by_size(attempt)
-
-    plugin = shutil.copy(ROOT / "search_spaces" / "gated_mixer.py", tmp_path / "mine.py")
-    space = {"model.block": {"choice": ["spatial_mlp", "gated"]}}
-    content = study(images, plugins=[str(plugin)], space=space, ablation={"seeds": 1})
-    baseline, failed = pretend_run(content, tmp_path / "run", crashing_plugin).records
-    plugin.write_text(plugin.read_text().replace("@ x)", "@ (self.weight @ x))"))
-    kept, mended = pretend_run(content, tmp_path / "run").records
-    assert (kept, mended.status) == (baseline, "complete")
-    assert mended.flops == ablate.measure(mended.model, 16, 1, 10).flops > failed.flops
 
 
 def test_widening_the_space_keeps_the_old_trials(search, tmp_path):
@@ -144,11 +122,11 @@ def test_a_damaged_record_costs_that_trial_alone(search, tmp_path, capsys):
 def test_failures_are_retried_then_recorded_and_the_study_goes_on(search, tmp_path):
     attempts = Counter()
 
-    def behaviour(attempt):
-        attempts[trial := attempt.record.trial] += 1
+    def behaviour(record, resources):
+        attempts[trial := record.trial] += 1
         if trial == 0 or (trial == 1 and attempts[1] == 1):
-            return [Event("crashed", message="ValueError: boom")]
-        return [Event("diverged", message="nan")] if trial == 2 else by_size(attempt)
+            return ends(record, "crashed", "ValueError: boom")
+        return ends(record, "diverged", "nan") if trial == 2 else by_size(record, resources)
 
     records = pretend_run(search(), tmp_path, behaviour).records
     outcomes = [(record.status, record.reason) for record in records]
@@ -159,8 +137,8 @@ def test_failures_are_retried_then_recorded_and_the_study_goes_on(search, tmp_pa
 
 
 def test_crashes_between_finished_epochs_never_add_up(search, tmp_path):
-    def one_epoch_at_a_time(attempt):
-        return chain([next(by_size(attempt))], [Event("crashed")])
+    def one_epoch_at_a_time(record, resources):
+        return chain([next(by_size(record, resources))], ends(record, "crashed"))
 
     records = pretend_run(search(trials=1), tmp_path, one_epoch_at_a_time, overrides=["train.epochs=9"]).records
     assert records[0].status == "complete"
@@ -168,7 +146,7 @@ def test_crashes_between_finished_epochs_never_add_up(search, tmp_path):
 
 def test_trials_that_all_fail_alike_stop_the_study(search, tmp_path):
     with pytest.raises(RunFailed, match=r"first 4 trials all failed alike.*\n.*no layer 3"):
-        pretend_run(search(trials=12), tmp_path, lambda a: [Event("crashed", message=f"no layer {a.record.trial}")])
+        pretend_run(search(trials=12), tmp_path, lambda r, _: ends(r, "crashed", f"no layer {r.trial}"))
     mended = pretend_run(search(trials=12), tmp_path, overrides=["train.batch_size=8"]).records
     assert {(record.status, record.train["batch_size"]) for record in mended} == {("complete", 8)}
 
@@ -176,12 +154,12 @@ def test_trials_that_all_fail_alike_stop_the_study(search, tmp_path):
 def test_running_out_of_memory_gets_a_larger_share_and_then_smaller_passes(search, tmp_path):
     tried = []
 
-    def behaviour(attempt):
-        if attempt.record.trial == 0:
-            tried.append((attempt.allotment.gpus, attempt.allotment.micro_batches))
-            if attempt.allotment.micro_batches < 4:
-                return [Event("out_of_memory")]
-        return by_size(attempt)
+    def behaviour(record, resources):
+        if record.trial == 0:
+            tried.append((resources.gpus, resources.micro_batches))
+            if resources.micro_batches < 4:
+                return ends(record, "out_of_memory")
+        return by_size(record, resources)
 
     records = pretend_run(search(), tmp_path, behaviour, machine=Machine(16, 1, 80 * 10**9)).records
     assert tried == [(0.25, 1), (0.5, 1), (1, 1), (1, 2), (1, 4)]
@@ -190,23 +168,24 @@ def test_running_out_of_memory_gets_a_larger_share_and_then_smaller_passes(searc
 
 def test_a_full_disk_stops_the_launch_and_costs_no_trial(search, tmp_path):
     with pytest.raises(RunFailed, match="No space left"):
-        pretend_run(search(), tmp_path, lambda _: [Event("storage_failed", message="No space left on device")])
+        pretend_run(search(), tmp_path, lambda r, _: ends(r, "storage_failed", "No space left on device"))
     assert [record.status for record in pretend_run(search(), tmp_path).records] == ["complete"] * 4
 
 
 def test_early_stopping_survives_a_resume_and_keeps_stopped_trials_off_the_front(search, tmp_path):
-    def larger_is_worse(attempt):
-        return learning(attempt.record, 0.9 - attempt.record.flops / 1e6)
+    def larger_is_worse(record, resources):
+        return learning(record, 0.9 - record.flops / 1e6)
 
     content = search(trials=DISTINCT, early_stopping=True)
     with pytest.raises(RunFailed):
         pretend_run(
             content,
             tmp_path / "resumed",
-            halting_after(7, lambda a: larger_is_worse(a) if a.record.trial < 7 else [Event("alive")]),
+            halting_in(7, lambda r, _: larger_is_worse(r, _) if r.trial < 7 else ends(r, "alive")),
+            at_once=1,
         )
     for name in ("resumed", "whole"):
-        pretend_run(content, tmp_path / name, larger_is_worse)
+        pretend_run(content, tmp_path / name, larger_is_worse, at_once=1)
     assert without_timings(tmp_path / "resumed") == without_timings(tmp_path / "whole")
     run = ablate.load_run(tmp_path / "whole")
     stopped = run.trials[run.trials["status"] == "stopped"]
@@ -229,13 +208,13 @@ def test_raising_the_seeds_trains_only_the_new_ones(images, tmp_path):
 
 
 def test_each_arm_is_compared_at_its_own_best_rate_found_on_another_seed(images, tmp_path):
-    def behaviour(attempt):
-        best = {"spatial_mlp": 0.02, "pooling": 0.001}[attempt.record.model["block"]]
-        return learning(attempt.record, 0.8 - abs(attempt.record.train["lr"] - best))
+    def behaviour(record, resources):
+        best = {"spatial_mlp": 0.02, "pooling": 0.001}[record.model["block"]]
+        return learning(record, 0.8 - abs(record.train["lr"] - best))
 
     content = ablation(images, tune=[0.001, 0.005, 0.02])
     with pytest.raises(RunFailed):
-        pretend_run(content, tmp_path, halting_after(4, behaviour))
+        pretend_run(content, tmp_path, halting_in(4, behaviour))
     snapshot = pretend_run(content, tmp_path, behaviour)
     tuning, compared = ([r for r in snapshot.records if r.phase == phase] for phase in ("tune", "main"))
     assert len(tuning) == 6, "pad shares the tuning of mask"
@@ -249,10 +228,38 @@ def test_confirm_retrains_the_front_on_fresh_seeds_and_leaves_it_as_it_was(searc
     pretend_run(search(), tmp_path)
     before = ablate.load_run(tmp_path)
     for seeds in (2, 3):
-        with pretending(by_size):
-            runner.confirm(RunFolder(tmp_path), seeds, (), lambda folder: None, None)
+        confirm_on(MadeUp(), tmp_path, seeds)
     after = ablate.load_run(tmp_path)
     confirmed = [record for record in after.snapshot.records if record.phase == "confirm"]
     assert after.trials.equals(before.trials)
     assert Counter(record.flops for record in confirmed) == dict.fromkeys(before.front["flops"], 3)
     assert len({record.seed for record in after.snapshot.records}) == 4
+
+
+def test_trials_overlap_up_to_the_limit(search, tmp_path):
+    def noting(record, resources):
+        beside.append(sum(not other.ended for other in RunFolder(tmp_path).read().records))
+        return by_size(record, resources)
+
+    beside = []
+    pretend_run(search(trials=6), tmp_path, noting, overrides=["resources.max_concurrent=2"])
+    assert max(beside) == 2
+
+
+def test_a_trial_that_is_paused_and_taken_up_again_equals_one_that_never_paused(images, tmp_path, monkeypatch):
+    class OneEpochAtATime(AblationScheduler):
+        def next_task(self):
+            task = Task.whole(paused.pop(0)) if paused else super().next_task()
+            return task and Task(task.record, len(task.record.curve) + 1)
+
+        def observe(self, record):
+            super().observe(record)
+            seen.append(RunFolder(tmp_path / "paused").read().records[record.trial].status)
+            paused.extend([] if record.ended else [record])
+
+    content, paused, seen = ablation(images, seeds=1) | {"train": {"epochs": 3, "flip": True}}, [], []
+    run_on(InlineExecutor(), content, tmp_path / "whole")
+    monkeypatch.setattr(runner, "AblationScheduler", OneEpochAtATime)
+    run_on(InlineExecutor(2), content, tmp_path / "paused")
+    assert Counter(seen) == {"paused": 6, "complete": 3}
+    assert without_timings(tmp_path / "paused") == without_timings(tmp_path / "whole")

@@ -1,0 +1,55 @@
+"""What a model is priced by: FLOPs, parameters, or a measurement of latency."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ablate.analysis.formatting import FLOPS_MEANING, counted, quantity
+from ablate.store.folder import Snapshot
+from ablate.store.records import Latency
+
+
+class Counted(Protocol):
+    """A record, an arm or a candidate."""
+
+    @property
+    def key(self) -> str: ...
+    @property
+    def flops(self) -> int: ...
+    @property
+    def params(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Cost:
+    name: str
+    title: str  # of an axis
+    meaning: str
+    of: Callable[[Counted], float | None]  # None for a model that was not timed
+    is_latency: bool = False
+
+    def text(self, value: float | None) -> str:
+        if value is None:
+            return "not timed"
+        return f"{float(f'{value:.3g}'):g} ms" if self.is_latency else quantity(value)
+
+
+FLOPS = Cost("FLOPs", "FLOPs (multiply-accumulates per image)", FLOPS_MEANING, lambda model: model.flops)
+PARAMS = Cost("Parameters", "Parameters", "Parameters are the model's learned numbers.", lambda model: model.params)
+STUDY_COST = FLOPS  # what a search weighs the score against, and what a run's own front is drawn over
+
+
+def _latency_cost(latency: Latency) -> Cost:
+    conditions = f"batch {latency.batch_size} on {latency.device}, {counted(latency.threads, 'thread')}"
+    return Cost(
+        f"Latency, {conditions}",
+        f"Median latency in ms, batch {latency.batch_size}",
+        f"Latency is the median time for one {conditions}. Models that were not timed are left out.",
+        lambda model: timing.median_ms if (timing := latency.timings.get(model.key)) else None,
+        is_latency=True,
+    )
+
+
+def costs(snapshot: Snapshot) -> list[Cost]:
+    """FLOPs, parameters, and each latency measurement on its own, the newest first."""
+    return [FLOPS, PARAMS, *map(_latency_cost, reversed(snapshot.latencies))]

@@ -1,0 +1,59 @@
+"""The Pareto front of score against a cost. Every table, figure and command takes its front from here."""
+
+import math
+from collections.abc import Iterable
+
+import moocore
+import numpy as np
+
+from ablate.analysis.costs import STUDY_COST, Cost
+from ablate.analysis.results import Result, results_of
+from ablate.store.folder import Snapshot
+from ablate.store.records import TrialRecord
+
+Priced = list[tuple[float, Result]]
+
+
+def front_by(cost: Cost, results: Iterable[Result]) -> Priced:
+    """The complete results that no other beats, with their costs, the cheapest first."""
+    priced = [(price, r) for r in results if r.status == "complete" and (price := cost.of(r.record)) is not None]
+    if not priced:
+        return []
+    points = np.array([(price, result.score) for price, result in priced], float)
+    kept = moocore.is_nondominated(points, maximise=[False, True], keep_weakly=True)
+    return sorted((pair for pair, keep in zip(priced, kept, strict=True) if keep), key=lambda pair: pair[0])
+
+
+def front_trials(snapshot: Snapshot) -> list[TrialRecord]:
+    """The complete trials on the run's own front, the cheapest first. Of an ablation: all those of the arms on it."""
+    front = front_by(STUDY_COST, results_of(snapshot))
+    return [trial for _, result in front for trial in result.trials if trial.status == "complete"]
+
+
+def choices(cost: Cost, results: Iterable[Result]) -> Priced:
+    """The front without its dearer twins: a model that only repeats a cheaper one's function is never the best."""
+    cheapest: dict[str, tuple[float, Result]] = {}
+    for price, result in front_by(cost, results):
+        cheapest.setdefault(result.record.function_key, (price, result))
+    return list(cheapest.values())
+
+
+def front_progress(snapshot: Snapshot) -> list[tuple[float, float, int]]:
+    """Each time a search's front grew: the training seconds spent, its hypervolume over today's, and the trial.
+
+    The hypervolume is in log cost and score, from just past the dearest and the worst complete trials.
+    """
+    ended = sorted((r for r in results_of(snapshot) if r.record.ended), key=lambda r: r.record.finished or 0)
+    points = {r.id: (math.log(STUDY_COST.of(r.record) or 1), -r.score) for r in ended if r.status == "complete"}
+    if not points:
+        return []
+    corner = [max(values) + (0.1 * (max(values) - min(values)) or 1) for values in zip(*points.values(), strict=True)]
+    front: list[Result] = []
+    steps: list[tuple[float, float, int]] = []
+    spent = 0.0
+    for result in ended:
+        spent += result.record.seconds
+        front = [kept for _, kept in front_by(STUDY_COST, [*front, result])]
+        if any(kept is result for kept in front):
+            steps.append((spent, moocore.hypervolume([points[r.id] for r in front], ref=corner), result.id))
+    return [(seconds, volume / steps[-1][1], trial) for seconds, volume, trial in steps]

@@ -1,0 +1,61 @@
+"""What one of Ray's processes needs before it can train: the launch's context, and the user's code."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import ray
+import torch
+
+from ablate.execution.executor import Event
+from ablate.execution.resources import Resources
+from ablate.execution.worker import Worker, failure
+from ablate.registry import KINDS
+from ablate.schedulers.scheduler import Task
+from ablate.study.plugins import Plugin, load_plugins
+
+
+@dataclass(frozen=True)
+class Setup:
+    context: Any  # a reference into Ray's object store, as is `registered`
+    plugins: tuple[Plugin, ...]
+    registered: Any  # what the driver's own program registered
+    cuda: bool  # false where Ray's GPUs are only logical
+    heartbeat_seconds: float
+    home: str | None  # the user's real HOME, where a local Ray was started with a private one
+
+
+@lru_cache(maxsize=1)
+def _worker(setup: Setup, rank: int) -> Worker:
+    if setup.home:
+        os.environ["HOME"] = setup.home
+    load_plugins(setup.plugins)
+    for (kind, name), entry in ray.get(setup.registered).items():
+        KINDS[kind][name] = entry
+    return Worker(ray.get(setup.context), rank)
+
+
+def run_task(setup: Setup, task: Task, resources: Resources, emit: Callable[[Event], None], rank: int = 0) -> None:
+    trial, last = task.record.trial, time.monotonic()
+
+    def heartbeat() -> None:
+        nonlocal last
+        if time.monotonic() - last > setup.heartbeat_seconds:
+            emit(Event(trial, "alive"))
+            last = time.monotonic()
+
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a local Ray starts with it blocked
+    try:
+        worker = _worker(setup, rank)
+    except Exception as error:
+        return emit(failure(trial, error))
+    if (
+        resources.gpus and torch.cuda.is_available()
+    ):  # so that a trial which outgrows its share fails, not its neighbour
+        torch.cuda.set_per_process_memory_fraction(float(resources.gpus))
+    for event in worker.run(task, resources, heartbeat):
+        emit(event)

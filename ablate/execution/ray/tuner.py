@@ -1,0 +1,139 @@
+"""A fresh Ray Tuner that is stepped from outside. Ray's own folder is disposable.
+
+`Tuner.fit` returns only at the end, so it runs in a thread that takes turns with the caller: it waits inside a hook
+until the next `step`. The two never run at once, and Tune has the next task before it lets an actor go.
+"""
+
+import queue
+import threading
+import uuid
+from collections import deque
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.experiment import Trial
+
+from ablate.execution.executor import Event
+from ablate.execution.ray.trainable import train_trial
+from ablate.execution.storage import Storage
+
+
+class _Halt(Exception):
+    """Ends Tune's loop so that it releases its actors, and spends no time on a summary of its own."""
+
+
+class SteppedTuner:
+    def __init__(self, storage: Storage, reuse_actors: bool) -> None:
+        self.waiting: deque[dict[str, Any]] = deque()  # configs that Tune has not yet asked for
+        self.ids: dict[int, str] = {}  # Tune's, by the number of our trial, until that is released
+        self.started: dict[str, Trial] = {}
+        self.halted = False
+        self._heard: queue.SimpleQueue[Event | Trial | BaseException | None] = queue.SimpleQueue()
+        self._turn = threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._fit, args=(storage, reuse_actors), daemon=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its hooks for a restore that is never used
+
+    def submit(self, config: dict[str, Any]) -> None:
+        self.waiting.append(config)
+
+    def release(self, trial: int) -> None:
+        self.started.pop(self.ids.pop(trial), None)
+
+    def kill(self, trial: int) -> None:
+        if actor := self.started[self.ids[trial]].temporary_state.ray_actor:
+            ray.kill(actor)
+
+    def step(self) -> Event | Trial | None:
+        """Let Tune run until it has an event, a trial whose worker died, or nothing to say."""
+        if self._thread.ident is None:
+            self._thread.start()
+        else:
+            self._turn.release()
+        if isinstance(heard := self._heard.get(), BaseException):
+            raise heard
+        return heard
+
+    def close(self) -> None:
+        self.halted = True
+        self._turn.release()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def hand_over(self, heard: Event | Trial | None) -> None:
+        if not self.halted:
+            self._heard.put(heard)
+            self._turn.acquire()
+
+    def _fit(self, storage: Storage, reuse_actors: bool) -> None:
+        try:
+            tune.Tuner(
+                tune.with_resources(train_trial, lambda config: tune.PlacementGroupFactory([config["bundle"]])),
+                tune_config=tune.TuneConfig(
+                    search_alg=_Searcher(self),
+                    num_samples=-1,
+                    reuse_actors=reuse_actors,
+                    trial_name_creator=lambda trial: trial.config["name"],
+                    trial_dirname_creator=lambda trial: f"{trial.config['name'][:80]}-{trial.trial_id}",
+                ),
+                run_config=tune.RunConfig(
+                    name=f"launch-{uuid.uuid4().hex[:8]}",
+                    storage_path=f"{storage.root}/ray",
+                    storage_filesystem=storage.filesystem,
+                    stop=_Stopper(self),
+                    callbacks=[_Watcher(self)],
+                    verbose=0,
+                ),
+            ).fit()
+            raise RuntimeError("Ray Tune ended before its trials did")
+        except BaseException as error:  # nobody listens after `close`
+            self._heard.put(error)
+
+
+class _Searcher(tune.search.Searcher):
+    def __init__(self, tuner: SteppedTuner) -> None:
+        super().__init__()
+        self.tuner = tuner
+
+    def suggest(self, trial_id: str) -> Any:
+        if self.tuner.halted or not self.tuner.waiting:
+            return self.FINISHED if self.tuner.halted else None
+        config = self.tuner.waiting.popleft()
+        self.tuner.ids[config["trial"]] = trial_id
+        return config
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+
+class _Stopper(tune.Stopper):
+    def __init__(self, tuner: SteppedTuner) -> None:
+        self.tuner = tuner
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        if not (event := result.pop("event", None)) or trial_id not in self.tuner.started:
+            return False
+        self.tuner.hand_over(event)
+        return trial_id not in self.tuner.started
+
+    def stop_all(self) -> bool:
+        return False
+
+
+class _Watcher(tune.Callback):
+    def __init__(self, tuner: SteppedTuner) -> None:
+        self.tuner = tuner
+
+    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        self.tuner.started[trial.trial_id] = trial
+
+    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        if self.tuner.ids.get(trial.config["trial"]) == trial.trial_id:
+            self.tuner.hand_over(trial)
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self.tuner.hand_over(None)
+        if self.tuner.halted:
+            raise _Halt

@@ -1,0 +1,120 @@
+"""The windowed backbone as a family of models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from ablate.errors import InputError, InvalidSettings
+from ablate.models.family import Architecture, Counts, DataShape, Description
+from ablate.models.windowed.resolve import resolve_backbone
+from ablate.models.windowed.specs import BackboneSpec, Stage
+from ablate.registry import BLOCKS, SHIFTS
+from ablate.study.model import ModelSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+# Any other field of a spec joins an identity only where it leaves its default, which is what was built without it.
+ALWAYS_IN_IDENTITY = {
+    *("image_size", "channels", "classes", "patch_size", "stages", "absolute_position", "embed_norm", "drop_path"),
+    *("spec", "depth", "block", "width", "map_size", "heads", "window", "shift", "mlp_width", "relative_position"),
+    *("class_token", "norm_eps", "options"),
+}
+
+
+@dataclass(frozen=True)
+class Windowed(Architecture):
+    backbone: BackboneSpec
+    shape: DataShape
+    resizable = "model.embed_dim"
+
+    @classmethod
+    def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
+        return cls(resolve_backbone(model, shape), shape)
+
+    def build(self, pretrained: "dict[str, Tensor] | None" = None) -> "nn.Module":
+        from ablate.models.windowed.backbone import Backbone
+        from ablate.models.windowed.weights import adapt
+
+        net = Backbone(self.backbone)
+        if pretrained:
+            state = adapt(net, pretrained)
+            if not net.head.fc.weight.is_meta:
+                net.load_state_dict(state)
+        return net
+
+    def count(self) -> Counts:
+        from ablate.models.windowed.cost import count_backbone
+
+        try:
+            return count_backbone(self.backbone)
+        except InputError as error:
+            raise InvalidSettings([("model.block", str(error))]) from error
+
+    def describe(self) -> Description:
+        stages = [_summary(stage) for stage in self.backbone.stages]
+        blocks = dict.fromkeys(stage["block"] for stage in stages)
+        # A stage whose map fits in one window never shifts, and should not make the model look like a hybrid.
+        shifts = dict.fromkeys(stage["shift"] for stage in stages if stage["shift"] != "none")
+        parts = ["+".join(blocks), "+".join(shifts), f"c{stages[0]['width']}"]
+        parts += [f"d{'.'.join(str(stage['depth']) for stage in stages)}"]
+        parts += [f"w{max(stages[0]['window'])}"] if stages[0]["window"] else []
+        traits = {"block": " + ".join(sorted(blocks)), "shift": " + ".join(sorted(shifts)) or "none"}
+        return Description("-".join(filter(None, parts)), traits, stages)
+
+    def identity(self) -> Any:
+        return _plain(self.backbone)
+
+    @property
+    def uses_outside_code(self) -> bool:
+        return not all(BLOCKS[s.spec.block].built_in and SHIFTS[s.spec.shift].built_in for s in self.backbone.stages)
+
+    def function(self) -> "Windowed":
+        return replace(self, backbone=replace(self.backbone, stages=tuple(map(_plainest, self.backbone.stages))))
+
+    def settings(self, model: ModelSpec) -> dict[str, Any]:
+        """With the plugins' defaults written out, so that the record still says what was built if they change."""
+        used = {item for stage in self.backbone.stages for item in stage.spec.options.items()}
+        names = [name for name, _ in used]
+        options = {name: value for name, value in used if names.count(name) == 1} | model.options
+        return super().settings(model.model_copy(update={"options": dict(sorted(options.items()))}))
+
+    def portable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A plugin that only other trials use must not be needed to load this one."""
+        specs = [stage.spec for stage in self.backbone.stages]
+        options = {name: value for name, value in settings["options"].items() if any(name in s.options for s in specs)}
+        unshifted = {"shift": "none"} if all(spec.shift == "none" for spec in specs) else {}
+        return super().portable(settings) | {"options": options} | unshifted
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        values = ((field, getattr(value, field.name)) for field in fields(value))
+        return {f.name: _plain(part) for f, part in values if f.name in ALWAYS_IN_IDENTITY or part != f.default}
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def _plainest(stage: Stage) -> Stage:
+    """A mixer is bound to heed `allowed`; a plugin's whole block may read the shift in a way of its own."""
+    twin = SHIFTS[stage.spec.shift].same_function_as
+    entry = BLOCKS[stage.spec.block]
+    return (
+        replace(stage, spec=replace(stage.spec, shift=twin)) if twin and (entry.built_in or entry.is_mixer) else stage
+    )
+
+
+def _summary(stage: Stage) -> dict[str, Any]:
+    """A setting that the stage's block ignores is None."""
+    spec, ignores = stage.spec, BLOCKS[stage.spec.block].ignores
+    return {
+        "block": spec.block,
+        "depth": stage.depth,
+        "width": spec.width,
+        "map_size": list(spec.map_size),
+        "heads": None if "heads" in ignores else spec.heads,
+        "window": None if "window_size" in ignores else list(spec.window),
+        "shift": spec.shift,
+        "mlp_ratio": None if "mlp_ratio" in ignores else spec.mlp_width / spec.width,
+    }

@@ -1,0 +1,73 @@
+"""From a study file to a `Study` and its run folder. It loads no torch, so a bad file is refused at once."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ablate.errors import InputError
+from ablate.models.families import file_problems
+from ablate.store.folder import RunFolder
+from ablate.study.reading import Document, StudyInput, read_document
+from ablate.study.study import Study, build_study
+
+
+def load_study(source: StudyInput, assignments: Sequence[str] = ()) -> Study:
+    """A study on its own, with today's defaults."""
+    return _build(_read(source, assignments), None)
+
+
+def study_for_run(
+    source: StudyInput, assignments: Sequence[str], out: str | Path | None, *, only_looking: bool = False
+) -> tuple[Study, RunFolder]:
+    """A study with the defaults that its run began with. The run is in `out`, or else in runs/<name>."""
+    document = _read(source, assignments)
+    name = re.sub(r"[^\w.-]+", "_", str(document.content.get("name", ""))).strip("._-")[:60] or "study"
+    folder = RunFolder(Path("runs") / name if out is None else out)
+    owner = _other_owner(folder, document) if out is None and folder.is_run() else None
+    study = _build(document, folder.manifest().defaults if folder.is_run() and not owner else None)
+    if owner and not only_looking:
+        raise InputError(
+            f"{folder.path} is the run of {owner}, and {document.path or 'this study'} is another study.\n"
+            "Give it a `name` or an --out of its own. To go on with that run, name it with --out."
+        )
+    return study, folder
+
+
+def study_of_run(folder: RunFolder, assignments: Sequence[str] = ()) -> Study:
+    """A run's data, resources and own copies of its plugins. Its models and recipes are in its records."""
+    manifest = folder.manifest()
+    sections = {key: manifest.study[key] for key in ("name", "data", "resources")}
+    document = _read(sections | {"plugins": folder.plugin_sources(manifest)}, assignments)
+    return build_study(document, Path(manifest.study_folder), [folder.plugins], None, file_problems)
+
+
+def is_own_copy(folder: RunFolder, document: Document) -> bool:
+    return bool(document.path and document.path.resolve() == folder.study_file.resolve())
+
+
+def _read(source: StudyInput, assignments: Sequence[str]) -> Document:
+    document = read_document(source)
+    document.apply(assignments)
+    if document.path:
+        document.content.setdefault("name", document.path.stem)
+    return document
+
+
+def _build(document: Document, defaults: Mapping[str, Any] | None) -> Study:
+    here = document.path.parent if document.path else Path.cwd()
+    if (run := RunFolder(here)).is_run() and is_own_copy(run, document):
+        return build_study(document, Path(run.manifest().study_folder), [here, run.plugins], defaults, file_problems)
+    return build_study(document, here, [here], defaults, file_problems)
+
+
+def _other_owner(folder: RunFolder, document: Document) -> Path | None:
+    """The study file that the run belongs to, if that still exists and is not this one."""
+    manifest = folder.manifest()
+    if not manifest.study_file or not os.path.isfile(manifest.study_file) or is_own_copy(folder, document):  # noqa: PTH113
+        return None
+    places = [Path(manifest.study_file)]
+    if manifest.location:  # a project that was copied whole has its own copy of the file
+        places.append(folder.path.resolve() / os.path.relpath(manifest.study_file, manifest.location.path))
+    return None if document.path and document.path.resolve() in map(Path.resolve, places) else places[0]

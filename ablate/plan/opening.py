@@ -1,0 +1,97 @@
+"""Opening a run for a study: which stored trials it takes over, and what is written before training."""
+
+import uuid
+from contextlib import suppress
+
+from ablate.data.dataset import Dataset
+from ablate.errors import InputError
+from ablate.plan import resuming
+from ablate.plan.loading import is_own_copy
+from ablate.plan.planner import Planner
+from ablate.store.files import write_atomically
+from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.records import DataSummary, Manifest, TrialRecord
+from ablate.store.store import Store
+from ablate.study.defaults import present_defaults
+from ablate.study.plugins import code_digest
+from ablate.study.reading import to_yaml
+from ablate.study.study import Study
+
+
+def new_manifest(study: Study, dataset: Dataset) -> Manifest:
+    facts = ("fingerprint", "classes", "channels", "image_size", "mean", "std", "resize", "streamed")
+    sizes = {"train_images": len(dataset.train), "val_images": len(dataset.val)}
+    return Manifest(
+        name=study.spec.name,
+        kind="search" if study.spec.search else "ablation",
+        id=uuid.uuid4().hex[:12],
+        study=study.filled_in(),
+        study_file=str(path.resolve()) if (path := study.document.path) else None,
+        study_folder=str(study.folder),
+        defaults=dict(present_defaults() if study.run_defaults is None else study.run_defaults),
+        metric="accuracy",
+        factors=study.factors,
+        data=DataSummary(source=study.spec.data.source, **sizes, **{name: getattr(dataset, name) for name in facts}),
+        plugins={plugin.name: code_digest(plugin.code) for plugin in study.plugins},
+        helpers={h.relative_path: code_digest(h.code) for plugin in study.plugins for h in plugin.helpers},
+    )
+
+
+def reopened(record: TrialRecord) -> TrialRecord:
+    """A failed trial as one to go on with. Its file changes only once a scheduler takes it up."""
+    again = {"status": "running", "reason": None, "finished": None}
+    return record.model_copy(update=again) if record.status == "failed" else record
+
+
+def stored_trials(
+    folder: RunFolder, old: Snapshot, new: Manifest, planner: Planner, retry_failed: bool
+) -> list[TrialRecord]:
+    """The records to schedule from. Raises if the study's trials could not be compared with them."""
+    if not any(record.has_result for record in old.records):
+        return []  # nothing is lost by starting afresh, whatever the user has fixed since
+    resuming.refuse(folder, resuming.study_changes(old, new, planner.study))
+    records = resuming.with_signatures(folder, old, planner)
+    planner.adopt(records, old.manifest.weights)
+    # Where nothing has ever ended but in failure, the cause was not the trials' own.
+    retry = retry_failed or all(record.status == "failed" for record in records if record.ended)
+    edited = (old.manifest.plugins, old.manifest.helpers) != (new.plugins, new.helpers)
+
+    def taken_over(record: TrialRecord) -> TrialRecord:
+        if record.phase == "confirm":
+            return record
+        record = reopened(record) if retry else record
+        architecture = None if record.has_result else planner.architecture_of(record)
+        if architecture and architecture.uses_outside_code and (edited or not record.ended):
+            with suppress(InputError):  # its code may have been fixed, so it is counted anew
+                return planner.recorded(record).record(record.trial, record.seed, record.phase, arm=record.arm)
+        return record
+
+    return list(map(taken_over, records))
+
+
+def write_run(
+    folder: RunFolder, old: Snapshot | None, manifest: Manifest, records: list[TrialRecord], planner: Planner
+) -> Store:
+    """The caller holds the folder's lock."""
+    study, own_copy = planner.study, is_own_copy(folder, planner.study.document)
+    weights = {name: digest for name, (_, digest) in planner.weights.items()}
+    kept: dict[str, object] = {"weights": weights, "location": folder.location()}
+    if old:
+        fields = ("id", "location", "launches", "test_fingerprint", *["study_file"] * own_copy)
+        kept |= {name: getattr(old.manifest, name) for name in fields}
+        kept |= {"weights": old.manifest.weights | weights} if records else {}
+        now = {record.trial: record for record in records}
+        for stored in old.records:  # first, since the copies that show what they were trained with are replaced next
+            if not (record := now.get(stored.trial)):
+                folder.record_file(stored.trial).unlink()
+            elif record != reopened(stored) and record != stored:
+                folder.write_record(record)
+    folder.write_manifest(manifest.model_copy(update=kept))
+    for plugin in study.plugins:
+        for name, code in plugin.files.items():
+            write_atomically(folder.plugins / name, code)
+    if not own_copy:  # else the user is editing it
+        copies = [plugin.module or f"{folder.plugins.name}/{plugin.name}" for plugin in study.plugins]
+        content = {"name": study.spec.name} | study.document.content | ({"plugins": copies} if copies else {})
+        write_atomically(folder.study_file, to_yaml(content))
+    return Store(folder)

@@ -1,0 +1,53 @@
+"""Defaults over time: a run keeps those that it began with, and a new setting changes nothing that is stored."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from ablate.study.presets import preset_of
+from ablate.study.problems import section_type
+from ablate.study.sections import StudySpec
+
+KEPT_SECTIONS = ("data", "model", "train", "search", "ablation")  # `resources` changes no result
+ALWAYS_PRESENT = ("data", "model", "train")
+
+# For each setting that the first release lacked, the value that does what ablate did without it. Whatever was stored
+# without the setting is read with this value, so an entry never changes. Without an entry, the default stands in.
+BEFORE_IT_EXISTED: dict[str, Any] = {}
+
+
+@cache
+def present_defaults() -> dict[str, Any]:
+    """By dotted key. None stands for a value that follows from other keys."""
+    return {
+        f"{name}.{key}": to_jsonable_python(field.default)
+        for name in KEPT_SECTIONS
+        if (section := section_type(StudySpec, name))
+        for key, field in section.model_fields.items()
+    }
+
+
+def completed(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored section, with the settings that have been added since."""
+    added = {key.partition(".")[2]: value for key, value in BEFORE_IT_EXISTED.items() if key.startswith(f"{name}.")}
+    return dict(section) | {key: value for key, value in added.items() if key not in section}
+
+
+def with_run_defaults(content: Mapping[str, Any], recorded: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A study's sections, in which each unset key whose default has changed takes the one that the run `recorded`."""
+    content = dict(content)
+    if recorded is None:
+        return content
+    for dotted, present in present_defaults().items():
+        name, _, key = dotted.partition(".")
+        section = content.get(name, {} if name in ALWAYS_PRESENT else None)
+        if not isinstance(section, dict) or key in section:
+            continue
+        if dotted not in recorded:  # the presets of that time lacked it too
+            if dotted in BEFORE_IT_EXISTED:
+                content[name] = section | {key: BEFORE_IT_EXISTED[dotted]}
+        elif recorded[dotted] != present and key not in preset_of(section):
+            content[name] = section | {key: recorded[dotted]}
+    return content

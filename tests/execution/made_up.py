@@ -1,0 +1,79 @@
+"""Made-up training under the real loop, schedulers and run folder, with trials that overlap."""
+
+from contextlib import contextmanager
+
+from ablate.errors import RunFailed
+from ablate.execution import runner
+from ablate.execution.executor import Event
+from ablate.execution.inline import InlineExecutor
+from ablate.execution.resources import Machine
+from ablate.execution.storage import weights_name
+from ablate.plan.loading import study_for_run
+from ablate.registry import METRICS
+from ablate.store.folder import RunFolder
+from ablate.store.records import Epoch
+
+
+def learning(record, final):
+    """The events of a trial that climbs to the score `final`."""
+    epochs = record.train["epochs"]
+    curve = [
+        Epoch(epoch=n, loss=1, scores=dict.fromkeys(METRICS, final - 0.02 * (epochs - n)), seconds=1)
+        for n in range(1, epochs + 1)
+    ]
+    yield from (Event(record.trial, "epoch", curve[:n]) for n in range(len(record.curve) + 1, epochs + 1))
+    yield Event(record.trial, "complete", curve, test_scores=curve[-1].scores if record.phase == "confirm" else {})
+
+
+def by_size(record, resources):
+    return learning(record, 0.9 - 20 / record.flops**0.5)
+
+
+def ends(record, kind, message=""):
+    return [Event(record.trial, kind, message=message)]
+
+
+def halting_in(trial, behaviour=by_size):
+    """Like `behaviour`, but the driver dies one epoch into this trial."""
+
+    def halting(record, resources):
+        for event in behaviour(record, resources):
+            yield event
+            if record.trial == trial:
+                raise RunFailed("halted")
+
+    return halting
+
+
+class MadeUp(InlineExecutor):
+    """It is its own worker: `behaviour(record, resources)` gives a task's events."""
+
+    def __init__(self, behaviour=by_size, at_once=3, machine=Machine(4)):  # noqa: B008 - frozen
+        super().__init__(at_once)
+        self.behaviour, self.machines = behaviour, [machine]
+
+    @contextmanager
+    def started(self, context, study):
+        with super().started(context, study):
+            self.worker, self.storage = self, context.storage
+            yield
+
+    def run(self, task, resources):
+        yield Event(task.record.trial, "started")
+        self.storage.write(weights_name(task.record), b"weights")
+        yield from self.behaviour(task.record, resources)
+
+
+def run_on(executor, content, out, *, overrides=(), retry_failed=False):
+    study, folder = study_for_run(content, overrides, out)
+    runner.run(study, folder, executor, lambda folder: None, retry_failed)
+    return folder.read()
+
+
+def pretend_run(content, out, behaviour=by_size, *, overrides=(), retry_failed=False, **options):
+    return run_on(MadeUp(behaviour, **options), content, out, overrides=overrides, retry_failed=retry_failed)
+
+
+def confirm_on(executor, out, seeds, overrides=()):
+    runner.confirm(RunFolder(out), seeds, overrides, executor, lambda folder: None)
+    return RunFolder(out).read()

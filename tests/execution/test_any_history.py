@@ -1,0 +1,152 @@
+"""Random edits, interrupts and launches, with real training: the run always answers its present file."""
+
+import json
+import random
+from collections import Counter
+from contextlib import suppress
+from itertools import product
+
+import pandas as pd
+import pytest
+
+import ablate
+from ablate.commands.export import export_run
+from ablate.execution.inline import InlineExecutor
+from tests.execution.made_up import confirm_on, run_on
+from tests.studies import TINY, records, study, write_study
+
+BLOCKS, WIDTHS = ["spatial_mlp", "pooling", "identity"], [4, 8, 12]
+
+
+class Watched(InlineExecutor):
+    """Counts each finished trial, and is interrupted after so many events."""
+
+    def __init__(self, finished, at_once, events):
+        super().__init__(at_once)
+        self.finished, self.events, self.slots = finished, events, {}
+
+    def submit(self, task, resources):
+        record = task.record
+        self.slots[record.trial] = record.phase, record.seed, json.dumps([record.model, record.train])
+        super().submit(task, resources)
+
+    def poll(self):
+        if (left := self.events) == 0:
+            raise KeyboardInterrupt
+        self.events, event = left - 1, super().poll()
+        self.finished[self.slots[event.trial]] += event.kind == "complete"
+        return event
+
+
+def flops(block, width):
+    return ablate.measure(TINY | {"block": block, "embed_dim": width}, 16, 1, 10).flops
+
+
+def some_of(values, rng, least):
+    return rng.sample(values, rng.randint(least, len(values)))
+
+
+def search_edits(rng):
+    return {
+        "blocks": some_of(BLOCKS, rng, 1),
+        "widths": [4, *some_of(WIDTHS[1:], rng, 0)],
+        "trials": rng.randint(1, 6),
+        "max_flops": rng.choice([None, 10_000, 25_000]),
+        "sampler": rng.choice(["random", "tpe"]),
+    }
+
+
+def ablation_edits(rng):
+    return {
+        "blocks": some_of(BLOCKS, rng, 2),
+        "baseline": rng.choice(BLOCKS),
+        "seeds": rng.randint(1, 3),
+        "tune": rng.choice([None, [0.01, 0.03], [0.03, 0.1]]),
+        "match": rng.choice([None, "params"]),
+    }
+
+
+def content_of(images, settings):
+    rest = {key: value for key, value in settings.items() if key not in ("blocks", "widths", "baseline")}
+    space, train = {"model.block": {"choice": settings["blocks"]}}, {"batch_size": 200}
+    if "widths" in settings:
+        return study(
+            images, train=train, space=space | {"model.embed_dim": {"choice": settings["widths"]}}, search=rest
+        )
+    return study(images, train=train, model={"block": settings["baseline"]}, space=space, ablation=rest)
+
+
+def undominated(rows):
+    """Of (name, FLOPs, score)."""
+    return {n for n, f, s in rows if not any(g <= f and t >= s and (g, t) != (f, s) for _, g, t in rows)}
+
+
+def check_search(run, settings, finished_launch):
+    budget, trials = settings["max_flops"] or float("inf"), run.trials
+    held = {model for model in product(settings["blocks"], settings["widths"]) if flops(*model) <= budget}
+    stored = [r for r in run.snapshot.records if r.phase == "main" and (r.model["block"], r.model["embed_dim"]) in held]
+    assert trials["trial"].tolist() == [record.trial for record in stored]
+    assert list(zip(trials["model.block"], trials["model.embed_dim"], strict=True)) == [
+        (record.model["block"], record.model["embed_dim"]) for record in stored
+    ]
+    front = undominated([(r.trial, r.flops, r.accuracy) for r in stored if r.status == "complete"])
+    assert set(run.front["trial"]) == set(run.table.get("trial", ())) == front
+    assert not finished_launch or len(trials) >= min(settings["trials"], len(held))
+    return front, set(trials["trial"][trials["score"] == trials["score"].max()])
+
+
+def check_ablation(run, settings, finished_launch):
+    baseline, trials, table = settings["baseline"], run.trials, run.table.set_index("arm")
+    blocks = {"baseline": baseline} | {f"block={block}": block for block in settings["blocks"] if block != baseline}
+    assert table["model.block"].to_dict() == blocks
+    by_number = {record.trial: record for record in run.snapshot.records}
+    for row in trials.itertuples():
+        record = by_number[row.trial]
+        assert (record.model["block"], record.flops) == (blocks[row.arm], table["flops"][row.arm])
+        assert record.train["lr"] == (table["tuned_lr"][row.arm] if settings["tune"] else 0.01)
+        assert settings["match"] or record.model["embed_dim"] == TINY["embed_dim"]
+    complete = trials[trials["status"] == "complete"]
+    means = complete.groupby("arm")["score"].mean()
+    assert means.to_dict() == pytest.approx(table["mean"].dropna().to_dict())
+    assert set(run.front["arm"]) == undominated([(arm, table["flops"][arm], table["mean"][arm]) for arm in means.index])
+    if finished_launch:
+        assert set(product(blocks, range(settings["seeds"]))) <= set(zip(trials["arm"], trials["seed"], strict=True))
+    best = complete[complete["arm"].map(table["mean"]) == table["mean"].max()]
+    return set(complete["trial"]), set(best["trial"][best["score"] == best.groupby("arm")["score"].transform("max")])
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("edits", "check"), [(search_edits, check_search), (ablation_edits, check_ablation)])
+def test_everything_agrees_with_the_present_file_and_no_trial_is_lost_or_trained_twice(
+    images, tmp_path, edits, check, seed
+):
+    rng, out, finished, ended = random.Random(seed), tmp_path / "run", Counter(), {}
+    settings = edits(rng)
+    for step in range(8):
+        settings |= dict(rng.sample(sorted(edits(rng).items()), rng.randint(0, 2)))
+        file = write_study(tmp_path / "study.yaml", content_of(images, settings))
+        executor = Watched(finished, rng.randint(1, 3), rng.choice([-1, rng.randrange(25)]))
+        finished_launch = False
+        with suppress(KeyboardInterrupt):
+            finished_launch = bool(run_on(executor, file, out))
+
+        run = ablate.load_run(out)
+        to_confirm, best = check(run, settings, finished_launch)
+        assert not finished_launch or set(run.trials["status"]) == {"complete"}
+        shown = [name for name in ("trial", "status", "score", "pareto", "arm", "model.block") if name in run.trials]
+        csv = pd.read_csv(out / "trials.csv")
+        pd.testing.assert_frame_equal(csv[shown], run.trials[shown], check_dtype=False)
+        if best:
+            export_run(out, tmp_path / str(step), None, {}, onnx=False)
+            assert json.loads((tmp_path / str(step) / "config.json").read_text())["origin"]["trial"] in best
+        if best and rng.random() < 0.5:
+            keys = {record.key for record in records(out) if record.trial in to_confirm}
+            earlier = {record.key for record in records(out) if record.phase == "confirm"}
+            after = confirm_on(Watched(finished, 2, -1), out, 1).records
+            assert {record.key for record in after if record.phase == "confirm"} == earlier | keys
+            assert ablate.load_run(out).table["confirm_n"].sum() == len(keys)
+
+        now = {record.trial: record for record in records(out) if record.ended}
+        assert now.items() >= ended.items()
+        ended = now
+        assert set(finished.values()) <= {0, 1} and finished.total() == len(ended)
