@@ -1,8 +1,10 @@
 """Reading the tensors of a checkpoint, whatever model they are for."""
 
-import argparse
 import re
-from collections.abc import Mapping
+import sys
+from _compat_pickle import IMPORT_MAPPING
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +12,182 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ablate import console
 from ablate.errors import InputError
 from ablate.study.study import HUB_NAME
 
 State = dict[str, Tensor]
+Notify = Callable[[str], None]
+FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # in a folder, or on the hub
+# What scores, dates and settings are made of. They are read as blanks, and nothing of theirs is imported or called.
+VALUES = re.compile(
+    r"numpy\.(_?core\.(multiarray|numeric)\.\w+|dtype|ndarray|random\.[\w.]+)|(pathlib|datetime|typing)\.[\w.]+"
+    r"|argparse\.Namespace|types\.SimpleNamespace|collections\.(defaultdict|deque)|copy_?reg\._reconstructor"
+    r"|(builtins\.)?(dict|list|tuple|int|float|str|bool|object|range|slice|frozenset)"
+)
+STANDARD_MODULES = {*sys.stdlib_module_names, *IMPORT_MAPPING}  # torch.save writes some under their Python 2 names
+MAX_BLANKS = 100  # each costs one more attempt to read the file
+WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")  # of data parallelism, averaging, compiling
+NOT_WEIGHTS = re.compile(r"optim|sched|scaler|callbacks|loops|rng", re.IGNORECASE)
+EMA = re.compile(r"(?<![a-zA-Z])(ema|EMA|Ema)(?![a-z])|(?<=[a-z])(Ema|EMA)")
+USUAL_KEYS = ("model", "state_dict", "model_state_dict")
+MAX_NESTING = 4
 
 
-class _Settings(dict[str, Any]):
-    """Stands in for the settings object that official training checkpoints carry."""
+class _Blank:
+    """Takes the place of a value or object that is no tensor."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _BlankMapping:
+    """torch fills no subclass of dict but these, so a settings mapping arrives as an OrderedDict."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
 
 
 def weights_file(source: str | Path) -> Path:
     """The file itself, or the downloaded file of a model on the Hugging Face hub."""
+    source, _ = _place_and_part(source)
     path = Path(source).expanduser()
-    if path.exists() or not (name := HUB_NAME.fullmatch(str(source))):
-        return path / "model.safetensors" if path.is_dir() else path
-    from huggingface_hub import hf_hub_download
+    if path.is_dir():
+        return next((path / name for name in FILE_NAMES if (path / name).exists()), path / FILE_NAMES[0])
+    if path.exists() or not (name := HUB_NAME.fullmatch(source)):
+        return path
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name[1], "model.safetensors"))
+        try:
+            return Path(hf_hub_download(name[1], FILE_NAMES[0]))
+        except errors.EntryNotFoundError:
+            return Path(hf_hub_download(name[1], FILE_NAMES[1]))
     except Exception as error:
         raise InputError(f"cannot download {name[1]} from the Hugging Face hub: {error}") from error
 
 
-def read_checkpoint(source: str | Path) -> State:
-    """The tensors of a checkpoint under its own names. Nothing in the file is run."""
+def _place_and_part(source: str | Path) -> tuple[str, str]:
+    """`last.pth#teacher` is that part of the file, unless a file has the whole name."""
+    place, mark, part = str(source).rpartition("#")
+    return (place, part) if mark and "/" not in part and not Path(source).expanduser().exists() else (str(source), "")
+
+
+def read_checkpoint(source: str | Path, notify: Notify = console.notify, *, ema: bool = True) -> State:
+    """The tensors of a checkpoint under its own names; with `ema`, its averaged ones. Nothing in the file is run."""
     path = weights_file(source)
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path}")
     try:
-        if path.suffix == ".safetensors":
-            return unwrapped(safetensors.torch.load_file(path))
-        with torch.serialization.safe_globals([argparse.Namespace, (_Settings, "yacs.config.CfgNode")]):
-            return unwrapped(torch.load(path, map_location="cpu", weights_only=True))
+        content = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _unpickled(path)
     except Exception as error:
-        cause = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        reason = f"it would run {cause[1]}" if cause else str(error).partition("\n")[0][:200]
+        name = _refused_global(error)
+        reason = f"it would run {name}" if name else str(error).partition("\n")[0][:200] or "it is cut short"
         raise InputError(f"{path} is not a checkpoint of plain tensors: {reason}") from error
+    try:
+        return unwrapped(content, lambda text: notify(f"{path}: {text}"), ema=ema, part=_place_and_part(source)[1])
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
-def unwrapped(checkpoint: Mapping[str, Any]) -> State:
-    for wrapper in ("model", "state_dict"):
-        if isinstance(checkpoint.get(wrapper), Mapping):
-            checkpoint = checkpoint[wrapper]
-    state = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in checkpoint.items()}
-    if not state or not all(isinstance(tensor, Tensor) for tensor in state.values()):
-        raise ValueError("expected named tensors, at the top or under `model` or `state_dict`")
-    return state
+def _refused_global(error: Exception) -> str | None:
+    return match[1] if (match := re.search(r"[Uu]nsupported (?:global: )?GLOBAL (\S+)", str(error))) else None
+
+
+def _unpickled(path: Path) -> Any:
+    """By torch's restricted reader, which names one unknown class at each attempt."""
+    blanks: dict[str, type] = {}
+    while True:
+        try:
+            with torch.serialization.safe_globals([(blank, name) for name, blank in blanks.items()]):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:
+            name = _refused_global(error) or ""
+            name = name if "." in name else f"builtins.{name}"
+            own_class = name.partition(".")[0] not in STANDARD_MODULES and name.rpartition(".")[2][:1].isupper()
+            if name in blanks or len(blanks) == MAX_BLANKS or not (own_class or VALUES.fullmatch(name)):
+                raise
+            is_mapping = re.search(r"(dict|CfgNode|Munch|Bunch|Box)$", name, re.IGNORECASE)
+            blanks[name] = _BlankMapping if is_mapping else _Blank
+
+
+def unwrapped(checkpoint: Any, notify: Notify = console.notify, *, ema: bool = True, part: str = "") -> State:
+    """The one network in a checkpoint, from under whatever key it was saved."""
+    found = dict(_states(checkpoint, ""))
+    if part:
+        state = {f"{key}.{name}".lstrip("."): tensor for key in found for name, tensor in found[key].items()}
+        # The wrapper key may be left out before a prefix.
+        for names in (state, *found.values()):
+            if chosen := _under(names, f"{part}."):
+                return _bare(chosen)
+        raise InputError(f"it has no part named {part!r}; its keys are: {', '.join(filter(None, found)) or 'none'}")
+    found = {f"{key}.{name}".strip("."): half for key in found for name, half in _halves(found[key]).items()}
+    if not found:
+        raise InputError(
+            "it is not a checkpoint of plain tensors: it has none under names. "
+            "If it holds a whole pickled model, save model.state_dict() instead"
+        )
+    # Beside a network, a loss's or a probe's few tensors are no rival.
+    most = max(map(len, found.values()))
+    found = {key: _bare(state) for key, state in found.items() if 2 * len(state) > most or key in USUAL_KEYS}
+    averaged = [key for key in found if EMA.search(key)]
+    others = [key for key in found if key not in averaged]
+    usual = [key for name in USUAL_KEYS for key in others if _root(key) == name]
+    others = [key for key in usual if _root(key) == _root(usual[0])] or others
+    keys = averaged if averaged and (ema or not others) else others
+    if len(keys) > 1:
+        raise InputError(f"it holds several networks: {', '.join(keys)}. Choose one by ending its path with #{keys[0]}")
+    if keys[0] not in averaged or not others:
+        return found[keys[0]]
+    notify(f"using its EMA weights, {keys[0]}; for the others, end the path with #{others[0]}")
+    # An average may leave out buffers and frozen parameters.
+    base, state = found[others[0]], found[keys[0]]
+    return base | state if state.keys() <= base.keys() else state
+
+
+def _root(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _states(content: Any, key: str) -> Iterator[tuple[str, State]]:
+    """Each mapping of names to tensors, by its dotted key. A score or a count among them has no place in a module."""
+    if not isinstance(content, Mapping) or key.count(".") > MAX_NESTING:
+        return
+    named = {name: value for name, value in content.items() if isinstance(name, str)}
+    if state := {n: value for n, value in named.items() if isinstance(value, Tensor) and (value.ndim or "." in n)}:
+        yield key, state
+    for name, value in named.items():
+        if not NOT_WEIGHTS.search(name):
+            yield from _states(value, f"{key}.{name}".lstrip("."))
+
+
+def _halves(state: State) -> dict[str, State]:
+    """A training wrapper such as Lightning's keeps a network and its average in one mapping, under two prefixes."""
+    sizes = Counter(map(_root, state))
+    large = [root for root, size in sizes.items() if 4 * size > len(state)]
+    if len(large) > 1 and any(map(EMA.search, large)):
+        return {root: _under(state, f"{root}.") for root in large}
+    return {"": state}
+
+
+def _under(state: State, prefix: str) -> State:
+    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+
+
+def _bare(state: State) -> State:
+    return {WRAPPERS.sub("", name): tensor for name, tensor in state.items() if not name.endswith("n_averaged")}
+
+
+def without_prefix(net: nn.Module, state: State) -> State:
+    """For any model: the tensors under the prefix, if there is one, behind which most of its own names are found."""
+    wanted = net.state_dict().keys()
+    starts = ((name, at + 1) for name in state for at, letter in enumerate(name) if letter == ".")
+    votes = Counter({"": len(wanted & state.keys())})
+    votes.update(name[:start] for name, start in starts if name[start:] in wanted)
+    return _under(state, votes.most_common(1)[0][0])
 
 
 def require_match(net: nn.Module, state: State) -> None:

@@ -1,7 +1,6 @@
-"""Fitting other code's weights to the backbone: timm's Swin and ViT, and the official Swin and Swin-MLP."""
+"""Fitting pretrained weights to a backbone of another size, window or head."""
 
 import math
-import re
 from typing import Any
 
 import torch
@@ -9,48 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ablate.models.checkpoints import State, require_match
+from ablate.models.windowed.naming import translate
 from ablate.study.values import Size
 
-RENAMES = [
-    (r"^patch_embed\.", "embedding."),
-    (r"^(absolute_)?pos_embed$", "embedding.positions"),
-    (r"^cls_token$", "embedding.class_token"),
-    (r"^blocks\.", "stages.0.blocks."),
-    (r"^layers\.", "stages."),
-    (r"^(stages\.\d+)\.downsample\.", r"\1.merging."),
-    (r"^(stages\.\d+\.blocks\.\d+)\.(attn|spatial_mlp)\.", r"\1.mixer."),
-    (r"\.mixer\.relative_position_bias_table$", ".mixer.bias_table"),
-    (r"^norm\.", "head.norm."),
-    (r"^head\.(weight|bias)$", r"head.fc.\1"),
-]
-DERIVED = ("relative_position_index", "attn_mask")  # buffers that follow from the geometry
-
-
-def translate(state: State) -> State:
-    """The tensors under the backbone's names."""
-    if "embedding.proj.weight" in state:
-        return state
-    # timm counts a patch merging with the stage after it; the official code, like ours, with the one before.
-    merges_first = not any(name.startswith("layers.0.downsample.") for name in state)
-    renamed = {}
-    for name, tensor in state.items():
-        if name.endswith(DERIVED):
-            continue
-        if merges_first:
-            name = re.sub(r"^layers\.(\d+)(?=\.downsample\.)", lambda match: f"layers.{int(match[1]) - 1}", name)
-        if ".spatial_mlp." in name:  # a grouped Conv1d over heads × N channels
-            tokens = state[f"{name.rpartition('.')[0]}.weight"].shape[1]
-            tensor = tensor.reshape(-1, tokens, tokens) if name.endswith("weight") else tensor.reshape(-1, tokens)
-        for pattern, replacement in RENAMES:
-            name = re.sub(pattern, replacement, name)
-        renamed[name] = tensor
-    return renamed
+__all__ = ["adapt", "translate"]
 
 
 def adapt(net: Any, state: State) -> State:
     """Pretrained weights for fine-tuning: a new head, with positions and input channels adapted."""
     wanted, stages = net.state_dict(), net.architecture.stages
-    state = translate(state) | {name: tensor for name, tensor in wanted.items() if name.startswith("head.fc.")}
+    state = {name: tensor for name, tensor in translate(state).items() if not name.startswith("head.fc.")}
+    state |= {name: tensor for name, tensor in wanted.items() if name.startswith("head.fc.")}
     for name, tensor in state.items():
         if name not in wanted or tensor.shape == wanted[name].shape:
             continue
