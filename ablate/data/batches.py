@@ -70,8 +70,8 @@ class Batches:
             return (self._resident[split][send(rows, self.device)] for rows, _ in requests)
         if not split.streamed:
             return (send(split.images[rows], self.device) for rows, _ in requests)
-        channels, size, pin = self.dataset.channels, self.dataset.image_size, self.device.type == "cuda"
-        decoded = stream(split.images, requests, channels, size, workers=self.workers, pin=pin)
+        pin = self.device.type == "cuda"
+        decoded = stream(split.images, requests, self.dataset.preparation, workers=self.workers, pin=pin)
         return (send(pixels, self.device) for pixels in decoded)
 
     def _augment(self, pixels: Tensor, targets: Tensor, recipe: TrainSpec, step: Step) -> tuple[Tensor, Tensor]:

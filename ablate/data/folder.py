@@ -1,116 +1,158 @@
-"""An image folder: class folders alone, or inside `train/`, `val/` and `test/`."""
+"""What a folder is: class folders, split folders, label files with their images, or Parquet files."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from ablate.data.images import EXTENSIONS
-from ablate.data.source import SPLIT_NAMES, Labelled, Notify, Source, silent, some, tidy
+from ablate.data.ambiguity import holds_images
+from ablate.data.class_folders import ClassFolders
+from ablate.data.columns import Unlabelled
+from ablate.data.groups import group_column
+from ablate.data.images import is_image
+from ablate.data.label_file import LabelFile
+from ablate.data.listing import entries, files_under, folders_in
+from ablate.data.parquet import open_parquet
+from ablate.data.sheet import read_sheet, sheets_in
+from ablate.data.source import SPLIT_NAMES, BySplit, NoLabels, Notify, Source, silent, some, split_in, tidy
 from ablate.errors import InputError
+from ablate.study.data import DataSpec
 
-# Left by operating systems, archivers and file servers. So is every name that starts with a dot.
-LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "icon\r"}
+Openers = dict[str, Callable[[], Source]]
 
 
-class Folder(Source):
-    def __init__(self, root: Path, notify: Notify) -> None:
-        self.notify = notify
-        folders = [entry for entry in _entries(root) if entry.is_dir()]
+def open_folder(root: Path, spec: DataSpec, notify: Notify) -> Source:
+    if not _has_images(root, spec):
+        files = [Path(file) for file in files_under(root, spec.exclude) if file.lower().endswith(".parquet")]
+        if files:
+            return open_parquet(root, files, spec, notify)
+    return BySplit(_Folder(root, spec, notify).openers())
+
+
+def _has_images(folder: Path, spec: DataSpec, depth: int = 8) -> bool:
+    """In the folders below, where a data set's logo is not."""
+    below = folders_in(folder, spec.exclude) if depth else []
+    return any(
+        any(is_image(entry.name) for entry in entries(each, spec.exclude)) or _has_images(each, spec, depth - 1)
+        for each in below
+    )
+
+
+class _Folder:
+    def __init__(self, root: Path, spec: DataSpec, notify: Notify) -> None:
+        self.root, self.spec, self.notify = root, spec, notify
         self.splits: dict[str, Path] = {}
-        others = []
-        for entry in folders:
-            if (split := SPLIT_NAMES.get(tidy(entry.name).lower())) is None:
-                others.append(entry.name)
-            elif self.splits.setdefault(split, Path(entry)) != Path(entry):
-                raise InputError(f"{root} has both {self.splits[split].name}/ and {entry.name}/; keep one of them")
+        self.others: list[str] = []
+        for folder in folders_in(root, spec.exclude):
+            if (split := SPLIT_NAMES.get(tidy(folder.name).lower())) is None:
+                self.others.append(folder.name)
+            elif self.splits.setdefault(split, folder) != folder:
+                raise InputError(f"{root} has both {self.splits[split].name}/ and {folder.name}/; keep one of them")
+        self.sheets = sheets_in(root, spec.exclude)
 
-        if "train" in self.splits and _has_folders(self.splits["train"]):
-            if others:
-                notify(f"Not using {some(others)} in {root}: only train/, val/ and test/ are read.")
-        elif set(self.splits) <= {"train"} and others:  # there, "train" is a class: the vehicle
-            self.splits = {"train": root}
-            # Otherwise seg_train/ and seg_test/, each with class folders of its own, would pass for two classes.
-            if nested := [name for name in others if _names_a_split(name) and _has_folders(root / name)]:
-                raise InputError(f"{some(nested)} in {root} look like splits; name them train, val and test")
-            if len(folders) == 1 and _has_folders(root / others[0]):
-                raise InputError(f"{root} holds only the folder {others[0]}; is data.source {root / others[0]}?")
-        elif self.splits and "train" not in self.splits:
-            raise InputError(f"{root} has {some([f'{path.name}/' for path in self.splits.values()])} but no train/")
-        else:
+    def openers(self) -> Openers:
+        classes = [tidy(each.name) for each in self._folders(self.splits["train"])] if "train" in self.splits else []
+        if len(classes) > 1 or (classes and not self._training_sheets()):
+            if self.others:
+                self.notify(f"Not using {some(self.others)} in {self.root}: only train/, val/ and test/ are read.")
+            return {split: partial(self._split_folder, split, classes) for split in self.splits}
+        # Beside other folders, "train" is a class: the vehicle.
+        flat = set(self.splits) <= {"train"} and len(self.splits) + len(self.others) > 1
+        containers = all(holds_images(name) or split_in(name) for name in self.others)
+        if (not flat or (containers and not self.spec.literal)) and (openers := self._label_files()):
+            return openers
+        if set(self.splits) <= {"train"} and self.others:
+            return {"train": self._root_as_classes}
+        if self.splits and "train" not in self.splits:
+            found = some([f"{path.name}/" for path in self.splits.values()])
+            raise InputError(f"{self.root} has {found} but no train/")
+        raise InputError(
+            f"{self.root} needs a folder of images for each class, as in cat/1.jpg or train/cat/1.jpg; "
+            "for images in one folder, give a CSV of paths and labels as data.source"
+        )
+
+    def _folders(self, folder: Path) -> list[Path]:
+        return folders_in(folder, self.spec.exclude)
+
+    def _sheets_of(self, split: str) -> list[Path]:
+        inside = sheets_in(self.splits[split], self.spec.exclude) if split in self.splits else []
+        # Beside each image of a detection data set lies a text file of its own.
+        inside = inside if len(inside) < 5 else [sheet for sheet in inside if sheet.suffix.lower() != ".txt"]
+        return inside or [sheet for sheet in self.sheets if split_in(sheet.stem) == split]
+
+    def _training_sheets(self) -> list[Path]:
+        return self._sheets_of("train") or [sheet for sheet in self.sheets if not split_in(sheet.stem)]
+
+    def _label_files(self) -> Openers:
+        found = {"train": self._training_sheets(), "val": self._sheets_of("val"), "test": self._sheets_of("test")}
+        if not found["train"]:
+            return {}
+        return {split: partial(self._label_file, split, sheets, []) for split, sheets in found.items() if sheets}
+
+    def _label_file(self, split: str, sheets: list[Path], classes: list[str]) -> Source:
+        sheets = [sheet for sheet in sheets if sheet.suffix.lower() != ".txt"] or sheets
+        if len(sheets) > 1:
             raise InputError(
-                f"{root} needs a folder of images for each class, as in cat/1.jpg or train/cat/1.jpg; "
-                "for images in one folder, give a CSV of paths and labels as data.source"
+                f"{self.root} has several files that could label the {split} split: "
+                f"{some([sheet.name for sheet in sheets])}. Give one as data.source, or leave the others out "
+                f"with `exclude: [{', '.join(sheet.name for sheet in sheets[1:5])}]` under `data`"
             )
+        try:
+            return LabelFile(read_sheet(sheets[0], self.spec.columns), self.spec, self.notify, split, classes)
+        except Unlabelled:
+            if split != "test":
+                raise
+            self.notify(f"Not using {sheets[0]}: it has no labels.")
+            return NoLabels()
 
-    def read(self, split: str) -> Labelled | None:
-        if (folder := self.splits.get(split)) is None:
+    def _split_folder(self, split: str, classes: list[str]) -> Source:
+        folder = self.splits[split]
+        if split == "train":
+            return self._class_folders(folder)
+        names = [tidy(each.name) for each in self._folders(folder)]
+        if not set(names) & set(classes) and any(map(is_image, files_under(folder, self.spec.exclude))):
+            if sheets := self._sheets_of(split):
+                return self._label_file(split, sheets, classes)
+            if split == "test" and len(names) == 1 and (holds_images(names[0]) or split_in(names[0])):
+                self.notify(f"Not using {folder}: its images have no labels.")
+                return NoLabels()
+        return ClassFolders(folder, split, self.spec, self.notify)
+
+    def _root_as_classes(self) -> Source:
+        # Otherwise seg_train/ and seg_test/, each with class folders of its own, would pass for two classes.
+        if nested := [name for name in self.others if split_in(name.lower()) and self._folders(self.root / name)]:
+            raise InputError(f"{some(nested)} in {self.root} look like splits; name them train, val and test")
+        if not self.splits and len(self.others) == 1 and self._folders(only := self.root / self.others[0]):
+            raise InputError(f"{self.root} holds only the folder {only.name}; is data.source {only}?")
+        return self._class_folders(self.root)
+
+    def _class_folders(self, folder: Path) -> Source:
+        source = ClassFolders(folder, "train", self.spec, self.notify)
+        if self.spec.literal:
+            return source
+        for path in self._training_sheets():
+            if path.suffix.lower() != ".txt" and (more := self._says_more(path, source)):
+                raise InputError(
+                    f"{path} {more}. To use it, give it as data.source; to use the class folders alone, "
+                    f"add `exclude: {path.name}` under `data`"
+                )
+        return source
+
+    def _says_more(self, path: Path, folders: ClassFolders) -> str | None:
+        """What would be misread if this label file were passed over for the class folders beside it."""
+        try:
+            sheet = LabelFile(read_sheet(path, self.spec.columns), self.spec, silent)
+            part, held_out = sheet.read("train"), sheet.held_out()
+        except InputError:
+            self.notify(f"Not using {path}: the folders give the classes.")
             return None
-        paths, names, loose = _list(folder, self.notify)
-        if not paths:
-            if split == "train" or (split == "val" and loose):
-                raise InputError(f"{folder} has no images in class folders; expected {', '.join(EXTENSIONS)} files")
-            self.notify(f"Not using {folder}: it has no images in class folders.")
-            return None
-        if loose:
-            self.notify(f"Not using images that are in no class folder of {folder}: {some(loose)}.")
-        return Labelled.of_files(paths, names)
-
-    def test_files(self) -> list[str]:
-        return _list(self.splits["test"], silent)[0] if "test" in self.splits else []
-
-
-def _list(folder: Path, notify: Notify) -> tuple[list[str], list[str], list[str]]:
-    """The paths of a split's images, their classes, and the names of images outside any class."""
-    paths: list[str] = []
-    names: list[str] = []
-    loose, skipped, empty = [], [], []
-    for entry in _entries(folder):
-        if not entry.is_dir():
-            if _is_image(entry.name):
-                loose.append(entry.name)
-            continue
-        files = list(_files(Path(entry), frozenset([folder.resolve()])))
-        images = [path for path in files if _is_image(path)]
-        skipped += [path for path in files if not _is_image(path)]
-        paths += images
-        names += [tidy(entry.name)] * len(images)
-        if not images:
-            empty.append(entry.name)
-    if skipped:
-        notify(f"Skipped files that are not of a known image type: {some(skipped, 3)}.")
-    if empty:
-        notify(f"Skipped folders with no images in {folder}: {some(empty)}.")
-    return paths, names, loose
-
-
-def _files(folder: Path, parents: frozenset[Path]) -> Iterator[str]:
-    if (real := folder.resolve()) in parents:  # a link to a folder above
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _files(Path(entry), parents | {real})
-        else:
-            yield entry.path
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    """In an order that is the same on every file system."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in LITTER]
-    except OSError as error:
-        raise InputError(f"cannot list {folder}: {error.strerror}") from error
-    return sorted(kept, key=lambda entry: (tidy(entry.name), entry.name))
-
-
-def _has_folders(folder: Path) -> bool:
-    return any(entry.is_dir() for entry in _entries(folder))
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
-
-
-def _names_a_split(name: str) -> bool:
-    words = "".join(letter if letter.isalpha() else " " for letter in name.lower()).split()
-    return any(word.removesuffix("set") in SPLIT_NAMES for word in words)
+        assert part
+        classes = folders.classes_by_file()
+        rows = zip(part.images.tolist(), part.labels.tolist(), strict=True)
+        pairs = {(classes[file], label) for file, label in rows if file in classes}
+        if len(pairs) > min(len({name for name, _ in pairs}), len({label for _, label in pairs})):
+            return "labels the images differently from the folders that they are in"
+        if pairs and held_out and "train" not in self.splits:
+            return "holds images out, which the folders do not"
+        if pairs and sheet.columns.groups and (group := group_column(part, self.spec.group, silent)):
+            return f"groups the images by {group}, which the folders do not"
+        return None

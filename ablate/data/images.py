@@ -1,12 +1,14 @@
-"""One image, from a file or an array, as upright 8-bit greyscale or RGB of a given size."""
+"""One image, from a file, an array or Pillow, as upright 8-bit greyscale or RGB."""
 
 import os
+import re
+import sys
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from ablate.data.source import are_files
-from ablate.study.values import Size
+from ablate.data.depth import Range, scaled
 
 # Pillow goes by content, so a PNG named .jpg is read; naming the formats keeps it from starting Ghostscript on an EPS.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
@@ -14,21 +16,38 @@ EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif"),
 )
+DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")  # Pillow's raw modes: big-endian, little-endian or native
+Decoded = Image.Image | np.ndarray  # an array [H, W(, C)] where there are more than 8 bits
 
 
-def load(images: np.ndarray, row: int) -> Image.Image:
-    """A full-size image, in mode L if it holds no colour, however it was stored, and otherwise RGB."""
-    if not are_files(images):
-        return _grey_or_rgb(Image.fromarray(images[row]))
-    with Image.open(os.fsdecode(images[row]), formats=FORMATS) as image:
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _grey_or_rgb(image)
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
 
 
-def _grey_or_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion clips these at 255
-        return _eight_bits(np.asarray(image), white=1 if image.mode == "F" else 65535)
+def decode(image: Any) -> Decoded:
+    """Upright and at its own depth, from a path, an array, a Pillow image or a call that gives one of those."""
+    if callable(image):
+        image = image()
+    if isinstance(image, np.ndarray):
+        return Image.fromarray(image) if image.dtype == np.uint8 else image
+    if isinstance(image, Image.Image):
+        # Until it is loaded, a 16-bit colour file can still be read in full.
+        if _is_deep_colour(image) and (path := getattr(image, "filename", None)):
+            return decode(path)
+        return _at_own_depth(ImageOps.exif_transpose(image))
+    path = os.fsdecode(image)
+    with Image.open(path, formats=FORMATS) as opened:
+        deep_colour = _is_deep_colour(opened)
+        _load_upright(opened)
+        if deep_colour:
+            return np.asarray(opened).astype(np.uint16) << 8 | _low_bytes(path)
+        return _at_own_depth(opened)
+
+
+def eight_bits(image: Decoded, pixel_range: Range | None) -> Image.Image:
+    """In mode L if it holds no colour, however it was stored, and otherwise RGB."""
+    if isinstance(image, np.ndarray):
+        image = Image.fromarray(scaled(image, pixel_range))
     if image.has_transparency_data:  # the colour under a transparent pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode == "L":
@@ -38,26 +57,34 @@ def _grey_or_rgb(image: Image.Image) -> Image.Image:
     return red if red.tobytes() == green.tobytes() == blue.tobytes() else image
 
 
-def _eight_bits(values: np.ndarray, white: int) -> Image.Image:
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(f"its values run from {values.min():g} to {values.max():g}; scale them to 0..{white}")
-    return Image.fromarray(np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8))
+def _load_upright(image: Image.Image) -> None:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
 
 
-def fit(image: Image.Image, size: Size, box: tuple[float, float, float, float] | None = None) -> np.ndarray:
-    """uint8 [C, H, W] of `box` (left, top, right, bottom); by default of the largest central box of that shape."""
-    height, width = size
-    if box is None:
-        scale = min(image.width / width, image.height / height)
-        left, top = max(image.width - scale * width, 0) / 2, max(image.height - scale * height, 0) / 2
-        box = (left, top, image.width - left, image.height - top)
-    pixels = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box))
-    return pixels.reshape(height, width, -1).transpose(2, 0, 1)
+def _at_own_depth(image: Image.Image) -> Decoded:
+    # Pillow's own conversion clips these at 255.
+    return np.asarray(image) if image.mode == "F" or image.mode.startswith("I") else image
 
 
-def fit_in_words(size: Size, channels: int) -> str:
-    return (
-        f"Turn the image upright by its EXIF tag, lay it on white if it is transparent, convert it to 8-bit "
-        f"{'greyscale' if channels == 1 else 'RGB'}, and resize its largest central region of the target's shape to "
-        f"{size[0]} high by {size[1]} wide with Pillow's bicubic filter (PIL.ImageOps.fit)."
-    )
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    if image.format not in ("PNG", "TIFF") or "transparency" in image.info:
+        return False
+    tiles = getattr(image, "tile", ())
+    return bool(tiles) and all(DEEP_COLOUR.fullmatch(_raw_mode(tile)) for tile in tiles)
+
+
+def _low_bytes(path: str) -> np.ndarray:
+    """Pillow keeps the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
+    with Image.open(path, formats=FORMATS) as image:
+        for at, tile in enumerate(image.tile):
+            mode = _raw_mode(tile)
+            big = mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big")
+            swapped = mode[:-1] + ("L" if big else "B")
+            image.tile[at] = tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+        _load_upright(image)
+        return np.asarray(image)

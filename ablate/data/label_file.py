@@ -1,170 +1,157 @@
-"""A CSV of image paths and labels, with an optional split column."""
+"""A label file: a row for each image, with its label and perhaps its split and group."""
 
-import csv
-import io
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from ablate.data.source import SPLIT_NAMES, Labelled, Notify, Source, some, tidy
+from ablate.data.columns import SPLIT_CELLS, Columns, truth
+from ablate.data.groups import columns_in
+from ablate.data.locating import Locator
+from ablate.data.sheet import Sheet
+from ablate.data.source import Labelled, Notify, Source, as_files, is_blank, plain, some, tidy
 from ablate.errors import InputError, suggest
+from ablate.study.data import DataSpec
 
-MAX_BYTES = 1_000_000_000
-HEADER_LINES = 20  # a title and notes may stand above the header
-# Headers in lower case, without spaces or punctuation. Of several in one file, the one listed first is used.
-COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img"),
-    "label": ("label", "class", "classname", "category", "target"),
-    "split": ("split", "subset", "set", "partition"),
-}
-NO_LABEL = {"", "na", "n/a", "nan", "null", "-", "?"}
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    line: int
-    path: str
-    label: str
+NO_FILE = (
+    "Paths lead from {}. If the images lie elsewhere, add `images: FOLDER` under `data`; "
+    "if another column names them, add `columns: {{path: NAME}}`."
+)
 
 
 class LabelFile(Source):
-    def __init__(self, path: Path, notify: Notify) -> None:
-        self.path = path
-        self.rows: dict[str, list[Row]] = defaultdict(list)
-        lines = io.StringIO(self._text(), newline=None).readlines()
-        start, delimiter, header = self._header(lines)
-        records = list(self._records(lines, start, delimiter, header))
-        columns = self._columns(header, start, [cells for _, cells in records])
-        if unused := [name for at, name in enumerate(header) if name and at not in columns.values()]:
-            notify(f"Not using these columns of {path}: {some(unused)}.")
+    def __init__(
+        self, sheet: Sheet, spec: DataSpec, notify: Notify, split: str = "train", classes: Sequence[str] = ()
+    ) -> None:
+        """`split` is that of the whole file, though a training file may mark rows of the others."""
+        self.sheet, self.spec = sheet, spec
+        self.locator = Locator(sheet.path.parent, spec)
+        self.columns = columns = Columns(sheet, spec, self.locator.names_a_file, classes, splits=split == "train")
+        if (unused := columns.unused()) and sheet.header[0] != "1":
+            notify(f"Not using these columns of {sheet.path}: {some(unused)}.")
+        for marked, at in columns.flags.items():
+            notify(f"The column {sheet.header[at]} of {sheet.path} marks the {marked} split.")
+        self.rows: dict[str, list[int]] = defaultdict(list)
         problems = []
-        for line, cells in records:
-            if any(cells[len(header) :]):
-                problems.append(f"line {line}: more cells than the header; quote any that hold {delimiter!r}")
-                continue
-            row = {name: cells[at] for name, at in columns.items()}
-            if any("\n" in cell for cell in row.values()):
-                problems.append(f"line {line}: a cell runs over several lines; is a quotation mark left open?")
-                continue
-            if not row["path"]:
-                problems.append(f"line {line}: no path")
-            elif split := SPLIT_NAMES.get(row.get("split", "train").lower()):
-                self.rows[split].append(Row(line, row["path"], row["label"]))
-            else:
-                hint = suggest(row["split"], ["train", "val", "test"])
-                problems.append(f"line {line}: unknown split {row['split']!r}; {hint}")
-        self._refuse(problems)
-        if not self.rows["train"]:
-            raise InputError(f"{path} has no training rows")
+        for row in range(len(sheet.rows)):
+            try:
+                self._check(sheet.rows[row])
+                self.rows[self._split(sheet.rows[row], split)].append(row)
+            except InputError as error:
+                problems.append(f"{sheet.place(row)}: {error}")
+        sheet.refuse(problems)
+        if split == "train" and not self.rows["train"]:
+            raise InputError(f"{sheet.path} has no training rows")
+
+    def held_out(self) -> bool:
+        return bool(self.rows["val"] or self.rows["test"])
+
+    def _check(self, cells: list[str]) -> None:
+        columns = self.columns
+        if any(cells[len(self.sheet.header) :]):
+            raise InputError(f"more cells than the header; quote any that hold {self.sheet.delimiter!r}")
+        if any("\n" in cells[at] for at in (columns.path, columns.split, *columns.label) if at is not None):
+            raise InputError("a cell runs over several lines; is a quotation mark left open?")
+        if not cells[columns.path]:
+            raise InputError("no path" if self.sheet.images is None else "no image")
+
+    def _split(self, cells: list[str], default: str) -> str:
+        columns, header = self.columns, self.sheet.header
+        if columns.split is not None:
+            if split := SPLIT_CELLS.get((cell := cells[columns.split]).lower()):
+                return split
+            raise InputError(
+                f"unknown split {cell!r}; {suggest(cell, ['train', 'val', 'test'])} "
+                f"(if {header[columns.split]} is no split, add `columns: {{split: none}}` under `data`)"
+            )
+        for at in columns.flags.values():
+            # A blank is false only in a column that has no other way to say so.
+            if truth(cells[at]) is None and (cells[at] or False in map(truth, columns.values(at))):
+                raise InputError(f"{header[at]} is {cells[at]!r}; expected true or false")
+        marked = [split for split, at in columns.flags.items() if truth(cells[at])]
+        if len(marked) > 1:
+            raise InputError(f"the row is marked for both {marked[0]} and {marked[1]}")
+        unmarked = [split for split in (default, "val", "test") if split not in columns.flags]
+        if not marked + unmarked:
+            raise InputError("the row is marked for no split")
+        return (marked + unmarked)[0]
+
+    def _marked(self, row: int) -> list[str]:
+        """The label, or the classes of the one-hot columns that are set."""
+        cells, label = self.sheet.rows[row], self.columns.label
+        return [cells[label[0]]] if len(label) == 1 else [self.sheet.header[at] for at in label if truth(cells[at])]
+
+    def _files(self, split: str, labels: list[str]) -> list[list[Path]]:
+        cells = [self.sheet.rows[row][self.columns.path] for row in self.rows[split]]
+        return self.locator.locate(cells, labels, split)
 
     def read(self, split: str) -> Labelled | None:
-        rows = self.rows[split]
-        if not rows or (split == "test" and not any(row.label for row in rows)):
+        rows, sheet = self.rows[split], self.sheet
+        marked = [self._marked(row) for row in rows]
+        if not rows or (split == "test" and not any(map(any, marked))):
             return None
-        problems = []
-        labelled: dict[Path, Row] = {}
-        spellings: dict[str, Row] = {}
-        names = {row.label for row in rows}
-        for row in rows:
-            label = _class_name(row.label)
-            if label.lower() in NO_LABEL or re.fullmatch(r"#[A-Z/0]+[!?]?", label):  # or a spreadsheet's #N/A, #REF!
-                problems.append(f"line {row.line}: no label ({row.label!r})")
-            elif re.search(r"[\x00-\x1f\x7f]", label):
-                problems.append(f"line {row.line}: the label {label!r} holds a control character")
-            elif len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and names.issuperset(parts):
-                problems.append(f"line {row.line}: {label!r} names several classes; multi-label data is not supported")
-            elif not (file := self._locate(row.path)):
-                problems.append(f"line {row.line}: no file {row.path!r} (paths are relative to {self.path.parent})")
-            elif _class_name((first := labelled.setdefault(file, row)).label) != label:
-                problems.append(
-                    f"line {row.line}: {row.path} is {label!r} here and {first.label!r} on line {first.line}; "
+        labels = [plain(names[0]) if names else "" for names in marked]
+        faults = self._label_faults(rows, labels)
+        problems, lost = [], False
+        first: dict[Path, int] = {}  # each file's place in `rows`
+        for at, files in enumerate(self._files(split, labels)):
+            written, problem = sheet.rows[rows[at]][self.columns.path], None
+            if len(marked[at]) > 1:
+                problem = f"{some(marked[at])} are all marked; multi-label data is not supported"
+            elif labels[at] in faults:
+                problem = faults[labels[at]]
+            elif not files:
+                problem, lost = f"no file {written!r}", True
+            elif len(files) > 1:
+                problem = self._several(written, files)
+            elif labels[other := first.setdefault(files[0], at)] != labels[at]:
+                problem = (
+                    f"{written} is {labels[at]!r} here and {labels[other]!r} on {sheet.place(rows[other])}; "
                     "multi-label data is not supported"
                 )
-            elif _class_name((first := spellings.setdefault(_loosely(label), row)).label) != label:
-                problems.append(f"line {row.line}: {label!r} is spelt {first.label!r} on line {first.line}")
-        self._refuse(problems)
+            problems += [f"{sheet.place(rows[at])}: {problem}"] if problem else []
+        sheet.refuse([NO_FILE.format(self.locator.base)] * lost + problems)
+
         # Sorted, so that sorting the sheet changes neither the held-out split nor the fingerprint.
-        files = sorted(labelled, key=lambda file: tidy(str(file)).split("/"))
-        return Labelled.of_files([str(file) for file in files], [_class_name(labelled[file].label) for file in files])
+        if sheet.images is None:
+            order = sorted(first, key=lambda file: tidy(str(file)).split("/"))
+        else:  # as the same images would be in class folders
+            order = sorted(first, key=lambda file: (labels[first[file]], sheet.names[rows[first[file]]].split("/")))
+        kept = [sheet.rows[rows[first[file]]] for file in order]
+        names = [labels[first[file]] for file in order]
+        groups = {sheet.header[at]: [cells[at] for cells in kept] for at in self.columns.groups}
+        if sheet.images is None:
+            paths = [cells[self.columns.path].replace("\\", "/") for cells in kept]
+            groups = columns_in(paths, names, self.spec.group, split) | groups
+        return Labelled.named(as_files(list(map(str, order))), names, groups)
+
+    def _label_faults(self, rows: list[int], labels: list[str]) -> dict[str, str]:
+        """What is wrong with each label that is no class."""
+        if self.columns.label[0] in self.sheet.class_columns:  # names that the file declares are meant as they are
+            return {"": "no label"}
+        faults: dict[str, str] = {}
+        spellings: dict[str, tuple[str, int]] = {}
+        names = dict(zip(reversed(labels), reversed(rows), strict=True))  # with the first row of each
+        for label, row in sorted(names.items(), key=lambda item: item[1]):
+            if is_blank(label):
+                faults[label] = f"no label ({label!r})"
+            elif re.search(r"[\x00-\x1f\x7f]", label):
+                faults[label] = f"the label {label!r} holds a control character"
+            elif len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and names.keys() >= set(parts):
+                faults[label] = f"{label!r} names several classes; multi-label data is not supported"
+            elif (first := spellings.setdefault(_loosely(label), (label, row)))[0] != label:
+                faults[label] = f"{label!r} is spelt {first[0]!r} on {self.sheet.place(first[1])}"
+        return faults
+
+    def _several(self, written: str, files: list[Path]) -> str:
+        found = f"{written!r} could be {some([str(file.relative_to(self.locator.base)) for file in files], 3)}"
+        if files[0].parent == files[1].parent:
+            return f'{found}; leave one kind out with `exclude: "*{files[1].suffix}"` under `data`'
+        return f"{found}; choose with `images: {files[0].parent}` under `data`"
 
     def test_files(self) -> list[str]:
-        return [str(file) for row in self.rows["test"] if (file := self._locate(row.path))]
-
-    def _text(self) -> str:
-        try:
-            if self.path.stat().st_size > MAX_BYTES:
-                raise InputError(f"{self.path} is larger than the limit of {MAX_BYTES / 1e9:g} GB for a CSV")
-            return self.path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise InputError(f"{self.path} is not UTF-8 text; in a spreadsheet, save it as 'CSV UTF-8'") from error
-        except OSError as error:
-            raise InputError(f"cannot read {self.path}: {error.strerror}") from error
-
-    def _header(self, lines: list[str]) -> tuple[int, str, list[str]]:
-        """The header's line number, the delimiter under which it names a path and a label, and its cells."""
-        for number, line in enumerate(lines[:HEADER_LINES], 1):
-            for delimiter in ",;\t|":
-                cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
-                header = [_key(cell) for cell in cells]
-                if set(header) & set(COLUMNS["path"]) and set(header) & set(COLUMNS["label"]):
-                    return number, delimiter, header
-        found = f"it starts with {lines[0].strip()[:80]!r}" if lines else "it is empty"
-        raise InputError(f"{self.path} needs a header such as path,label or path,label,split; {found}")
-
-    def _records(
-        self, lines: list[str], start: int, delimiter: str, header: list[str]
-    ) -> Iterator[tuple[int, list[str]]]:
-        """Each row's first line and its cells, filled up to the header's length."""
-        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        line = start + 1
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)) and list(map(_key, cells)) != header:  # joined files repeat the header
-                    yield line, [tidy(cell) for cell in cells] + [""] * (len(header) - len(cells))
-                line = start + reader.line_num + 1
-        except csv.Error as error:
-            self._refuse([f"line {line}: {error}; is a quotation mark left open?"])
-
-    def _columns(self, header: list[str], line: int, rows: list[list[str]]) -> dict[str, int]:
-        columns = {}
-        for column, names in COLUMNS.items():
-            if name := next((name for name in names if name in header), None):
-                if header.count(name) > 1:
-                    self._refuse([f"line {line}: two columns are named {name}"])
-                columns[column] = header.index(name)
-        # Under any other header, a column of train, val and test is still the split: ignoring it would train on them.
-        for at in range(len(header)):
-            if at not in columns.values() and len({SPLIT_NAMES.get(row[at].lower()) for row in rows} - {None}) > 1:
-                columns.setdefault("split", at)
-        return columns
-
-    def _locate(self, written: str) -> Path | None:
-        for path in (written.replace("\\", "/"), written):
-            for form in ("NFC", "NFD"):  # files copied from macOS have decomposed names
-                file = self.path.parent / unicodedata.normalize(form, path)
-                try:
-                    if file.is_file():
-                        return file
-                except OSError:  # too long for a path, or in a folder that may not be entered
-                    return None
-        return None
-
-    def _refuse(self, problems: list[str]) -> None:
-        if problems:
-            shown = problems[:50] + ([f"and {len(problems) - 50:,} more"] if len(problems) > 50 else [])
-            raise InputError("\n  ".join([f"{self.path}:", *shown]))
-
-
-def _key(cell: str) -> str:
-    return "".join(filter(str.isalnum, cell.lower()))
-
-
-def _class_name(label: str) -> str:
-    """pandas and spreadsheets write the class 3 as 3.0 once its column has had a gap."""
-    return match[1] if (match := re.fullmatch(r"(\d+)[.,]0{1,2}", label)) else " ".join(label.split())
+        labels = [""] * len(self.rows["test"])
+        return [str(files[0]) for files in self._files("test", labels) if len(files) == 1] if labels else []
 
 
 def _loosely(label: str) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 
 from ablate.errors import InputError
+from ablate.study.data import DataSpec
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -13,6 +14,11 @@ def free_bytes() -> int:
     free = psutil.virtual_memory().available  # in a container, this is the host's
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else ""
     return min(free, int(limit)) if limit.isdecimal() else free
+
+
+def array_limit(spec: DataSpec) -> int:
+    """Of images held at their own size. A small cache asks for streaming; it should not turn an ordinary array away."""
+    return max(spec.cache_bytes, DataSpec().cache_bytes)
 
 
 def require_room(nbytes: int, what: str, advice: str) -> None:

@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ablate.data.memory import require_room
+from ablate.data.depth import refuse_normalised
+from ablate.data.groups import may_group
+from ablate.data.memory import array_limit, require_room
 from ablate.data.source import SPLIT_NAMES, Labelled, Source, some
 from ablate.errors import InputError
+from ablate.study.data import DataSpec
 
 
 class Npz(Source):
-    def __init__(self, path: Path, max_bytes: int) -> None:
-        self.path = path
-        self.max_bytes = max_bytes
+    def __init__(self, path: Path, spec: DataSpec) -> None:
+        self.path, self.spec = path, spec
 
     def read(self, split: str) -> Labelled | None:
         try:
@@ -23,9 +25,10 @@ class Npz(Source):
                 if (prefix := self._prefix(archive, split)) is None:
                     return None
                 images, labels = (self._array(archive, f"{prefix}_{kind}") for kind in ("images", "labels"))
+                columns = self._identifiers(archive, prefix, labels.shape[:1])
             if images.shape[:1] == (0,) and split != "train":
                 return None
-            images, labels = _pixels(images, f"{prefix}_images"), _labels(labels, f"{prefix}_labels")
+            images, labels = _pixels(images, f"{prefix}_images", self.spec), _labels(labels, f"{prefix}_labels")
             if len(images) != len(labels):
                 raise InputError(f"{split} has {len(images):,} images and {len(labels):,} labels")
         except InputError as error:
@@ -33,7 +36,14 @@ class Npz(Source):
         except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"{self.path} is damaged or is not an .npz file: {error}") from error
         values, indices = np.unique(labels, return_inverse=True)
-        return Labelled(images, indices.astype(np.int64), [str(value) for value in values])
+        return Labelled(images, indices.astype(np.int64), [str(value) for value in values], columns)
+
+    def _identifiers(self, archive: zipfile.ZipFile, prefix: str, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """Arrays such as `train_patient_id`, under their names without the split's."""
+        keys = [name.removesuffix(".npy") for name in archive.namelist() if name.startswith(f"{prefix}_")]
+        names = [name for key in keys if may_group(name := key.removeprefix(f"{prefix}_"), self.spec.group)]
+        arrays = {name: self._array(archive, f"{prefix}_{name}").ravel() for name in names}
+        return {name: array.astype(str) for name, array in arrays.items() if array.shape == shape}
 
     @staticmethod
     def _prefix(archive: zipfile.ZipFile, split: str) -> str | None:
@@ -58,15 +68,15 @@ class Npz(Source):
                 raise InputError(f"{key} holds pickled objects, which could run code; save it as a plain array")
             nbytes = math.prod(shape) * max(dtype.itemsize, 1)
             advice = "save the images as files in class folders, which can be streamed"
-            if nbytes > self.max_bytes:
+            if nbytes > array_limit(self.spec):
                 raise InputError(f"{key} unpacks to {nbytes / 1e9:,.1f} GB; raise data.cache_bytes, or {advice}")
             require_room(nbytes, key, advice)
             file.seek(0)
             return npy.read_array(file, allow_pickle=False)
 
 
-def _pixels(images: np.ndarray, key: str) -> np.ndarray:
-    """As uint8 [N, H, W] or [N, H, W, 3 or 4]."""
+def _pixels(images: np.ndarray, key: str, spec: DataSpec) -> np.ndarray:
+    """As [N, H, W] or [N, H, W, 3 or 4]."""
     if images.ndim == 4 and images.shape[3] not in (1, 3, 4) and images.shape[1] in (1, 3):
         images = images.transpose(0, 2, 3, 1)
     if images.ndim == 4 and images.shape[3] == 1:
@@ -79,6 +89,17 @@ def _pixels(images: np.ndarray, key: str) -> np.ndarray:
         return images
     if images.dtype.kind not in "buif":
         raise InputError(f"{key} holds {images.dtype}; expected uint8 pixels")
+    if spec.pixel_range == "full":
+        return _by_type(images, key)
+    if not np.isfinite([low := images.min(), high := images.max()]).all():
+        raise InputError(f"{key} runs from {low:g} to {high:g}; replace the values that are not finite")
+    if spec.pixel_range == "auto":
+        refuse_normalised(images, key)
+    return images
+
+
+def _by_type(images: np.ndarray, key: str) -> np.ndarray:
+    """As uint8, where white is 1, 255 or 65,535."""
     low, high = images.min(), images.max()
     if low >= 0 and high <= 1 and images.dtype.kind in "bf":
         white = 1
@@ -89,7 +110,7 @@ def _pixels(images: np.ndarray, key: str) -> np.ndarray:
     else:
         raise InputError(
             f"{key} holds {images.dtype} from {low:g} to {high:g}; expected whole numbers from 0 to 255, "
-            "uint16, or floats from 0 to 1, not yet normalised"
+            "uint16, or floats from 0 to 1; or set data.pixel_range"
         )
     pixels = np.empty(images.shape, np.uint8)
     for row, image in enumerate(images):  # one at a time, to make no floating-point copy of the whole array

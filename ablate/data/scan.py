@@ -6,93 +6,139 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import UnidentifiedImageError
 
-from ablate.data.images import fit, load
-from ablate.data.source import Notify, are_files, tidy
+from ablate.data.depth import DEPTH, SHALLOW, Range, measure, range_of
+from ablate.data.images import decode, eight_bits
+from ablate.data.index import Index
+from ablate.data.preparation import Preparation, why_unreadable
+from ablate.data.source import Notify, are_files, name_of
 from ablate.study.values import Size
 
 MAX_THREADS = 16
 CHUNK_BYTES = 64_000_000  # of resized pixels that wait to be stored
 NOTICE_SECONDS = 15
+RECORD = np.dtype(
+    [
+        ("digest", "u8"),  # of the full-size 8-bit pixels
+        ("size", "i8", 2),  # the original height and width
+        ("colour", "?"),
+        ("sums", "i8", 3),  # per channel, of the resized pixels
+        ("squares", "i8", 3),
+        ("depth", DEPTH),
+        ("scaled_by", "f8", 2),  # the range behind all of the above, in a deep image
+    ]
+)
+FULL, UNSCALED = (0.0, 0.0), (np.nan, np.nan)  # as `scaled_by`
+Outcome = tuple[tuple[Any, ...], np.ndarray | None] | str  # a record and pixels, or why there are none
 
 
-@dataclass
 class Scan:
-    digests: np.ndarray  # uint64 [N]
-    pixels: np.ndarray | None  # uint8 [N, C, H, W], if they were kept
-    histogram: np.ndarray = field(default_factory=lambda: np.zeros((3, 256), np.int64))  # of the resized pixels
-    sizes: Counter[Size] = field(default_factory=Counter)
-    colour: bool = False
-    unreadable: dict[int, str] = field(default_factory=dict)  # by row: the path and the cause
+    """A RECORD of each image of a split, and its uint8 pixels [N, C, H, W] if they fit."""
 
+    def __init__(self, images: np.ndarray, channels: int | None, room: int, preparation: Preparation) -> None:
+        """`room` is how many channels of these images the cache can hold: 0, 1 or 3."""
+        self.images, self.room, self.preparation = images, room, preparation
+        self.least_channels = channels or 1
+        self.records = np.zeros(len(images), RECORD)
+        self.pixels: np.ndarray | None = None
+        self.unreadable: dict[int, str] = {}  # by row: the path and the cause
 
-@dataclass(frozen=True, slots=True)
-class _Decoded:
-    digest: int
-    original_size: Size
-    pixels: np.ndarray
+    @property
+    def colour(self) -> bool:
+        return bool(self.records["colour"].any())
 
+    @property
+    def sizes(self) -> Counter[Size]:
+        return Counter(zip(*self.records["size"].T.tolist(), strict=True))
 
-def scan(images: np.ndarray, size: Size, channels: int | None, room: int, notify: Notify) -> Scan:
-    """`room` is how many channels of these images the cache can hold: 0, 1 or 3."""
-    pixels = np.empty((len(images), channels or 1, *size), np.uint8) if room >= (channels or 1) else None
-    result = Scan(np.zeros(len(images), np.uint64), pixels)
-    noticed = time.monotonic()
-    for row, image in enumerate(_decode_all(images, size, grey=channels == 1)):
-        if time.monotonic() - noticed > NOTICE_SECONDS:
-            noticed = time.monotonic()
-            notify(f"Checked {row:,} of {len(images):,} images")
-        if isinstance(image, str):
-            result.unreadable[row] = f"{name_of(images, row)}: {image}"
-            continue
-        if len(image.pixels) == 3 and not result.colour:
-            result.colour = True
-            result.pixels = with_channels(result.pixels, 3) if room == 3 else None
-        if result.pixels is not None:
-            result.pixels[row] = image.pixels
-        result.digests[row] = image.digest
-        result.sizes[image.original_size] += 1
-        result.histogram += [np.bincount(plane.ravel(), minlength=256) for plane in image.pixels]
-    return result
+    def run(self, place: object, find_range: bool, notify: Notify) -> "Scan":
+        """`place` names the split for its index. With `find_range`, these images set the preparation's range."""
+        settings = self.preparation.image_size, self.preparation.fit, self.preparation.channels == 1
+        index = Index(self.images, place, *settings) if are_files(self.images) else None
+        unknown = self._recall(index)
+        self._decode(np.flatnonzero(unknown), find_range, notify)
+        if find_range and not self.unreadable:
+            found = range_of(self.records["depth"], notify)
+            self.preparation = self.preparation.model_copy(update={"pixel_range": found})
+        rescaled = (self.records["scaled_by"] != (self.preparation.pixel_range or FULL)).any(axis=1)
+        rescaled &= (self.records["depth"]["white"] > 0) & (not self.unreadable)
+        self._decode(np.flatnonzero(rescaled), False, notify)
+        if index and (unknown | rescaled).any():
+            readable = ~np.isin(np.arange(len(self.images)), list(self.unreadable))
+            index.keep(readable, self.records, self.pixels, notify)
+        return self
+
+    def _recall(self, index: Index | None) -> np.ndarray:
+        """Fill in what the index knows, and give a mask of the other rows."""
+        unknown = np.ones(len(self.images), bool)
+        nothing = np.zeros(0, np.int64), self.records[:0], None
+        rows, records, pixels = index.recall(RECORD, self.room > 0) if index else nothing
+        channels = 3 if records["colour"].any() else self.least_channels
+        if channels <= self.room:
+            shape = (len(self.images), channels, *self.preparation.image_size)
+            self.pixels = pixels if pixels is not None and pixels.shape == shape else np.empty(shape, np.uint8)
+            if pixels is None:
+                return unknown
+            if self.pixels is not pixels:
+                self.pixels[rows] = pixels[:, :channels]
+        self.records[rows], unknown[rows] = records, False
+        return unknown
+
+    def _decode(self, rows: np.ndarray, find_range: bool, notify: Notify) -> None:
+        noticed = time.monotonic()
+        for done, (row, outcome) in enumerate(zip(rows.tolist(), self._outcomes(rows, find_range), strict=True)):
+            if time.monotonic() - noticed > NOTICE_SECONDS:
+                noticed = time.monotonic()
+                notify(f"Checked {done:,} of {len(rows):,} images")
+            if isinstance(outcome, str):
+                self.unreadable[row] = f"{name_of(self.images, row)}: {outcome}"
+                continue
+            self.records[row], pixels = outcome
+            if pixels is not None and self.pixels is not None and len(pixels) > self.pixels.shape[1]:
+                self.pixels = with_channels(self.pixels, 3) if self.room == 3 else None
+            if pixels is not None and self.pixels is not None:
+                self.pixels[row] = pixels
+
+    def _outcomes(self, rows: np.ndarray, find_range: bool) -> Iterator[Outcome]:
+        def inspect(chunk: np.ndarray) -> list[Outcome]:
+            return [_inspect(self.images[row], self.preparation, find_range) for row in chunk]
+
+        # Pillow releases the interpreter lock while it decodes a file; small arrays would only contend for it,
+        # and a user's Dataset may not be safe in threads.
+        threads = min(os.cpu_count() or 1, MAX_THREADS) if are_files(self.images) else 1
+        height, width = self.preparation.image_size
+        step = max(1, min(64, CHUNK_BYTES // (3 * height * width * threads)))
+        chunks = [rows[start : start + step] for start in range(0, len(rows), step)]
+        with ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(chunks), threads):  # `map` over all of them would queue results without bound
+                for outcomes in (pool.map if threads > 1 else map)(inspect, chunks[start : start + threads]):
+                    yield from outcomes
 
 
 def with_channels(pixels: np.ndarray | None, channels: int) -> np.ndarray | None:
-    return pixels if pixels is None or pixels.shape[1] == channels else pixels.repeat(channels, axis=1)
+    return pixels if pixels is None or pixels.shape[1] == channels else pixels[:, :1].repeat(channels, axis=1)
 
 
-def name_of(images: np.ndarray, row: int) -> str:
-    return tidy(os.fsdecode(images[row])) if are_files(images) else f"image {row}"
-
-
-def _decode_all(images: np.ndarray, size: Size, grey: bool) -> Iterator[_Decoded | str]:
-    def decode(rows: range) -> list[_Decoded | str]:
-        return [_decode(images, row, size, grey) for row in rows]
-
-    # Pillow releases the interpreter lock while it decodes a file; small arrays would only contend for it.
-    threads = min(os.cpu_count() or 1, MAX_THREADS) if are_files(images) else 1
-    step = max(1, min(64, CHUNK_BYTES // (3 * size[0] * size[1] * threads)))
-    chunks = [range(start, min(start + step, len(images))) for start in range(0, len(images), step)]
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(chunks), threads):  # `map` over all of them would queue results without bound
-            for chunk in (pool.map if threads > 1 else map)(decode, chunks[start : start + threads]):
-                yield from chunk
-
-
-def _decode(images: np.ndarray, row: int, size: Size, grey: bool) -> _Decoded | str:
+def _inspect(stored: Any, preparation: Preparation, find_range: bool) -> Outcome:
+    pixel_range: Range | None = preparation.pixel_range
     try:
-        if are_files(images) and not Path(os.fsdecode(images[row])).is_file():  # opening a pipe would never return
+        if isinstance(stored, bytes) and not Path(os.fsdecode(stored)).is_file():  # opening a pipe would never return
             return "not a file, or a link to one that is gone"
-        image = load(images, row)
-    except UnidentifiedImageError:
-        return "empty, or not an image"
+        decoded = decode(stored)
+        depth = measure(decoded) if isinstance(decoded, np.ndarray) else SHALLOW
+        if find_range and depth is not SHALLOW and not depth["widened"]:
+            return (0, 0, False, 0, 0, depth, UNSCALED), None  # it waits for the range
+        image = eight_bits(decoded, pixel_range)
     except Exception as error:  # Pillow's decoders raise many types on damaged files
-        return getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return why_unreadable(error)
     digest = hashlib.sha256(f"{image.mode}{image.size}".encode())
     digest.update(image.tobytes())
-    pixels = fit(image.convert("L") if grey else image, size)
-    return _Decoded(int.from_bytes(digest.digest()[:8]), (image.height, image.width), pixels)
+    pixels = preparation.fitted(image)
+    planes = pixels.astype(np.int64, order="C").reshape(len(pixels), -1)
+    moments = planes.sum(axis=1), np.vecdot(planes, planes)
+    number = int.from_bytes(digest.digest()[:8])
+    return (number, (image.height, image.width), len(pixels) == 3, *moments, depth, pixel_range or FULL), pixels

@@ -1,4 +1,4 @@
-"""A split ready for training, and the stratified choice of its rows."""
+"""A split ready for training, and the choice of its rows by class and by group."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,17 @@ class Split:
     labels: np.ndarray  # int64 [N]
     digests: np.ndarray  # uint64 [N], of each image's full-size pixels
     streamed: bool
+    groups: np.ndarray | None = None  # int64 [N]. The numbers run on through training, validation and test.
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "Split":
+        """The given rows, which are in ascending order."""
+        if len(rows) == len(self):
+            return self
+        groups = None if self.groups is None else self.groups[rows]
+        return Split(self.images[rows], self.labels[rows], self.digests[rows], self.streamed, groups)
 
 
 def stratified(labels: np.ndarray, share: float, rng: np.random.Generator, *, least: int, spare: int) -> np.ndarray:
@@ -28,4 +36,25 @@ def stratified(labels: np.ndarray, share: float, rng: np.random.Generator, *, le
     rank_in_class = np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
     chosen = np.zeros(len(labels), bool)
     chosen[order] = rank_in_class < quotas[labels[order]]
+    return chosen
+
+
+def whole_groups(labels: np.ndarray, groups: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """A mask of whole groups that comes near `share` of each class, and leaves some of every class out."""
+    totals = np.bincount(labels)
+    order = np.argsort(groups, kind="stable")
+    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    drawn = [members[at] for at in rng.permutation(len(members))]
+    taken, chosen = np.zeros_like(totals), np.zeros(len(labels), bool)
+    # First every group that brings the counts nearer; then, for a class that still has none, its smallest group.
+    for filling, candidates in ((False, drawn), (True, sorted(drawn, key=len))):
+        for rows in candidates:
+            if chosen[rows[0]] or (filling and taken[labels[rows]].all()):
+                continue
+            classes, counts = np.unique(labels[rows], return_counts=True)
+            short = share * totals[classes] - taken[classes]
+            nearer = (((short - counts) ** 2 - short**2) / totals[classes]).sum() <= 0
+            if (filling or nearer) and (taken[classes] + counts < totals[classes]).all():
+                taken[classes] += counts
+                chosen[rows] = True
     return chosen

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ablate.data.draws import crop_boxes
-from ablate.data.images import fit, load
-from ablate.data.scan import name_of
+from ablate.data.images import decode, eight_bits
+from ablate.data.preparation import Preparation
+from ablate.data.source import name_of
 from ablate.errors import AblateError
-from ablate.study.values import Size
 
 TRIM_EVERY = 8  # batches; each can leave a hole of its own size
 Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their resized crops
@@ -22,29 +21,28 @@ Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their r
 class _Decoder(Dataset[Tensor]):
     """It draws no random numbers, so a batch is the same whichever process decodes it."""
 
-    def __init__(self, images: np.ndarray, channels: int, size: Size) -> None:
-        self.images, self.channels, self.size = images, channels, size
+    def __init__(self, images: np.ndarray, preparation: Preparation) -> None:
+        self.images, self.preparation = images, preparation
 
     def __getitem__(self, request: Request) -> Tensor:
-        rows, draws = request
-        pixels = np.empty((len(rows), self.channels, *self.size), np.uint8)
+        (rows, draws), preparation = request, self.preparation
+        pixels = np.empty((len(rows), preparation.channels, *preparation.image_size), np.uint8)
         for at, row in enumerate(rows):
             try:
-                image = load(self.images, row)
+                image = eight_bits(decode(self.images[row]), preparation.pixel_range)
             except (OSError, ValueError) as error:
                 name = name_of(self.images, row)
                 raise AblateError(f"{name} was readable when the run began and is not now: {error}") from error
-            box = None if draws is None else tuple(crop_boxes(draws[at : at + 1], image.height, image.width)[0])
-            pixels[at] = fit(image.convert("L") if self.channels == 1 else image, self.size, box)
+            pixels[at] = preparation.fitted(image) if draws is None else preparation.cropped(image, draws[at])
         return torch.from_numpy(pixels)
 
 
 def stream(
-    images: np.ndarray, requests: Iterable[Request], channels: int, size: Size, *, workers: int, pin: bool
+    images: np.ndarray, requests: Iterable[Request], preparation: Preparation, *, workers: int, pin: bool
 ) -> Iterator[Tensor]:
     """uint8 [b, C, H, W] for each request in order, with at most two batches a worker waiting."""
     loader = DataLoader(
-        _Decoder(images, channels, size),
+        _Decoder(images, preparation),
         batch_size=None,
         sampler=requests,
         num_workers=workers,

@@ -3,11 +3,13 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from ablate.study.values import Quantity, Section, Seed, Size, of_type, one_or_list, real, whole
+from ablate.registry import spelt_as
+from ablate.study.values import Quantity, Section, Seed, Size, checked_by, of_type, one_or_list, real, whole, word
 
 MAX_IMAGE_SIZE = 4096
+HUB_PREFIX = "hf://"
 NAMED_SOURCES = {
     "fashion_mnist_sample": "10,000 training, 2,000 validation and 2,000 test images; ships with ablate.",
     "fashion_mnist": "All of Fashion-MNIST, through torchvision.",
@@ -32,13 +34,69 @@ def as_size(sides: int | tuple[int, ...]) -> Size:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
 
 
+def _column_name(value: Any) -> Any:
+    """YAML reads a column's number as an integer, and `false` as a truth value."""
+    return "none" if value is False else str(value) if type(value) is int else value
+
+
+def _pixel_range(value: Any) -> Any:
+    if isinstance(value, str) and (name := spelt_as(value, ("auto", "full"))):
+        return name
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError(f"expected auto, full or [black, white], not {value!r}")
+    black, white = map(TypeAdapter(real()).validate_python, value)
+    if black >= white:
+        raise ValueError(f"expected [black, white] with the lower value first, not {list(value)}")
+    return black, white
+
+
+ColumnName = Annotated[str, Field(min_length=1), BeforeValidator(_column_name, json_schema_input_type=str | int)]
+RangeWord = Annotated[str, Field(json_schema_extra={"enum": ["auto", "full"]})]
+Patterns = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]),
+    AfterValidator(lambda patterns: tuple(pattern.strip("/") for pattern in patterns)),
+]
+
+
+class ColumnsSpec(Section):
+    path: ColumnName | None = None
+    """The column of paths, file names or ids; in Parquet or a `Dataset`, of images. By its header, or its number."""
+    label: Annotated[str | tuple[str, ...], of_type(one_or_list(ColumnName, 100_000))] | None = None
+    """The column of labels, or a list of one-hot columns."""
+    split: ColumnName | None = None
+    """The column of `train`, `val` and `test`. With `none`, no column is a split."""
+    train: ColumnName | None = None
+    """A true/false column that marks the training rows."""
+    val: ColumnName | None = None
+    """A true/false column that marks the validation rows."""
+    test: ColumnName | None = None
+    """A true/false column that marks the test rows."""
+
+
 class DataSpec(Section):
     source: str = Field("fashion_mnist_sample", min_length=1)
-    """A named source, an image folder, an `.npz` or a `.csv`. Paths are relative to the study file."""
+    """A named source, a folder, an `.npz`, a label file, Parquet or `hf://owner/name`. Relative to the study file."""
+    factory: str | None = Field(None, min_length=1)
+    """In place of `source`: `file.py:name` or `package.module:name`, which returns PyTorch `Dataset`s by split."""
+    columns: ColumnsSpec = ColumnsSpec()
+    """Which columns of a label file hold what, where its headers and contents do not say."""
+    images: str | None = Field(None, min_length=1)
+    """The folder of the images that a label file names. For class folders, the one sub-folder of each to read."""
+    exclude: Patterns = ()
+    """Names of files and folders to leave out of a folder. `*` stands for any text."""
+    group: ColumnName = "auto"
+    """The column whose values never span two splits. `auto` takes one such as `patient_id`; `none` turns it off."""
+    layout: Annotated[str, of_type(word("checked", "literal"))] = "checked"
+    """`checked` refuses a layout that can mean two things. `literal` takes folders, labels and splits as named."""
     root: str = "~/.cache/ablate/data"
     """Where torchvision's data sets are looked for and downloaded to."""
     image_size: ImageSize = 32
     """The side in pixels, or `[height, width]`. At most 4,096."""
+    fit: Annotated[str, of_type(word("stretch", "pad", "crop"))] = "stretch"
+    """How an image of another shape reaches `image_size`: `stretch`, `pad` with black, or `crop` to its centre."""
+    pixel_range: Annotated[Any, checked_by(_pixel_range, RangeWord | tuple[float, float])] = "auto"
+    """`[black, white]` in images of over 8 bits. `auto` is the training split's range; `full`, 65,535 or 1.0."""
     channels: Annotated[int, of_type(whole(1, 3))] | None = None
     """1 or 3. By default 1 if every image is greyscale, and 3 otherwise."""
     val_fraction: Annotated[float, of_type(real(gt=0, lt=1))] = 0.1
@@ -56,6 +114,17 @@ class DataSpec(Section):
         if channels == 2:
             raise ValueError("expected 1 (greyscale) or 3 (RGB)")
         return channels
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "DataSpec":
+        # By value, as a filled-in study file holds both keys.
+        if self.factory and self.source != DataSpec.model_fields["source"].default:
+            raise ValueError("give `source` or `factory`, not both")
+        return self
+
+    @property
+    def literal(self) -> bool:
+        return self.layout == "literal"
 
     @property
     def size(self) -> Size:

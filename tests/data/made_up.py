@@ -1,10 +1,16 @@
 """Small data sets written to disk."""
 
+import struct
+import zlib
+
 import numpy as np
+import torch
 from PIL import Image
 
+from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
 from ablate.study.data import DataSpec
+from ablate.study.train import TrainSpec
 
 
 def noise(seed, shape=(8, 8, 3)):
@@ -25,6 +31,25 @@ def folder(root, counts, shape=(8, 8, 3)):
     return root
 
 
+def deep_png(path, values):
+    """16-bit RGB, which Pillow cannot write."""
+
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+    return path
+
+
+def sheet(path, header, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in [header, *rows] if line))
+    return path
+
+
 def npz(path, train=23, val=7, shape=(8, 8, 3), classes=3, **changes):
     arrays = {
         "train_images": noise(0, (train, *shape)),
@@ -42,3 +67,17 @@ def spec(source, **settings):
 
 def opened(source, notify=lambda message: None, **settings):
     return open_dataset(spec(source, **settings), notify)
+
+
+def accuracy(data):
+    """Of a linear classifier, with its weights."""
+    batches = Batches(data, "cpu")
+    weights = torch.zeros(data.channels * 8 * 8, len(data.classes), requires_grad=True)
+    optimizer = torch.optim.SGD([weights], lr=0.02)
+    for epoch in range(3):
+        for images, labels, _ in batches.train(TrainSpec(batch_size=9, flip=True), 0, epoch):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(images.flatten(1) @ weights, labels).backward()
+            optimizer.step()
+    hits = [(images.flatten(1) @ weights).argmax(1) == labels for images, labels in batches.evaluate(data.val, 5)]
+    return torch.cat(hits).float().mean().item(), weights.tolist()

@@ -1,5 +1,10 @@
-"""Print the figures in docs/data.md: `OMP_NUM_THREADS=1 python -m tests.data.measure`. Times are CPU times."""
+"""Print the figures in docs/data.md: `OMP_NUM_THREADS=1 python -m tests.data.measure [FOLDER]`.
 
+Times are CPU times. FOLDER is an image folder, which is checked twice at 32 px.
+"""
+
+import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -7,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from ablate.data.batches import Batches
+from ablate.data.dataset import describe
 from ablate.study.train import TrainSpec
-from tests.data.made_up import noise, opened, save
+from tests.data.made_up import noise, opened, save, spec
 
 RECIPES = {
     "none": {},
@@ -40,6 +46,9 @@ def streamed_growth(root):
 
 
 def main():
+    for folder in sys.argv[1:]:
+        first, second = (cpu_seconds(describe, spec(folder, image_size=32)) for _ in range(2))
+        print(f"{folder}: checked in {first:.2f} s, and again in {second:.2f} s")
     batches = Batches(opened("fashion_mnist_sample", image_size=32), "cpu")
     for name, recipe in RECIPES.items():
         print(f"augmentation, {name}: {10_000 / min(cpu_seconds(drain, batches, recipe) for _ in range(3)):,.0f}/s")
@@ -47,10 +56,11 @@ def main():
         with tempfile.TemporaryDirectory() as root:
             for index in range(count):
                 save(Path(root, str(index % 10), f"{index}.jpg"), noise(index, (32, 32, 3)))
-            seconds = min(cpu_seconds(lambda: opened(root, image_size=32)) for _ in range(2))
             pixels, growth = streamed_growth(root)
-            print(f"{count} files: indexed in {seconds:.2f} s; streamed {pixels:,.0f} MB in {growth:,.0f} MB")
+            print(f"{count} files: streamed {pixels:,.0f} MB in {growth:,.0f} MB")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ABLATE_CACHE_DIR"] = cache
+        main()

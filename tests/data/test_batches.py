@@ -122,7 +122,7 @@ def test_streamed_crops_come_from_the_full_size_file(tmp_path):
         wide = np.full((30, 90), index, np.uint8)
         wide[:, :25] = wide[:, 65:] = 255  # outside the central square
         save(tmp_path / "ab"[index % 2] / f"{index}.png", wide)
-    data = replace(opened(tmp_path, cache_bytes=1), mean=[0.0], std=[1.0])
+    data = replace(opened(tmp_path, cache_bytes=1, fit="crop"), mean=[0.0], std=[1.0])
     assert epoch(data, {}, 18)[0][0].max() < 0.5 < epoch(data, {"crop": "resized"}, 18)[0][0].max()
 
 

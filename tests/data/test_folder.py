@@ -3,13 +3,10 @@ import unicodedata
 
 import numpy as np
 import pytest
-import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
-from ablate.data.batches import Batches
 from ablate.errors import InputError
-from ablate.study.train import TrainSpec
-from tests.data.made_up import folder, noise, opened, save
+from tests.data.made_up import accuracy, folder, noise, opened, save
 
 PETS = {"train/cat": 3, "train/dog": 3, "val/cat": 1, "val/dog": 1}
 
@@ -67,7 +64,7 @@ def test_every_unreadable_file_is_named_before_training(tmp_path, cache_bytes):
     (root / "train/dog/empty.jpg").touch()
     (root / "train/dog/page.png").write_text("<html>404</html>")
     (root / "train/dog/gone.png").symlink_to(root / "nowhere")
-    save(root / "train/dog/depth.tif", np.full((8, 8), 900.0, np.float32))
+    save(root / "train/dog/depth.tif", np.full((8, 8), np.nan, np.float32))
     with pytest.raises(InputError, match="6 of the images") as caught:
         opened(root, cache_bytes=cache_bytes)
     for name in ("cut.jpg", "cut.png", "empty.jpg", "page.png", "gone.png", "depth.tif"):
@@ -92,22 +89,6 @@ def test_channels_follow_the_content_unless_they_are_given(tmp_path):
     assert np.array_equal(opened(root, channels=1).val.images[-1, 0], Image.fromarray(noise(8)).convert("L"))
     assert opened(root, cache_bytes=1000).streamed  # it would hold one channel and not three
     assert not opened(root, cache_bytes=1000, channels=1).streamed
-
-
-@pytest.mark.parametrize("shape", [(30, 17, 3), (5, 40, 3), (1, 1, 3)])
-def test_resizing_is_what_the_sentence_says(tmp_path, shape):
-    data = opened(folder(tmp_path, PETS, shape), image_size=[6, 10])
-    assert "6 high by 10 wide" in data.resize
-    expected = ImageOps.fit(Image.open(tmp_path / "train/cat/0.png"), (10, 6))
-    assert np.array_equal(data.train.images[0].transpose(1, 2, 0), expected)
-
-
-def test_sixteen_bit_images_that_use_few_bits_are_pointed_out(tmp_path):
-    for index in range(6):
-        save(tmp_path / "ab"[index % 2] / f"{index}.png", noise(index, (8, 8)).astype(np.uint16) * 16)
-    notices = []
-    opened(tmp_path, notices.append)
-    assert "12 bits" in notices[0]
 
 
 def untidy_forms(rgb):
@@ -137,20 +118,6 @@ def untidy_forms(rgb):
         ("turned.png", image.rotate(90, expand=True), {"exif": turned}, image),
         ("turned.tif", image.rotate(90, expand=True), {"exif": turned}, image),
     ]
-
-
-def accuracy(data):
-    """Of a linear classifier, with its weights."""
-    batches = Batches(data, "cpu")
-    weights = torch.zeros(3 * 8 * 8, len(data.classes), requires_grad=True)
-    optimizer = torch.optim.SGD([weights], lr=0.02)
-    for epoch in range(3):
-        for images, labels, _ in batches.train(TrainSpec(batch_size=9, flip=True), 0, epoch):
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(images.flatten(1) @ weights, labels).backward()
-            optimizer.step()
-    hits = [(images.flatten(1) @ weights).argmax(1) == labels for images, labels in batches.evaluate(data.val, 5)]
-    return torch.cat(hits).float().mean().item(), weights.tolist()
 
 
 def test_an_untidy_folder_equals_its_clean_twin(tmp_path):

@@ -1,3 +1,4 @@
+import re
 import unicodedata
 
 import pytest
@@ -45,6 +46,10 @@ SAVED = {
     "sorted another way": "\n".join([CLEAN.splitlines()[0], *reversed(CLEAN.splitlines()[1:])]),
     "joined to itself": CLEAN + CLEAN,
     "spaces in a label": CLEAN.replace(",big dog", ",big \tdog", 1),
+    "no header": CLEAN.split("\n", 1)[1],
+    "other headers": "Our images, 2024\n" + CLEAN.replace("path,label,split", "Bild,Tier,Teil"),
+    "no extensions": CLEAN.replace(".png", ""),
+    "bare names": re.sub(r"\w+/[\w ]+/", "", CLEAN),
     "decomposed": unicodedata.normalize("NFD", CLEAN),
 }
 
@@ -80,7 +85,7 @@ def test_a_search_needs_no_test_label_or_file(root):
     ("text", "cause"),
     [
         ("", "it is empty"),
-        (CLEAN.split("\n", 1)[1], "needs a header"),
+        ("".join(line.split(",")[0] + "\n" for line in CLEAN.splitlines()), "no column of labels"),
         ("path,label\n", "no training rows"),
         ("path,label,label\n", "two columns are named label"),
         (CLEAN + "a.png,café,train\nb.png,café,train\n", "line 14: no file 'a.png'.*\n.*line 15: no file 'b.png'"),

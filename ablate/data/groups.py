@@ -1,0 +1,87 @@
+"""Groups, such as a patient's images or a video's frames: which column holds them, and their numbers."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ablate.data.source import Labelled, Notify, is_blank, plain, some, squeezed, words
+from ablate.errors import InputError, suggest
+
+PEOPLE = "patient|subject|participant|person"  # these contain every other kind of group
+THINGS = "lesion|video|clip|case|study|series|slide|specimen|sequence|group"
+SUFFIX = "(?:id|uid|instanceuid|identifier|no|nr|num|number|name|code|key|index|idx)"
+# Without a suffix, the other nouns are as often a category: a lesion's type, the treated group.
+PLAINLY = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?{SUFFIX}?|(?:{THINGS}){SUFFIX}s?|id(?:{THINGS})")
+IN_A_PATH = re.compile(rf"(?<![a-z])({PEOPLE}|lesion|video)[-_ ]?(?:id)?[-_ ]?(\d+)", re.IGNORECASE)
+FEWEST_GROUPS = 10  # of a column that only may be an identifier; fewer values are sites, cameras or annotators
+TURN_OFF = "to split by image, add `group: none` under `data`"
+
+
+def may_group(header: str, setting: str) -> bool:
+    """Whether a source should keep this column for `group_column` to look at."""
+    if setting.lower() != "auto":
+        return setting.lower() != "none" and squeezed(header) == squeezed(setting)
+    key, parts = squeezed(header), words(header)
+    return bool(PLAINLY.fullmatch(key) or re.fullmatch(f"(?:{THINGS})s?", key) or parts[-1:] == ["id"])
+
+
+def columns_in(paths: Sequence[str], labels: Sequence[str], setting: str, split: str) -> dict[str, list[str]]:
+    """What paths say of groups: the `folder` that each file is in, and a name such as patient_12."""
+    if setting.lower() == "folder":
+        return {"folder": [path.rpartition("/")[0].rpartition("/")[2] for path in paths]}
+    columns = {}
+    for noun in sorted({noun.lower() for noun, _ in IN_A_PATH.findall(paths[0])}):
+        cells = [{name.lower(): number for name, number in IN_A_PATH.findall(path)}.get(noun, "") for path in paths]
+        # In training it must divide a class, and not into single files: person_3 may be a class, or a file's number.
+        if all(cells) and (
+            split != "train" or len(set(labels)) < len(set(zip(labels, cells, strict=True))) < len(paths)
+        ):
+            columns[f"{noun}_id"] = cells
+    return columns
+
+
+def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
+    if setting.lower() == "none":
+        return None
+    if setting.lower() != "auto":
+        if name := next((name for name in train.columns if squeezed(name) == squeezed(setting)), None):
+            return name
+        raise InputError(f"data.group: the source has no column {setting!r}; {suggest(setting, ['auto', 'none'])}")
+    groups = {name: numbered(train, name, {}) for name in train.columns if any(group_names(train, name))}
+    plainly = [name for name in groups if PLAINLY.fullmatch(squeezed(name))]
+    people = [name for name in plainly if re.search(PEOPLE, squeezed(name))]
+    perhaps = [
+        name
+        for name, numbers in groups.items()
+        if FEWEST_GROUPS <= numbers.max() + 1 < len(train) and not _within(train.labels, numbers)
+    ]
+    if not (candidates := people or plainly or perhaps):
+        return None
+    name = min(candidates, key=lambda name: groups[name].max())
+    if crossing := [other for other in candidates if not _within(groups[other], groups[name])]:
+        raise InputError(
+            f"{some([name, *crossing])} look like identifiers, and group the images differently. Choose one with "
+            f"`group: {name}` under `data`; {TURN_OFF}"
+        )
+    notify(f"Keeping each {name} in one split ({groups[name].max() + 1:,} groups); {TURN_OFF}.")
+    return name
+
+
+def group_names(part: Labelled, column: str) -> list[str]:
+    """Each row's group, or "" where it has none."""
+    if column not in part.columns:
+        return [""] * len(part)
+    cells = (plain(cell) for cell in part.columns[column].tolist())
+    return ["" if is_blank(cell) or cell in ("-1", "None") else cell.casefold() for cell in cells]
+
+
+def numbered(part: Labelled, column: str, known: dict[str | int, int]) -> np.ndarray:
+    """int64 [N]. `known` gains the new groups. A row without a name is a group of its own."""
+    names = group_names(part, column)
+    return np.array([known.setdefault(name or len(known), len(known)) for name in names], np.int64)
+
+
+def _within(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether the rows of each inner number share their outer one."""
+    return len(np.unique(inner * (outer.max() + 1) + outer)) == len(np.unique(inner))

@@ -1,0 +1,52 @@
+"""The same picture twice: in two splits, or under two labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ablate.data.source import Labelled, Notify, name_of, some
+from ablate.errors import InputError
+
+BULK_PICTURES = 10  # fewer are slips of labelling, however small the data set
+BULK_SHARE = 0.1
+PICTURES_LISTED = 10
+
+
+def rows_left(part: Labelled, shared: np.ndarray, name: str, other: str, notify: Notify) -> np.ndarray:
+    if shared.all():
+        raise InputError(
+            f"every {name} image is also in the {other} split; give the {name} split its own, or remove it"
+        )
+    if shared.any():
+        names = some([name_of(part.images, row) for row in np.flatnonzero(shared).tolist()])
+        notify(f"Dropped {shared.sum():,} of {len(part):,} {name} images that are also in the {other} split: {names}.")
+    return np.flatnonzero(~shared)
+
+
+def two_labels(parts: Sequence[Labelled], digests: np.ndarray, notify: Notify) -> np.ndarray:
+    """The digests of pictures that have several labels, which no model can be scored on. In bulk they are refused."""
+    labels, classes = np.concatenate([part.labels for part in parts]), parts[0].classes
+    order = np.lexsort((labels, digests))
+    doubtful = np.unique(digests[order][1:][(np.diff(digests[order]) == 0) & (np.diff(labels[order]) != 0)])
+    if not len(doubtful):
+        return doubtful
+    affected = np.isin(digests, doubtful)
+    places = [(part.images, row) for part in parts for row in range(len(part))]
+    copies: dict[int, list[str]] = {}
+    for row in np.flatnonzero(affected).tolist():
+        copies.setdefault(int(digests[row]), []).append(f"{name_of(*places[row])} ({classes[labels[row]]})")
+    lines = [some(names, 4) for names in list(copies.values())[:PICTURES_LISTED]]
+    lines += [f"and {len(copies) - PICTURES_LISTED:,} more"] * (len(copies) > PICTURES_LISTED)
+    totals = np.bincount(labels, minlength=len(classes))
+    shares = np.bincount(labels[affected], minlength=len(classes)) / totals.clip(1)
+    many = len(doubtful) >= BULK_PICTURES and (affected.mean() >= BULK_SHARE or shares.max() > 0.5)
+    if many or (len(doubtful) > 2 and (shares[totals > 2] == 1).any()):
+        worst = some([repr(classes[label]) for label in np.argsort(-shares, kind="stable") if shares[label]])
+        cause = (
+            f"{len(doubtful):,} pictures have two labels or more, in the classes {worst}. One class may be a copy of "
+            "others, or the data multi-label, which is not supported. Remove the copies, or leave a folder out with "
+            "`exclude: NAME` under `data`; to train on them as they are, add `layout: literal`."
+        )
+        raise InputError("\n  ".join([cause, *lines]))
+    notify("\n  ".join([f"Pictures with two labels or more, of which none is scored ({len(doubtful):,}):", *lines]))
+    return doubtful

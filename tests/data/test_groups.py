@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ablate.data.dataset import describe, open_test
+from ablate.data.splits import whole_groups
+from ablate.errors import InputError
+from tests.data.made_up import accuracy, folder, noise, npz, opened, save, sheet, spec
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """Four near-copies of each of 40 scenes, whose labels say nothing of them."""
+    root = tmp_path_factory.mktemp("lesions")
+    for at in range(160):
+        save(root / f"{at:03}.png", noise(at // 4) // 2 + noise([1, at]) // 64)
+    return root
+
+
+def table(root, header, cells=lambda at: f"L{at // 4}"):
+    return sheet(
+        root / "a.csv", f"path,label,{header}", [f"{at:03}.png,{at // 4 % 2},{cells(at)}" for at in range(160)]
+    )
+
+
+def scenes(split):
+    return {int(path[-7:-4]) // 4 for path in split.images.tolist()}
+
+
+@settings(max_examples=80)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1, max_size=80), st.floats(0.01, 0.99))
+def test_whole_groups_are_held_out_and_every_class_is_still_trained_on(rows, share):
+    labels, groups = np.array(rows).T
+    held = whole_groups(labels, groups, share, np.random.default_rng(0))
+    assert not set(groups[held]) & set(groups[~held])
+    assert set(labels[~held]) == set(labels)
+    for group in set(groups[~held]):  # no group is left that could bring a missing class at no cost
+        rest = set(labels[~held & (groups != group)])
+        assert set(labels[groups == group]) <= set(labels[held]) or rest != set(labels)
+
+
+def test_the_held_out_share_of_each_class_is_near_the_one_asked_for():
+    rng = np.random.default_rng(0)
+    groups = rng.integers(2000, size=9000)
+    labels = (groups % 20 == 0) + 2 * (rng.random(9000) < 0.3)
+    held = whole_groups(labels, groups, 0.2, rng)
+    assert np.bincount(labels[held]) / np.bincount(labels) == pytest.approx([0.2] * 4, abs=0.03)
+
+
+def test_near_copies_no_longer_pass_for_skill(root):
+    notices = []
+    data = opened(path := table(root, "lesion_id"), notices.append, val_fraction=0.4)
+    assert data.group == "lesion_id"
+    assert "lesion_id" in notices[0]
+    assert accuracy(data)[0] < 0.75
+    leaky = opened(path, group="none", val_fraction=0.4)
+    assert accuracy(leaky)[0] > 0.9
+    assert leaky.group is leaky.val.groups is None
+
+
+@pytest.mark.parametrize("header", ["PatientID", "patient", "Subject No.", "video_name", "StudyInstanceUID", "cow_id"])
+def test_an_identifier_is_used_unasked(root, header):
+    data = opened(table(root, header), cache_bytes=1, fraction=0.5)
+    assert data.group == header
+    assert not scenes(data.train) & scenes(data.val)
+    assert np.bincount(data.val.labels).tolist() == [8, 8]
+    pairs = {
+        (int(path[-7:-4]) // 4, n) for s in (data.train, data.val) for path, n in zip(s.images, s.groups, strict=True)
+    }
+    assert len(pairs) == len(dict(pairs)) == len({number for _, number in pairs})
+    assert data.val.groups.dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("image_id", str),
+        ("class_id", lambda at: at // 4 % 2),
+        ("camera_id", lambda at: at % 3),
+        ("group", lambda at: ["treated", "control"][at % 2]),
+        ("patient_age", lambda at: at // 4),
+        ("patient_id", lambda at: ""),
+    ],
+)
+def test_other_columns_are_no_groups(root, header, cells):
+    assert opened(table(root, header, cells)).group is None
+
+
+def test_any_column_can_be_named_and_a_wrong_name_is_refused(root):
+    assert opened(table(root, "Farm"), group="farm").group == "Farm"
+    with pytest.raises(InputError, match="no column 'frm'"):
+        opened(table(root, "Farm"), group="frm")
+
+
+def test_of_two_identifiers_the_wider_is_used_and_crossing_ones_are_asked_about(root):
+    assert opened(table(root, "lesion_id,case_id", lambda at: f"{at // 4},{at // 8}")).group == "case_id"
+    with pytest.raises(InputError, match="`group: "):
+        opened(table(root, "lesion_id,case_id", lambda at: f"{at // 4},{at % 7}"))
+
+
+def test_spellings_of_one_group_are_one_and_blanks_are_none(root):
+    def cells(at):
+        return ["", "N/A"][at % 2] if at < 8 else [f"{at // 4}", f"{at // 4}.0", f" {at // 4} "][at % 3]
+
+    data = opened(table(root, "patient_id", cells))
+    assert len({*data.train.groups, *data.val.groups}) == 8 + 38
+
+
+def test_too_few_groups_are_refused_with_the_way_out(root):
+    with pytest.raises(InputError, match=r"too few values of video.*group: none"):
+        opened(table(root, "video", lambda at: at // 4 % 2))
+
+
+def test_a_group_that_spans_the_users_splits_is_reported_and_not_scored(root):
+    def cells(at):
+        return f"L{at // 4},{'train' if at < 102 else 'val' if at < 131 else 'test'}"
+
+    notices, path = [], table(root, "patient_id,split", cells)
+    data, found = describe(spec(path), notices.append)
+    test = open_test(spec(path), data)
+    assert (len(data.train), len(data.val), len(test)) == (102, 27, 28)
+    assert [found["splits"][split]["groups"] for split in ("train", "val", "test")] == [26, 7, 7]
+    assert not set(test.groups) & {*data.train.groups, *data.val.groups}
+    assert [notice.rpartition(" ")[2] for notice in notices[1:]] == ["L25.", "L32."]
+    with pytest.raises(InputError, match="every patient_id of the validation split"):
+        opened(table(root, "patient_id,split", lambda at: f"L{at // 4},{'train' if at % 4 else 'val'}"))
+
+
+@pytest.mark.parametrize(("name", "group"), [("Patient_{}", "auto"), ("visit {}", "folder")])
+def test_folders_can_be_groups(tmp_path, name, group):
+    data = opened(folder(tmp_path, {f"{at % 2}/{name.format(at)}": 3 for at in range(8)}), group=group, cache_bytes=1)
+    train, val = ({path.rpartition(b"/")[0] for path in split.images.tolist()} for split in (data.train, data.val))
+    assert (len(train), len(val), train & val) == (6, 2, set())
+    rows = [f"{path.relative_to(tmp_path)},{path.parts[-3]}" for path in tmp_path.glob("*/*/*")]
+    assert opened(sheet(tmp_path / "a.csv", "path,label", rows), group=group).fingerprint == data.fingerprint
+
+
+@pytest.mark.parametrize("name", ["person{0}/person{0}_{1}.png", "{0}/video_{1}.png"])
+def test_a_class_or_a_files_number_is_no_group(tmp_path, name):
+    for at in range(8):
+        save(tmp_path / name.format(at % 2, at // 2), noise(at))
+    assert opened(tmp_path).group is None
+
+
+def test_an_array_can_hold_the_groups(tmp_path):
+    data = opened(npz(tmp_path / "a.npz", 24, val_images=None, val_labels=None, train_patient_id=np.arange(24) // 3))
+    assert (data.group, len(data.val), len(set(data.val.groups))) == ("patient_id", 3, 1)

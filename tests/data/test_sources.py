@@ -1,0 +1,251 @@
+"""The same real images as a folder, a CSV, Parquet, a data set on the hub and a PyTorch `Dataset`."""
+
+import json
+import pickle
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from huggingface_hub import constants
+from PIL import Image
+from torch.utils.data import DataLoader, Subset, TensorDataset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from ablate.data import given as given_module
+from ablate.data.dataset import describe, open_dataset, open_test
+from ablate.data.fashion_mnist_sample import SAMPLE
+from ablate.errors import InputError
+from ablate.study.data import DataSpec
+from tests.data.hub import serving
+from tests.data.made_up import accuracy, opened, save, sheet, spec
+
+NAMES = ["top", "trouser", "pullover"]  # not in alphabetical order
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("clothes")
+    with np.load(SAMPLE) as arrays:
+        images, labels = arrays["val_images"], arrays["val_labels"]
+    for label, name in enumerate(NAMES):
+        for at, image in enumerate(images[labels == label][:34]):
+            save(root / ("train" if at < 30 else "test") / name / f"{at}.png", image)
+    return root
+
+
+def files(root, split):
+    return np.random.default_rng(0).permutation(sorted((root / split).glob("*/*.png"))).tolist()
+
+
+def write_parquet(path, images, names=NAMES, **columns):
+    cells = [{"bytes": image.read_bytes(), "path": image.name} for image in images]
+    columns = {"image": cells, "label": [NAMES.index(image.parent.name) for image in images]} | columns
+    features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
+    table = pa.table(columns).replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path)
+    return path
+
+
+def as_parquet(root, out, name="data/{}-0000{}-of-00002.parquet"):
+    for split in ("train", "test"):
+        for shard in (0, 1):
+            write_parquet(out / name.format(split, shard), files(root, split)[shard::2])
+    return out
+
+
+def outcome(data_spec, **options):
+    data = pickle.loads(pickle.dumps(open_dataset(data_spec, **options)))
+    return data.classes, data.fingerprint, accuracy(data), open_test(data_spec, data, **options).digests.tolist()
+
+
+@pytest.fixture(scope="module")
+def expected(root):
+    found = outcome(spec(root))
+    assert found[2][0] > 0.75
+    return found
+
+
+def test_a_csv_equals_the_folder(root, expected, tmp_path):
+    rows = [f"{path},{path.parent.name},{split}" for split in ("test", "train") for path in files(root, split)]
+    assert outcome(spec(sheet(tmp_path / "a.csv", "path,label,split", rows))) == expected
+
+
+@pytest.mark.parametrize("cache_bytes", [1, 10**6])
+@pytest.mark.parametrize("name", ["data/{}-0000{}-of-00002.parquet", "default/{}/000{}.parquet"])
+def test_parquet_equals_the_folder(root, expected, tmp_path, name, cache_bytes):
+    assert outcome(spec(as_parquet(root, tmp_path, name), cache_bytes=cache_bytes)) == expected
+
+
+def test_one_parquet_file_with_its_own_columns_equals_the_folder(root, expected, tmp_path):
+    paths = sorted(root.glob("*/*/*.png"))
+    columns = {"jpg": [path.read_bytes() for path in paths], "kind": [path.parent.name for path in paths]}
+    pq.write_table(
+        pa.table(columns | {"is_test": [path.parts[-3] == "test" for path in paths]}), tmp_path / "a.parquet"
+    )
+    assert outcome(spec(tmp_path / "a.parquet")) == expected
+
+
+def test_parquet_has_groups_and_an_unlabelled_test_split(root, tmp_path):
+    write_parquet(tmp_path / "train.parquet", files(root, "train"), patient_id=[at // 3 for at in range(90)])
+    write_parquet(tmp_path / "test.parquet", files(root, "test"), label=[-1] * 12)
+    found = describe(spec(tmp_path))[1]
+    assert (found["group"], list(found["splits"]), found["test_problems"]) == ("patient_id", ["train", "val"], [])
+
+
+def test_a_search_reads_no_test_parquet(root, tmp_path):
+    next(as_parquet(root, tmp_path).glob("data/test-*")).write_bytes(b"cut")
+    with pytest.raises(InputError, match=r"cannot read .*test-.* as Parquet"):
+        open_test(spec(tmp_path), opened(tmp_path))
+
+
+def test_unpacked_images_follow_their_file_and_survive_damage(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("ABLATE_CACHE_DIR", str(cache := tmp_path / "cache"))
+    first = opened(path := write_parquet(tmp_path / "a.parquet", files(root, "train"))).fingerprint
+    next(cache.rglob("row-3")).write_bytes(b"")
+    assert opened(path).fingerprint == first
+    assert opened(write_parquet(path, files(root, "train")[:60])).fingerprint != first
+    assert len(list(cache.rglob("row-*"))) == 60
+
+
+@pytest.mark.parametrize(
+    ("names", "changes", "cause"),
+    [
+        (["a/train.parquet", "b/train.parquet"], {}, "several data sets: a, b.*source: .*/a`"),
+        (["fit.parquet", "holdout.parquet"], {}, "which of fit.parquet, holdout.parquet"),
+        (["val.parquet", "test.parquet"], {}, "no Parquet file with train"),
+        (["train.parquet"], {"label": [0, 1, 2] * 3 + [0, 1, -1]}, "row 11: no label"),
+        (["train.parquet"], {"label": [7] * 12}, "names only 3 classes"),
+        (["train.parquet"], {"label": [[0, 1]] * 12}, "no column of labels"),
+        (["train.parquet"], {"image": [b"?"] * 12}, r"train\.parquet/row-0: empty, or not an image"),
+    ],
+)
+def test_faulty_parquet_is_refused_with_the_cause(root, tmp_path, names, changes, cause):
+    for name in names:
+        write_parquet(tmp_path / name, files(root, "test"), **changes)
+    with pytest.raises(InputError, match=cause):
+        opened(tmp_path)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    @contextmanager
+    def start(folder):
+        with serving(folder) as (address, asked), monkeypatch.context() as patch:
+            patch.setenv("no_proxy", "127.0.0.1")
+            patch.setattr(constants, "ENDPOINT", address)
+            patch.setattr(
+                constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+            )
+            patch.setattr(constants, "HF_HUB_OFFLINE", False)
+            yield asked
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return start
+
+
+def test_the_hub_equals_the_folder_also_offline_and_sends_no_script(root, expected, tmp_path, hub):
+    (as_parquet(root, tmp_path / "repo") / "pets.py").write_text("raise SystemExit")
+    with hub(tmp_path / "repo") as asked:
+        assert outcome(spec("hf://owner/pets")) == expected
+    assert all("owner/pets" in path and not path.endswith(".py") for path in asked)
+    assert outcome(spec("hf://datasets/owner/pets")) == expected
+
+
+def test_a_wrong_address_is_refused_before_any_download(root, expected, tmp_path, hub):
+    as_parquet(root, tmp_path / "repo/large"), as_parquet(root, tmp_path / "repo/small")
+    causes = {
+        "owner/pets": "several data sets",
+        "owner/pets/x": "no Parquet",
+        "owner/x": "cannot download",
+        "x": "expected",
+    }
+    with hub(tmp_path / "repo") as asked:
+        for address, cause in causes.items():
+            with pytest.raises(InputError, match=cause):
+                opened(f"hf://{address}")
+        assert not any("/resolve/" in path for path in asked)
+        assert opened("hf://owner/pets@v2/small").fingerprint == expected[1]
+        assert not any("large" in path for path in asked)
+
+
+def tensors(folder):
+    images, labels = zip(*ImageFolder(folder, transforms.PILToTensor()), strict=True)
+    dataset = TensorDataset(torch.stack(images)[:, :1], torch.tensor(labels))
+    dataset.classes = sorted(NAMES)
+    return dataset
+
+
+DATASETS = {
+    "images": ImageFolder,
+    "floats": lambda folder: ImageFolder(folder, transforms.Compose([lambda image: image, transforms.ToTensor()])),
+    "arrays": lambda folder: Subset(whole := ImageFolder(folder, np.array), range(len(whole))),
+    "tensors": tensors,
+    "paths": lambda folder: [(path, path.parent.name) for path in sorted(folder.glob("*/*"))],
+    "dicts": lambda folder: [{"img": image, "label": sorted(NAMES)[label]} for image, label in ImageFolder(folder)],
+}
+
+
+@pytest.mark.parametrize("cache_bytes", [1, 10**6])
+@pytest.mark.parametrize("kind", DATASETS)
+def test_a_dataset_equals_the_folder_and_pickles_without_its_code(root, expected, kind, cache_bytes):
+    given = {split: DATASETS[kind](root / split) for split in ("train", "test")}
+    assert outcome(DataSpec(image_size=8, cache_bytes=cache_bytes), given=given) == expected
+
+
+def test_a_dataset_has_groups_and_a_search_leaves_its_test_split_alone(root):
+    rows = [
+        {"image": image, "label": label, "video_id": at // 5}
+        for at, (image, label) in enumerate(ImageFolder(root / "train"))
+    ]
+    data = open_dataset(DataSpec(), given={"train": rows, "test": [None]})
+    assert (data.group, len(data.val), len(set(data.val.groups))) == ("video_id", 15, 3)
+
+
+def test_a_split_that_lacks_a_class_shifts_no_label(root, tmp_path):
+    save(tmp_path / "trouser/0.png", Image.open(files(root, "test")[0]))
+    data = open_dataset(DataSpec(), given={"train": ImageFolder(root / "train"), "val": ImageFolder(tmp_path)})
+    assert data.classes[data.val.labels[0]] == "trouser"
+
+
+NORMALISED = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda folder: ImageFolder(folder), 'expected {"train"'),
+        (lambda folder: {"val": ImageFolder(folder)}, 'no "train"'),
+        (lambda folder: {"trian": ImageFolder(folder)}, "did you mean train"),
+        (lambda folder: {"train": DataLoader(ImageFolder(folder))}, r"its \.dataset"),
+        (lambda folder: {"train": ImageFolder(folder, transforms.RandomHorizontalFlip())}, "random transforms"),
+        (lambda folder: {"train": ImageFolder(folder, NORMALISED)}, "not yet normalised"),
+        (lambda folder: {"train": ImageFolder(folder, lambda image: 1 / 0)}, r"train\[0\]: ZeroDivisionError"),
+        (
+            lambda folder: {"train": ImageFolder(folder, None, lambda label: label / 4)},
+            r"train\[30\]: the label is 0.25",
+        ),
+        (lambda folder: {"train": [(torch.zeros(784), 0)]}, r"shape \[784\]"),
+        (lambda folder: {"train": [{"x": 0, "y": 0}]}, "columns: {path"),
+    ],
+)
+def test_a_faulty_dataset_is_refused_with_the_cause(root, make, cause):
+    torch.manual_seed(0)
+    with pytest.raises(InputError, match=cause):
+        open_dataset(DataSpec(factory="mine.py:make"), given=make(Path(root, "train")))
+
+
+def test_a_dataset_too_large_to_hold_is_refused(root, monkeypatch):
+    monkeypatch.setattr(given_module, "array_limit", lambda spec: 10_000)
+    with pytest.raises(InputError, match="give paths in place of images"):
+        open_dataset(DataSpec(cache_bytes=1), given={"train": ImageFolder(root / "train")})
+
+
+def test_a_source_and_a_factory_exclude_each_other():
+    with pytest.raises(ValueError, match="not both"):
+        DataSpec(source="photos", factory="mine.py:make")
