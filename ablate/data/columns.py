@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from ablate.data.groups import may_group
 from ablate.data.images import is_image
@@ -24,8 +24,10 @@ class Unlabelled(InputError):
     """No column is plainly the label, as is usual for a contest's test images."""
 
 
+@lru_cache(maxsize=1000)
 def truth(cell: str) -> bool | None:
-    return TRUTHS.get(plain(cell).lower())
+    number = re.fullmatch(r"([01])([.,]0*)?(e[-+]?0+)?", cell.lower())  # NumPy writes 1.000000e+00
+    return TRUTHS.get(number[1] if number else cell.lower())
 
 
 def flag_meaning(header: str) -> str | None:
@@ -46,6 +48,8 @@ class Columns:
         self.split: int | None = None
         self.flags: dict[str, int] = {}
         self.label: list[int] = []
+        if not sheet.rows and self._first_of(LABELS) is None:
+            raise Unlabelled(f"{sheet.path} has no rows below its header")
         self.path = sheet.images if sheet.images is not None else self._path(names_a_file)
         self.label = self._named_label() or self._one_hot(self._unused())
         if splits:
@@ -83,7 +87,7 @@ class Columns:
         return f"`columns: {{{role}: {written}}}`"
 
     def _unclear(self, what: str, role: str, candidates: list[int]) -> str:
-        first = self.sheet.rows[0] if self.sheet.rows else self.sheet.header
+        first = (self.sheet.rows or [self.sheet.header])[0]
         shown = some([f"{self.sheet.header[at]} ({first[at][:30]!r})" for at in candidates], 12)
         return (
             f"{self.sheet.path}: which column holds {what}? It could be: {shown}. "
@@ -117,14 +121,28 @@ class Columns:
         return [] if at is None else [at]
 
     def _is_binary(self, at: int) -> bool:
-        return all(truth(cell) is not None or not cell for cell in self.values(at)) and any(self.values(at))
+        """A few other cells do not hide what the column is; they are refused with their lines."""
+        cells = self.sheet.column(at)
+        others = sum(truth(cell) is None for cell in cells if cell)
+        return others <= max(1, len(cells) // 20) and any(truth(cell) is not None for cell in self.values(at))
 
     def _one_hot(self, among: list[int]) -> list[int]:
         binary = list(filter(self._is_binary, among))
-        one_each = all(sum(truth(row[at]) is True for at in binary) == 1 for row in self.sheet.rows)
         # Beside other classes a column named train is the vehicle; beside `test` alone it is the split.
-        classes = not all(flag_meaning(self.sheet.header[at]) for at in binary)
-        return binary if len(binary) > 1 and one_each and classes else []
+        if len(binary) < 2 or all(flag_meaning(self.sheet.header[at]) for at in binary):
+            return []
+        marks = [sum(truth(row[at]) is True for at in binary) for row in self.sheet.rows]
+        if max(marks) > 1 or marks.count(0) > max(1, len(marks) // 20):
+            return []
+        if rivals := [at for at in among if at not in binary and self._could_be_classes(at)]:  # beside male and female
+            names = ", ".join(self.sheet.header[at] for at in binary)
+            raise Unlabelled(f"{self._unclear('the labels', 'label', rivals)}, or `columns: {{label: [{names}]}}`")
+        return binary
+
+    def _could_be_classes(self, at: int) -> bool:
+        values = {cell.lower() for cell in self.values(at)}
+        repeated = 1 < len(values) <= len(self.sheet.rows) / 2 and not self._is_measurement(at)
+        return repeated and not values <= SPLIT_CELLS.keys() and not self._is_identifier(at)
 
     def _label_by_content(self, classes: Sequence[str]) -> list[int]:
         left = [at for at in self._unused() if any(self.values(at))]
@@ -132,7 +150,7 @@ class Columns:
             return found
         if len(self.sheet.class_columns) == 1:
             return self.sheet.class_columns
-        left = [at for at in left if not may_group(self.sheet.header[at], self.spec.group)] or [
+        left = [at for at in left if not self._is_identifier(at)] or [
             at for at in left if set(words(self.sheet.header[at])) & {*LABELS, "species"}
         ]
         left = [at for at in left if not all(cell.lower() in SPLIT_CELLS for cell in self.values(at))]
@@ -145,6 +163,9 @@ class Columns:
         if not (left := left or self._unused()):
             raise Unlabelled(f"{self.sheet.path} has no column of labels; it needs a header such as path,label")
         raise Unlabelled(self._unclear("the labels", "label", sorted(left, key=self._is_measurement)))
+
+    def _is_identifier(self, at: int) -> bool:
+        return any(may_group(self.sheet.header[at], setting) for setting in ("auto", self.spec.group))
 
     def _is_measurement(self, at: int) -> bool:
         values = {plain(cell) for cell in self.values(at) if not is_blank(cell)}
@@ -160,7 +181,7 @@ class Columns:
         at = self._given(given.split, "split") if given.split else self._first_of(SPLITS)
         if at is None:
             self.split = self._split_by_content()
-        elif not self.sheet.rows or not self._is_binary(at):
+        elif not self._is_binary(at):
             self.split = at
         elif meaning := flag_meaning(header[at]):
             self.flags = {meaning: at}
@@ -191,12 +212,15 @@ class Columns:
 
     def _find_flags(self) -> None:
         for at in self._unused():
-            meaning = flag_meaning(self.sheet.header[at])
-            marked = meaning and self._is_binary(at) and sum(truth(cell) is True for cell in self.sheet.column(at))
-            if not meaning or not marked or marked == len(self.sheet.rows):
+            meaning, named = flag_meaning(self.sheet.header[at]), set(words(self.sheet.header[at]))
+            # In a longer name, test is more often a diagnostic one.
+            if not (meaning or named & FLAG_WORDS.keys() - {"test", "valid"}) or not self._is_binary(at):
+                continue
+            marked = sum(truth(cell) is True for cell in self.sheet.column(at))
+            if marked in (0, len(self.sheet.rows)):
                 continue
             # True of most rows, `valid` more likely means sound.
-            if meaning in self.flags or (self.keys[at].endswith("valid") and 2 * marked > len(self.sheet.rows)):
+            if not meaning or meaning in self.flags or ("valid" in named and 2 * marked > len(self.sheet.rows)):
                 raise self._unclear_flag(at)
             self.flags[meaning] = at
 

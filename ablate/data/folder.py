@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from ablate.data.ambiguity import holds_images
@@ -21,7 +22,9 @@ Openers = dict[str, Callable[[], Source]]
 
 
 def open_folder(root: Path, spec: DataSpec, notify: Notify) -> Source:
-    if not _has_images(root, spec):
+    with_images = list(islice((each for each in folders_in(root, spec.exclude) if _has_images(each, spec)), 2))
+    # A cloned repository keeps the pictures of its README in a folder.
+    if not with_images or not (with_images[1:] or split_in(with_images[0].name) or sheets_in(root, spec.exclude)):
         files = [Path(file) for file in files_under(root, spec.exclude) if file.lower().endswith(".parquet")]
         if files:
             return open_parquet(root, files, spec, notify)
@@ -29,12 +32,9 @@ def open_folder(root: Path, spec: DataSpec, notify: Notify) -> Source:
 
 
 def _has_images(folder: Path, spec: DataSpec, depth: int = 8) -> bool:
-    """In the folders below, where a data set's logo is not."""
-    below = folders_in(folder, spec.exclude) if depth else []
-    return any(
-        any(is_image(entry.name) for entry in entries(each, spec.exclude)) or _has_images(each, spec, depth - 1)
-        for each in below
-    )
+    found = entries(folder, spec.exclude)
+    below = (Path(entry) for entry in found if depth and entry.is_dir())
+    return any(is_image(entry.name) for entry in found) or any(_has_images(each, spec, depth - 1) for each in below)
 
 
 class _Folder:

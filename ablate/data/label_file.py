@@ -1,6 +1,7 @@
 """A label file: a row for each image, with its label and perhaps its split and group."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +9,8 @@ from pathlib import Path
 from ablate.data.columns import SPLIT_CELLS, Columns, truth
 from ablate.data.groups import columns_in
 from ablate.data.locating import Locator
-from ablate.data.sheet import Sheet
-from ablate.data.source import Labelled, Notify, Source, as_files, is_blank, plain, some, tidy
+from ablate.data.sheet import LABELS, Sheet
+from ablate.data.source import Labelled, Notify, Source, as_files, is_blank, plain, some, squeezed, tidy
 from ablate.errors import InputError, suggest
 from ablate.study.data import DataSpec
 
@@ -29,6 +30,8 @@ class LabelFile(Source):
         self.columns = columns = Columns(sheet, spec, self.locator.names_a_file, classes, splits=split == "train")
         if (unused := columns.unused()) and sheet.header[0] != "1":
             notify(f"Not using these columns of {sheet.path}: {some(unused)}.")
+        if not spec.columns.label and not {squeezed(sheet.header[at]) for at in columns.label} <= set(LABELS):
+            notify(f"Taking the labels of {sheet.path} from: {some([sheet.header[at] for at in columns.label])}.")
         for marked, at in columns.flags.items():
             notify(f"The column {sheet.header[at]} of {sheet.path} marks the {marked} split.")
         self.rows: dict[str, list[int]] = defaultdict(list)
@@ -81,6 +84,11 @@ class LabelFile(Source):
         cells, label = self.sheet.rows[row], self.columns.label
         return [cells[label[0]]] if len(label) == 1 else [self.sheet.header[at] for at in label if truth(cells[at])]
 
+    def _not_one_hot(self, row: int) -> str | None:
+        cells, label = self.sheet.rows[row], self.columns.label
+        at = next((at for at in label if cells[at] and truth(cells[at]) is None), None) if len(label) > 1 else None
+        return None if at is None else f"{self.sheet.header[at]} is {cells[at]!r}; expected 0 or 1 in a one-hot column"
+
     def _files(self, split: str, labels: list[str]) -> list[list[Path]]:
         cells = [self.sheet.rows[row][self.columns.path] for row in self.rows[split]]
         return self.locator.locate(cells, labels, split)
@@ -96,7 +104,9 @@ class LabelFile(Source):
         first: dict[Path, int] = {}  # each file's place in `rows`
         for at, files in enumerate(self._files(split, labels)):
             written, problem = sheet.rows[rows[at]][self.columns.path], None
-            if len(marked[at]) > 1:
+            if odd := self._not_one_hot(rows[at]):
+                problem = odd
+            elif len(marked[at]) > 1:
                 problem = f"{some(marked[at])} are all marked; multi-label data is not supported"
             elif labels[at] in faults:
                 problem = faults[labels[at]]
@@ -139,7 +149,7 @@ class LabelFile(Source):
                 faults[label] = f"the label {label!r} holds a control character"
             elif len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and names.keys() >= set(parts):
                 faults[label] = f"{label!r} names several classes; multi-label data is not supported"
-            elif (first := spellings.setdefault(_loosely(label), (label, row)))[0] != label:
+            elif (first := spellings.setdefault(_loosely(label, self.spec.literal), (label, row)))[0] != label:
                 faults[label] = f"{label!r} is spelt {first[0]!r} on {self.sheet.place(first[1])}"
         return faults
 
@@ -154,6 +164,8 @@ class LabelFile(Source):
         return [str(files[0]) for files in self._files("test", labels) if len(files) == 1] if labels else []
 
 
-def _loosely(label: str) -> str:
+def _loosely(label: str, literal: bool) -> str:
     """What two spellings of one class share. A single letter keeps its case: a and A are classes of handwriting."""
+    if not literal and len(label) > 1:
+        label = unicodedata.normalize("NFKC", label).rstrip(".") or label
     return re.sub(r"[ _]", "", label.casefold()) if len(label) > 1 and not label[0].isdigit() else label

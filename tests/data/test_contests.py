@@ -1,5 +1,7 @@
 """Label files as contests and labelling tools ship them."""
 
+import re
+
 import pytest
 
 from ablate.data.dataset import describe
@@ -45,6 +47,7 @@ def counts(source, **settings):
         (None, "{0}.png,{3},{1}", {"columns": {"path": 1, "label": 3}}),
         ("id,bus,car,train,blurred", "{0},{2},{4}", {"columns": {"label": NAMES}}),
         ("id,label,is_train", "{0},{1},{4}", {"columns": {"split": "none"}}),
+        ("id,patient_id,kind", "{0},P{3},{1}", {"group": "none"}),
         ("id,label", "{0},{1}", {"images": "train/"}),
     ],
 )
@@ -78,17 +81,33 @@ def test_rows_that_a_column_holds_out_are_never_trained_on(root, header, cells, 
     ("header", "row", "cause"),
     [
         ("id,species,family", "{0},{1},{3}", r"which column holds the labels.*`columns: \{label: species\}`"),
+        ("id,kind,young,adult,old", "{0},{1},{2}", r"label: kind\}`, or `columns: \{label: \[young, adult, old\]"),
         ("id,age", "{0},{0}.5", "which column holds the labels"),
         ("left,right,label", "{0}.png,{0}.png,{1}", r"`columns: \{path: left\}`"),
         ("id,label", "x{0},{1}", r"(?s)`images: FOLDER`.*line 2: no file 'x0'"),
         ("id,a,b,c,d", "{0},{2},{4}", "line 2: a, d are all marked; multi-label"),
         ("id,label,split", "{0},{1},{4}", r"`columns: \{train: split\}`"),
+        ("id,label,not_for_training", "{0},{1},{4}", r"`columns: \{val: not_for_training\}`"),
         ("id,label,valid", "{0},{1},{4}", r"`columns: \{split: none\}`"),
     ],
 )
 def test_what_is_unclear_is_asked(root, header, row, cause):
     with pytest.raises(InputError, match=cause):
         opened(table(root, header, row))
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "stray", "cause"),
+    [
+        ("id,label,is_train", "{0},{1},{4}", "3,bus,?", "line 14: is_train is '?'"),
+        ("id,bus,car,train", "{0},{2}", "3,n/a,0,0", "line 14: bus is 'n/a'"),
+        ("id,label", "{0},{1}", "3,bus.", "line 14: 'bus.' is spelt 'bus'"),
+    ],
+)
+def test_a_stray_cell_is_named_and_does_not_hide_its_column(root, header, row, stray, cause):
+    (path := table(root, header, row)).write_text(path.read_text() + stray)
+    with pytest.raises(InputError, match=re.escape(cause)):
+        opened(path)
 
 
 def test_an_unknown_name_beside_train_is_not_trained_on(root):

@@ -79,6 +79,7 @@ def test_a_csv_equals_the_folder(root, expected, tmp_path):
 @pytest.mark.parametrize("cache_bytes", [1, 10**6])
 @pytest.mark.parametrize("name", ["data/{}-0000{}-of-00002.parquet", "default/{}/000{}.parquet"])
 def test_parquet_equals_the_folder(root, expected, tmp_path, name, cache_bytes):
+    save(tmp_path / "assets/logo.png", Image.new("L", (4, 4)))
     assert outcome(spec(as_parquet(root, tmp_path, name), cache_bytes=cache_bytes)) == expected
 
 
