@@ -1,12 +1,13 @@
 """Running and reading studies from Python."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ablate.plan.loading import study_for_run
 from ablate.store.folder import RunFolder
+from ablate.study.data import GIVEN_IN_PYTHON
 from ablate.study.reading import StudyInput
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ def run_study(
     address: str | None = None,
     retry_failed: bool = False,
     in_process: bool = False,
+    datasets: Mapping[str, Any] | None = None,
 ) -> Run:
     """Run, resume or extend a study.
 
@@ -89,11 +91,14 @@ def run_study(
         address: A Ray cluster to join, as `HOST:PORT` or `auto`.
         retry_failed: Try failed trials again.
         in_process: Train one trial at a time in this process, with no Ray: for a debugger or a profiler.
+        datasets: PyTorch `Dataset`s by split (`train`, and perhaps `val` and `test`), in place of `data.source`.
     """
+    if datasets is not None:
+        overrides = [*overrides, f"data.factory={GIVEN_IN_PYTHON}"]
     loaded, folder = study_for_run(study, overrides, out)  # first, so that a bad file is refused before torch loads
     from ablate.execution.runner import make_executor, run
 
-    run(loaded, folder, make_executor(address, in_process), write_report, retry_failed)
+    run(loaded, folder, make_executor(address, in_process), write_report, retry_failed, datasets)
     return Run(folder.path)
 
 

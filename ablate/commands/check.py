@@ -8,6 +8,7 @@ from ablate.analysis.formatting import FLOPS_MEANING, counted, duration, quantit
 from ablate.commands.results import show_table
 from ablate.console import notify, show
 from ablate.data.dataset import describe
+from ablate.data.factory import factory_datasets
 from ablate.errors import InvalidSettings
 from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.candidate import Candidate
@@ -58,7 +59,7 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
 
 
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
-    dataset, data = describe(study.spec.data, notify)
+    dataset, data = describe(study.spec.data, notify, given=factory_datasets(study))
     planner = Planner(study, dataset.channels, len(dataset.classes))
     facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
     which, example = _example(planner, candidates)
@@ -98,7 +99,7 @@ def _cell(size: tuple[int, ...]) -> str:
 def _show_data(study: Study, data: dict[str, Any]) -> None:
     sizes, classes, splits = data["original_sizes"], data["classes"], data["splits"]
     ends = " to ".join(dict.fromkeys(_cell(tuple(sizes[end])) for end in ("smallest", "largest")))
-    show(f"\nData: {study.spec.data.source}, {len(classes):,} classes, {counted(data['channels'], 'channel')}")
+    show(f"\nData: {study.spec.data.origin}, {len(classes):,} classes, {counted(data['channels'], 'channel')}")
     show(f"  images of {ends} px, used at {_cell(tuple(data['image_size']))}" + ", streamed" * data["streamed"])
     if data["val_held_out"]:
         show("  the validation split is held out from the training images")

@@ -9,6 +9,8 @@ from ablate.analysis.front import front_trials
 from ablate.analysis.trials import in_study
 from ablate.console import notify
 from ablate.data.dataset import open_dataset, open_test
+from ablate.data.factory import factory_datasets
+from ablate.data.given import Given
 from ablate.errors import InputError, RunFailed
 from ablate.execution.executor import Executor
 from ablate.execution.launch import Launch
@@ -42,15 +44,22 @@ def make_executor(address: str | None, in_process: bool) -> Executor:
     return RayExecutor(address)
 
 
-def _prepare(study: Study, executor: Executor, write_report: WriteReport) -> Launch:
-    dataset = open_dataset(study.spec.data, notify)
+def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None) -> Launch:
+    dataset = open_dataset(study.spec.data, notify, given=given)
     launch = Launch(Planner(study, dataset.channels, len(dataset.classes)), dataset, executor, write_report)
     if not executor.on_cluster:
         launch.policy()
     return launch
 
 
-def run(study: Study, folder: RunFolder, executor: Executor, write_report: WriteReport, retry_failed: bool) -> None:
+def run(
+    study: Study,
+    folder: RunFolder,
+    executor: Executor,
+    write_report: WriteReport,
+    retry_failed: bool,
+    given: Given | None = None,
+) -> None:
     """Nothing is written until the whole study is planned, and known to fit the run."""
     folder.refuse_foreign()
     with ExitStack() as held:
@@ -58,7 +67,8 @@ def run(study: Study, folder: RunFolder, executor: Executor, write_report: Write
         if folder.is_run():
             held.enter_context(folder.locked())
             old = folder.read()
-        launch = _prepare(study, executor, write_report)
+        given = factory_datasets(study) if given is None else given
+        launch = _prepare(study, executor, write_report, given)
         planner, manifest = launch.planner, new_manifest(study, launch.dataset)
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
         planner.load_all_weights()
@@ -120,14 +130,15 @@ def confirm(
         if not chosen:
             raise InputError(f"{folder.path} has no complete trial to confirm")
         study = study_of_run(folder, assignments)
-        launch = _prepare(study, executor, write_report)
+        given = factory_datasets(study)
+        launch = _prepare(study, executor, write_report, given)
         planner = launch.planner
         _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], launch.dataset.fingerprint))
         records = resuming.with_signatures(folder, snapshot, planner)
         planner.adopt(chosen, manifest.weights)
         models = [(planner.recorded(record), record.arm) for record in chosen]
         _require_as_trained([*resuming.weights_changes(manifest, planner), *resuming.network_changes(planner, chosen)])
-        if (test := open_test(study.spec.data, launch.dataset, notify)) is None:
+        if (test := open_test(study.spec.data, launch.dataset, notify, given=given)) is None:
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
         records = [reopened(record) if record.phase == "confirm" else record for record in records]
         scheduler = ConfirmationScheduler(records, models, seeds, None if test is None else test.fingerprint)

@@ -20,7 +20,10 @@ class Preprocessing(BaseModel):
 
     image_size: tuple[int, int]
     channels: int
-    resize: str
+    resize: str  # in words, what the next three say
+    fit: str = "crop"
+    eval_crop: float = 1.0
+    pixel_range: tuple[float, float] | None = None  # black and white, in an image of more than 8 bits
     mean: list[float]
     std: list[float]
 

@@ -19,8 +19,9 @@ from ablate.study.study import Study
 
 
 def new_manifest(study: Study, dataset: Dataset) -> Manifest:
-    facts = ("fingerprint", "classes", "channels", "image_size", "mean", "std", "resize", "streamed")
-    sizes = {"train_images": len(dataset.train), "val_images": len(dataset.val)}
+    facts = ("fingerprint", "classes", "mean", "std", "resize", "group", "streamed")
+    data = dataset.preparation.model_dump() | {name: getattr(dataset, name) for name in facts}
+    data |= {"train_images": len(dataset.train), "val_images": len(dataset.val)}
     return Manifest(
         name=study.spec.name,
         kind="search" if study.spec.search else "ablation",
@@ -31,7 +32,7 @@ def new_manifest(study: Study, dataset: Dataset) -> Manifest:
         defaults=dict(present_defaults() if study.run_defaults is None else study.run_defaults),
         metric="accuracy",
         factors=study.factors,
-        data=DataSummary(source=study.spec.data.source, **sizes, **{name: getattr(dataset, name) for name in facts}),
+        data=DataSummary(source=study.spec.data.origin, **data),
         plugins={plugin.name: code_digest(plugin.code) for plugin in study.plugins},
         helpers={h.relative_path: code_digest(h.code) for plugin in study.plugins for h in plugin.helpers},
     )

@@ -44,7 +44,7 @@ def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str) -> li
     before = old.study["data"]
     keys = [key for key in section if key in before and before[key] != section[key]]
     named = [f"data.{key}: was {setting(before[key])}, now {setting(section[key])}" for key in keys]
-    return named or [f"data: the images or labels in {section['source']} have changed"]
+    return named or [f"data: the images or labels in {section['factory'] or section['source']} have changed"]
 
 
 def weights_changes(old: Manifest, planner: Planner) -> list[str]:

@@ -109,6 +109,10 @@ class DataSummary(Stored):
     mean: list[float]  # per channel, of pixels scaled to 0..1
     std: list[float]
     resize: str  # how an image of any size becomes `image_size` for evaluation
+    fit: str = "crop"  # this and the next two say the same as values
+    eval_crop: float = 1.0
+    pixel_range: tuple[float, float] | None = None
+    group: str | None = None  # the column whose values never span two splits
     streamed: bool = False
     train_images: int
     val_images: int

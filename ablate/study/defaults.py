@@ -15,7 +15,11 @@ ALWAYS_PRESENT = ("data", "model", "train")
 
 # For each setting that the first release lacked, the value that does what ablate did without it. Whatever was stored
 # without the setting is read with this value, so an entry never changes. Without an entry, the default stands in.
-BEFORE_IT_EXISTED: dict[str, Any] = {}
+BEFORE_IT_EXISTED: dict[str, Any] = {
+    **{"data.factory": None, "data.images": None, "data.exclude": [], "data.group": "none", "data.layout": "literal"},
+    **{"data.fit": "crop", "data.eval_crop": 1.0, "data.pixel_range": "full"},
+    "data.columns": dict.fromkeys(["path", "label", "split", "train", "val", "test"]),
+}
 
 
 @cache

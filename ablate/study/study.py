@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from ablate.errors import InputError, suggest
 from ablate.registry import spelt_as
-from ablate.study.data import NAMED_SOURCES
+from ablate.study.data import HUB_PREFIX, NAMED_SOURCES
 from ablate.study.defaults import with_run_defaults
 from ablate.study.model import ModelSpec
 from ablate.study.plugins import Plugin, find_plugin, load_plugins
@@ -116,11 +116,17 @@ def _path(folder: Path, text: str) -> str:
     return os.path.normpath(folder / os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - never raises
 
 
+def _is_no_path(key: str, text: str) -> bool:
+    if key == "data.factory":
+        return ".py:" not in text
+    return text.startswith(HUB_PREFIX) if key == "data.source" else key == "resources.storage" and "://" in text
+
+
 def _anchor_paths(document: Document, folder: Path, problems: Problems) -> None:
     """Make paths absolute. One given with --set starts from the working directory, as in any command."""
-    for key in ("data.source", "data.root", "resources.storage"):
+    for key in ("data.source", "data.factory", "data.root", "resources.storage"):
         text = value_at(document.content, key)
-        if not isinstance(text, str) or not text or (key == "resources.storage" and "://" in text):
+        if not isinstance(text, str) or not text or _is_no_path(key, text):
             continue
         path = _path(Path.cwd() if key in document.overridden else folder, text)
         if key in document.overridden and key == "data.source" and not os.path.exists(path):  # noqa: PTH110

@@ -197,7 +197,7 @@ def test_the_reference_page_has_every_key_with_its_default_and_meaning():
     def rows(section: type[BaseModel], prefix=""):
         for key, field in section.model_fields.items():
             if inner := section_type(section, key):
-                yield from rows(inner, f"{key}.")
+                yield from rows(inner, f"{prefix}{key}.")
             else:
                 default = "" if field.default is None or key == "name" else f"`{json.dumps(field.default)}`"
                 yield f"| `{prefix}{key}` | {default.replace(chr(34), '')} | {' '.join(field.description.split())} |"
