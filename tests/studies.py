@@ -13,7 +13,10 @@ from ablate.study.reading import to_yaml
 
 ROOT = Path(__file__).parents[1]
 TINY = {"block": "spatial_mlp", "patch_size": 4, "embed_dim": 8, "depths": [2], "heads": 2, "window_size": 2}
-FIRST_RECIPE = {"model": {}, "train": {}}  # the defaults of the first release
+FIRST_RECIPE = {  # the defaults of the first release
+    "model": {"init": "conv_default"},
+    "train": {"optimizer": "adamw", "lr": 5e-3, "weight_decay": 0.05, "lamb_clip": 1},
+}
 
 
 def write_images(path):

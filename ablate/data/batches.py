@@ -1,7 +1,7 @@
 """Normalised batches on a device, for training and for evaluation."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -44,9 +44,12 @@ class Batches:
         """
         split = self.dataset.train
         pairs = bool(recipe.mixup or recipe.cutmix)
-        plan = partial(
-            steps, len(split), recipe.batch_size, seed, epoch, rank=self.rank, world_size=self.world_size, pairs=pairs
-        )
+
+        def plan() -> Iterator[Step]:
+            ranks = {"rank": self.rank, "world_size": self.world_size}
+            drawn = steps(len(split), recipe.batch_size, seed, epoch, pairs=pairs, **ranks)
+            return islice(drawn, recipe.steps_per_epoch(len(split)))
+
         crop_originals = recipe.crop == "resized" and split.streamed
         requests = ((step.rows, step.uniform(Purpose.CROP, *BOX_DRAWS) if crop_originals else None) for step in plan())
         for step, pixels in zip(plan(), self._pixels(split, requests), strict=True):

@@ -12,7 +12,7 @@ from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import DataSummary, Manifest, TrialRecord
 from ablate.store.store import Store
-from ablate.study.defaults import present_defaults
+from ablate.study.defaults import defaults_to_record
 from ablate.study.plugins import code_digest
 from ablate.study.reading import to_yaml
 from ablate.study.study import Study
@@ -29,7 +29,7 @@ def new_manifest(study: Study, dataset: Dataset) -> Manifest:
         study=study.filled_in(),
         study_file=str(path.resolve()) if (path := study.document.path) else None,
         study_folder=str(study.folder),
-        defaults=dict(present_defaults() if study.run_defaults is None else study.run_defaults),
+        defaults=dict(defaults_to_record() if study.run_defaults is None else study.run_defaults),
         metric="accuracy",
         factors=study.factors,
         data=DataSummary(source=study.spec.data.origin, **data),

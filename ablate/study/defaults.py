@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from ablate.study.presets import preset_of
 from ablate.study.problems import section_type
+from ablate.study.recipes import RECIPES, recipe_defaults
 from ablate.study.sections import StudySpec
 
 KEPT_SECTIONS = ("data", "model", "train", "search", "ablation")  # `resources` changes no result
@@ -19,6 +20,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"data.factory": None, "data.images": None, "data.exclude": [], "data.group": "none", "data.layout": "literal"},
     **{"data.fit": "crop", "data.eval_crop": 1.0, "data.pixel_range": "full"},
     "data.columns": dict.fromkeys(["path", "label", "split", "train", "val", "test"]),
+    **{"model.init": "conv_default", "train.drop_last": False, "train.lamb_clip": 1.0},
 }
 
 
@@ -39,9 +41,17 @@ def completed(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
     return dict(section) | {key: value for key, value in added.items() if key not in section}
 
 
+def defaults_to_record() -> dict[str, Any]:
+    return present_defaults() | {"recipes": RECIPES}
+
+
 def with_run_defaults(content: Mapping[str, Any], recorded: Mapping[str, Any] | None) -> dict[str, Any]:
     """A study's sections, in which each unset key whose default has changed takes the one that the run `recorded`."""
     content = dict(content)
+    model, train = content.get("model", {}), content.get("train", {})
+    if isinstance(model, dict) and isinstance(train, dict):
+        recipes = RECIPES if recorded is None else recorded.get("recipes", {})
+        content["train"] = recipe_defaults(recipes, model, train) | train
     if recorded is None:
         return content
     for dotted, present in present_defaults().items():

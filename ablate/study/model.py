@@ -66,6 +66,9 @@ class ModelSpec(Section):
     """The norms' epsilon. By default 1e-5, but 1e-6 with `pool: token`, as in ViT."""
     drop_path: Share = 0.0
     """Stochastic depth in the last block. It rises from 0 in the first."""
+    init: Annotated[str, of_type(word("scaled", "published", "conv_default"))] = "scaled"
+    """The starting weights. `scaled` suits any width. `published` is the official start, and `conv_default` is that
+    with PyTorch's `Conv1d` start for the spatial MLP."""
     weights: str | None = Field(None, min_length=1)
     """Start from a checkpoint file, or a timm model on the Hugging Face hub (`timm/NAME`), with a new head."""
     options: dict[str, Annotated[Any, AfterValidator(_option_value)]] = Field({})

@@ -16,6 +16,7 @@ def _swin(width: int, third_depth: int, first_heads: int, window: int, **changes
         "first_heads": first_heads,  # doubled at each stage, however many stages `depths` is overridden with
         "window_size": window,
         "mlp_ratio": 4,
+        "init": "published",
     } | changes
 
 
@@ -32,6 +33,7 @@ def _vit(width: int, heads: int) -> dict[str, Any]:
         "first_heads": heads,
         "window_size": "global",
         "mlp_ratio": 4,
+        "init": "published",
         "position": "absolute",
         "pool": "token",
         "embed_norm": False,

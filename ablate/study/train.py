@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, model_validator
 
 from ablate.study.values import Section, Share, of_type, real, whole, word
 
-OPTIMIZERS = ("adamw", "adam", "sgd", "lamb", "lion", "nadamw", "adan", "adafactor", "rmsprop", "muon")
+OPTIMIZERS = ("scaled_muon", "adamw", "adam", "sgd", "lamb", "lion", "nadamw", "adan", "adafactor", "rmsprop", "muon")
 Positive = Annotated[float, of_type(real(gt=0))]
 NonNegative = Annotated[float, of_type(real(ge=0))]
 
@@ -21,12 +21,15 @@ class TrainSpec(Section):
     """Passes over the training split."""
     batch_size: Annotated[int, of_type(whole(1, 65_536))] = 32
     """Images per optimiser step, over all of a trial's GPUs."""
+    drop_last: bool = False
+    """Leave out each epoch's short last batch."""
     lr: Positive = 5e-3
-    """The peak learning rate. It is not scaled by the batch size."""
-    optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "adamw"
-    """timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or `muon`."""
+    """The peak learning rate. Each optimiser has its own default, and a lower one for fine-tuning."""
+    optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "scaled_muon"
+    """`scaled_muon`, or timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or
+    `muon`."""
     weight_decay: NonNegative = 0.05
-    """Biases, norms, position tables and the class token are not decayed."""
+    """Each optimiser has its own default. Biases, norms, position tables and the class token are not decayed."""
     schedule: Annotated[str, of_type(word("linear", "cosine", "constant"))] = "linear"
     """After the warm-up: `linear`, `cosine` or `constant`."""
     warmup: Share = 0.2
@@ -39,6 +42,8 @@ class TrainSpec(Section):
     """The probability spread evenly over all classes."""
     clip_grad: NonNegative = 1.0
     """The largest gradient norm; 0 turns clipping off."""
+    lamb_clip: NonNegative = 0.0
+    """With `lamb`, the norm that it clips the gradient to itself, after `clip_grad`; 0 is off. timm's is 1."""
     crop: Annotated[str, of_type(word("none", "pad", "resized")), BeforeValidator(_crop, bool | str)] = "none"
     """`pad` (or `true`) moves the image by up to an eighth of its side; `resized` is ImageNet's random resized crop."""
     flip: bool = False
@@ -61,3 +66,6 @@ class TrainSpec(Section):
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g})")
         return self
+
+    def steps_per_epoch(self, images: int) -> int:
+        return max(images // self.batch_size, 1) if self.drop_last else -(-images // self.batch_size)

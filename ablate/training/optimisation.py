@@ -1,4 +1,4 @@
-"""timm's optimisers and schedules, set up from a recipe."""
+"""Optimisers and schedules, set up from a recipe."""
 
 from typing import Any
 
@@ -9,12 +9,17 @@ from timm.scheduler.scheduler import Scheduler
 from torch import nn
 
 from ablate.study.train import TrainSpec
+from ablate.training.scaled_muon import ScaledMuon
 
 FUSED = ("adamw", "adam")  # fused SGD never sets its momentum if the loss scaler skips the first step
 
 
-def make_optimizer(net: nn.Module, recipe: TrainSpec) -> torch.optim.Optimizer:
+def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> torch.optim.Optimizer:
+    if recipe.optimizer == "scaled_muon":
+        return ScaledMuon(net, lr=recipe.lr, weight_decay=recipe.weight_decay, steps=recipe.epochs * steps_per_epoch)
     options: dict[str, Any] = {"fused": True} if recipe.optimizer in FUSED else {}
+    if recipe.optimizer == "lamb":
+        options["max_grad_norm"] = recipe.lamb_clip or None
     return create_optimizer_v2(net, recipe.optimizer, lr=recipe.lr, weight_decay=recipe.weight_decay, **options)
 
 

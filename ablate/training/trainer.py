@@ -66,8 +66,8 @@ class Trainer:
         if self.world_size > 1:
             self.forward = DistributedDataParallel(self.net, gradient_as_bucket_view=True)
         self.parameters = list(self.net.parameters())
-        self.steps_per_epoch = math.ceil(len(batches.dataset.train) / recipe.batch_size)
-        self.optimizer = make_optimizer(self.net, recipe)
+        self.steps_per_epoch = recipe.steps_per_epoch(len(batches.dataset.train))
+        self.optimizer = make_optimizer(self.net, recipe, self.steps_per_epoch)
         self.schedule = make_schedule(self.optimizer, recipe, self.steps_per_epoch)
         self.dtype = use_precision(self.device, recipe.precision)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
@@ -91,7 +91,8 @@ class Trainer:
             if self._may_compile:
                 self._compile_if_it_pays(step)
         self.epoch += 1
-        mean = self._summed(loss).item() / len(self.batches.dataset.train)
+        images = min(len(self.batches.dataset.train), self.steps_per_epoch * self.recipe.batch_size)
+        mean = self._summed(loss).item() / images
         if not math.isfinite(mean):
             raise Diverged(f"the training loss was {mean} in epoch {self.epoch}")
         return mean

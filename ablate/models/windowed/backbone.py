@@ -86,6 +86,10 @@ class Backbone(nn.Module):
         spared = ("embedding.positions", "embedding.class_token", "mixer.bias_table")
         return {name for name, _ in self.named_parameters() if name.endswith(spared)}
 
+    def lr_factors(self) -> dict[str, float]:
+        """For `ScaledMuon`. A position bias is a logit, so it has several times as far to go as other parameters."""
+        return {name: 5.0 for name, _ in self.named_parameters() if name.endswith("mixer.bias_table")}
+
     def forward(self, images: Tensor) -> Tensor:
         expected = (self.architecture.channels, *self.architecture.image_size)
         if images.shape[1:] != expected:

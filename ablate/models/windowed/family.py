@@ -34,9 +34,11 @@ class Windowed(Architecture):
 
     def build(self, pretrained: "dict[str, Tensor] | None" = None) -> "nn.Module":
         from ablate.models.windowed.backbone import Backbone
+        from ablate.models.windowed.start import initialise
         from ablate.models.windowed.weights import adapt
 
         net = Backbone(self.backbone)
+        initialise(net)
         if pretrained:
             state = adapt(net, pretrained)
             if not net.head.fc.weight.is_meta:

@@ -33,6 +33,7 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
         problems.append(("model.pool", "a class token needs one stage of attention with `window_size: global`"))
     if problems:
         raise InvalidSettings(problems)
+    has_spatial_mlp = any(stage.spec.block == "spatial_mlp" for stage in stages)  # all that two of the starts differ in
     return BackboneSpec(
         image_size=image_size,
         channels=shape.channels,
@@ -42,6 +43,7 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
         absolute_position=model.position in ("absolute", "both"),
         embed_norm=bool(model.embed_norm),
         drop_path=model.drop_path if sum(model.depths) > 1 else 0.0,
+        init="conv_default" if model.init == "published" and not has_spatial_mlp else model.init,
     )
 
 

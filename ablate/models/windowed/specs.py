@@ -84,6 +84,7 @@ class BackboneSpec:
     absolute_position: bool
     embed_norm: bool
     drop_path: float
+    init: str = "conv_default"
 
     @property
     def class_token(self) -> bool:

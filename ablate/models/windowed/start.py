@@ -1,0 +1,86 @@
+"""The weights that training starts from.
+
+The layers' constructors draw `conv_default`. The other two starts redraw part of it, and leave a plugin's layers alone.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ablate.models.windowed.attention import Attention
+from ablate.models.windowed.backbone import Backbone, Head, PatchEmbedding, PatchMerging
+from ablate.models.windowed.block import Mlp
+from ablate.models.windowed.spatial_mlp import SpatialMlp
+from ablate.models.windowed.specs import BlockSpec
+
+QUIET = 1 / 3  # the gain of attention's queries, keys and output, and the deviation of absolute positions
+FAINT = 0.1  # the gain of the spatial MLP, and of a patch's mean colour
+
+
+@torch.no_grad()
+def published(net: Backbone) -> None:
+    """As the official Swin and Swin-MLP, and timm's ViT. Their cut at 100 deviations changes nothing."""
+    for module in net.modules():
+        if isinstance(module, SpatialMlp):
+            module.weight.normal_(std=0.02)
+            module.bias.zero_()
+
+
+@torch.no_grad()
+def scaled(net: Backbone) -> None:
+    """Linear layers keep the size of their input at any width, mixers add little, and attention looks nearby."""
+    _embedding(net.embedding)
+    for stage, layers in zip(net.architecture.stages, net.stages, strict=True):
+        attentions = [module for module in layers.modules() if isinstance(module, Attention)]
+        for index, attention in enumerate(attentions):
+            _attention(attention, stage.spec, index)
+    for module in net.modules():
+        if isinstance(module, SpatialMlp):
+            module.weight.normal_(std=FAINT / math.sqrt(module.weight.shape[-1]))
+            module.bias.zero_()
+        elif isinstance(module, Mlp | PatchMerging | Head):
+            for layer in module.children():
+                if isinstance(layer, nn.Linear):
+                    _orthogonal(layer.weight)
+
+
+def _orthogonal(weight: Tensor, gain: float = 1.0) -> None:
+    """Entries of deviation gain / sqrt(fan-in), with all singular values equal."""
+    rows, columns = weight.shape
+    nn.init.orthogonal_(weight, gain * math.sqrt(max(rows / columns, 1)))
+
+
+def _embedding(embedding: PatchEmbedding) -> None:
+    if embedding.patch > 1:  # most of a patch's variance is in its mean colour, which would drown the edges
+        filters = embedding.proj.weight
+        filters.sub_(filters.mean((2, 3), keepdim=True), alpha=1 - FAINT)
+    if embedding.positions is not None:
+        embedding.positions.normal_(std=QUIET)
+
+
+def _attention(attention: Attention, spec: BlockSpec, index: int) -> None:
+    queries, keys, values = attention.qkv.weight.chunk(3)
+    _orthogonal(queries, QUIET)  # so that the position bias, and not chance, decides where a head first looks
+    _orthogonal(keys, QUIET)
+    _orthogonal(values)
+    # The mimetic start (Trockman and Kolter, 2023): the block subtracts what it attends to, like an edge filter.
+    attention.proj.weight.copy_(-QUIET * values.T)
+    if attention.positions is not None:
+        bias = _local_bias(spec, index)
+        attention.bias_table[: len(bias)] = bias  # a class token's rows, which follow, stay near zero
+
+
+def _local_bias(spec: BlockSpec, index: int) -> Tensor:
+    """[offsets, heads]: each head looks one token away in its own direction, and the next block's look between them."""
+    angles = (torch.arange(spec.heads) + index / 2) * (2 * math.pi / spec.heads)
+    rows, columns = (torch.arange(1 - side, side) for side in spec.window)
+    squared_distance = (rows[:, None, None] - angles.sin()) ** 2 + (columns[:, None] - angles.cos()) ** 2
+    # Without a floor, distant tokens would get no gradient, and a large window would act as a small one for good.
+    return -squared_distance.flatten(0, 1).clamp(max=2 * math.log(spec.window_tokens))
+
+
+def initialise(net: Backbone) -> None:
+    """Give a newly built network the start that its architecture names."""
+    if net.architecture.init != "conv_default" and not net.head.fc.weight.is_meta:
+        {"scaled": scaled, "published": published}[net.architecture.init](net)
