@@ -49,6 +49,21 @@ class Run:
 
         return pd.DataFrame(result_table(self.snapshot).values)
 
+    def predictions(self, trial: int, split: str = "val") -> "pd.DataFrame":
+        """One row per image, in the same order for every trial of the run.
+
+        Args:
+            trial: The number of a complete trial.
+            split: `val`, or `test` for a trial of `ablate confirm`.
+
+        Returns:
+            `label` and `predicted` as class names, `correct`, the `probability` of the predicted class, and `group`
+            where the data has groups.
+        """
+        from ablate.analysis.classes import predictions_frame
+
+        return predictions_frame(self.snapshot, trial, split)
+
     @cached_property
     def figures(self) -> "dict[str, go.Figure]":
         """The report's Plotly figures, by name."""

@@ -107,7 +107,13 @@ SHIFTS = Registry(
     cyclic=Entry("ablate.models.windowed.shifts:cyclic", "Roll the map, and let opposite edges mix."),
     none=Entry("ablate.models.windowed.shifts:none", "Do not shift."),
 )
-METRICS = Registry("metric", accuracy=Entry("ablate.analysis.metrics:accuracy", "The share of images classed right."))
+METRICS = Registry(
+    "metric",
+    accuracy=Entry("ablate.analysis.metrics:accuracy", "Top-1: the share of images classed right."),
+    balanced_accuracy=Entry("ablate.analysis.metrics:balanced_accuracy", "The mean of the classes' recalls."),
+    macro_f1=Entry("ablate.analysis.metrics:macro_f1", "The mean of the classes' F1 scores."),
+    auc=Entry("ablate.analysis.metrics:auc", "The area under the ROC curve, of each class against the rest."),
+)
 KINDS = {registry.kind: registry for registry in (BLOCKS, SHIFTS, METRICS)}
 
 

@@ -134,7 +134,7 @@ def search(trials=24, seed=0, mixed=True, **fields):
 
 def ablation(arms, design="arms", name="demo", **settings):
     """`arms` maps a name to (factors, an accuracy per seed); None diverged. The first arm is the baseline."""
-    listed, records = [], []
+    listed, records, seeds = [], [], max(len(accuracies) for _, accuracies in arms.values())
     for arm, (factors, accuracies) in arms.items():
         example = record(0, factors=factors)
         identity = example.model_dump(include={"key", "function_key", "flops", "params"})
@@ -142,8 +142,7 @@ def ablation(arms, design="arms", name="demo", **settings):
             for seed, accuracy in enumerate(accuracies):
                 outcome = {"status": "diverged", "reason": "the loss became NaN"} if accuracy is None else {}
                 records.append(record(len(records), accuracy, factors, seed=seed, arm=arm, **outcome))
-        listed.append(Arm(name=arm, baseline=not listed, factors=factors, **identity))
-    seeds = max(len(accuracies) for _, accuracies in arms.values())
+        listed.append(Arm(name=arm, baseline=not listed, factors=factors, seeds=seeds, **identity))
     section = {"design": design, "seeds": seeds, "match": None, "tune": None, "margin": 0.005, "alpha": 0.05}
     fields = {"study": {"name": name, "ablation": section | settings}, "factors": list(listed[0].factors)}
     return Snapshot(manifest(name, "ablation", arms=listed, seeds=list(range(seeds)), **fields), records)

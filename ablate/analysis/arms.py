@@ -1,11 +1,14 @@
-"""An ablation's arms, each judged against the baseline."""
+"""An ablation's arms, each judged against its reference."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ablate.analysis.compare import summary_row
-from ablate.analysis.formatting import counted, signed
-from ablate.analysis.inference import DEFAULT_ALPHA, DEFAULT_MARGIN, Contrast, Finding, Sample, judge
+from ablate.analysis.contrasts import Contrast
+from ablate.analysis.formatting import signed
+from ablate.analysis.inference import NEITHER, Finding, judge, trouble
+from ablate.analysis.looks import rules_of
+from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import arm_trials
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Manifest, TrialRecord
@@ -19,19 +22,20 @@ class ArmResult:
     arm: Arm
     trials: list[TrialRecord]
     sample: Sample
-    reference: Arm | None  # what it is compared with: the baseline, or its settings at this arm's training length
+    reference: Arm | None  # the baseline, its settings at this arm's training length, or the arm before
     finding: Finding
 
 
 def design(manifest: Manifest) -> dict[str, Any]:
-    """The study's `ablation` section. A search has none, and gets the default margin and alpha."""
-    return {"margin": DEFAULT_MARGIN, "alpha": DEFAULT_ALPHA} | (manifest.study.get("ablation") or {})
+    return manifest.study.get("ablation") or {}
 
 
-def sample_of(records: list[TrialRecord], metric: str) -> Sample:
-    values = [record.scores[metric] for record in records if record.status == "complete"]
-    diverged = sum(record.status == "diverged" for record in records)
-    return Sample(tuple(values), diverged, len(records) - len(values) - diverged)
+def arm_samples(snapshot: Snapshot) -> dict[str, Sample]:
+    trials = arm_trials(snapshot)
+    return {
+        arm.name: sample_of(snapshot, trials[arm.name], arm.name, range(0 if arm.pending else arm.seeds))
+        for arm in snapshot.manifest.arms
+    }
 
 
 def baseline_first(manifest: Manifest) -> list[Arm]:
@@ -51,38 +55,76 @@ def compares_by_length(manifest: Manifest) -> bool:
 def _references(manifest: Manifest) -> dict[str, Arm | None]:
     arms = baseline_first(manifest)
     if not compares_by_length(manifest):
-        return {arm.name: arms[0] for arm in arms}
+        named = {arm.name: arm for arm in arms}
+        return {arm.name: named[arm.against] if arm.against else arms[0] for arm in arms}
     at_length = {a.factors[LENGTH]: a for a in arms if a.factors == arms[0].factors | {LENGTH: a.factors[LENGTH]}}
     return {arm.name: at_length.get(arm.factors[LENGTH]) for arm in arms}
 
 
 def _cost_only(arm: Arm, twin: Arm) -> Finding:
     cost = "the same FLOPs" if arm.flops == twin.flops else f"{signed(arm.flops / twin.flops - 1, 1)}% FLOPs"
-    return Finding(verdict=COST_ONLY, note=f"computes the same function as {twin.name}, at {cost}")
+    same_model = f"is the same model as {twin.name}, and shares its trials"
+    note = same_model if arm.key == twin.key else f"computes the same function as {twin.name}, at {cost}"
+    return Finding(verdict=COST_ONLY, note=note)
+
+
+def _untested(manifest: Manifest) -> dict[str, Finding]:
+    """Of arms that compute the same function and have the same reference, the first alone gets a verdict."""
+    references, findings = _references(manifest), {}
+    first: dict[tuple[str, str], Arm] = {}
+    for arm in baseline_first(manifest):
+        if (reference := references[arm.name]) is None:
+            findings[arm.name] = Finding(note="the grid lacks the baseline's settings at this training length")
+        elif reference is arm:
+            findings[arm.name] = Finding(0.0, verdict="baseline")
+        elif reference.function_key == arm.function_key:
+            findings[arm.name] = _cost_only(arm, reference)
+        elif (twin := first.setdefault((arm.function_key, reference.function_key), arm)) is not arm:
+            findings[arm.name] = _cost_only(arm, twin)
+    return findings
+
+
+def arm_contrasts(snapshot: Snapshot) -> dict[str, Contrast]:
+    """By name, for the arms that can get a verdict."""
+    samples, untested = arm_samples(snapshot), _untested(snapshot.manifest)
+    return {
+        name: Contrast([(1, samples[name]), (-1, samples[reference.name])])
+        for name, reference in _references(snapshot.manifest).items()
+        if reference and name not in untested
+    }
 
 
 def arm_results(snapshot: Snapshot) -> list[ArmResult]:
-    """Every arm, the baseline first. Of arms that compute the same function, the first alone gets a verdict."""
-    manifest, trials = snapshot.manifest, arm_trials(snapshot)
-    arms, references = baseline_first(manifest), _references(manifest)
-    samples = {arm.name: sample_of(trials[arm.name], manifest.metric) for arm in arms}
-    first = {arm.function_key: arm for arm in arms if references[arm.name] is arm}
-    findings: dict[str, Finding] = {}
-    contrasts: dict[str, Contrast] = {}
+    """Every arm, the baseline first."""
+    manifest, trials, contrasts = snapshot.manifest, arm_trials(snapshot), arm_contrasts(snapshot)
+    arms, references, samples = baseline_first(manifest), _references(manifest), arm_samples(snapshot)
+    findings = _untested(manifest)
+    findings.update(zip(contrasts, judge(list(contrasts.values()), rules_of(manifest)), strict=True))
     for arm in arms:
-        reference, twin = references[arm.name], first.setdefault(arm.function_key, arm)
-        if reference is arm:
-            findings[arm.name] = Finding(0.0, verdict="baseline")
-        elif twin is not arm:
-            findings[arm.name] = _cost_only(arm, twin)
-        elif reference is None:
-            findings[arm.name] = Finding(note="the grid lacks the baseline's settings at this training length")
-        else:
-            contrasts[arm.name] = [(1, samples[arm.name]), (-1, samples[reference.name])]
-    settings = design(manifest)
-    findings.update(zip(contrasts, judge(list(contrasts.values()), settings["margin"], settings["alpha"]), strict=True))
-    findings |= {arm.name: replace(findings[arm.name], note=arm.pending) for arm in arms if arm.pending}
+        if arm.pending or findings[arm.name].verdict == "baseline":
+            findings[arm.name] = replace(findings[arm.name], note=arm.pending or trouble(samples[arm.name]))
     return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name]) for a in arms]
+
+
+def trouble_note(result: ArmResult) -> str | None:
+    """What became of an arm's own seeds, with the cause and the way out."""
+    if result.arm.pending or not (result.sample.diverged or result.sample.failed):
+        return result.arm.pending
+    reasons = dict.fromkeys(r.reason for r in result.trials if r.status in ("diverged", "failed") and r.reason)
+    note = trouble(result.sample) + (f" ({'; '.join(list(reasons)[:2])})" if reasons else "")
+    return note + "; run again with --retry-failed" * bool(result.sample.failed)
+
+
+def why_nothing_compares(snapshot: Snapshot) -> list[str]:
+    """Empty if any arm could be set against its reference, or if none was meant to be."""
+    contrasts = arm_contrasts(snapshot).values()
+    if not contrasts or any(c.seeds and not any(sample.failed for sample in c.samples) for c in contrasts):
+        return []
+    return [f"{result.arm.name}: {note}" for result in arm_results(snapshot) if (note := trouble_note(result))]
+
+
+def tuned_to_an_edge(arm: Arm) -> bool:
+    return len(arm.rates_tried) > 1 and arm.tuned_lr in (arm.rates_tried[0], arm.rates_tried[-1])
 
 
 def arm_row(result: ArmResult) -> dict[str, Any]:
@@ -90,14 +132,19 @@ def arm_row(result: ArmResult) -> dict[str, Any]:
     return summary_row(arm.name, result.sample, result.finding) | {
         "reference": result.reference.name if result.reference else None,
         **arm.model_dump(include={"flops", "params", "mismatch", "tuned_lr"}),
+        "tuned_to_an_edge": tuned_to_an_edge(arm),
         **arm.factors,
     }
 
 
 def seeds_text(sample: Sample) -> str:
-    others = {"diverged": sample.diverged, "unfinished": sample.unfinished}
+    others = {"diverged": sample.diverged, "failed": sample.failed, "unfinished": sample.unfinished - sample.failed}
     return str(sample.n) + "".join(f" + {count} {what}" for what, count in others.items() if count)
 
 
-def verdict_text(finding: Finding) -> str:
-    return finding.verdict + (f" (needs about {counted(n, 'seed')})" if (n := finding.seeds_needed) else "")
+def advice_text(finding: Finding) -> str:
+    if finding.needs == NEITHER:
+        return "neither seeds nor validation images would settle it within reason"
+    images = f"about {finding.images_needed:,} validation images" if finding.images_needed else None
+    seeds = f"about {finding.seeds_needed} seeds" if finding.seeds_needed else None
+    return f"needs {' and '.join(filter(None, [images, seeds])) or finding.needs}" if finding.needs else ""

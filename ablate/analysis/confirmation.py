@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from ablate.analysis.arms import sample_of
-from ablate.analysis.inference import Sample
+from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import by_key, in_study
 from ablate.store.folder import Snapshot
 
@@ -16,11 +15,7 @@ class Confirmation:
 
 def confirmations(snapshot: Snapshot) -> dict[str, Confirmation]:
     """By the key of the trial or arm that was retrained."""
-    metric = snapshot.manifest.metric
     return {
-        key: Confirmation(
-            sample_of(records, metric),
-            Sample(tuple(r.test_scores[metric] for r in records if r.status == "complete" and r.test_scores)),
-        )
+        key: Confirmation(sample_of(snapshot, records), sample_of(snapshot, records, split="test"))
         for key, records in by_key(in_study(snapshot, "confirm")).items()
     }

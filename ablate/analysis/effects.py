@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
 
-from ablate.analysis.arms import COST_ONLY, baseline_first, design, sample_of, varied_factors
+from ablate.analysis.arms import COST_ONLY, arm_samples, baseline_first, design, varied_factors
+from ablate.analysis.contrasts import Contrast
 from ablate.analysis.formatting import setting, short_names
 from ablate.analysis.inference import Finding, judge
-from ablate.analysis.trials import arm_trials, hashable
+from ablate.analysis.looks import rules_of
+from ablate.analysis.trials import hashable
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm
 
@@ -58,17 +60,15 @@ def _weights(cells: Cells, changes: tuple[Change, ...]) -> dict[str, float] | No
     return {function: total / settings for function, total in totals.items() if total} if settings else None
 
 
-def grid_effects(snapshot: Snapshot) -> list[Effect]:
-    """Main effects, then interactions. Empty unless the study is a grid of two factors or more."""
+def _untested_effects(snapshot: Snapshot) -> tuple[list[Effect], dict[int, Contrast]]:
+    """Each as if it were of cost only, and by position the contrasts of those that are not."""
     manifest = snapshot.manifest
     settings, factors = design(manifest), varied_factors(manifest)
     if settings.get("design") != "grid" or len(factors) < 2:
-        return []
-    arms, trials, names = baseline_first(manifest), arm_trials(snapshot), list(short_names(factors).values())
+        return [], {}
+    arms, by_name, names = baseline_first(manifest), arm_samples(snapshot), list(short_names(factors).values())
     cells = {tuple(hashable(arm.factors.get(key)) for key in factors): arm for arm in arms}
-    samples = {
-        arm.function_key: sample_of(trials[arm.name], manifest.metric) for arm in reversed(arms)
-    }  # the first twin speaks
+    samples = {arm.function_key: by_name[arm.name] for arm in reversed(arms)}  # the first twin speaks
     changes = list(_changes(cells, len(factors)))
     pairs = [(one, other) for one, other in combinations(changes, 2) if one[0] != other[0]]
 
@@ -81,10 +81,20 @@ def grid_effects(snapshot: Snapshot) -> list[Effect]:
         name = " × ".join(f"{names[at]}: {setting(before)} → {setting(after)}" for at, before, after in term)
         first = seen.setdefault(frozenset(weights.items()), name)
         if weights and first == name:
-            contrasts[len(effects)] = [(weight, samples[function]) for function, weight in weights.items()]
+            contrasts[len(effects)] = Contrast([(weight, samples[function]) for function, weight in weights.items()])
         note = f"the same comparison as {first}" if weights else "both sides compute the same function"
         effects.append(Effect(name, len(term) > 1, Finding(verdict=COST_ONLY, note=note)))
-    findings = judge(list(contrasts.values()), settings["margin"], settings["alpha"])
+    return effects, contrasts
+
+
+def effect_contrasts(snapshot: Snapshot) -> dict[int, Contrast]:
+    return _untested_effects(snapshot)[1]
+
+
+def grid_effects(snapshot: Snapshot) -> list[Effect]:
+    """Main effects, then interactions. Empty unless the study is a grid of two factors or more."""
+    effects, contrasts = _untested_effects(snapshot)
+    findings = judge(list(contrasts.values()), rules_of(snapshot.manifest))
     for index, finding in zip(contrasts, findings, strict=True):
         words = INTERACTION_VERDICTS if effects[index].is_interaction else {}
         worded = replace(finding, verdict=words.get(finding.verdict, finding.verdict))

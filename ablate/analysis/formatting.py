@@ -46,6 +46,10 @@ def counted(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
+def listed(names: list[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
 def setting(value: Any) -> str:
     """A factor's value, much as a study file would give it."""
     if isinstance(value, list | tuple):

@@ -11,7 +11,7 @@ from scipy.special import fdtrc
 from ablate.analysis.arms import COST_ONLY
 from ablate.analysis.costs import STUDY_COST
 from ablate.analysis.formatting import setting
-from ablate.analysis.inference import DEFAULT_ALPHA
+from ablate.analysis.looks import DEFAULT_ALPHA
 from ablate.analysis.trials import factor_value, in_study
 from ablate.registry import SHIFTS
 from ablate.store.folder import Snapshot
@@ -19,6 +19,8 @@ from ablate.store.folder import Snapshot
 MATTERS, UNCLEAR, TOO_FEW = "matters", "no clear effect", "too few trials"
 TRIALS_PER_VALUE = 4
 FEWEST_SPARE_TRIALS = 8  # beyond the coefficients of the fit
+LEAST_SHARE = 0.02  # in a large search, anything less is more likely a flaw of the fit than an effect
+TRIALS_PER_KNOT, MOST_KNOTS = 100, 8
 MOST_CATEGORIES = 4  # a number with more values than this is fitted as a curve
 
 
@@ -42,6 +44,21 @@ def _merge_twins(shift: Any) -> Any:
 
 def _powers(values: np.ndarray, degree: int) -> np.ndarray:
     return np.vander((values - values.mean()) / (values.std() or 1), degree + 1, increasing=True)
+
+
+def _cost_curve(log_costs: np.ndarray) -> np.ndarray:
+    """A cubic spline's columns, as supple as the trials can afford. With few it is a plain polynomial."""
+    columns = _powers(log_costs, min(3, 1 + len(log_costs) // 15))
+    knots = min(len(log_costs) // TRIALS_PER_KNOT, MOST_KNOTS)
+    places = np.quantile(columns[:, 1], np.arange(1, knots + 1) / (knots + 1))
+    return np.hstack([columns, (columns[:, 1:2] - places).clip(0) ** 3])
+
+
+def _with_factor(known: np.ndarray, factor: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A factor's effect on ranks changes with all else that moves them. Unfitted, that passes for other factors'."""
+    crossed = (factor[:, :, None] * others[:, None]).reshape(len(factor), -1)
+    affordable = len(known) >= TRIALS_PER_VALUE * (known.shape[1] + crossed.shape[1])
+    return np.hstack([known, crossed if affordable else factor])
 
 
 def _encode(values: list[Any]) -> tuple[np.ndarray, list[str]]:
@@ -100,15 +117,15 @@ def factor_importance(snapshot: Snapshot) -> list[Importance]:
     if not waiting:
         return untested
 
-    target = (
-        pd.Series([record.scores[snapshot.manifest.metric] for record in trials]).rank().to_numpy()
-    )  # one collapsed run must not dominate
-    known = _powers(np.log([STUDY_COST.of(record) or 1 for record in trials]), min(3, 1 + len(trials) // 15))
+    # Ranks, since one collapsed run must not dominate.
+    target = pd.Series([record.scores[snapshot.manifest.metric] for record in trials]).rank().to_numpy()
+    known = plain = _cost_curve(np.log([STUDY_COST.of(record) or 1 for record in trials]))
     found: list[Importance] = []
     while True:
         tests = [_test(factor, *encoded, known, target) for factor, encoded in waiting.items()]
         tests.sort(key=lambda test: (math.isnan(test.p), test.p, -test.share))
-        if not tests or not tests[0].p * len(tests) < DEFAULT_ALPHA:
+        if not tests or not tests[0].p * len(tests) < DEFAULT_ALPHA or tests[0].share < LEAST_SHARE:
             return [*found, *(replace(test, best=None) for test in tests), *untested]
         found.append(replace(tests[0], verdict=MATTERS))
-        known = np.hstack([known, waiting.pop(tests[0].factor)[0]])
+        columns = waiting.pop(tests[0].factor)[0]
+        known, plain = _with_factor(known, columns, plain), np.hstack([plain, columns])

@@ -1,51 +1,24 @@
-"""Welch's test for any weighted sum of means, Holm's correction, and the verdicts. See docs/statistics.md."""
+"""Testing a family of contrasts: intervals, Holm's correction, verdicts and advice. See docs/statistics.md."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from statistics import fmean
 
-import numpy as np
 from scipy.special import stdtr, stdtrit
 
-DEFAULT_MARGIN = 0.005
-DEFAULT_ALPHA = 0.05
+from ablate.analysis.contrasts import Contrast
+from ablate.analysis.looks import Rules
+from ablate.analysis.samples import Sample
+
+INCONCLUSIVE, NO_VERDICT = "inconclusive", "no verdict"
+MORE_SEEDS, MORE_IMAGES, NEITHER = "more seeds", "more validation images", "neither within reason"
+SEEDS_ALONE, SEEDS_AND_IMAGES = "seeds", "seeds and images"
+
 POWER = 0.8
-ASSUMED_DEVIATION = 0.005  # for planning seeds when no arm has two
+WORTH_TRYING = 0.1  # the chance of a verdict below which `seeds: auto` gives up
+REASONABLE_SEEDS, REASONABLE_IMAGES = 30, 50_000
+SEEDS_WITH_MORE_IMAGES = 10  # the most that advice to get images also asks for
 ROUNDING_ERROR = 1e-12
-SEED_COUNTS = np.concatenate([np.arange(2, 100), np.geomspace(100, 1e6, 100).round()])
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The accuracies of one arm's complete seeds, and a count of the others."""
-
-    values: tuple[float, ...]
-    diverged: int = 0
-    unfinished: int = 0  # failed, stopped or still running
-
-    @property
-    def n(self) -> int:
-        return len(self.values)
-
-    @cached_property
-    def mean(self) -> float:
-        return fmean(self.values) if self.values else math.nan
-
-    @cached_property
-    def std(self) -> float:
-        return float(np.std(self.values, ddof=1)) if self.n > 1 else math.nan
-
-    def interval(self, alpha: float) -> tuple[float, float]:
-        """Student's interval for the mean."""
-        if self.n < 2:
-            return math.nan, math.nan
-        half = float(stdtrit(self.n - 1, 1 - alpha / 2)) * self.std / math.sqrt(self.n)
-        return self.mean - half, self.mean + half
-
-
-Contrast = Sequence[tuple[float, Sample]]  # weights and arms: [(1, arm), (-1, baseline)] is a plain difference
 
 
 @dataclass(frozen=True)
@@ -56,9 +29,12 @@ class Finding:
     p: float = math.nan
     p_holm: float = math.nan
     p_equivalent: float = math.nan  # of the two one-sided tests; Holm-corrected once judged
-    verdict: str = "inconclusive"
+    verdict: str = INCONCLUSIVE
     seeds_needed: int | None = None
     note: str = ""
+    covers: str | None = None  # what the interval counts the luck of
+    needs: str | None = None  # what would settle it
+    images_needed: int | None = None
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -70,65 +46,121 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def _welch(contrast: Contrast, margin: float, alpha: float) -> Finding:
-    difference = sum(weight * sample.mean for weight, sample in contrast)
-    if (fewest := min(sample.n for _, sample in contrast)) < 2:
-        return Finding(difference, note="one run cannot show the spread between seeds" if fewest else "no result")
-    parts = [(weight * sample.std) ** 2 / sample.n for weight, sample in contrast]
-    error = math.sqrt(sum(parts))
-    if error < ROUNDING_ERROR:
-        return Finding(difference, note="every seed gave the same accuracy, so there is no spread to test against")
-    freedom = error**4 / sum(part**2 / (sample.n - 1) for part, (_, sample) in zip(parts, contrast, strict=True))
-    half = float(stdtrit(freedom, 1 - alpha / 2)) * error
+def trouble(sample: Sample) -> str:
+    """What became of the seeds that are not complete, as in `diverged on 2 of 5 seeds`."""
+    total, waiting = sample.n + sample.diverged + sample.unfinished, sample.unfinished - sample.failed
+    counts = {"diverged on": sample.diverged, "failed on": sample.failed, "has yet to finish": waiting}
+    parts = " and ".join(f"{words} {count}" for words, count in counts.items() if count)
+    return f"{parts} of {total} seed{'s' * (total > 1)}" if parts else "" if total else "has no trial yet"
+
+
+def _test(contrast: Contrast, margin: float, alpha: float, share: float) -> Finding:
+    difference = contrast.difference
+    if any(sample.unfinished or not (sample.n or sample.diverged) for sample in contrast.samples):
+        return Finding(difference, verdict=NO_VERDICT)
+    if contrast.seeds < 2:
+        return Finding(difference, note="one run cannot show the spread between seeds" * contrast.seeds)
+    variance, freedom = contrast.variance()
+    if (error := math.sqrt(variance)) < ROUNDING_ERROR:
+        return Finding(difference, note="every seed gave the same score, so there is no spread to test against")
+    half = float(stdtrit(freedom, 1 - alpha * share / 2)) * error
+    widest = sum(abs(weight) for weight, _ in contrast.terms) / 2
     return Finding(
         difference,
-        difference - half,
-        difference + half,
-        p=2 * float(stdtr(freedom, -abs(difference) / error)),
-        p_equivalent=float(stdtr(freedom, (abs(difference) - margin) / error)),
+        max(difference - half, -widest),
+        min(difference + half, widest),
+        p=min(2 * float(stdtr(freedom, -abs(difference) / error)) / share, 1),
+        p_equivalent=min(float(stdtr(freedom, (abs(difference) - margin) / error)) / share, 1),
+        covers=SEEDS_AND_IMAGES if contrast.images else SEEDS_ALONE,
     )
 
 
-def _seeds_needed(contrast: Contrast, difference: float, margin: float, alpha: float, assumed: float) -> int | None:
-    """Seeds per arm at which a verdict has an 80% chance, if the gap and the deviations seen are the true ones."""
-    parts = np.array([(weight * (sample.std if sample.n > 1 else assumed)) ** 2 for weight, sample in contrast])
-    if parts.sum() < ROUNDING_ERROR**2:
-        return None
-    counts = SEED_COUNTS[min(sample.n for _, sample in contrast) < SEED_COUNTS]
-    error = np.sqrt(parts.sum() / counts)
-    freedom = (counts - 1) * parts.sum() ** 2 / (parts**2).sum()
-    differs = stdtr(freedom, abs(difference) / error - stdtrit(freedom, 1 - alpha / 2))
-    critical = stdtrit(freedom, 1 - alpha)
-    within = sum(stdtr(freedom, (margin + side * difference) / error - critical) for side in (1, -1)) - 1
-    enough = counts[np.maximum(differs, within) >= POWER]
-    return int(enough[0]) if len(enough) else None
-
-
 def _verdict(finding: Finding, contrast: Contrast, alpha: float) -> Finding:
-    verdict, note = "inconclusive", finding.note
+    verdict, note = finding.verdict, finding.note
     if finding.p_equivalent < alpha:
         verdict, note = "equivalent", "a real gap, but inside the margin" if finding.p_holm < alpha else ""
     elif finding.p_holm < alpha:
         verdict = "better" if finding.difference > 0 else "worse"
     # Survivors flatter an arm, so the only verdict that can stand is one against the side that diverged.
-    if against := {"worse" if weight > 0 else "better" for weight, sample in contrast if sample.diverged}:
-        verdict = verdict if against == {verdict} else "inconclusive"
-        note = "seeds diverged" + ("" if math.isnan(finding.difference) else ", and the gap is of the survivors alone")
+    if against := {"worse" if weight > 0 else "better" for weight, sample in contrast.terms if sample.diverged}:
+        verdict = verdict if against == {verdict} else INCONCLUSIVE
+    if troubles := [f"{sample.name} {words}".strip() for sample in contrast.samples if (words := trouble(sample))]:
+        survivors = against and not math.isnan(finding.difference)
+        note = "; ".join(troubles) + (", so the gap is of the survivors alone" if survivors else "")
     return replace(finding, verdict=verdict, note=note)
 
 
-def judge(contrasts: Sequence[Contrast], margin: float, alpha: float) -> list[Finding]:
-    """Test a family of contrasts, so that the chance of any false `better` or `worse` is at most about `alpha`."""
-    tests = [_welch(contrast, margin, alpha) for contrast in contrasts]
-    variances = [sample.std**2 for sample in {s for contrast in contrasts for _, s in contrast} if sample.n > 1]
-    assumed = math.sqrt(fmean(variances)) if variances else ASSUMED_DEVIATION
+def _is_undecided(contrast: Contrast, finding: Finding) -> bool:
+    """Inconclusive for want of evidence, and not because of a fault."""
+    return finding.verdict == INCONCLUSIVE and not any(map(trouble, contrast.samples))
+
+
+def _advised(finding: Finding, contrast: Contrast, margin: float, alpha: float) -> Finding:
+    """With what would give a verdict an 80% chance."""
+    if contrast.seeds < 2:
+        return replace(finding, needs=MORE_SEEDS)
+    if math.isnan(finding.p):
+        return replace(finding, needs=MORE_IMAGES)
+
+    def fewest_seeds(least: int, most: int, scale: float = 1.0) -> int | None:
+        return next((n for n in range(least, most + 1) if contrast.chance(n, margin, alpha, scale) >= POWER), None)
+
+    now = contrast.seeds
+    if now < 3:  # two seeds say too little of their spread for any figure, or for giving up on seeds
+        hopeless = contrast.images and contrast.chance(10**6, margin, alpha, known_gap=False) < WORTH_TRYING
+        return replace(finding, needs=MORE_IMAGES if hopeless else MORE_SEEDS)
+    if seeds := fewest_seeds(now + 1, REASONABLE_SEEDS):
+        return replace(finding, needs=MORE_SEEDS, seeds_needed=seeds)
+    for most in (now, SEEDS_WITH_MORE_IMAGES, REASONABLE_SEEDS) if contrast.images else ():
+        scales = (step * 10**power for power in range(4) for step in (2, 3, 5, 10))
+        for scale in (scale for scale in scales if scale * contrast.images <= REASONABLE_IMAGES):
+            if seeds := fewest_seeds(now, most, scale):
+                images = int(float(f"{scale * contrast.images:.2g}"))
+                more = seeds if seeds > now else None
+                return replace(finding, needs=MORE_IMAGES, images_needed=images, seeds_needed=more)
+    return replace(finding, needs=NEITHER)
+
+
+def _strictest(findings: Sequence[Finding], rules: Rules) -> float:
+    """The level that one more verdict would have to meet, at the last look."""
+    unsettled = sum(not finding.p_holm < rules.alpha for finding in findings)
+    return rules.alpha * rules.share(rules.max_seeds or 0) / max(unsettled, 1)
+
+
+def look_share(contrasts: Sequence[Contrast], rules: Rules) -> float:
+    counts = (s.n + s.diverged + s.unfinished for contrast in contrasts for s in contrast.samples)
+    return rules.share(max(counts, default=0))
+
+
+def verdicts(contrasts: Sequence[Contrast], rules: Rules) -> list[Finding]:
+    """The chance of any false `better` or `worse` is at most about `alpha`, over all of a study's looks."""
+    share = look_share(contrasts, rules)
+    tests = [_test(contrast, rules.margin, rules.alpha, share) for contrast in contrasts]
     corrected = zip(holm([test.p for test in tests]), holm([test.p_equivalent for test in tests]), strict=True)
-    findings = []
-    for contrast, test, (p_holm, p_equivalent) in zip(contrasts, tests, corrected, strict=True):
-        finding = _verdict(replace(test, p_holm=p_holm, p_equivalent=p_equivalent), contrast, alpha)
-        if finding.verdict == "inconclusive" and all(sample.n and not sample.diverged for _, sample in contrast):
-            seeds = _seeds_needed(contrast, finding.difference, margin, alpha / len(contrasts), assumed)
-            guess = "" if variances else f" (seeds needed assume a deviation of {100 * assumed:g} points)"
-            finding = replace(finding, seeds_needed=seeds, note=finding.note + guess)
-        findings.append(finding)
-    return findings
+    return [
+        _verdict(replace(test, p_holm=p_holm, p_equivalent=p_equivalent), contrast, rules.alpha)
+        for contrast, test, (p_holm, p_equivalent) in zip(contrasts, tests, corrected, strict=True)
+    ]
+
+
+def judge(contrasts: Sequence[Contrast], rules: Rules) -> list[Finding]:
+    """The verdicts, and for an inconclusive one what would settle it."""
+    findings = verdicts(contrasts, rules)
+    level = _strictest(findings, rules)
+    return [
+        _advised(finding, contrast, rules.margin, level) if _is_undecided(contrast, finding) else finding
+        for contrast, finding in zip(contrasts, findings, strict=True)
+    ]
+
+
+def still_open(contrasts: Sequence[Contrast], rules: Rules) -> list[Contrast]:
+    """Those without a verdict that `max_seeds` may yet give one."""
+    findings = verdicts(contrasts, rules)
+    level = _strictest(findings, rules)
+    return [
+        contrast
+        for contrast, finding in zip(contrasts, findings, strict=True)
+        if _is_undecided(contrast, finding)
+        and not math.isnan(finding.p)
+        and contrast.chance(rules.max_seeds or 0, rules.margin, level, known_gap=False) >= WORTH_TRYING
+    ]

@@ -80,6 +80,7 @@ LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "±": r"$\pm$",
     "×": r"$\times$",
     "→": r"$\to$",
+    "†": r"\dag{}",
     "’": "'",
 }
 LATEX |= {c: f"\\{name}{{}}" for c, name in zip("ßøØłŁæÆ", ("ss", "o", "O", "l", "L", "ae", "AE"), strict=True)}

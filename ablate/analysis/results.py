@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ablate.analysis.arms import baseline_first, design, sample_of
+from ablate.analysis.arms import arm_samples, baseline_first
+from ablate.analysis.looks import rules_of
+from ablate.analysis.metrics import guessing_score
+from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import by_key, factor_value, in_study
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord
@@ -17,7 +20,12 @@ class Result:
     score: float  # an arm's is the mean over seeds; NaN if there is none
     trials: list[TrialRecord]  # one, or one per seed
     factors: dict[str, Any]
-    interval: tuple[float, float] = (math.nan, math.nan)
+    sample: Sample
+    alpha: float
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.sample.interval(self.alpha)
 
     @property
     def record(self) -> TrialRecord:
@@ -29,7 +37,7 @@ class Result:
 
 
 def results_of(snapshot: Snapshot) -> list[Result]:
-    manifest = snapshot.manifest
+    manifest, alpha = snapshot.manifest, rules_of(snapshot.manifest).alpha
     if manifest.kind == "search":
         return [
             Result(
@@ -38,15 +46,24 @@ def results_of(snapshot: Snapshot) -> list[Result]:
                 record.scores.get(manifest.metric, math.nan),
                 [record],
                 {key: factor_value(record, key) for key in manifest.factors},
+                sample_of(snapshot, [record]),
+                alpha,
             )
             for record in in_study(snapshot)
         ]
-    found = []
+    found, samples = [], arm_samples(snapshot)
     for key, trials in by_key(in_study(snapshot)).items():
-        arms, sample = [arm for arm in baseline_first(manifest) if arm.key == key], sample_of(trials, manifest.metric)
-        # The mean of the seeds that survived would flatter an arm that diverged.
-        status = "diverged" if sample.diverged else "complete" if sample.n else trials[0].status
-        interval = sample.interval(design(manifest)["alpha"])
+        arms = [arm for arm in baseline_first(manifest) if arm.key == key]
+        sample = samples[arms[0].name]
+        # The mean of the seeds that survived would flatter an arm.
+        lost = "diverged" if sample.diverged else "failed" if sample.failed else None
+        status = lost or ("complete" if sample.n else trials[0].status)
         name = " / ".join(arm.name for arm in arms)
-        found.append(Result(name, status, sample.mean, trials, arms[0].factors, interval))
+        found.append(Result(name, status, sample.mean, trials, arms[0].factors, sample, alpha))
     return found
+
+
+def no_better_than_guessing(snapshot: Snapshot, result: Result, among: int) -> bool:
+    """The best of many guesses can look good, so the test is stricter the more results it is `among`."""
+    guess = guessing_score(snapshot.manifest)
+    return guess is not None and result.sample.n > 0 and not result.sample.beats(guess, result.alpha / among)

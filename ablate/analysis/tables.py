@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ablate.analysis import arms
+from ablate.analysis.classes import confusion_of
 from ablate.analysis.confirmation import confirmations
 from ablate.analysis.formatting import (
     FLOPS_MEANING,
     MISSING,
     counted,
     gap_with_interval,
+    listed,
     one_line,
     percent,
     quantity,
@@ -21,13 +23,18 @@ from ablate.analysis.formatting import (
     with_interval,
 )
 from ablate.analysis.front import front_trials
-from ablate.analysis.inference import Sample
-from ablate.analysis.metrics import metric_of
+from ablate.analysis.inference import trouble
+from ablate.analysis.looks import Rules, rules_of
+from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.rendering import Table, render
+from ablate.analysis.results import Result, no_better_than_guessing, results_of
+from ablate.analysis.samples import Sample
 from ablate.analysis.trials import factor_value, in_study
 from ablate.store.folder import Snapshot
 
 __all__ = ["Table", "render", "result_table"]
+
+MARK = "†"
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ def result_table(snapshot: Snapshot) -> Table:
     is_ablation = snapshot.manifest.kind == "ablation"
     title, keys, columns, values, notes = _arms(snapshot) if is_ablation else _front(snapshot)
     if (confirmed := confirmations(snapshot)).keys() & set(keys):
-        alpha, nothing = arms.design(snapshot.manifest)["alpha"], Sample(())
+        alpha, nothing = rules_of(snapshot.manifest).alpha, Sample(())
         validation = [confirmed[key].validation if key in confirmed else nothing for key in keys]
         test = [confirmed[key].test if key in confirmed else nothing for key in keys]
         fresh = [Column("Fresh seeds", [arms.seeds_text(sample) for sample in validation])]
@@ -67,9 +74,10 @@ def result_table(snapshot: Snapshot) -> Table:
                 row.update(zip((f"{name}_mean", f"{name}_low", f"{name}_high"), figure, strict=True))
         beside = len(columns) - (0 if is_ablation else len(snapshot.manifest.factors))  # before a front's settings
         columns[beside:beside] = fresh
+        covered = _covered(snapshot, [sample for sample in (*validation, *test) if sample.n])
         notes.append(
-            f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals. "
-            "Nothing was chosen or ordered by the test split."
+            f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals "
+            f"that cover {covered}. Nothing was chosen or ordered by the test split."
         )
     elif keys and not is_ablation:
         notes.append("Each score is of one seed, and a search's winners are partly lucky: see ablate confirm.")
@@ -82,6 +90,30 @@ def result_table(snapshot: Snapshot) -> Table:
 
 def level(alpha: float) -> str:
     return f"{100 * (1 - alpha):g}%"
+
+
+def _covered(snapshot: Snapshot, samples: list[Sample]) -> str:
+    group = snapshot.manifest.data.group
+    both = "seeds and images" + (f", with the images of one {group} as a unit" if group else "")
+    lacking = sum(not sample.images for sample in samples)
+    if not lacking:
+        return both
+    if lacking == len(samples):
+        return "seeds alone, as the trials have no predictions"
+    return f"{both}, but seeds alone where a trial has no predictions"
+
+
+def _guessing(snapshot: Snapshot, shown: list[Result]) -> tuple[set[str], list[str]]:
+    """The keys of the results to mark, and notes on guessing and on classes that the best result never predicts."""
+    if (guess := guessing_score(snapshot.manifest)) is None or not shown:
+        return set(), []
+    among = sum(result.sample.n > 0 for result in results_of(snapshot))
+    marked = {result.record.key for result in shown if no_better_than_guessing(snapshot, result, among)}
+    notes = [f"Guessing scores {percent(guess, 2)}." + f" {MARK} No better than guessing, beyond luck." * bool(marked)]
+    best = max((result for result in shown if result.sample.n), key=lambda result: result.score, default=None)
+    if best and (confusion := confusion_of(snapshot, best.trials)) and confusion.never_predicted:
+        notes.append(f"{best.name} never predicts: {listed(confusion.never_predicted)}.")
+    return marked, notes
 
 
 def damage_note(snapshot: Snapshot) -> str:
@@ -110,15 +142,18 @@ Parts = tuple[str, list[str], list[Column], list[dict[str, Any]], list[str]]  # 
 def _front(snapshot: Snapshot) -> Parts:
     front, trials, factors = front_trials(snapshot), in_study(snapshot), snapshot.manifest.factors
     metric = metric_of(snapshot.manifest)
+    on_front = {record.trial for record in front}
+    marked, guessing = _guessing(snapshot, [result for result in results_of(snapshot) if result.id in on_front])
     values = [
         {"trial": record.trial, "accuracy": record.accuracy, "score": record.scores[metric.name]}
         | {"flops": record.flops, "params": record.params}
         | {key: factor_value(record, key) for key in factors}
+        | ({"beats_guessing": record.key not in marked} if guessing else {})
         for record in front
     ]
     columns = [
         Column("Trial", [str(record.trial) for record in front]),
-        Column(metric.title, [percent(record.scores[metric.name], 2) for record in front]),
+        Column(metric.title, [percent(r.scores[metric.name], 2) + MARK * (r.key in marked) for r in front]),
         Column("FLOPs", [quantity(record.flops) for record in front]),
         Column("Params", [quantity(record.params) for record in front]),
         *(Column(name, [setting(row[key]) for row in values], False) for key, name in short_names(factors).items()),
@@ -129,6 +164,7 @@ def _front(snapshot: Snapshot) -> Parts:
         f"{metric.title} is {metric.meaning} on validation."
         if front
         else "No trial is complete, so there is no front.",
+        *guessing,
         *twin_notes((f"trial {record.trial}", record.function_key) for record in front),
     ]
     return f"Pareto front of {snapshot.manifest.name}", [record.key for record in front], columns, values, notes
@@ -138,27 +174,60 @@ def _mean_and_deviation(sample: Sample) -> str:
     return percent(sample.mean, 2) + (f" ± {100 * sample.std:.2f}" if sample.n > 1 else "")
 
 
+def _method_note(snapshot: Snapshot, results: list[arms.ArmResult], rules: Rules) -> str:
+    metric, covered = metric_of(snapshot.manifest), _covered(snapshot, [r.sample for r in results if r.sample.n])
+    reference = "the arm before" if any(result.arm.against for result in results) else "the baseline"
+    looks = f" Both allow for a look at the results after each of {listed(list(map(str, rules.looks)), 20)} seeds."
+    return (
+        f"{metric.title} is the mean ± the standard deviation over seeds of {metric.meaning} on validation. "
+        f"Difference is from {reference}, in points, with a {level(rules.alpha)} interval that covers {covered}. "
+        f"Verdicts are Holm-corrected; equivalent means within {100 * rules.margin:g} points."
+    ) + looks * (len(rules.looks) > 1)
+
+
+def _note_on_comparison(result: arms.ArmResult, samples: dict[str, Sample]) -> str | None:
+    """An arm's trouble is told once, on its own line, and not on the line of each arm that it holds up."""
+    reference = samples[result.reference.name] if result.reference else result.sample
+    if result.finding.verdict == arms.COST_ONLY or not (trouble(result.sample) or trouble(reference)):
+        return result.finding.note
+    if result.sample.diverged and result.sample.n:
+        return "the score is of the seeds that survived"
+    if reference.name != result.sample.name and (reference.diverged or reference.failed):
+        return f"compared with {reference.name}, which {trouble(reference)}"
+    return None
+
+
+def _remarks(result: arms.ArmResult, samples: dict[str, Sample]) -> list[str | None]:
+    arm, finding, rates = result.arm, result.finding, result.arm.rates_tried
+    resized = ", ".join(f"{key} = {setting(value)}" for key, value in arm.resized.items())
+    edge = arms.tuned_to_an_edge(arm) and f"its best rate is the {'lowest' if arm.tuned_lr == rates[0] else 'highest'}"
+    return [
+        resized and f"resized to {resized}",
+        f"{edge} that was tried, so a better one may lie beyond" if edge else None,
+        arms.trouble_note(result),
+        _note_on_comparison(result, samples),
+        arms.advice_text(finding),
+    ]
+
+
 def _arms(snapshot: Snapshot) -> Parts:
     manifest, results = snapshot.manifest, arms.arm_results(snapshot)
     design, metric = arms.design(manifest), metric_of(manifest)
+    marked, guessing = _guessing(snapshot, results_of(snapshot))
     gaps = [
         MISSING if f.verdict == "baseline" else gap_with_interval(f.difference, f.low, f.high)
         for f in (result.finding for result in results)
     ]
     columns = [
         Column("Arm", [r.arm.name for r in results], False),
-        Column(metric.title, [_mean_and_deviation(r.sample) for r in results]),
+        Column(metric.title, [_mean_and_deviation(r.sample) + MARK * (r.arm.key in marked) for r in results]),
         Column("Seeds", [arms.seeds_text(r.sample) for r in results]),
         Column("Difference", gaps),
-        Column("Verdict", [arms.verdict_text(r.finding) for r in results], False),
+        Column("Verdict", [r.finding.verdict for r in results], False),
         Column("FLOPs", [quantity(r.arm.flops) for r in results]),
         Column("Params", [quantity(r.arm.params) for r in results]),
     ]
-    notes = [
-        f"{metric.title} is the mean ± the standard deviation over seeds of {metric.meaning} on validation. "
-        f"Difference is from the baseline, in points, with a {level(design['alpha'])} Welch interval. "
-        f"Verdicts are Holm-corrected; equivalent means within {100 * design['margin']:g} points."
-    ]
+    notes = [_method_note(snapshot, results, rules_of(manifest)), *guessing]
     if arms.compares_by_length(manifest):
         notes.append("Each arm is compared with the baseline's settings at the same training length.")
     if design.get("match"):
@@ -167,17 +236,21 @@ def _arms(snapshot: Snapshot) -> Parts:
         cost = "FLOPs" if design["match"] == "flops" else "parameters"
         notes.append(f"Arms were resized toward the baseline's {cost}; Mismatch is what remains.")
     if any(r.arm.tuned_lr is not None for r in results):
-        columns.append(Column("Tuned lr", [setting(r.arm.tuned_lr) for r in results]))
-        notes.append("Each arm's learning rate was chosen from the same grid, on a seed that is not compared.")
-    remarks = defaultdict(list)
+        columns.append(
+            Column("Tuned lr", [setting(r.arm.tuned_lr) + " (edge)" * arms.tuned_to_an_edge(r.arm) for r in results])
+        )
+        how = "found by a search of its own" if design.get("tune") == "auto" else "chosen from the same grid"
+        notes.append(f"Each arm's learning rate was {how}, on a seed that is not compared.")
+    remarks, samples = defaultdict(list), {result.arm.name: result.sample for result in results}
     for result in results:
-        if resized := ", ".join(f"{key} = {setting(value)}" for key, value in result.arm.resized.items()):
-            remarks[f"resized to {resized}"].append(result.arm.name)
-        if result.finding.note:
-            remarks[result.finding.note].append(result.arm.name)
+        for remark in filter(None, _remarks(result, samples)):
+            remarks[remark].append(result.arm.name)
     notes += [f"{'; '.join(names)}: {remark}." for remark, names in remarks.items()]
-    missing = {r.arm.key: set(manifest.seeds) - {trial.seed for trial in r.trials} for r in results}
-    if waiting := sum(map(len, missing.values())):
-        notes.append(f"The study is not finished: {counted(waiting, 'trial')} to start.")
-    keys = ["" if r.arm.pending else r.arm.key for r in results]
-    return f"Ablation {manifest.name}", keys, columns, list(map(arms.arm_row, results)), notes
+    if waiting := sum({r.arm.key: r.sample.unfinished - r.sample.failed for r in results}.values()):
+        notes.append(
+            f"The study is not finished: {counted(waiting, 'trial')} to go. A verdict waits for all its seeds."
+        )
+    keys, values = ["" if r.arm.pending else r.arm.key for r in results], list(map(arms.arm_row, results))
+    for row, result in zip(values, results, strict=True) if guessing else ():
+        row["beats_guessing"] = result.arm.key not in marked if result.sample.n else None
+    return f"Ablation {manifest.name}", keys, columns, values, notes

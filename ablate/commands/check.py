@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from ablate.analysis.formatting import FLOPS_MEANING, counted, duration, quantity, signed, stage_cells
+from ablate.analysis.looks import LOOKS
 from ablate.commands.results import show_table
 from ablate.console import notify, show
 from ablate.data.dataset import describe
@@ -13,6 +14,7 @@ from ablate.errors import InvalidSettings
 from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
+from ablate.plan.scoring import with_scoring
 from ablate.plan.survey import SAMPLED, idle_factors, survey
 from ablate.study.study import Study
 
@@ -37,10 +39,11 @@ def _ablation(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
     arms, ablation = plan_arms(planner), planner.study.spec.ablation
     assert ablation
     distinct = list({arm.candidate.key: arm.candidate for arm in arms}.values())
-    tuning = len({candidate.function_key for candidate in distinct}) * len(ablation.tune or ())
+    tuning = len({candidate.function_key for candidate in distinct}) * len(ablation.first_rates(1))
     facts = {
         "distinct": len(distinct),
-        "trials": len(distinct) * ablation.seeds + tuning,
+        "trials": len(distinct) * (LOOKS[0] if ablation.seeds == "auto" else ablation.seeds) + tuning,
+        "may_add_trials": "auto" in (ablation.seeds, ablation.tune),
         "arms": [arm.stored().model_dump() for arm in arms],
         "idle_factors": idle_arm_factors(planner.study, arms),
     }
@@ -60,6 +63,7 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
 
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
     dataset, data = describe(study.spec.data, notify, given=factory_datasets(study))
+    study = with_scoring(study, dataset)
     planner = Planner(study, dataset.channels, len(dataset.classes))
     facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
     which, example = _example(planner, candidates)
@@ -69,6 +73,7 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
     facts |= {
         "study": study.filled_in(),
         "factors": dict.fromkeys(study.factors, "set by arms") | {f.key: str(f) for f in study.space.factors},
+        "metric": study.metric,
         "data": data,
         "stages": example.architecture.describe().stages,
         "flops_meaning": FLOPS_MEANING,
@@ -81,7 +86,10 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
         sys.stdout.write(json.dumps(facts) + "\n")
         return
     kind = "a search" if study.spec.search else "an ablation"
-    show(f"{study.spec.name}: {kind} of {counted(facts['trials'], 'trial')}")
+    show(
+        f"{study.spec.name}: {kind} of {counted(facts['trials'], 'trial')}"
+        + " or more" * facts.get("may_add_trials", 0)
+    )
     _show_data(study, data)
     _show_models(facts)
     if cells := stage_cells(facts["stages"]):

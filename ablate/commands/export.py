@@ -49,7 +49,7 @@ def _measures(snapshot: Snapshot, models: list[Result], with_latency: bool) -> d
 def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
     """The best model that fits, as the report picks it. Of an ablation's best arm, the best seed."""
     if not (models := [model for model in results_of(snapshot) if model.status == "complete"]):
-        raise InputError("every arm has a diverged seed; name a complete trial with --trial")
+        raise InputError("every arm has a diverged or failed seed; name a complete trial with --trial")
     measures = _measures(snapshot, models, "latency" in limits)
 
     def excess(model: Result) -> float:

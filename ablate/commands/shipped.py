@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ablate.console import notify, show
 from ablate.errors import InputError, suggest
-from ablate.registry import BLOCKS, SHIFTS, normalise
+from ablate.registry import BLOCKS, METRICS, SHIFTS, normalise
 from ablate.study.data import NAMED_SOURCES
 from ablate.study.presets import PRESETS
 from ablate.study.reading import read_document
@@ -30,6 +30,7 @@ def show_list() -> None:
         "Blocks": {name: entry.summary for name, entry in BLOCKS.items()},
         "Shifts": {name: entry.summary for name, entry in SHIFTS.items()},
         "Presets": presets,
+        "Metrics": {name: entry.summary for name, entry in METRICS.items()},
         "Samplers": SAMPLERS,
         "Data sources": NAMED_SOURCES | paths | {"FILE.csv": "Paths and labels."},
         "Studies, for `ablate init NAME`": {

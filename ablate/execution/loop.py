@@ -5,6 +5,7 @@ import re
 import time
 from collections import deque
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ablate.console import notify
@@ -13,7 +14,7 @@ from ablate.execution.executor import Event, Executor
 from ablate.execution.outputs import Outputs
 from ablate.execution.progress import Display
 from ablate.execution.resources import ResourcePolicy, Resources, enlarged
-from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, weights_name
+from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.plan.planner import Planner
 from ablate.plan.signature import difference
 from ablate.schedulers.scheduler import Scheduler, Task
@@ -101,8 +102,11 @@ class Loop:
                 self._scheduler.observe(self._update(attempt, status="paused", curve=curve))
                 return True
             case "complete":
-                if record.phase == "main" and not self._keep_weights(record):
+                folder = self._store.folder
+                if record.phase == "main" and not self._keep(weights_name(record), folder.weights_file(record.trial)):
                     return self._crashed(attempt, "its weights did not arrive whole")
+                if not self._keep(predictions_name(record), folder.predictions.trial_file(record.trial)):
+                    return self._crashed(attempt, "its predictions did not arrive whole")
                 return self._end(
                     attempt, "complete", curve=curve, scores=curve[-1].scores, test_scores=event.test_scores
                 )
@@ -143,14 +147,15 @@ class Loop:
         self._retries.appendleft(attempt)
         return True
 
-    def _keep_weights(self, record: TrialRecord) -> bool:
+    def _keep(self, name: str, path: Path) -> bool:
+        """Copy what a worker left on the storage into the run folder."""
         try:
-            weights = self._storage.read(weights_name(record))
+            content = self._storage.read(name)
         except Torn:
             return False
-        if weights:
-            write_atomically(self._store.folder.weights_file(record.trial), weights)
-        return bool(weights)
+        if content:
+            write_atomically(path, content)
+        return bool(content)
 
     def _update(self, attempt: _Attempt, **changes: Any) -> TrialRecord:
         record = attempt.task.record.model_copy(update=changes)
@@ -163,6 +168,7 @@ class Loop:
         record = attempt.task.record.model_copy(update=changes | {"status": status, "finished": time.time()})
         self._store.save(record)
         self._storage.delete(weights_name(record))
+        self._storage.delete(predictions_name(record))
         if status != "failed":  # --retry-failed goes on from it
             self._storage.delete(checkpoint_name(record))
         self._scheduler.observe(record)

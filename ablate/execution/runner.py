@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from ablate.analysis.arms import why_nothing_compares
 from ablate.analysis.formatting import counted
 from ablate.analysis.front import front_trials
 from ablate.analysis.trials import in_study
@@ -20,11 +21,13 @@ from ablate.plan.arms import PlannedArm, plan_arms
 from ablate.plan.loading import study_of_run
 from ablate.plan.opening import new_manifest, reopened, stored_trials, write_run
 from ablate.plan.planner import Planner
+from ablate.plan.scoring import with_scoring
 from ablate.plan.survey import COUNTABLE, survey
 from ablate.schedulers.ablation import AblationScheduler
 from ablate.schedulers.confirmation import ConfirmationScheduler
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.predictions import Truth
 from ablate.store.records import TrialRecord
 from ablate.store.store import Store
 from ablate.study.study import Study
@@ -46,6 +49,7 @@ def make_executor(address: str | None, in_process: bool) -> Executor:
 
 def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None) -> Launch:
     dataset = open_dataset(study.spec.data, notify, given=given)
+    study = with_scoring(study, dataset)
     launch = Launch(Planner(study, dataset.channels, len(dataset.classes)), dataset, executor, write_report)
     if not executor.on_cluster:
         launch.policy()
@@ -69,7 +73,7 @@ def run(
             old = folder.read()
         given = factory_datasets(study) if given is None else given
         launch = _prepare(study, executor, write_report, given)
-        planner, manifest = launch.planner, new_manifest(study, launch.dataset)
+        planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
         planner.load_all_weights()
         if study.spec.search:
@@ -77,7 +81,7 @@ def run(
             in_use = scheduler.trials()
         else:
             arms = plan_arms(planner)
-            scheduler = AblationScheduler(records, planner, arms, manifest.metric)
+            scheduler = AblationScheduler(records, planner, arms, manifest, folder.predictions)
             in_use = _of_arms(records, planner, arms, old)
         if old and any(record.has_result for record in records):
             changes = resuming.weights_changes(old.manifest, planner)
@@ -85,11 +89,15 @@ def run(
         if not old:
             held.enter_context(folder.locked(new=True))
         store = write_run(folder, old, manifest.model_copy(update=scheduler.plan()), records, planner)
+        val = launch.dataset.val
+        folder.predictions.write_truth(manifest.data.fingerprint, Truth(val.labels, val.groups))
         launch.train(store, scheduler)
     if study.spec.search and scheduler.total < (asked := study.spec.search.trials):
         distinct = counted(scheduler.total, "distinct model")
         notify(f"The space is exhausted: it has {distinct}, fewer than the {asked} trials.")
     _require_result(store, in_study(store.snapshot()), scheduler)
+    if study.spec.ablation and (reasons := why_nothing_compares(store.snapshot())):
+        raise RunFailed("\n  ".join([f"no comparison was possible; see {folder.report_file}", *reasons[:5]]))
 
 
 def _search(records: list[TrialRecord], planner: Planner, metric: str) -> Scheduler:
@@ -144,6 +152,9 @@ def confirm(
         scheduler = ConfirmationScheduler(records, models, seeds, None if test is None else test.fingerprint)
         store = Store(folder)
         store.amend_manifest(**scheduler.plan())
+        for fingerprint, split in ((manifest.data.fingerprint, launch.dataset.val), (test and test.fingerprint, test)):
+            if fingerprint and split:
+                folder.predictions.write_truth(fingerprint, Truth(split.labels, split.groups))
         replace(launch, test=test).train(store, scheduler)
     _require_result(store, scheduler.trials(), scheduler)
 

@@ -35,6 +35,10 @@ def weights_name(record: TrialRecord) -> str:
     return f"{record.key}-{record.seed}.weights"
 
 
+def predictions_name(record: TrialRecord) -> str:
+    return f"{record.key}-{record.seed}.predictions"
+
+
 def _can_go_on(record: TrialRecord) -> bool:
     return not record.ended or record.status == "failed"
 

@@ -11,18 +11,19 @@ from pathlib import PurePath
 import safetensors.torch
 import torch
 
-from ablate.analysis.metrics import all_scores
+from ablate.analysis.metrics import all_scores, predictions_from
 from ablate.data.batches import Batches
 from ablate.data.splits import Split
 from ablate.execution.executor import Context, Event
 from ablate.execution.resources import Resources
-from ablate.execution.storage import StorageError, Torn, checkpoint_name, weights_name
+from ablate.execution.storage import StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.models.families import resolve
 from ablate.models.family import DataShape
 from ablate.plan.signature import signature_of
 from ablate.schedulers.scheduler import Task
 from ablate.store.migrations import upgraded_curve
-from ablate.store.records import FORMAT_VERSION, Epoch, Scores, TrialRecord
+from ablate.store.predictions import Predictions, encode
+from ablate.store.records import FORMAT_VERSION, Epoch, TrialRecord
 from ablate.study.model import recorded_model
 from ablate.study.train import TrainSpec
 from ablate.training.device import configure_process, device_name
@@ -93,24 +94,30 @@ class Worker:
             yield event("alive", message=f"The checkpoint {error}, so trial {record.trial} starts again.")
         if len(curve) > len(record.curve):  # saved just before a crash, and never reported
             yield event("epoch", curve)
+        val, predictions = context.dataset.val, {}
         try:
             while trainer.epoch < task.until:
                 started = time.perf_counter()
-                loss, scores = trainer.train_epoch(), _scores(trainer, context.dataset.val)
-                seconds = time.perf_counter() - started
+                loss, predictions["val"] = trainer.train_epoch(), _predict(trainer, val)
+                scores, seconds = all_scores(val.labels, predictions["val"]), time.perf_counter() - started
                 curve = [*curve, Epoch(epoch=trainer.epoch, loss=loss, scores=scores, seconds=seconds)]
                 self._save(record, trainer, curve)
                 yield event("epoch", curve)
             if trainer.epoch < trainer.recipe.epochs:
                 yield event("paused", curve)
                 return
-            test_scores = {} if context.test is None else _scores(trainer, context.test)
+            for name, split in (("val", val), ("test", context.test)):
+                if split is not None and name not in predictions:  # validation too, after a crash past the last epoch
+                    predictions[name] = _predict(trainer, split)
         except Diverged as error:
             yield event("diverged", curve, str(error))
             return
         if self.rank == 0 and record.phase == "main":
             weights = {name: tensor.cpu().contiguous().clone() for name, tensor in trainer.net.state_dict().items()}
             context.storage.write(weights_name(record), safetensors.torch.save(weights))
+        if self.rank == 0:
+            context.storage.write(predictions_name(record), encode(predictions))
+        test_scores = {} if context.test is None else all_scores(context.test.labels, predictions["test"])
         yield event("complete", curve, test_scores=test_scores)
 
     def _restore(self, record: TrialRecord, trainer: Trainer) -> list[Epoch]:
@@ -127,5 +134,5 @@ class Worker:
             self.context.storage.write(checkpoint_name(record), buffer.getvalue())
 
 
-def _scores(trainer: Trainer, split: Split) -> Scores:
-    return all_scores(split.labels, trainer.predict(split))
+def _predict(trainer: Trainer, split: Split) -> Predictions:
+    return predictions_from(split.labels, trainer.predict(split))

@@ -78,7 +78,7 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
             problems += [(where + k if k in changes else k, f"{why} (arm {label})") for k, why in error.problems]
     if problems:
         raise study.document.error(problems)
-    arms = _with_one_baseline(arms, ablation)
+    arms = arms if first else _with_one_baseline(arms, ablation)
     if len(arms) < 2:
         raise study.document.error([("space", "every arm is the baseline, so there is nothing to compare")])
     if len({arm.name for arm in arms}) < len(arms):
@@ -86,8 +86,8 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
     if ablation.match:
         arms = _matched(planner, arms, ablation.match)
     try:
-        for arm in arms if ablation.tune else ():
-            arm.at_lr(planner, min(ablation.tune or ()))
+        for arm in arms if isinstance(ablation.tune, tuple) else ():
+            arm.at_lr(planner, min(ablation.first_rates(arm.candidate.train.lr)))
     except InvalidSettings as error:
         raise study.document.error([("ablation.tune", why) for _, why in error.problems]) from None
     return arms
@@ -112,7 +112,7 @@ def _changes(study: Study, ablation: AblationSpec) -> Iterator[dict[str, Any]]:
 
 
 def _with_one_baseline(arms: list[PlannedArm], ablation: AblationSpec) -> list[PlannedArm]:
-    """An arm that repeats the baseline's own settings stands for it."""
+    """Where no arm names the baseline, one that repeats its settings stands for it."""
     baseline, *others = arms
     same = [arm for arm in others if arm.candidate.key == baseline.candidate.key]
     twin = next((arm for arm in same if arm.candidate.factors == baseline.candidate.factors), None)

@@ -39,7 +39,7 @@ def study_of_run(folder: RunFolder, assignments: Sequence[str] = ()) -> Study:
     """A run's data, resources and own copies of its plugins. Its models and recipes are in its records."""
     manifest = folder.manifest()
     sections = {key: manifest.study[key] for key in ("name", "data", "resources")}
-    document = _read(sections | {"plugins": folder.plugin_sources(manifest)}, assignments)
+    document = _read(sections | {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest)}, assignments)
     return build_study(document, Path(manifest.study_folder), [folder.plugins], None, file_problems)
 
 

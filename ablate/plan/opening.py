@@ -3,6 +3,8 @@
 import uuid
 from contextlib import suppress
 
+import numpy as np
+
 from ablate.data.dataset import Dataset
 from ablate.errors import InputError
 from ablate.plan import resuming
@@ -22,6 +24,7 @@ def new_manifest(study: Study, dataset: Dataset) -> Manifest:
     facts = ("fingerprint", "classes", "mean", "std", "resize", "group", "streamed")
     data = dataset.preparation.model_dump() | {name: getattr(dataset, name) for name in facts}
     data |= {"train_images": len(dataset.train), "val_images": len(dataset.val)}
+    data["val_counts"] = np.bincount(dataset.val.labels, minlength=len(dataset.classes)).tolist()
     return Manifest(
         name=study.spec.name,
         kind="search" if study.spec.search else "ablation",
@@ -30,7 +33,7 @@ def new_manifest(study: Study, dataset: Dataset) -> Manifest:
         study_file=str(path.resolve()) if (path := study.document.path) else None,
         study_folder=str(study.folder),
         defaults=dict(defaults_to_record() if study.run_defaults is None else study.run_defaults),
-        metric="accuracy",
+        metric=study.metric,
         factors=study.factors,
         data=DataSummary(source=study.spec.data.origin, **data),
         plugins={plugin.name: code_digest(plugin.code) for plugin in study.plugins},

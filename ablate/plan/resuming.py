@@ -35,6 +35,8 @@ def study_changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
         changes.append("data.cache_bytes: resized crops of streamed files differ from those of cached images")
     if old.kind == "search" and (was := old.study["search"]["seed"]) != (now := new.study["search"]["seed"]):
         changes.append(f"search.seed: was {was}, now {now}")
+    if any(new.metric not in record.curve[-1].scores for record in records if record.curve):
+        changes.append(f"metric: was {old.metric}, and ablate 0.1.0 did not score its trials by {new.metric}")
     return changes + _setting_changes(old, records, study)
 
 

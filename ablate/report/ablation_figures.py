@@ -8,10 +8,11 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from ablate.analysis.arms import COST_ONLY, LENGTH, ArmResult, design, varied_factors, verdict_text
+from ablate.analysis.arms import COST_ONLY, LENGTH, ArmResult, advice_text, varied_factors
 from ablate.analysis.effects import Effect
 from ablate.analysis.formatting import gap_with_interval, setting, short_names, signed
-from ablate.analysis.inference import Finding
+from ablate.analysis.inference import Finding, trouble
+from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
 from ablate.report import style
 from ablate.store.records import Manifest
@@ -28,6 +29,14 @@ class Row:
     finding: Finding
     remark: str = ""
     seeds: tuple[tuple[int, float], ...] = ()  # each seed, and its gap to the reference's mean
+
+
+def verdict_text(finding: Finding) -> str:
+    return ": ".join(filter(None, [finding.verdict, advice_text(finding)]))
+
+
+def _in_points(finding: Finding) -> tuple[float, float]:
+    return 100 * finding.low, 100 * finding.high
 
 
 def _band_and_zero(axis: str, margin: float) -> list[dict[str, Any]]:
@@ -63,7 +72,7 @@ def _forest(rows: list[Row], margin: float, title: str) -> go.Figure:
                     "name": style.plain(row.name),
                     "x": [100 * finding.difference],
                     "y": [position],
-                    "error_x": style.error_bars([100 * finding.difference], [100 * finding.high], colour),
+                    "error_x": style.error_bars([100 * finding.difference], [_in_points(finding)], colour),
                     "mode": "markers",
                     "marker": {"color": colour, "size": 11, "symbol": "diamond"},
                     "hovertext": style.plain(
@@ -89,22 +98,20 @@ def forest_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
     means = {result.arm.name: result.sample.mean for result in results}
     rows = []
     for result in results:
-        finding, diverged = result.finding, result.sample.diverged
+        finding = result.finding
         centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
         seeds = tuple((r.seed, r.scores[manifest.metric] - centre) for r in result.trials if r.status == "complete")
-        remark = f", {diverged} diverged" if diverged else ""
-        if finding.verdict == COST_ONLY:
-            remark += ": the same function as another arm"
-        elif not result.sample.n:
-            remark += ", no result"
+        remark = f", {words}" if (words := trouble(result.sample)) else ""
+        remark += ": the same function as another arm" * (finding.verdict == COST_ONLY)
         rows.append(Row(result.arm.name, finding, remark, () if math.isnan(centre) else seeds))
-    return _forest(rows, design(manifest)["margin"], "Difference from the baseline, in points")
+    reference = "the arm before" if any(result.arm.against for result in results) else "the baseline"
+    return _forest(rows, rules_of(manifest).margin, f"Difference from {reference}, in points")
 
 
 def effects_figure(manifest: Manifest, effects: list[Effect]) -> go.Figure | None:
     rows = [Row(effect.name, effect.finding) for effect in effects if effect.finding.verdict != COST_ONLY]
     return (
-        _forest(rows, design(manifest)["margin"], f"Effect on {metric_of(manifest).noun}, in points") if rows else None
+        _forest(rows, rules_of(manifest).margin, f"Effect on {metric_of(manifest).noun}, in points") if rows else None
     )
 
 
@@ -123,7 +130,7 @@ def length_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
                 "name": style.plain(label),
                 "x": [epochs for epochs, _ in points],
                 "y": gaps,
-                "error_y": style.error_bars(gaps, [100 * finding.high for _, finding in points], colour),
+                "error_y": style.error_bars(gaps, [_in_points(finding) for _, finding in points], colour),
                 "mode": "lines+markers",
                 "marker": {"color": colour, "symbol": symbol, "size": 9},
                 "hovertext": [
@@ -138,7 +145,7 @@ def length_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
         traces,
         400,
         showlegend=True,
-        shapes=_band_and_zero("y", design(manifest)["margin"]),
+        shapes=_band_and_zero("y", rules_of(manifest).margin),
         xaxis={"title": {"text": "Epochs of training"}, "type": "log", "tickvals": lengths},
         yaxis={"title": {"text": "Gap to the baseline, in points"}},
     )

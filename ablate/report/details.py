@@ -7,12 +7,14 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from ablate.analysis.arms import design, seeds_text
+from ablate.analysis.arms import seeds_text
+from ablate.analysis.classes import Confusion, confusion_of
 from ablate.analysis.confirmation import confirmations
 from ablate.analysis.costs import costs
-from ablate.analysis.formatting import stage_cells, with_interval
-from ablate.analysis.metrics import metric_of
-from ablate.analysis.results import Result
+from ablate.analysis.formatting import listed, percent, stage_cells, with_interval
+from ablate.analysis.looks import rules_of
+from ablate.analysis.metrics import guessing_score, metric_of
+from ablate.analysis.results import Result, no_better_than_guessing, results_of
 from ablate.report import style
 from ablate.store.folder import Snapshot
 
@@ -35,15 +37,41 @@ def _yaml(model: Result) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _class_table(confusion: Confusion | None, all_classes: int) -> dict[str, Any] | None:
+    if not confusion:
+        return None
+    rest = ["others"] * (len(confusion.classes) < all_classes)
+    rows = zip(confusion.classes, confusion.recalls, confusion.counts, strict=True)
+    note = "Rows are true classes and columns predicted ones, on validation"
+    note += f", summed over {confusion.seeds} seeds." if confusion.seeds > 1 else "."
+    return {
+        "columns": ["Class", "Recall", *confusion.classes, *rest],
+        "rows": [[name, percent(recall), *counts] for name, recall, counts in rows],
+        "note": note + f" These {len(confusion.classes)} of {all_classes:,} have the lowest recall." * len(rest),
+    }
+
+
 def describe(snapshot: Snapshot, models: list[Result]) -> dict[int, dict[str, Any]]:
-    """For each model, by id: its name, facts, stages, learning curves and YAML, as plain data."""
-    fresh, alpha, all_costs = confirmations(snapshot), design(snapshot.manifest)["alpha"], costs(snapshot)
+    """For each model, by id: its name, facts, stages, classes, learning curves and YAML, as plain data."""
+    fresh, alpha, all_costs = confirmations(snapshot), rules_of(snapshot.manifest).alpha, costs(snapshot)
     described, metric = {}, metric_of(snapshot.manifest)
+    guess, among = guessing_score(snapshot.manifest), sum(result.sample.n > 0 for result in results_of(snapshot))
     for model in models:
         record = model.record
-        facts = [("Status", model.status), *(("Reason", r) for r in dict.fromkeys(t.reason for t in model.trials) if r)]
+        confusion, waits = confusion_of(snapshot, model.trials), model.status == "complete" and model.sample.unfinished
+        facts = [
+            ("Status", "unfinished" if waits else model.status),
+            *(("Reason", r) for r in dict.fromkeys(t.reason for t in model.trials) if r),
+        ]
         if not math.isnan(model.score):
             facts.append((f"Validation {metric.noun}", with_interval(model.score, *model.interval)))
+        if snapshot.manifest.kind == "ablation":
+            facts.append(("Seeds", seeds_text(model.sample)))
+        if guess is not None and model.sample.n:
+            beaten = not no_better_than_guessing(snapshot, model, among)
+            facts.append(("Guessing", percent(guess, 2) + ("" if beaten else ": this model is no better, beyond luck")))
+        if confusion and confusion.never_predicted:
+            facts.append(("Never predicted", listed(confusion.never_predicted)))
         if found := fresh.get(record.key):
             facts.append(("Fresh seeds", seeds_text(found.validation)))
             for label, sample in (("Fresh validation", found.validation), ("Test", found.test)):
@@ -53,6 +81,7 @@ def describe(snapshot: Snapshot, models: list[Result]) -> dict[int, dict[str, An
             "name": model.name,
             "facts": facts,
             "stages": stage_cells(record.stages),
+            "classes": _class_table(confusion, len(snapshot.manifest.data.classes)),
             "curves": [
                 {
                     "name": f"seed {trial.seed}",

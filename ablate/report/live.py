@@ -68,7 +68,13 @@ def _model(snapshot: Snapshot, wanted: int | None) -> list[Any]:
     ]
     paste = [html.H3("To paste into a study file"), html.Pre(shown["yaml"], id="model-yaml", className="paste")]
     columns = html.Div([html.Div(about), html.Div(paste)], className="columns")
-    return [html.Section([html.H2(shown["name"], id="model-name"), columns], className="card")]
+    parts = [html.H2(shown["name"], id="model-name"), columns]
+    if classes := shown["classes"]:
+        parts += [
+            html.H3("Recall and confusion"),
+            _table(Table("", classes["columns"], classes["rows"], [classes["note"]])),
+        ]
+    return [html.Section(parts, className="card")]
 
 
 def _listing(runs: Runs) -> tuple[dict[str, str], Table]:

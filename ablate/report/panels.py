@@ -24,6 +24,7 @@ from ablate.analysis.formatting import (
 )
 from ablate.analysis.front import front_progress, front_trials
 from ablate.analysis.importance import MATTERS, factor_importance
+from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
 from ablate.analysis.results import results_of
 from ablate.analysis.tables import Column, Table, level, make_table, result_table
@@ -58,11 +59,12 @@ def summary(snapshot: Snapshot) -> str:
 
 def _ablation(snapshot: Snapshot) -> list[Panel]:
     manifest, results = snapshot.manifest, arms.arm_results(snapshot)
-    design = arms.design(manifest)
-    bars = f"Bars are {level(design['alpha'])} intervals; the band is the margin, ±{100 * design['margin']:g} points."
+    rules = rules_of(manifest)
+    bars = f"Bars are {level(rules.alpha)} intervals; the band is the margin, ±{100 * rules.margin:g} points."
     forest = ablation_figures.forest_figure(manifest, results) if any(r.sample.n for r in results) else None
     text = f"Diamonds are means and circles are seeds. {bars}" if forest else "No trial is complete."
-    found = [Panel("forest", "Each arm against the baseline", text, forest, result_table(snapshot))]
+    reference = "the one before" if any(result.arm.against for result in results) else "the baseline"
+    found = [Panel("forest", f"Each arm against {reference}", text, forest, result_table(snapshot))]
     if not forest:
         return found
     if arms.compares_by_length(manifest):
@@ -80,8 +82,8 @@ def _ablation(snapshot: Snapshot) -> list[Panel]:
             columns = [
                 Column("Change", [effect.name for effect in chosen], False),
                 Column("Points", [gap_with_interval(f.difference, f.low, f.high) for f in findings]),
-                Column("Verdict", list(map(arms.verdict_text, findings)), False),
-                Column("Note", [finding.note for finding in findings], False),
+                Column("Verdict", [finding.verdict for finding in findings], False),
+                Column("Note", [f.note or arms.advice_text(f) for f in findings], False),
             ]
             title = "Interactions" if is_interaction else "Main effects"
             figure = ablation_figures.effects_figure(manifest, chosen)

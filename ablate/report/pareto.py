@@ -7,18 +7,19 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from ablate.analysis.arms import design
 from ablate.analysis.confirmation import confirmations
 from ablate.analysis.costs import FLOPS, Cost, costs
-from ablate.analysis.formatting import counted, quantity, setting, short_names, with_interval
+from ablate.analysis.formatting import counted, percent, quantity, setting, short_names, with_interval
 from ablate.analysis.front import Priced, front_by
-from ablate.analysis.metrics import Metric, metric_of
+from ablate.analysis.looks import rules_of
+from ablate.analysis.metrics import Metric, guessing_score, metric_of
 from ablate.analysis.results import Result, results_of
 from ablate.errors import InputError
 from ablate.registry import KINDS
 from ablate.report import style
 from ablate.store.folder import Snapshot
 
+NEAR_GUESSING = 0.1  # from further above it, the line of guessing would only squash the points
 CROWDED = 300  # models, above which those off the front are drawn small
 
 
@@ -55,7 +56,7 @@ def _layout(cost: Cost, metric: Metric, prices: list[float]) -> dict[str, Any]:
 
 
 def _confirmed(snapshot: Snapshot, priced: Priced) -> list[dict[str, Any]]:
-    fresh, alpha = confirmations(snapshot), design(snapshot.manifest)["alpha"]
+    fresh, alpha = confirmations(snapshot), rules_of(snapshot.manifest).alpha
     shown = [(price, m, found.validation) for price, m in priced if (found := fresh.get(m.record.key))]
     if not (shown := [(price, model, sample) for price, model, sample in shown if sample.n]):
         return []
@@ -65,7 +66,7 @@ def _confirmed(snapshot: Snapshot, priced: Priced) -> list[dict[str, Any]]:
         "x": [price for price, *_ in shown],
         "y": means,
         "customdata": [model.id for _, model, _ in shown],
-        "error_y": style.error_bars(means, [sample.interval(alpha)[1] for *_, sample in shown], style.GREY),
+        "error_y": style.error_bars(means, [sample.interval(alpha) for *_, sample in shown], style.GREY),
         "mode": "markers",
         "marker": {"symbol": "line-ew-open", "size": 14, "color": style.INK, "line": {"width": 2}},
         "hovertext": [
@@ -117,7 +118,7 @@ def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
             "customdata": [m.id for m in members],
         }
         if any(not math.isnan(m.interval[1]) for m in members):
-            trace["error_y"] = style.error_bars([m.score for m in members], [m.interval[1] for m in members], colour)
+            trace["error_y"] = style.error_bars([m.score for m in members], [m.interval for m in members], colour)
         together = {"legendgroup": style.plain(name)}
         traces.append(trace | together | {"name": style.plain(name), "showlegend": False})
         traces.append(_legend_entry(name, colour, "circle") | together)
@@ -125,9 +126,13 @@ def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
         _legend_entry(f"{trait}: {name}", style.GREY, symbol) for (trait, name), symbol in symbols.items() if trait
     ]
     if any(model.status != "complete" for _, model in priced):
-        label = "stopped early" if snapshot.manifest.kind == "search" else "some seeds diverged"
+        label = "stopped early" if snapshot.manifest.kind == "search" else "some seeds diverged or failed"
         traces.append(_legend_entry(label, style.GREY, "circle-open"))
     figure = style.figure(traces, 480, showlegend=bool(priced), **_layout(cost, metric, [price for price, _ in priced]))
+    guess, scores = guessing_score(snapshot.manifest), [model.score for _, model in priced]
+    if guess is not None and scores and min(scores) - guess < max(NEAR_GUESSING, max(scores) - min(scores)):
+        words = {"text": f"guessing, {percent(guess)}", "textposition": "start", "font": {"size": 11}}
+        figure.add_hline(guess, line={"color": style.GREY, "width": 1, "dash": "dot"}, label=words)
     if not priced:
         figure.add_annotation(text="No model has a result to show.", showarrow=False, xref="paper", yref="paper")
         figure.update_xaxes(visible=False).update_yaxes(visible=False).update_layout(height=120)

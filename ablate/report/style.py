@@ -70,6 +70,7 @@ def assign(names: Iterable[Trait], fixed: Iterable[Trait], looks: list[str]) -> 
     return taken | dict(zip(sorted(used - set(taken)), cycle(spare)))
 
 
-def error_bars(means: Iterable[float], highs: Iterable[float], colour: str) -> dict[str, Any]:
-    halves = [high - mean for mean, high in zip(means, highs, strict=True)]
-    return {"type": "data", "array": halves, "color": colour, "thickness": 1.5, "width": 4}
+def error_bars(means: Iterable[float], intervals: Iterable[tuple[float, float]], colour: str) -> dict[str, Any]:
+    arms = [(mean - low, high - mean) for mean, (low, high) in zip(means, intervals, strict=True)]
+    lengths = {"arrayminus": [below for below, _ in arms], "array": [above for _, above in arms]}
+    return {"type": "data", "symmetric": False, **lengths, "color": colour, "thickness": 1.5, "width": 4}

@@ -3,63 +3,110 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ablate.analysis.arms import arm_contrasts
+from ablate.analysis.effects import effect_contrasts
+from ablate.analysis.inference import still_open
+from ablate.analysis.looks import rules_of
 from ablate.plan.arms import PlannedArm
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import ListScheduler, Request, Task
-from ablate.store.records import Arm, TrialRecord
-
-TUNING_SEED = 999_999
+from ablate.schedulers.tuning import Tuning
+from ablate.store.folder import Snapshot
+from ablate.store.predictions import PredictionFiles
+from ablate.store.records import Arm, Manifest, TrialRecord
 
 
 class AblationScheduler(ListScheduler):
-    """Seed by seed, so that an unfinished ablation is still balanced. With `tune`, the learning rates come first."""
+    """Seed by seed, so that an unfinished ablation is still balanced. With `tune`, the learning rates come first.
 
-    def __init__(self, records: Iterable[TrialRecord], planner: Planner, arms: list[PlannedArm], metric: str) -> None:
+    What `tune: auto` and `seeds: auto` add is decided only when all that was asked for has ended. So it depends on the
+    records alone, and not on the order in which trials end or on where a launch was interrupted.
+    """
+
+    def __init__(
+        self,
+        records: Iterable[TrialRecord],
+        planner: Planner,
+        arms: list[PlannedArm],
+        manifest: Manifest,
+        predictions: PredictionFiles,
+    ) -> None:
         super().__init__(records)
         ablation = planner.study.spec.ablation
         assert ablation
-        self._planner, self._planned, self._metric = planner, arms, metric
-        self._seeds = list(range(ablation.seeds))
+        self._planner, self._planned, self._manifest, self._predictions = planner, arms, manifest, predictions
+        self._rules = rules_of(manifest)
+        self._looks = self._rules.looks or [ablation.seeds]
+        self._seeds = dict.fromkeys((arm.name for arm in arms), self._looks[0])
         # Arms that compute the same function share one tuning, or noise could give them different rates.
-        self._grids: dict[str, list[Request]] = {}
-        for arm in arms:
-            tried = (arm.at_lr(planner, lr).candidate for lr in ablation.tune or ())
-            grid = [Request(candidate, TUNING_SEED, "tune", {"arm": arm.name}) for candidate in tried]
-            self._grids.setdefault(arm.candidate.function_key, grid)
+        firsts = {arm.candidate.function_key: arm for arm in reversed(arms)}
+        self._tunings = {
+            key: Tuning(planner, firsts[key], self._record_of)
+            for key in dict.fromkeys(arm.candidate.function_key for arm in arms)
+        }
         self.expected = [arm.candidate for arm in arms]
         self._replan()
 
-    def _replan(self) -> None:
-        settled = list(map(self._at_best_rate, self._planned))
-        self._arms: list[Arm] = [arm.stored(pending) for arm, pending in settled]
-        tuning = [request for grid in self._grids.values() for request in grid]
-        ready = [arm for arm, pending in settled if not pending]
-        self._request(
-            [*tuning, *(Request(a.candidate, seed, "main", {"arm": a.name}) for seed in self._seeds for a in ready)]
-        )
-        self._is_tuning = not all(record and record.ended for record in map(self._record_of, tuning))
-        if self._is_tuning:
-            self.total += len({arm.key for arm in self._arms if arm.pending}) * len(self._seeds)
+    @property
+    def _is_tuning(self) -> bool:
+        return any(tuning.under_way for tuning in self._tunings.values())
 
-    def _at_best_rate(self, arm: PlannedArm) -> tuple[PlannedArm, str | None]:
+    def _replan(self) -> None:
+        while not self._is_tuning and any(tuning.further() for tuning in self._tunings.values()):
+            for tuning in self._tunings.values():
+                tuning.requests |= tuning.further()
+        self._ask()
+        while self._all_ended() and self._add_seeds():
+            self._ask()
+
+    def _ask(self) -> None:
+        settled = list(map(self._at_best_rate, self._planned))
+        self._arms = [stored for _, stored in settled]
+        ready = [arm for arm, stored in settled if not stored.pending]
+        tuning = [request for tuning in self._tunings.values() for request in tuning.requests.values()]
+        compared = (
+            Request(arm.candidate, seed, "main", {"arm": arm.name})
+            for seed in range(max(self._seeds.values()))
+            for arm in ready
+            if seed < self._seeds[arm.name]
+        )
+        self._request([*tuning, *compared])
+        if self._is_tuning:
+            self.total += len({arm.key for arm in self._arms if arm.pending}) * self._looks[0]
+
+    def _at_best_rate(self, arm: PlannedArm) -> tuple[PlannedArm, Arm]:
         """Or else as it is, with what it waits for."""
-        tried = [self._record_of(request) for request in self._grids[arm.candidate.function_key]]
-        ended = [record for record in tried if record and record.ended]
-        if failed := [record for record in ended if record.status == "failed"]:  # it says nothing about its rate
-            return arm, f"its tuning trial {failed[0].trial} failed ({failed[0].reason}); run again with --retry-failed"
-        if len(ended) < len(tried):
-            return arm, "its learning rate is still being tuned"
-        best = max(ended, key=lambda record: (record.scores.get(self._metric, -1), -record.train["lr"]), default=None)
-        return arm.at_lr(self._planner, best.train["lr"]) if best else arm, None
+        tuning = self._tunings[arm.candidate.function_key]
+        goes_on = tuning.under_way or tuning.further()
+        pending = tuning.failure or ("its learning rate is still being tuned" if goes_on else None)
+        if not pending and (rate := tuning.best()):
+            arm = arm.at_lr(self._planner, rate)
+        facts = {"seeds": self._seeds[arm.name], "rates_tried": sorted(tuning.requests)}
+        return arm, arm.stored(pending).model_copy(update=facts)
+
+    def _all_ended(self) -> bool:
+        return sum(record.ended for record in self.trials()) == self.total
+
+    def _add_seeds(self) -> bool:
+        """Take the arms of each open question to the next look."""
+        later = [seeds for seeds in self._looks if seeds > max(self._seeds.values())]
+        if not later:
+            return False
+        manifest = self._manifest.model_copy(update={"arms": self._arms, "outside": []})
+        snapshot = Snapshot(manifest, self.trials(), predictions=self._predictions)
+        families = (list(family(snapshot).values()) for family in (arm_contrasts, effect_contrasts))
+        names = {s.name for family in families for each in still_open(family, self._rules) for s in each.samples}
+        self._seeds |= dict.fromkeys(names, later[0])
+        return bool(names)
 
     def next_task(self) -> Task | None:
-        if self._is_tuning and self._waiting and self._waiting[0].phase == "main":
+        if self._waiting and self._waiting[0].phase == "main" and self._is_tuning:
             return None  # so that the trials' numbers do not depend on which tuning ends first
         return super().next_task()
 
     def observe(self, record: TrialRecord) -> None:
         super().observe(record)
-        if record.phase == "tune":
+        if record.phase == "tune" or (self._rules.looks and self._all_ended()):
             self._replan()
 
     def plan(self) -> dict[str, Any]:
@@ -71,4 +118,4 @@ class AblationScheduler(ListScheduler):
             if r.trial not in asked
             and (r.phase == "tune" or (r.phase == "main" and r.status not in ("complete", "diverged")))
         ]
-        return {"arms": self._arms, "seeds": self._seeds, "outside": sorted(outside)}
+        return {"arms": self._arms, "seeds": list(range(max(self._seeds.values()))), "outside": sorted(outside)}

@@ -13,6 +13,7 @@ import filelock
 from ablate.errors import InputError
 from ablate.store.files import PARTIAL_SUFFIX, write_atomically
 from ablate.store.migrations import upgraded_manifest, upgraded_record
+from ablate.store.predictions import PredictionFiles
 from ablate.store.records import FORMAT_VERSION, Latency, Location, Manifest, Stored, TrialRecord
 
 Kind = TypeVar("Kind", bound=Stored)
@@ -28,6 +29,7 @@ class Snapshot:
     records: list[TrialRecord]  # all on disk, in trial order; `analysis.trials.in_study` gives those that count
     latencies: list[Latency] = field(default_factory=list)  # oldest first
     damaged: list[Path] = field(default_factory=list)  # files that could not be read
+    predictions: PredictionFiles | None = None  # read on demand
 
 
 def read_versioned(path: Path, kind: type[Kind]) -> Kind | None:
@@ -51,6 +53,11 @@ class RunFolder:
         self.csv_file = self.path / "trials.csv"
         self.report_file = self.path / "report.html"
         self.plugins = self.path / "plugins"
+
+    @property
+    def predictions(self) -> PredictionFiles:
+        """A new reader each time, since what is derived from one is cached."""
+        return PredictionFiles(self.path / "predictions")
 
     def record_file(self, trial: int) -> Path:
         return self.path / "trials" / f"{trial:05d}.json"
@@ -85,6 +92,7 @@ class RunFolder:
             sorted(filter(None, records.values()), key=lambda record: record.trial),
             sorted(filter(None, latencies.values()), key=lambda latency: latency.measured),
             sorted(path for path, content in {**records, **latencies}.items() if content is None),
+            self.predictions,
         )
 
     def write_manifest(self, manifest: Manifest) -> None:

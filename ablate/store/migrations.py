@@ -47,9 +47,11 @@ def upgraded_record(record: Content, version: int) -> Content:
 
 def upgraded_manifest(manifest: Content, version: int) -> Content:
     if version < 2:
-        folder = manifest.get("study_folder")
+        folder, rates = manifest.get("study_folder"), (manifest["study"].get("ablation") or {}).get("tune") or []
+        asked = {"seeds": len(manifest.get("seeds", [])), "rates_tried": sorted(rates)}
         manifest = manifest | {
             "metric": "accuracy",
+            "arms": [arm | asked for arm in manifest.get("arms", [])],
             "defaults": {f"{name}.{k}": v for name, section in _FORMAT_1_DEFAULTS.items() for k, v in section.items()},
             "study_file": f"{folder}/{manifest['name']}.yaml" if folder else None,  # where the name was not set
             "test_fingerprint": UNKNOWN_TEST,

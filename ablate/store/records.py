@@ -94,9 +94,12 @@ class Arm(Stored):
     function_key: str
     flops: int
     params: int
+    against: str | None = None  # the arm that it is compared with, if that is not the baseline
+    seeds: int = 0  # asked for so far
     resized: dict[str, Any] = {}  # what `match` changed, by dotted key
     mismatch: float | None = None  # with `match`: its cost over the baseline's, minus 1
     tuned_lr: float | None = None  # with `tune`: the learning rate chosen
+    rates_tried: list[float] = []
     pending: str | None = None  # with `tune`: why no rate is chosen yet. Until one is, the arm has no trials.
 
 
@@ -116,6 +119,7 @@ class DataSummary(Stored):
     streamed: bool = False
     train_images: int
     val_images: int
+    val_counts: list[int] = []  # by class
 
 
 class LaunchRecord(Stored):
@@ -149,7 +153,7 @@ class Manifest(Stored):
     helpers: dict[str, str] = {}  # the same for the files that they import
     weights: dict[str, str] = {}  # each value of `model.weights` -> SHA-256 of its file
     arms: list[Arm] = []
-    seeds: list[int] = []  # those that an ablation asks for
+    seeds: list[int] = []  # those that an ablation asks of any arm
     outside: list[int] = []  # trials that the study file no longer holds
     moved: dict[int, dict[str, Any]] = {}  # the factors of each trial that it holds under other values
     test_fingerprint: str | None = None  # of the last confirmation. Those on another test split are not shown.

@@ -23,7 +23,8 @@ class Store:
                 partial.unlink(missing_ok=True)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.manifest, [record for _, record in sorted(self.records.items())], self._latencies)
+        records = [record for _, record in sorted(self.records.items())]
+        return Snapshot(self.manifest, records, self._latencies, predictions=self.folder.predictions)
 
     def save(self, record: TrialRecord) -> None:
         self.folder.write_record(record)

@@ -21,13 +21,14 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"data.fit": "crop", "data.eval_crop": 1.0, "data.pixel_range": "full"},
     "data.columns": dict.fromkeys(["path", "label", "split", "train", "val", "test"]),
     **{"model.init": "conv_default", "train.drop_last": False, "train.lamb_clip": 1.0},
+    **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
 }
 
 
 @cache
 def present_defaults() -> dict[str, Any]:
     """By dotted key. None stands for a value that follows from other keys."""
-    return {
+    return {"metric": StudySpec.model_fields["metric"].default} | {
         f"{name}.{key}": to_jsonable_python(field.default)
         for name in KEPT_SECTIONS
         if (section := section_type(StudySpec, name))
@@ -54,6 +55,7 @@ def with_run_defaults(content: Mapping[str, Any], recorded: Mapping[str, Any] | 
         content["train"] = recipe_defaults(recipes, model, train) | train
     if recorded is None:
         return content
+    content.setdefault("metric", recorded.get("metric", BEFORE_IT_EXISTED["metric"]))
     for dotted, present in present_defaults().items():
         name, _, key = dotted.partition(".")
         section = content.get(name, {} if name in ALWAYS_PRESENT else None)

@@ -3,21 +3,23 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
+from ablate.registry import METRICS, spelt_as
 from ablate.study.data import DataSpec
 from ablate.study.model import ModelSpec
 from ablate.study.train import Positive, TrainSpec
-from ablate.study.values import Duration, Quantity, Section, Seed, of_type, one_or_list, real, whole, word
+from ablate.study.values import Duration, Quantity, Section, Seed, checked_by, of_type, one_or_list, real, whole, word
 
 SAMPLERS = {
-    "cost_aware": "Models accuracy alone, and uses the FLOPs that are known beforehand.",
+    "cost_aware": "Models the score alone, and uses the FLOPs that are known beforehand.",
     "tpe": "Optuna's tree-structured Parzen estimator.",
     "nsga2": "Optuna's NSGA-II, with a population sized to the budget.",
     "gp": "Optuna's Gaussian process sampler.",
     "random": "Optuna's random sampler.",
 }
 MAX_SEEDS = 1000
+RATE_STEP = 2  # between the learning rates of `tune: auto`
 
 
 class SearchSpec(Section):
@@ -49,12 +51,15 @@ def _learning_rates(value: Any) -> Any:
     """`tune: {train.lr: {choice: [...]}}` and its shorter spellings all mean the list."""
     while isinstance(value, dict):
         if len(value) != 1 or not value.keys() <= {"train", "train.lr", "lr", "choice"}:
-            raise ValueError("only the learning rate is tuned; write a list such as [1e-3, 3e-3, 1e-2]")
+            raise ValueError("only the learning rate is tuned; write auto, or a list such as [1e-3, 3e-3, 1e-2]")
         (value,) = value.values()
-    return value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, str) and spelt_as(value, ["auto"]):
+        return "auto"
+    return TypeAdapter(Rates).validate_python(value if isinstance(value, list | tuple) else [value])
 
 
-LearningRates = Annotated[tuple[float, ...], of_type(one_or_list(Positive, 32)), BeforeValidator(_learning_rates)]
+Rates = one_or_list(Positive, 32)
+LearningRates = Annotated[Any, checked_by(_learning_rates, word("auto") | Rates)]
 
 
 class AblationSpec(Section):
@@ -62,14 +67,16 @@ class AblationSpec(Section):
     """`one_at_a_time` or `grid` over the factors of `space`, or `arms`, which is the default where they are given."""
     arms: dict[str, dict[str, Any] | None] = Field({})
     """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline."""
-    seeds: Annotated[int, of_type(whole(1, MAX_SEEDS))] = 5
-    """Every arm is trained with seeds 0, 1 and so on."""
+    seeds: Annotated[Any, of_type(word("auto", otherwise=whole(1, MAX_SEEDS)))] = 5
+    """Every arm is trained with seeds 0, 1 and so on. `auto` starts with 3, and adds more where a question is open."""
+    max_seeds: Annotated[int, of_type(whole(3, MAX_SEEDS))] = 20
+    """The most that `seeds: auto` gives an arm."""
     match: Annotated[str, of_type(word("flops", "params"))] | None = None
     """`flops` or `params`: change each arm's `embed_dim` to come closest to the baseline's."""
     tune: LearningRates | None = None
-    """Learning rates that every arm tries on a separate seed. Each is compared at its best."""
+    """Learning rates that each arm tries on a separate seed, to be compared at its best. `auto` looks for that one."""
     margin: Annotated[float, of_type(real(gt=0, le=0.1))] = 0.005
-    """Arms are `equivalent` within this difference in accuracy; 0.005 is half a point."""
+    """Arms are `equivalent` within this difference in score; 0.005 is half a point."""
     alpha: Annotated[float, of_type(real(gt=0, lt=0.5))] = 0.05
     """The allowed chance of any false verdict in the study."""
 
@@ -79,6 +86,10 @@ class AblationSpec(Section):
         if isinstance(section, dict) and str(section.get("match")).lower() == "none":
             section = section | {"match": None}
         return {"design": "arms"} | section if isinstance(section, dict) and section.get("arms") else section
+
+    def first_rates(self, own: float) -> tuple[float, ...]:
+        """What tuning starts with, for an arm whose own learning rate is `own`."""
+        return (own / RATE_STEP, own, own * RATE_STEP) if self.tune == "auto" else tuple(self.tune or ())
 
 
 class ResourcesSpec(Section):
@@ -123,6 +134,11 @@ def _text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
+def _metric(value: Any) -> Any:
+    others = {"top1": "accuracy", "top1_accuracy": "accuracy", "f1_macro": "macro_f1", "roc_auc": "auc", "auroc": "auc"}
+    return others.get(spelt_as(str(value), others) or "", value)
+
+
 def _listed(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
@@ -132,6 +148,9 @@ class StudySpec(Section):
     """Names the report and the run folder. By default the file's stem."""
     plugins: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Python files, relative to the study file, or installed modules that register blocks and shifts."""
+    metric: Annotated[str, of_type(word("auto", *METRICS)), BeforeValidator(_metric)] = "auto"
+    """`accuracy`, `balanced_accuracy`, `macro_f1` or `auc`. `auto` is the first for roughly even classes, or else the
+    second."""
     data: DataSpec = Field(default_factory=DataSpec)
     """The images."""
     model: ModelSpec = Field(default_factory=ModelSpec)

@@ -34,6 +34,8 @@ class Study:
     document: Document
     folder: Path  # what relative paths start from
     run_defaults: Mapping[str, Any] | None  # those that its run began with, if it has one
+    metric: str = "accuracy"  # this and the next follow from the data: see `plan.scoring`
+    auto_weights: str = "none"
 
     @property
     def factors(self) -> list[str]:
@@ -51,7 +53,13 @@ class Study:
         for key, value in changes.items():
             sections = with_value(sections, key, value)
         sections = with_run_defaults(sections, self.run_defaults)
-        return validated(ModelSpec, sections["model"], "model"), validated(TrainSpec, sections["train"], "train")
+        model, train = (
+            validated(ModelSpec, sections["model"], "model"),
+            validated(TrainSpec, sections["train"], "train"),
+        )
+        return model, train.model_copy(
+            update={"class_weights": self.auto_weights} if train.class_weights == "auto" else {}
+        )
 
     def weights_source(self, weights: str) -> str:
         """A hub name as it is, or a file's absolute path."""

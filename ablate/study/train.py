@@ -40,6 +40,8 @@ class TrainSpec(Section):
     """The learning rate at the end."""
     label_smoothing: Share = 0.1
     """The probability spread evenly over all classes."""
+    class_weights: Annotated[str, of_type(word("auto", "balanced", "none"))] = "auto"
+    """`balanced` gives every class the same weight in the loss. `auto` does so where `metric` does, or else `none`."""
     clip_grad: NonNegative = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     lamb_clip: NonNegative = 0.0

@@ -71,6 +71,7 @@ class Trainer:
         self.schedule = make_schedule(self.optimizer, recipe, self.steps_per_epoch)
         self.dtype = use_precision(self.device, recipe.precision)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.class_weights = self._balancing_weights() if recipe.class_weights == "balanced" else None
         self.epoch = 0  # finished epochs
         self._may_compile = self.execution.compile == "auto" and self.device.type == "cuda"
         self._timed_steps: list[float] = []
@@ -112,8 +113,7 @@ class Trainer:
         for index, (inputs, labels) in enumerate(parts, 1):
             with self.forward.no_sync() if self.world_size > 1 and index < len(parts) else nullcontext():
                 with self._autocast():
-                    logits = self.forward(inputs)
-                    loss = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.recipe.label_smoothing)
+                    loss = self._summed_loss(self.forward(inputs), labels)
                 # Processes' gradients are averaged, so this makes the mean over the whole batch.
                 self.scaler.scale(loss * (weight * self.world_size / batch_size)).backward()
             total.add_(loss.detach(), alpha=weight)
@@ -155,6 +155,19 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # empty if the earlier epochs ran on a device that needs no loss scaling
             self.scaler.load_state_dict(state["scaler"])
+
+    def _balancing_weights(self) -> Tensor:
+        """Their mean over the training images is 1."""
+        counts = torch.tensor(np.bincount(self.batches.dataset.train.labels), dtype=torch.float32, device=self.device)
+        return counts.mean() / counts
+
+    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        smoothing, weights = self.recipe.label_smoothing, self.class_weights
+        if weights is None:
+            return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+        # By the image: torch's `weight` would also weigh the smoothing, and push every image toward the rare classes.
+        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+        return (losses * (weights[targets] if targets.ndim == 1 else (targets * weights).sum(1))).sum()
 
     def _autocast(self) -> Any:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)

@@ -60,7 +60,7 @@ def test_other_phases_are_not_compared_and_arms_can_share_trials():
     frame = table_of(snapshot)
     assert frame.n.tolist() == [2, 2, 0]
     assert frame["mean"][0] == pytest.approx(0.805)
-    assert frame.verdict.tolist() == ["baseline", "cost only", "inconclusive"]
+    assert frame.verdict.tolist() == ["baseline", "cost only", "no verdict"]
 
 
 def test_the_studys_margin_is_used():
@@ -95,4 +95,4 @@ def test_a_hole_in_the_grid_does_not_bias_an_effect():
 def test_an_effect_waits_for_all_its_arms():
     snapshot = fake.grid(BLOCKS | {"model.embed_dim": [16, 24]}, lambda _, width: 0.7 + width / 300)
     del snapshot.records[-5:]
-    assert {finding.verdict for finding in findings(snapshot).values()} == {"inconclusive"}
+    assert {finding.verdict for finding in findings(snapshot).values()} == {"no verdict"}

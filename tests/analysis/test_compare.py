@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import ablate
-from ablate.analysis.inference import Sample, holm, judge
+from ablate.analysis.contrasts import Contrast
+from ablate.analysis.inference import holm
+from ablate.analysis.inference import verdicts as judge
+from ablate.analysis.looks import Rules
+from ablate.analysis.samples import Sample
 from ablate.errors import InputError
 
 BASE = [0.800, 0.802, 0.798, 0.801, 0.799]
@@ -29,7 +33,7 @@ def shifted(gap):
 def verdicts(base, *others):
     """What `compare` calls, without a DataFrame's cost, for the simulations."""
     reference = Sample(tuple(base))
-    return [f.verdict for f in judge([[(1, Sample(tuple(x))), (-1, reference)] for x in others], 0.005, 0.05)]
+    return [f.verdict for f in judge([Contrast([(1, Sample(tuple(x))), (-1, reference)]) for x in others], Rules())]
 
 
 seeds = st.lists(st.integers(1400, 1800), min_size=2, max_size=8, unique=True).map(lambda xs: np.array(xs) / 2000)
@@ -40,7 +44,7 @@ seeds = st.lists(st.integers(1400, 1800), min_size=2, max_size=8, unique=True).m
 def test_agrees_with_scipys_welch_test(base, other, alpha):
     row = compared(base, other, alpha=alpha)
     oracle = stats.ttest_ind(other, base, equal_var=False)
-    assert (row.low, row.high) == pytest.approx(oracle.confidence_interval(1 - alpha))
+    assert (row.low, row.high) == pytest.approx(np.clip(oracle.confidence_interval(1 - alpha), -1, 1))
     assert (row.p, row["mean"], row["std"]) == pytest.approx((oracle.pvalue, other.mean(), other.std(ddof=1)))
     above = stats.ttest_ind(other + 0.005, base, equal_var=False, alternative="greater").pvalue
     below = stats.ttest_ind(other - 0.005, base, equal_var=False, alternative="less").pvalue
@@ -79,8 +83,7 @@ def test_one_run_each_is_inconclusive(unit):
     assert row.verdict == "inconclusive"
     assert row.difference == pytest.approx(0.0033 * unit)
     assert math.isnan(row.low)
-    assert row.seeds_needed > 5
-    assert "assume" in row.note
+    assert row.needs == "more seeds" and pd.isna(row.seeds_needed)
 
 
 @pytest.mark.parametrize(

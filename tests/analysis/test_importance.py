@@ -50,3 +50,8 @@ def test_pad_against_mask_is_never_a_finding(per_stage):
         factors = {"model.shift": [shift, "mask"] if per_stage else shift}
         records.append(fake.record(i, 0.7 + i % 2 / 10, seed=i).model_copy(update={"factors": factors}))
     assert verdicts(Snapshot(fake.manifest(factors=["model.shift"]), records)) == {"model.shift": "cost only"}
+
+
+def test_a_large_search_names_no_factor_that_has_no_effect():
+    for seed in range(3):
+        assert [item.factor for item in factor_importance(fake.search(2000, seed)) if item.best] == ["model.block"]

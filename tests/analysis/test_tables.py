@@ -30,7 +30,7 @@ def test_confirmation_stands_beside_the_search_and_changes_no_order():
     frame = pd.read_csv(io.StringIO(render(table, "csv")))
     assert frame[["trial", "accuracy", "flops"]].values.tolist() == [[0, 0.8, cheap.flops], [1, 0.9, dear.flops]]
     interval = stats.ttest_1samp([0.95, 0.96, 0.99], 0).confidence_interval()
-    assert (frame.test_low[0], frame.test_high[0]) == pytest.approx(interval)
+    assert (frame.test_low[0], frame.test_high[0]) == pytest.approx((interval.low, 1)) and interval.high > 1
 
 
 def test_twins_on_the_front_get_a_note():
@@ -49,7 +49,10 @@ def test_the_ablation_table_shows_controls_divergence_and_what_is_missing():
     a, b = (dict(zip(table.columns, row, strict=True)) for row in table.rows)
     assert (a["Accuracy"], a["Seeds"]) == ("80.50% ± 0.71", "2 + 1 diverged")
     assert (b["Accuracy"], b["Mismatch"], b["Tuned lr"]) == ("–", "−3.1%", "0.002")
-    assert {"b: resized to model.embed_dim = 20.", "The study is not finished: 3 trials to start."} <= set(table.notes)
+    assert {
+        "b: resized to model.embed_dim = 20.",
+        "The study is not finished: 3 trials to go. A verdict waits for all its seeds.",
+    } <= set(table.notes)
 
 
 def test_damaged_files_are_named(tmp_path):

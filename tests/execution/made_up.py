@@ -7,10 +7,11 @@ from ablate.execution import runner
 from ablate.execution.executor import Event
 from ablate.execution.inline import InlineExecutor
 from ablate.execution.resources import Machine
-from ablate.execution.storage import weights_name
+from ablate.execution.storage import predictions_name, weights_name
 from ablate.plan.loading import study_for_run
 from ablate.registry import METRICS
 from ablate.store.folder import RunFolder
+from ablate.store.predictions import encode
 from ablate.store.records import Epoch
 
 
@@ -58,9 +59,13 @@ class MadeUp(InlineExecutor):
             self.worker, self.storage = self, context.storage
             yield
 
+    def predictions(self, record):
+        return encode({})
+
     def run(self, task, resources):
         yield Event(task.record.trial, "started")
         self.storage.write(weights_name(task.record), b"weights")
+        self.storage.write(predictions_name(task.record), self.predictions(task.record))
         yield from self.behaviour(task.record, resources)
 
 

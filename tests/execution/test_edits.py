@@ -91,8 +91,9 @@ def test_every_seed_with_a_result_counts_when_seeds_is_lowered(images, tmp_path)
         outcome = {4: "diverged", 5: "crashed"}.get(record.seed)
         return ends(record, outcome) if outcome else by_size(record, resources)
 
-    for seeds in (6, 3):
-        pretend_run(study(images, space=BLOCKS, ablation={"seeds": seeds}), tmp_path, behaviour)
+    with pytest.raises(RunFailed, match="no comparison"):
+        pretend_run(study(images, space=BLOCKS, ablation={"seeds": 6}), tmp_path, behaviour)
+    pretend_run(study(images, space=BLOCKS, ablation={"seeds": 3}), tmp_path, behaviour)
     assert ablate.load_run(tmp_path).table[["n", "diverged", "unfinished"]].values.tolist() == [[4, 1, 0]] * 2
 
 
@@ -129,9 +130,10 @@ def test_an_arm_whose_tuning_crashed_has_no_verdict_until_it_has_run(images, tmp
         return learning(record, 0.5 + 10 * record.train["lr"] + record.seed % 7 / 1000)
 
     content = study(images, space=BLOCKS, ablation={"seeds": 3, "tune": [0.01, 0.02]})
-    pretend_run(content, tmp_path, crashing)
+    with pytest.raises(RunFailed, match="no comparison"):
+        pretend_run(content, tmp_path, crashing)
     baseline, pooling = ablate.load_run(tmp_path).table.itertuples()
-    assert (baseline.n, pooling.n, pooling.verdict) == (3, 0, "inconclusive")
+    assert (baseline.n, pooling.n, pooling.verdict) == (3, 0, "no verdict")
     assert "failed (boom); run again with --retry-failed" in pooling.note
     pretend_run(content, tmp_path, sound, retry_failed=True)
     assert ablate.load_run(tmp_path).table[["n", "tuned_lr"]].values.tolist() == [[3, 0.02]] * 2

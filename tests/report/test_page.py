@@ -32,7 +32,7 @@ def test_choosing_a_model(page, tmp_path):
     show(page, tmp_path, fake.timed(Snapshot(fake.manifest(), records), lambda r: {0: 4, 1: 2}.get(r.trial)))
     front = f"{browser.PLOT}.data[0].x"
     assert page.evaluate(front) == [900_000, 2_010_000, 10_000_000]
-    assert page.text_content("#best") == "Most accurate: Trial 2, 85.00% at 10.0 M"
+    assert page.text_content("#best") == "Best: Trial 2, 85.00% at 10.0 M"
     assert page.locator(".modebar-btn").count() == 4 * page.locator(".js-plotly-plot").count()  # none that uploads
 
     assert "block: attention" in browser.click_model(page, 3)

@@ -23,7 +23,7 @@ function draw(node, traces, layout) {
 
 // An arrow at the chosen model, and a line at the budget.
 function drawMarks() {
-  const shapes = [];
+  const shapes = [...(axis.figure.layout.shapes ?? [])];
   const annotations = [...(axis.figure.layout.annotations ?? [])];
   const trace = axis.figure.data.find((trace) => trace.legendgroup && trace.customdata?.includes(chosen));
   if (trace) {
@@ -37,6 +37,24 @@ function drawMarks() {
     shapes.push({ type: "line", x0: budget, x1: budget, yref: "paper", y0: 0, y1: 1, line: { width: 1, dash: "dash" } });
   }
   return Plotly.relayout(plot, { shapes, annotations });
+}
+
+function showClasses(classes) {
+  const box = byId("model-classes");
+  box.hidden = !classes;
+  if (!classes) return;
+  const rows = classes.rows.map(([name, recall, ...counts], row) => {
+    const total = counts.reduce((sum, count) => sum + count, 0) || 1;
+    const cells = counts.map((count, column) => {
+      const cell = element("td", String(count));
+      cell.style.background = `rgb(${row === column ? "0 114 178" : "213 94 0"} / ${(0.5 * count) / total})`;
+      return cell;
+    });
+    return element("tr", element("td", name), element("td", recall), ...cells);
+  });
+  box.querySelector("thead").replaceChildren(element("tr", ...classes.columns.map((cell) => element("th", cell))));
+  box.querySelector("tbody").replaceChildren(...rows);
+  box.querySelector(".note").textContent = classes.note;
 }
 
 function showModel(id) {
@@ -53,6 +71,7 @@ function showModel(id) {
   byId("model-stages").replaceChildren(
     ...stages.map((row) => element("tr", ...row.map((cell) => element("td", cell)))),
   );
+  showClasses(model.classes);
   byId("model-curve").hidden = !model.curves.length;
   if (model.curves.length) draw(byId("model-curve"), model.curves, data.curveLayout);
 }
@@ -79,7 +98,7 @@ function sliderRange() {
 function applyBudget() {
   budget = parseBudget(byId("budget").value);
   const best = axis.front.findLast((model) => model.cost <= budget);
-  let answer = best && `${budget === Infinity ? "Most accurate" : "Best within the budget"}: ${best.text}`;
+  let answer = best && `${budget === Infinity ? "Best" : "Best within the budget"}: ${best.text}`;
   if (Number.isNaN(budget)) answer = `Type a budget such as ${axis.unit ? "2.5 ms" : "3M or 4.5G"}.`;
   else if (!axis.front.length) answer = "No complete model has this cost.";
   else if (!best) answer = `Nothing fits. The cheapest is ${axis.front[0].text}`;

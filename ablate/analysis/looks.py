@@ -1,0 +1,35 @@
+"""How sure a study must be, and when one with `seeds: auto` looks at its results. See docs/statistics.md."""
+
+from dataclasses import dataclass
+
+from ablate.store.records import Manifest
+
+DEFAULT_MARGIN = 0.005
+DEFAULT_ALPHA = 0.05
+LOOKS = (3, 5, 8, 12, 20, 30, 50, 80, 120, 200, 300, 500)
+EARLY_SHARE = 0.3  # of alpha, for all looks but the last together
+
+
+@dataclass(frozen=True)
+class Rules:
+    margin: float = DEFAULT_MARGIN
+    alpha: float = DEFAULT_ALPHA
+    max_seeds: int | None = None  # only with `seeds: auto`
+
+    @property
+    def looks(self) -> list[int]:
+        """The numbers of seeds at which verdicts are sought."""
+        return [*(seeds for seeds in LOOKS if seeds < self.max_seeds), self.max_seeds] if self.max_seeds else []
+
+    def share(self, seeds: int) -> float:
+        """Of alpha, for the look at which the arm with the most seeds has so many. The shares sum to 1."""
+        if len(looks := self.looks) < 2:
+            return 1.0
+        return 1 - EARLY_SHARE if seeds >= looks[-1] else EARLY_SHARE / (len(looks) - 1)
+
+
+def rules_of(manifest: Manifest) -> Rules:
+    """A search has no `ablation` section, and gets the defaults."""
+    if not (section := manifest.study.get("ablation")):
+        return Rules()
+    return Rules(section["margin"], section["alpha"], section["max_seeds"] if section["seeds"] == "auto" else None)

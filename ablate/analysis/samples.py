@@ -1,0 +1,123 @@
+"""One model's scores over seeds, and what the images that it was scored on add to their uncertainty."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from statistics import fmean
+
+import numpy as np
+from scipy.special import stdtrit
+
+from ablate.analysis.metrics import FACTS
+from ablate.registry import METRICS
+from ablate.store.folder import Snapshot
+from ablate.store.predictions import PredictionFiles
+from ablate.store.records import TrialRecord
+
+
+@dataclass(frozen=True, eq=False)
+class ImageEffects:
+    """A unit is an image, or a group of images that are alike."""
+
+    effects: np.ndarray  # per unit: how far it moves the mean over seeds. They sum to 0.
+    noise: float  # the part of the variance between seeds that comes from their differing on single units
+    step: float  # how far one unit can move a score
+    images: int
+
+    @classmethod
+    def of(cls, seeds: Iterable[np.ndarray], groups: np.ndarray | None, heaviest: float = 0.0) -> "ImageEffects":
+        """Each seed has one value per image, whose mean is its score. `heaviest` is the largest weight of an image."""
+        count, total, squares = 0, np.zeros(1), 0.0
+        units = None if groups is None else np.unique(groups, return_inverse=True)[1]
+        for values in seeds:
+            effects = (values - values.mean(dtype=float)) / len(values)
+            effects = effects if units is None else np.bincount(units, effects)
+            count, total, squares = count + 1, total + effects, squares + float(effects @ effects)
+        noise = max(squares - float(total @ total) / count, 0) / max(count - 1, 1)
+        return cls(total / count, noise, max(1 / len(total), heaviest), len(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The scores of the complete seeds, and a count of the others."""
+
+    values: tuple[float, ...]
+    diverged: int = 0
+    unfinished: int = 0  # asked for, and neither complete nor diverged
+    failed: int = 0  # of the unfinished
+    name: str = ""
+    find_images: Callable[[], ImageEffects | None] = lambda: None  # it reads files, so it is called only on demand
+
+    @property
+    def n(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def mean(self) -> float:
+        return fmean(self.values) if self.values else math.nan
+
+    @cached_property
+    def std(self) -> float:
+        return float(np.std(self.values, ddof=1)) if self.n > 1 else math.nan
+
+    @cached_property
+    def images(self) -> ImageEffects | None:
+        found = self.find_images() if self.n else None
+        return found if found and len(found.effects) > 1 else None
+
+    def interval(self, alpha: float) -> tuple[float, float]:
+        """For the mean, over seeds and, where there are predictions, images."""
+        return self._bounds(alpha / 2) if self.n > 1 else (math.nan, math.nan)
+
+    def beats(self, score: float, alpha: float) -> bool:
+        """By a one-sided test. One seed is judged on its images alone, and without those by its score."""
+        return (self._bounds(alpha)[0] if self.n > 1 or self.images else self.mean) > score
+
+    def _bounds(self, tail: float) -> tuple[float, float]:
+        parts = [(self.std**2 / self.n, self.n - 1)] if self.n > 1 else []
+        if not self.images:
+            half = float(stdtrit(self.n - 1, 1 - tail)) * math.sqrt(parts[0][0])
+            return max(self.mean - half, 0), min(self.mean + half, 1)
+        effects, step = self.images.effects, self.images.step
+        variance, freedom = pooled([*parts, (max(float(effects @ effects), step**2), len(effects) - 1)])
+        # Wilson's interval, for as many independent images as would give this variance. It stays within 0 and 1.
+        rate = min(max(self.mean, step), 1 - step)
+        pull = float(stdtrit(freedom, 1 - tail)) ** 2 * variance / (rate * (1 - rate) or 0.25)
+        half = math.sqrt(pull * max(self.mean * (1 - self.mean), 0) + pull**2 / 4)
+        low, high = ((self.mean + pull / 2 + side * half) / (1 + pull) for side in (-1, 1))
+        return max(low, 0), min(high, 1)
+
+
+def pooled(parts: Collection[tuple[float, float]]) -> tuple[float, float]:
+    """A sum of variances and Satterthwaite's degrees of freedom, from each part's."""
+    variance = sum(part for part, _ in parts)
+    return variance, variance**2 / (sum(part**2 / freedom for part, freedom in parts) or math.inf)
+
+
+@lru_cache(maxsize=128)
+def _image_effects(
+    files: PredictionFiles, fingerprint: str, trials: tuple[int, ...], split: str, metric: str
+) -> ImageEffects | None:
+    truth, found = files.truth(fingerprint), [files.of(trial, split) for trial in trials]
+    if not truth or not all(each and len(each.predicted) == len(truth.labels) for each in found):
+        return None
+    counts = np.unique(truth.labels, return_counts=True)[1]
+    heaviest = 1 / (len(counts) * counts.min()) if FACTS[metric].by_class else 0.0
+    return ImageEffects.of((METRICS[metric](truth.labels, each) for each in found), truth.groups, heaviest)
+
+
+def sample_of(
+    snapshot: Snapshot, records: list[TrialRecord], name: str = "", asked: Iterable[int] = (), split: str = "val"
+) -> Sample:
+    """Of trials that differ in seed alone. A seed that is `asked` for and has no record is unfinished."""
+    manifest, on_test = snapshot.manifest, split == "test"
+    scored = {r.trial: r.test_scores if on_test else r.scores for r in records if r.status == "complete"}
+    values = {trial: scores[manifest.metric] for trial, scores in scored.items() if manifest.metric in scores}
+    diverged, failed = (sum(record.status == status for record in records) for status in ("diverged", "failed"))
+    unfinished = len(records) - len(scored) - diverged + len(set(asked) - {record.seed for record in records})
+    sample = partial(Sample, tuple(values.values()), diverged, unfinished, failed, name)
+    fingerprint = manifest.test_fingerprint if on_test else manifest.data.fingerprint
+    if not (snapshot.predictions and fingerprint):
+        return sample()
+    return sample(partial(_image_effects, snapshot.predictions, fingerprint, tuple(values), split, manifest.metric))

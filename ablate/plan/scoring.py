@@ -1,0 +1,28 @@
+"""What `metric: auto` and `train.class_weights: auto` mean for a study's data."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ablate.console import notify
+from ablate.data.dataset import Dataset
+from ablate.study.study import Study
+
+# Both are the largest class of the training split over the smallest.
+UNEVEN = 2.0
+WORTH_WEIGHING = 1.1
+WEIGHED_FOR = ("balanced_accuracy", "macro_f1")  # AUC judges a ranking, which the classes' weights hardly move
+
+
+def with_scoring(study: Study, dataset: Dataset) -> Study:
+    counts = np.bincount(dataset.train.labels)
+    ratio, spec = counts.max() / counts.min(), study.spec
+    metric = spec.metric if spec.metric != "auto" else "balanced_accuracy" if ratio > UNEVEN else "accuracy"
+    auto_weights = "balanced" if metric in WEIGHED_FOR and ratio > WORTH_WEIGHING else "none"
+    weights = auto_weights if spec.train.class_weights == "auto" else spec.train.class_weights
+    if spec.metric == "auto":
+        why = f"the largest class has {ratio:.3g} times the training images of the smallest"
+        choice = f"balanced accuracy, as {why}" if ratio > UNEVEN else "top-1 accuracy, as the classes are roughly even"
+        notify(f"The metric is {choice}." + " Training weighs the classes to match." * (weights == "balanced"))
+    train = spec.train.model_copy(update={"class_weights": weights})
+    return replace(study, spec=spec.model_copy(update={"train": train}), metric=metric, auto_weights=auto_weights)

@@ -1,0 +1,150 @@
+"""How often intervals miss, on real predictions; and how often verdicts are false, in simulation.
+
+python -m benchmarks.verdicts coverage RUN     # a run of benchmarks/verdicts.yaml
+python -m benchmarks.verdicts simulate
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from scipy.special import ndtri
+
+from ablate.analysis.contrasts import Contrast
+from ablate.analysis.inference import still_open, verdicts
+from ablate.analysis.looks import Rules
+from ablate.analysis.metrics import FACTS
+from ablate.analysis.samples import ImageEffects, Sample
+from ablate.analysis.trials import arm_trials
+from ablate.registry import METRICS
+from ablate.store.folder import RunFolder
+from ablate.store.predictions import Predictions
+
+DECISIVE = ("better", "worse")
+
+
+def sample(values: Sequence[np.ndarray], name: str = "", heaviest: float = 0.0) -> Sample:
+    """From each seed's values per image."""
+    images = ImageEffects.of(values, None, heaviest)
+    return Sample(tuple(float(each.mean()) for each in values), name=name, find_images=lambda: images)
+
+
+def against_the_first(samples: Sequence[Sample]) -> list[Contrast]:
+    return [Contrast([(1, other), (-1, samples[0])]) for other in samples[1:]]
+
+
+def misses(
+    labels: np.ndarray, arms: list[np.ndarray], metric: str, images: int, seeds: int, skew: float, draws: int
+) -> np.ndarray:
+    """The shares of intervals that miss: for a gap, for one arm, and for a gap by its seeds alone.
+
+    Each arm is [seeds, images] of predicted classes. All of them are the population that studies are drawn from.
+    """
+
+    def values(predicted: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+        return METRICS[metric](labels[rows], Predictions(predicted[rows], np.zeros(0), np.zeros(0)))
+
+    truths = np.array([np.mean([values(run, slice(None)).mean() for run in arm]) for arm in arms])
+    rng, missed = np.random.default_rng(0), []
+    members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    shares = np.geomspace(1, 1 / skew, len(members))
+    for _ in range(draws):
+        counts = np.maximum(np.rint(images * rng.permutation(shares) / shares.sum()), 1).astype(int)
+        rows = np.concatenate([rng.choice(own, count) for own, count in zip(members, counts, strict=True)])
+        heaviest = FACTS[metric].by_class / (len(counts) * counts.min())
+        drawn = [
+            sample([values(arm[at], rows) for at in rng.integers(len(arm), size=seeds)], "", heaviest) for arm in arms
+        ]
+        alone = [replace(each, find_images=lambda: None) for each in drawn]
+        gaps, seeds_alone = ([(f.low, f.high) for f in verdicts(against_the_first(s), Rules())] for s in (drawn, alone))
+        kinds = (gaps, truths[1:] - truths[0]), ([s.interval(0.05) for s in drawn], truths)
+        missed.append([_missed(*kind) for kind in (*kinds, (seeds_alone, kinds[0][1]))])
+    return np.mean(missed, axis=0)
+
+
+def _missed(intervals: list[tuple[float, float]], truths: np.ndarray) -> float:
+    low, high = np.array(intervals).T
+    return float(np.mean((truths < low) | (truths > high)))
+
+
+def coverage(run: Path, draws: int) -> Iterator[str]:
+    folder = RunFolder(run)
+    snapshot, files = folder.read(), folder.predictions
+    labels = files.truth(snapshot.manifest.data.fingerprint).labels
+    arms = [np.array([files.of(r.trial, "val").predicted for r in trials]) for trials in arm_trials(snapshot).values()]
+    yield "| Metric, classes | Images | Seeds | A gap | One arm | A gap, by seeds alone |\n|---|" + "---:|" * 5
+    cases = ("accuracy", 1), ("balanced_accuracy", 1), ("balanced_accuracy", 50)
+    for (metric, skew), images, seeds in product(cases, (200, 2000), (3, 5, 10)):
+        cells = " | ".join(f"{share:.1%}" for share in misses(labels, arms, metric, images, seeds, skew, draws))
+        yield f"| {FACTS[metric].title}, {'even' if skew == 1 else f'{skew} to 1'} | {images:,} | {seeds} | {cells} |"
+
+
+class World:
+    """Images differ in difficulty, each arm has its own strengths among them, and each run its own luck."""
+
+    def __init__(self, seed: int, gaps: Sequence[float], images: int, quirks: float, deviation: float) -> None:
+        self.rng, self.deviation = np.random.default_rng(seed), deviation
+        self.scores = 0.8 + np.array([0, *gaps])
+        self.spread = np.sqrt(1 + quirks**2 + 0.3**2)
+        self.hardness = self.rng.normal(size=images) + quirks * self.rng.normal(size=(len(self.scores), images))
+        self.run = cache(self._run)
+
+    def _run(self, arm: int, seed: int) -> np.ndarray:
+        skill = self.spread * ndtri(self.scores[arm] + self.deviation * self.rng.normal())
+        return (self.hardness[arm] + 0.3 * self.rng.normal(size=self.hardness.shape[1]) < skill).astype(float)
+
+    def study(self, seeds: int | None, max_seeds: int = 20) -> tuple[list[str], int]:
+        """The verdicts and the trials that they took. Without `seeds` it goes as `seeds: auto` does."""
+        rules = Rules(max_seeds=None if seeds else max_seeds)
+        counts, asking = {}, set(range(len(self.scores)))
+        for look in rules.looks or [seeds]:
+            counts |= dict.fromkeys(asking, look)
+            samples = [sample([self.run(arm, s) for s in range(counts[arm])], str(arm)) for arm in sorted(counts)]
+            contrasts = against_the_first(samples)
+            if seeds or not (asking := {int(s.name) for each in still_open(contrasts, rules) for s in each.samples}):
+                break
+        return [finding.verdict for finding in verdicts(contrasts, rules)], sum(counts.values())
+
+
+def false_verdicts(seeds: int | None, images: int, quirks: float, studies: int, arms: int = 3) -> float:
+    worlds = (World(seed, [0] * arms, images, quirks, 0.004) for seed in range(studies))
+    return float(np.mean([any(verdict in DECISIVE for verdict in world.study(seeds)[0]) for world in worlds]))
+
+
+MIX = (-0.06, -0.03, 0.04, 0.015, -0.01, 0.0)  # true gaps to the baseline
+
+
+def power(seeds: int | None, studies: int) -> tuple[float, float]:
+    """The share of real gaps that get the right verdict, and the mean number of trials."""
+    results = [World(seed, MIX, 5000, 0.15, 0.006).study(seeds) for seed in range(studies)]
+    right = [v == DECISIVE[gap < 0] for found, _ in results for v, gap in zip(found, MIX, strict=True) if gap]
+    return float(np.mean(right)), float(np.mean([trials for _, trials in results]))
+
+
+def simulate(studies: int) -> Iterator[str]:
+    cases = [(200, 0.3, 3), (2000, 0.3, 3), (2000, 0.05, 1)]
+    yield f"| Seeds | {' | '.join(f'{n:,} images, quirks {q}, {arms + 1} arms' for n, q, arms in cases)} |"
+    for seeds in (3, 5, 10, 20, None):
+        rates = (false_verdicts(seeds, images, quirks, studies, arms) for images, quirks, arms in cases)
+        yield f"| {seeds or 'auto'} | {' | '.join(f'{rate:.1%}' for rate in rates)} |"
+    yield "\n| Seeds | Real gaps found | Trials |"
+    for seeds in (None, 8, 10, 12, 14, 16, 20):
+        yield "| {} | {:.1%} | {:.0f} |".format(seeds or "auto", *power(seeds, studies // 4))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["coverage", "simulate"])
+    parser.add_argument("run", nargs="?", type=Path)
+    parser.add_argument("--studies", type=int, default=2000)
+    options = parser.parse_args()
+    for line in coverage(options.run, options.studies) if options.what == "coverage" else simulate(options.studies):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
