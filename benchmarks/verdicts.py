@@ -115,14 +115,23 @@ def false_verdicts(seeds: int | None, images: int, quirks: float, studies: int, 
     return float(np.mean([any(verdict in DECISIVE for verdict in world.study(seeds)[0]) for world in worlds]))
 
 
-MIX = (-0.06, -0.03, 0.04, 0.015, -0.01, 0.0)  # true gaps to the baseline
+MIXES = {  # true gaps to the baseline, and validation images
+    "4 clear, 3 close": ((-0.07, -0.04, 0.05, -0.03, 0.012, -0.008, 0.0), 4000),
+    "2 clear, 2 close": ((-0.06, 0.04, 0.01, -0.006), 2000),
+}
+FIXED = (5, 8, 12, 16, 20)
 
 
-def power(seeds: int | None, studies: int) -> tuple[float, float]:
-    """The share of real gaps that get the right verdict, and the mean number of trials."""
-    results = [World(seed, MIX, 5000, 0.15, 0.006).study(seeds) for seed in range(studies)]
-    right = [v == DECISIVE[gap < 0] for found, _ in results for v, gap in zip(found, MIX, strict=True) if gap]
-    return float(np.mean(right)), float(np.mean([trials for _, trials in results]))
+def saving(gaps: Sequence[float], images: int, studies: int) -> tuple[float, float, float]:
+    """The share of arms that `auto` gets right, its mean trials, and those of a fixed design that gets as many."""
+    rights = [DECISIVE[gap < 0] if gap else "equivalent" for gap in gaps]
+    outcomes = []
+    for world in (World(seed, gaps, images, 0.1, 0.006) for seed in range(studies)):
+        designs = map(world.study, (None, *FIXED))
+        outcomes.append([(np.mean(np.array(found) == rights), trials) for found, trials in designs])
+    (right, trials), *fixed = np.mean(outcomes, axis=0)
+    powers, costs = np.transpose(fixed)
+    return right, trials, float(np.interp(right, np.maximum.accumulate(powers), costs))
 
 
 def simulate(studies: int) -> Iterator[str]:
@@ -131,9 +140,10 @@ def simulate(studies: int) -> Iterator[str]:
     for seeds in (3, 5, 10, 20, None):
         rates = (false_verdicts(seeds, images, quirks, studies, arms) for images, quirks, arms in cases)
         yield f"| {seeds or 'auto'} | {' | '.join(f'{rate:.1%}' for rate in rates)} |"
-    yield "\n| Seeds | Real gaps found | Trials |"
-    for seeds in (None, 8, 10, 12, 14, 16, 20):
-        yield "| {} | {:.1%} | {:.0f} |".format(seeds or "auto", *power(seeds, studies // 4))
+    yield "\n| Arms | Right verdicts | Trials with auto | With fixed seeds, as many right | Saving |"
+    for name, (gaps, images) in MIXES.items():
+        right, trials, fixed = saving(gaps, images, studies // 4)
+        yield f"| {name} | {right:.0%} | {trials:.0f} | {fixed:.0f} | {1 - trials / fixed:.0%} |"
 
 
 def main() -> None:

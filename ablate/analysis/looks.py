@@ -7,7 +7,7 @@ from ablate.store.records import Manifest
 DEFAULT_MARGIN = 0.005
 DEFAULT_ALPHA = 0.05
 LOOKS = (3, 5, 8, 12, 20, 30, 50, 80, 120, 200, 300, 500)
-EARLY_SHARE = 0.3  # of alpha, for all looks but the last together
+EARLY_SHARE = 0.2  # of alpha, for all looks but the last together
 
 
 @dataclass(frozen=True)
