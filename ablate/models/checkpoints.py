@@ -1,5 +1,6 @@
 """Reading the tensors of a checkpoint, whatever model they are for."""
 
+import hashlib
 import re
 import sys
 from _compat_pickle import IMPORT_MAPPING
@@ -21,7 +22,8 @@ Notify = Callable[[str], None]
 FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # in a folder, or on the hub
 # What scores, dates and settings are made of. They are read as blanks, and nothing of theirs is imported or called.
 VALUES = re.compile(
-    r"numpy\.(_?core\.(multiarray|numeric)\.\w+|dtype|ndarray|random\.[\w.]+)|(pathlib|datetime|typing)\.[\w.]+"
+    r"numpy\.(_?core\.(multiarray|numeric)\.\w+|dtype|ndarray|(float|u?int)\d+|random\.[\w.]+)"
+    r"|(pathlib|datetime|typing)\.[\w.]+|uuid\.UUID|decimal\.Decimal"
     r"|argparse\.Namespace|types\.SimpleNamespace|collections\.(defaultdict|deque)|copy_?reg\._reconstructor"
     r"|(builtins\.)?(dict|list|tuple|int|float|str|bool|object|range|slice|frozenset)"
 )
@@ -70,6 +72,14 @@ def weights_file(source: str | Path) -> Path:
         raise InputError(f"cannot download {name[1]} from the Hugging Face hub: {error}") from error
 
 
+def weights_digest(source: str | Path) -> str:
+    """Of the file, and of the part that `source` chooses: two parts of one file are different weights."""
+    with weights_file(source).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(_place_and_part(source)[1].encode())
+    return digest.hexdigest()
+
+
 def _place_and_part(source: str | Path) -> tuple[str, str]:
     """`last.pth#teacher` is that part of the file, unless a file has the whole name."""
     place, mark, part = str(source).rpartition("#")
@@ -84,13 +94,20 @@ def read_checkpoint(source: str | Path, notify: Notify = console.notify, *, ema:
     try:
         content = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _unpickled(path)
     except Exception as error:
-        name = _refused_global(error)
-        reason = f"it would run {name}" if name else str(error).partition("\n")[0][:200] or "it is cut short"
-        raise InputError(f"{path} is not a checkpoint of plain tensors: {reason}") from error
+        raise InputError(f"{path} is not a checkpoint of plain tensors: {_why_unread(error)}") from error
     try:
         return unwrapped(content, lambda text: notify(f"{path}: {text}"), ema=ema, part=_place_and_part(source)[1])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _why_unread(error: Exception) -> str:
+    remedy = "If you trust it, load it yourself and save the state dict alone"
+    if name := _refused_global(error):
+        return f"it would run {name}. {remedy}"
+    if cause := re.search(r"WeightsUnpickler error:\s*(.+)", str(error)):  # torch's own advice is to run the file
+        return f"{cause[1][:200]}. {remedy}"
+    return str(error).partition("\n")[0][:200] or "it is cut short"
 
 
 def _refused_global(error: Exception) -> str | None:
@@ -116,6 +133,8 @@ def _unpickled(path: Path) -> Any:
 
 def unwrapped(checkpoint: Any, notify: Notify = console.notify, *, ema: bool = True, part: str = "") -> State:
     """The one network in a checkpoint, from under whatever key it was saved."""
+    if isinstance(checkpoint, list | tuple):  # as in (model.state_dict(), optimizer.state_dict(), epoch)
+        checkpoint = {str(at): each for at, each in enumerate(checkpoint) if isinstance(each, Mapping)}
     found = dict(_states(checkpoint, ""))
     if part:
         state = {f"{key}.{name}".lstrip("."): tensor for key in found for name, tensor in found[key].items()}

@@ -4,8 +4,12 @@ import argparse
 import collections
 import dataclasses
 import datetime
+import decimal
+import hashlib
+import json
 import os
 import subprocess
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +22,10 @@ from timm.models.swin_transformer import SwinTransformer
 from torch import nn
 
 from ablate.errors import InputError
-from ablate.models.api import load_weights
-from ablate.models.checkpoints import read_checkpoint, unwrapped, without_prefix
-from ablate.models.windowed.backbone import build_model
+from ablate.models.api import build_model, load_weights
+from ablate.models.checkpoints import read_checkpoint, unwrapped, weights_digest, without_prefix
 from ablate.models.windowed.weights import adapt
+from tests.studies import ROOT
 
 SWIN = {"embed_dim": 8, "depths": [2, 2], "heads": [1, 2], "window_size": 2}
 VIT = {"patch_size": 8, "embed_dim": 8, "depths": [2], "heads": 2, "window_size": "global"}
@@ -89,6 +93,7 @@ def optimiser_state():
 SAVED = {
     "tutorial": {"epoch": 3, "model_state_dict": STATE, "optimizer_state_dict": optimiser_state()},
     "any key": {"net": STATE, "loss": torch.tensor(0.3), "criterion": {"weight": torch.ones(3)}},
+    "a tuple": (STATE, optimiser_state(), 3),
     "two keys deep": {"trainer": {"weights": prefixed("module.")}},
     "lightning": {"state_dict": prefixed("model._orig_mod.") | {"criterion.weight": torch.ones(3)}},
     "beside the tensors": STATE | {"epoch": 3, "best": torch.tensor(0.9)},
@@ -98,6 +103,7 @@ SAVED = {
         "model": STATE,
         "args": argparse.Namespace(out=Path("a")),
         "a": Config(),
+        "types": [np.float32, uuid.UUID(int=1), decimal.Decimal(1)],
         "b": CfgNode(c=CfgNode(d=1)),
     },
     "history": {"model": STATE, "at": datetime.datetime(2020, 1, 1), "log": collections.defaultdict(list, a=[1])},
@@ -148,6 +154,8 @@ def test_of_two_networks_the_user_chooses(tmp_path, content):
     with pytest.raises(InputError, match=r"several networks: student, teacher.*#"):
         assert_gives(path, None)
     assert_gives(f"{path}#teacher", NET(IMAGES))
+    digests = [weights_digest(f"{path}{part}") for part in ("", "#student", "#teacher")]
+    assert len(set(digests)) == 3 and digests[0] == hashlib.sha256(path.read_bytes()).hexdigest()
     with pytest.raises(InputError, match="no part named 'pupil'"):
         read_checkpoint(f"{path}#pupil")
 
@@ -197,31 +205,13 @@ def test_torchvisions_networks_give_their_logits(tmp_path, section, build):
     assert_gives(saved(tmp_path, theirs.state_dict()), theirs(IMAGES), section)
 
 
-@pytest.mark.parametrize("kind", ["Swin", "ViT"])
-def test_the_networks_of_transformers_give_their_logits(tmp_path, monkeypatch, kind):
-    for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
-        monkeypatch.setattr(f"huggingface_hub.constants.{name}", True)
-    import transformers
-
-    sizes, section = {
-        "Swin": ({"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 2}, SWIN),
-        "ViT": (
-            {
-                "patch_size": 8,
-                "hidden_size": 8,
-                "num_hidden_layers": 2,
-                "num_attention_heads": 2,
-                "intermediate_size": 32,
-            },
-            VIT | {"norm_eps": 1e-12},
-        ),
-    }[kind]
-    config = getattr(transformers, f"{kind}Config")(image_size=32, num_labels=3, **sizes)
-    theirs = randomised(getattr(transformers, f"{kind}ForImageClassification")(config))
-    theirs.save_pretrained(tmp_path)
-    for source in (tmp_path, saved(tmp_path, theirs.state_dict())):
-        assert_gives(source, theirs(IMAGES).logits, section)
-    adapt(build_model(section, 32, 3, 4), getattr(transformers, f"{kind}Model")(config).state_dict())
+@pytest.mark.parametrize(("kind", "section"), [("Swin", SWIN), ("ViT", VIT | {"norm_eps": 1e-12})])
+def test_the_networks_of_transformers_give_their_logits(kind, section):
+    folder = ROOT / "tests" / "fixtures" / "transformers" / kind
+    logits = torch.tensor(json.loads((folder / "logits.json").read_text()))
+    for source in (folder, folder / "state_dict.pth"):
+        assert_gives(source, logits, section)
+    adapt(build_model(section, 32, 3, 4), read_checkpoint(folder / "headless.pth"))
 
 
 @pytest.mark.parametrize("call", [os.system, subprocess.Popen, eval, np.load, torch.load, Path.touch])
@@ -250,6 +240,11 @@ def test_a_class_beside_the_weights_is_read_as_a_blank_and_never_built(tmp_path)
 
     assert read_checkpoint(saved(tmp_path, {"model": STATE, "extra": Payload()})).keys() == STATE.keys()
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_pickle_that_cannot_be_read_safely_gets_no_advice_to_run_it(tmp_path):
+    with pytest.raises(InputError, match=r"Unsupported operand.*save the state dict alone"), pytest.warns(UserWarning):
+        read_checkpoint(saved(tmp_path, STATE, pickle_protocol=4))
 
 
 def test_a_whole_pickled_model_is_refused_with_the_fix(tmp_path):
