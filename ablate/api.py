@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ablate.plan.loading import study_for_run
 from ablate.store.folder import RunFolder
-from ablate.study.data import GIVEN_IN_PYTHON
+from ablate.study.data import GIVEN_IN_PYTHON, DataSpec
 from ablate.study.reading import StudyInput
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def run_study(
         datasets: PyTorch `Dataset`s by split (`train`, and perhaps `val` and `test`), in place of `data.source`.
     """
     if datasets is not None:
-        overrides = [*overrides, f"data.factory={GIVEN_IN_PYTHON}"]
+        overrides = [*overrides, f"data.source={DataSpec().source}", f"data.factory={GIVEN_IN_PYTHON}"]
     loaded, folder = study_for_run(study, overrides, out)  # first, so that a bad file is refused before torch loads
     from ablate.execution.runner import make_executor, run
 

@@ -12,6 +12,7 @@ Classes = Mapping[str, list[str]]  # each class folder's images, as paths from t
 MASK = "(?:mask|seg|segmentation|gt|ground[-_ ]?truth|annotation|label|trimap)s?"
 MASK_FILE = re.compile(rf"^(.+?)([-_ .]{MASK})(?:[-_ ]?\d+)?\.\w+$|^((?:.*/)?)({MASK}[-_ ])(.+)\.\w+$", re.IGNORECASE)
 IMAGES = re.compile(r"(?:jpeg|jpg|png|raw|all)?(?:images?|imgs?|photos?|pictures?)")
+PARTS = {"images", "imgs", "fold", "shard"}  # in names that differ only by a number, as in images_001
 
 
 def holds_images(name: str) -> bool:
@@ -50,12 +51,13 @@ def _not_classes(classes: Classes) -> str | None:
     splits = [name for name in names if split_in(name)]
     if len({split_in(name) for name in splits}) > 1 and len(splits) >= len(names) / 2:
         return f"{some(splits)} look like splits, not classes; give a label file as data.source"
-    masks = [name for name in names if _is_masks(name)]
-    for mask in masks:
-        stem = re.sub(f"{MASK}$", "", squeezed(mask))
+    if len(names) > 1 and len({tuple(words(name)) for name in names}) == 1 and PARTS & set(words(names[0])):
+        return f"{some(names)} look like parts of one set of images, not classes; give a label file as data.source"
+    for mask in filter(_is_masks, names):
+        stem, others = re.sub(f"{MASK}$", "", squeezed(mask)), [name for name in names if name != mask]
         # Beside face/, face_mask/ is a class, unless its files are named for those of face/.
-        paired = [name for name in names if stem == squeezed(name) and _stems(classes[name]) & _stems(classes[mask])]
-        if twin := next(iter(paired or filter(holds_images, names)), None):
+        paired = [name for name in others if stem == squeezed(name) and _stems(classes[name]) & _stems(classes[mask])]
+        if twin := next(iter(paired or filter(holds_images, others)), None):
             return (
                 f"{mask}/ looks like the masks of {twin}/, not a class; "
                 f"add `exclude: {mask}` under `data`, or give a label file as data.source"

@@ -162,7 +162,9 @@ class Columns:
             return left
         if not (left := left or self._unused()):
             raise Unlabelled(f"{self.sheet.path} has no column of labels; it needs a header such as path,label")
-        raise Unlabelled(self._unclear("the labels", "label", sorted(left, key=self._is_measurement)))
+        likely = [at for at in self._unused() if set(words(self.sheet.header[at])) & set(LABELS)]  # as class_id is
+        left.sort(key=lambda at: not self._could_be_classes(at))
+        raise Unlabelled(self._unclear("the labels", "label", list(dict.fromkeys(likely + left))))
 
     def _is_identifier(self, at: int) -> bool:
         return any(may_group(self.sheet.header[at], setting) for setting in ("auto", self.spec.group))

@@ -35,7 +35,7 @@ class Dataset:
     """The training and validation splits. It holds nothing of the test split."""
 
     classes: list[str]
-    preparation: Preparation
+    preparation: Preparation  # of an image that is scored
     mean: list[float]  # per channel, of the training split's pixels scaled to 0..1
     std: list[float]
     fingerprint: str
@@ -66,6 +66,10 @@ class Dataset:
         held = [split.images for split in (self.train, self.val) if not are_files(split.images)]
         return sum(sum(each.nbytes for each in images) if images.dtype == object else images.nbytes for images in held)
 
+    def preparation_of(self, split: Split) -> Preparation:
+        """Training images are never cut down by `eval_crop`."""
+        return self.preparation.model_copy(update={"eval_crop": 1.0}) if split is self.train else self.preparation
+
     def missing_files(self) -> list[str]:
         """Which of an evenly spread sample of the streamed files this machine cannot read."""
         paths = [
@@ -79,18 +83,24 @@ class Dataset:
 
 def open_dataset(spec: DataSpec, notify: Notify = silent, *, given: Given | None = None) -> Dataset:
     """`given` holds PyTorch `Dataset`s by split, which take the place of `spec.source`."""
-    return _open(open_source(spec, notify, given), spec, notify, given)[0]
+    with open_source(spec, notify, given) as source:
+        return _open(source, spec, notify)[0]
 
 
 def open_test(spec: DataSpec, dataset: Dataset, notify: Notify = silent, *, given: Given | None = None) -> Split | None:
     """The test split, prepared as `dataset` was and without the images and groups that it shares with it."""
-    return _open_test(open_source(spec, notify, given), spec, dataset, notify)[0]
+    with open_source(spec, notify, given) as source:
+        return _open_test(source, spec, dataset, notify)[0]
 
 
 def describe(spec: DataSpec, notify: Notify = silent, *, given: Given | None = None) -> tuple[Dataset, dict[str, Any]]:
     """The data set, and what `ablate check` shows. Faults of the test split are reported and do not stop a search."""
-    source = open_source(spec, notify, given)
-    dataset, sizes, carved = _open(source, spec, notify, given)
+    with open_source(spec, notify, given) as source:
+        return _describe(source, spec, notify)
+
+
+def _describe(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, dict[str, Any]]:
+    dataset, sizes, carved = _open(source, spec, notify)
     splits = {"train": dataset.train, "val": dataset.val}
     problems = []
     try:
@@ -123,9 +133,9 @@ def _counts(split: Split, classes: list[str]) -> dict[str, Any]:
     return {"images": len(split), "per_class": dict(zip(classes, counts, strict=True)), **groups}
 
 
-def _open(source: Source, spec: DataSpec, notify: Notify, given: Given | None) -> tuple[Dataset, Counter[Size], bool]:
+def _open(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, Counter[Size], bool]:
     """Also the original sizes, and whether the validation split was held out from the training images."""
-    rows = choose_rows(source, spec.source if given is None else spec.factory or "the given data", spec, notify)
+    rows = choose_rows(source, spec, notify)
     train, val = rows.train, rows.val
     fixed_range = None if isinstance(spec.pixel_range, str) else spec.pixel_range
     preparation = Preparation.model_validate(
@@ -133,7 +143,7 @@ def _open(source: Source, spec: DataSpec, notify: Notify, given: Given | None) -
     )
     room = _room(spec, train, len(train) + len(val), spec.channels)
     train_scan = _scan(train, "train", spec, spec.channels, room, preparation, notify)
-    preparation = train_scan.preparation
+    preparation = train_scan.preparation.model_copy(update={"eval_crop": spec.eval_crop})
     val_scan = _scan(val, "val", spec, spec.channels, 0 if train_scan.pixels is None else room, preparation, notify)
     _refuse_unreadable(train_scan, val_scan)
     if val_scan.pixels is None:
@@ -176,7 +186,7 @@ def _scan(
     if images.dtype == object and room < (channels or 3):  # it may be streamed, where the user's code is absent
         images = held_in_memory(images, spec)
     find_range = split == "train" and spec.pixel_range == "auto"
-    return Scan(images, channels, room, how).run((spec.factory or spec.source, split), find_range, notify)
+    return Scan(images, channels, room, how).run((spec.origin, split), find_range, notify)
 
 
 def _split(part: Labelled, scan: Scan, channels: int, group: str | None, numbers: dict[str | int, int]) -> Split:
@@ -213,6 +223,8 @@ def _fingerprint(classes: list[str], preparation: Preparation, shapes: np.ndarra
     settings: list[Any] = [classes, preparation.channels, preparation.image_size, len(train)]
     if preparation.fit != "crop" and (shapes[:, 0] * width != shapes[:, 1] * height).any():
         settings.append(preparation.fit)  # three fits need two marks
+    if preparation.eval_crop != 1:
+        settings.append(preparation.eval_crop)
     fingerprint = hashlib.sha256(json.dumps(settings).encode())
     for split in (train, val):
         fingerprint.update(split.digests.astype("<u8").tobytes() + split.labels.astype("<i8").tobytes())

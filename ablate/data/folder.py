@@ -1,6 +1,7 @@
 """What a folder is: class folders, split folders, label files with their images, or Parquet files."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,12 +14,13 @@ from ablate.data.images import is_image
 from ablate.data.label_file import LabelFile
 from ablate.data.listing import entries, files_under, folders_in
 from ablate.data.parquet import open_parquet
-from ablate.data.sheet import read_sheet, sheets_in
+from ablate.data.sheet import Sheet, read_sheet, sheets_in
 from ablate.data.source import SPLIT_NAMES, BySplit, NoLabels, Notify, Source, silent, some, split_in, tidy
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 
 Openers = dict[str, Callable[[], Source]]
+ANY_CLASS = "(any class)"
 
 
 def open_folder(root: Path, spec: DataSpec, notify: Notify) -> Source:
@@ -132,15 +134,23 @@ class _Folder:
         for path in self._training_sheets():
             if path.suffix.lower() != ".txt" and (more := self._says_more(path, source)):
                 raise InputError(
-                    f"{path} {more}. To use it, give it as data.source; to use the class folders alone, "
-                    f"add `exclude: {path.name}` under `data`"
+                    f"{path} {more}. To use it, give it as data.source, with a column of labels; to use the class "
+                    f"folders alone, add `exclude: {path.name}` under `data`"
                 )
         return source
+
+    def _even_without_labels(self, sheet: Sheet) -> LabelFile:
+        """A table that leaves the labels to the folders may still give groups or a split."""
+        try:
+            return LabelFile(sheet, self.spec, silent)
+        except Unlabelled:
+            rows = [[ANY_CLASS, *cells] for cells in sheet.rows]
+            return LabelFile(replace(sheet, header=["label", *sheet.header], rows=rows), self.spec, silent)
 
     def _says_more(self, path: Path, folders: ClassFolders) -> str | None:
         """What would be misread if this label file were passed over for the class folders beside it."""
         try:
-            sheet = LabelFile(read_sheet(path, self.spec.columns), self.spec, silent)
+            sheet = self._even_without_labels(read_sheet(path, self.spec.columns))
             part, held_out = sheet.read("train"), sheet.held_out()
         except InputError:
             self.notify(f"Not using {path}: the folders give the classes.")
@@ -149,7 +159,9 @@ class _Folder:
         classes = folders.classes_by_file()
         rows = zip(part.images.tolist(), part.labels.tolist(), strict=True)
         pairs = {(classes[file], label) for file, label in rows if file in classes}
-        if len(pairs) > min(len({name for name, _ in pairs}), len({label for _, label in pairs})):
+        if part.classes != [ANY_CLASS] and len(pairs) > min(
+            len({name for name, _ in pairs}), len({label for _, label in pairs})
+        ):
             return "labels the images differently from the folders that they are in"
         if pairs and held_out and "train" not in self.splits:
             return "holds images out, which the folders do not"

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ablate.data.depth import refuse_normalised
+from ablate.data.factory import Made
 from ablate.data.groups import may_group
 from ablate.data.images import Decoded, decode, eight_bits
 from ablate.data.memory import array_limit, require_room
@@ -18,7 +19,7 @@ from ablate.data.source import SPLIT_NAMES, Labelled, Source, as_files, distinct
 from ablate.errors import InputError, suggest
 from ablate.study.data import DataSpec
 
-Given = Mapping[str, Any]  # map-style data sets by split
+Given = Mapping[str, Any] | Made  # map-style data sets by split
 ITEMS_PROBED = 24  # each is read twice; a random flip passes once in 17 million
 
 
@@ -36,8 +37,8 @@ class _Item:
 
 
 class GivenDatasets(Source):
-    def __init__(self, given: Given, spec: DataSpec) -> None:
-        self.spec, self.origin = spec, f"data.factory: {spec.factory}" if spec.factory else "the given data"
+    def __init__(self, given: Mapping[str, Any], spec: DataSpec) -> None:
+        self.spec, self.origin = spec, spec.origin
         self.datasets: dict[str, Any] = {}
         if not isinstance(given, Mapping):
             raise InputError(f'{self.origin}: expected {{"train": dataset, ...}}, not a {type(given).__name__}')

@@ -9,12 +9,14 @@ from ablate.data.source import Labelled, Notify, is_blank, plain, some, squeezed
 from ablate.errors import InputError, suggest
 
 PEOPLE = "patient|subject|participant|person"  # these contain every other kind of group
-THINGS = "lesion|video|clip|case|study|series|slide|specimen|sequence|group"
+THINGS = "lesion|video|clip|case|study|series|exam|scan|eye|slide|specimen|sequence|group"
 SUFFIX = "(?:id|uid|instanceuid|identifier|no|nr|num|number|name|code|key|index|idx)"
 # Without a suffix, the other nouns are as often a category: a lesion's type, the treated group.
 PLAINLY = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?{SUFFIX}?|(?:{THINGS}){SUFFIX}s?|id(?:{THINGS})")
+NOUN = re.compile(f"(?:{THINGS})s?")
 IN_A_PATH = re.compile(rf"(?<![a-z])({PEOPLE}|lesion|video)[-_ ]?(?:id)?[-_ ]?(\d+)", re.IGNORECASE)
-FEWEST_GROUPS = 10  # of a column that only may be an identifier; fewer values are sites, cameras or annotators
+FEWEST_GROUPS = 10  # of a column that only may be an identifier
+ONE_CLASS = 0.8  # of such a column's groups hold a single class
 TURN_OFF = "to split by image, add `group: none` under `data`"
 
 
@@ -23,7 +25,7 @@ def may_group(header: str, setting: str) -> bool:
     if setting.lower() != "auto":
         return setting.lower() != "none" and squeezed(header) == squeezed(setting)
     key, parts = squeezed(header), words(header)
-    return bool(PLAINLY.fullmatch(key) or re.fullmatch(f"(?:{THINGS})s?", key) or parts[-1:] == ["id"])
+    return bool(PLAINLY.fullmatch(key) or NOUN.fullmatch(key) or parts[-1:] == ["id"])
 
 
 def columns_in(paths: Sequence[str], labels: Sequence[str], setting: str, split: str) -> dict[str, list[str]]:
@@ -48,15 +50,14 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
         if name := next((name for name in train.columns if squeezed(name) == squeezed(setting)), None):
             return name
         raise InputError(f"data.group: the source has no column {setting!r}; {suggest(setting, ['auto', 'none'])}")
-    groups = {name: numbered(train, name, {}) for name in train.columns if any(group_names(train, name))}
+    groups = {name: numbered(train, name, {}) for name in train.columns if _names_any(train, name)}
     plainly = [name for name in groups if PLAINLY.fullmatch(squeezed(name))]
     people = [name for name in plainly if re.search(PEOPLE, squeezed(name))]
-    perhaps = [
-        name
-        for name, numbers in groups.items()
-        if FEWEST_GROUPS <= numbers.max() + 1 < len(train) and not _within(train.labels, numbers)
-    ]
+    perhaps = [name for name, numbers in groups.items() if _like_individuals(name, numbers, train.labels)]
     if not (candidates := people or plainly or perhaps):
+        for name, numbers in groups.items():
+            if FEWEST_GROUPS <= numbers.max() + 1 < len(train) and not _within(train.labels, numbers):
+                notify(f"Images share a {name}; to keep each in one split, add `group: {name}` under `data`.")
         return None
     name = min(candidates, key=lambda name: groups[name].max())
     if crossing := [other for other in candidates if not _within(groups[other], groups[name])]:
@@ -66,6 +67,22 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
         )
     notify(f"Keeping each {name} in one split ({groups[name].max() + 1:,} groups); {TURN_OFF}.")
     return name
+
+
+def _names_any(train: Labelled, column: str) -> bool:
+    """A column named person or video may only say yes or no."""
+    names = set(group_names(train, column)) - {""}
+    flag = len(words(column)) == 1 and any(names <= pair for pair in ({"0", "1"}, {"true", "false"}, {"yes", "no"}))
+    return bool(names) and not flag
+
+
+def _like_individuals(column: str, groups: np.ndarray, labels: np.ndarray) -> bool:
+    """Many small groups that give the class away. A camera or an annotator sees every class, and breeds are few."""
+    sizes = np.bincount(groups)
+    classes = np.bincount(np.unique(groups * (labels.max() + 1) + labels) // (labels.max() + 1))
+    many = max(FEWEST_GROUPS, len(groups) ** 0.5 / 2) <= len(sizes) < len(groups)
+    telling = many and (bool(NOUN.fullmatch(squeezed(column))) or (classes[sizes > 1] == 1).mean() >= ONE_CLASS)
+    return telling and not _within(labels, groups)
 
 
 def group_names(part: Labelled, column: str) -> list[str]:

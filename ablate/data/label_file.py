@@ -123,16 +123,20 @@ class LabelFile(Source):
         sheet.refuse([NO_FILE.format(self.locator.base)] * lost + problems)
 
         # Sorted, so that sorting the sheet changes neither the held-out split nor the fingerprint.
-        if sheet.images is None:
-            order = sorted(first, key=lambda file: tidy(str(file)).split("/"))
-        else:  # as the same images would be in class folders
-            order = sorted(first, key=lambda file: (labels[first[file]], sheet.names[rows[first[file]]].split("/")))
+        # By class first, as the same images would be in class folders.
+        known_as = {
+            file: tidy(str(file)) if sheet.images is None else sheet.names[rows[at]] for file, at in first.items()
+        }
+        order = sorted(first, key=lambda file: known_as[file].split("/"))
+        if not self.spec.literal:
+            order.sort(key=lambda file: labels[first[file]])
         kept = [sheet.rows[rows[first[file]]] for file in order]
         names = [labels[first[file]] for file in order]
         groups = {sheet.header[at]: [cells[at] for cells in kept] for at in self.columns.groups}
-        if sheet.images is None:
-            paths = [cells[self.columns.path].replace("\\", "/") for cells in kept]
-            groups = columns_in(paths, names, self.spec.group, split) | groups
+        paths = (
+            [cells[self.columns.path] for cells in kept] if sheet.images is None else map(known_as.__getitem__, order)
+        )
+        groups = columns_in([path.replace("\\", "/") for path in paths], names, self.spec.group, split) | groups
         return Labelled.named(as_files(list(map(str, order))), names, groups)
 
     def _label_faults(self, rows: list[int], labels: list[str]) -> dict[str, str]:

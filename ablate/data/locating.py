@@ -79,4 +79,9 @@ class Locator:
     def _below(self, cell: str) -> list[Path]:
         *folders, name = [part for part in cell.replace("\\", "/").split("/") if part != "."] or [""]
         files = self._by_name.get(name) or self._by_name.get(plain(name), [])
-        return [file for file in files if list(map(tidy, file.parts[-1 - len(folders) : -1])) == folders]
+        return [file for file in files if self._fits(list(map(tidy, file.parent.parts)), folders)]
+
+    def _fits(self, found: list[str], written: list[str]) -> bool:
+        """A cell may leave out leading folders, or have more of them: those of the machine that it was written on."""
+        shared = len(os.path.commonprefix([written[::-1], [*self.base.parts, *found][::-1]]))
+        return shared >= min(len(written), len(found)) and not any(map(split_in, written[: len(written) - shared]))

@@ -1,7 +1,10 @@
 """Which kind of source the `data` section names."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from ablate.data.factory import Made
 from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.data.folder import open_folder
 from ablate.data.given import Given, GivenDatasets
@@ -16,9 +19,16 @@ from ablate.errors import InputError, suggest
 from ablate.study.data import HUB_PREFIX, NAMED_SOURCES, DataSpec
 
 
-def open_source(spec: DataSpec, notify: Notify, given: Given | None) -> Source:
-    if given is not None:
-        return GivenDatasets(given, spec)
+@contextmanager
+def open_source(spec: DataSpec, notify: Notify, given: Given | None) -> Iterator[Source]:
+    if isinstance(given, Made):
+        with given.home.entered():
+            yield GivenDatasets(given.datasets, spec)
+    else:
+        yield _named_in(spec, notify) if given is None else GivenDatasets(given, spec)
+
+
+def _named_in(spec: DataSpec, notify: Notify) -> Source:
     if spec.factory:
         raise InputError(f"data.factory: {spec.factory} has not been called, so there are no data sets to read")
     if spec.source == "fashion_mnist_sample":

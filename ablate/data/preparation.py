@@ -1,5 +1,6 @@
 """From an image to the pixels that a model sees, in training and after export alike."""
 
+import math
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +20,8 @@ FIT_IN_WORDS = {
     "pad": "resize all of it, keeping its shape, to lie centred on black in {} (PIL.ImageOps.pad)",
     "crop": "resize its largest central region of the target's shape to {} (PIL.ImageOps.fit)",
 }
+MAX_OVERHANG = 50  # times the target; a sliver that was resized whole could fill the memory
+COVER_IN_WORDS = "resize all of it, keeping its shape, to just cover {}"
 
 
 class Preparation(BaseModel):
@@ -29,26 +32,49 @@ class Preparation(BaseModel):
     image_size: Size
     channels: int
     fit: Literal["stretch", "pad", "crop"]
+    eval_crop: float = 1.0  # the central share of each side that is kept
     pixel_range: Range | None = None  # of images of more than 8 bits; by default 0 to 65,535, or to 1 for floats
+
+    @property
+    def uncropped_size(self) -> Size:
+        """What an image is fitted to before its centre is taken. It is rounded down, as in timm."""
+        height, width = self.image_size
+        return math.floor(height / self.eval_crop), math.floor(width / self.eval_crop)
 
     def in_words(self) -> str:
         depth = "" if self.pixel_range is None else " (from more bits, {:.9g} is black and {:.9g} white)"
-        size = "{} high by {} wide with Pillow's bicubic filter".format(*self.image_size)
+        size = "{} high by {} wide with Pillow's bicubic filter".format(*self.uncropped_size)
+        fit = FIT_IN_WORDS[self.fit].format(size)
+        if self.uncropped_size != self.image_size:
+            fit = COVER_IN_WORDS.format(size) if self.fit == "crop" else fit
+            fit += ", then keep the central {} by {} (torchvision's CenterCrop)".format(*self.image_size)
         return (
             "Turn the image upright by its EXIF tag, lay it on white if it is transparent, convert it to 8-bit "
             f"{'greyscale' if self.channels == 1 else 'RGB'}{depth.format(*self.pixel_range or ())}, "
-            f"and {FIT_IN_WORDS[self.fit].format(size)}."
+            f"and {fit}."
         )
 
     def fitted(self, image: Image.Image) -> np.ndarray:
         """uint8 [C, H, W] of an 8-bit image. A grey one has one channel, whatever `channels` is."""
-        height, width = self.image_size
-        if self.fit == "stretch":
-            return self._resized(image, self.image_size)
-        if self.fit == "crop":
-            scale = min(image.width / width, image.height / height)
-            left, top = max(image.width - scale * width, 0) / 2, max(image.height - scale * height, 0) / 2
-            return self._resized(image, self.image_size, (left, top, image.width - left, image.height - top))
+        resize = {"stretch": self._resized, "pad": self._padded, "crop": self._covering}[self.fit]
+        (height, width), pixels = self.image_size, resize(image, self.uncropped_size)
+        top, left = round((pixels.shape[1] - height) / 2), round((pixels.shape[2] - width) / 2)
+        return pixels[:, top : top + height, left : left + width]
+
+    def _covering(self, image: Image.Image, size: Size) -> np.ndarray:
+        height, width = size
+        rows, columns = (
+            max(height, width * image.height // image.width),
+            max(width, height * image.width // image.height),
+        )
+        if size != self.image_size and rows * columns <= MAX_OVERHANG * height * width:
+            return self._resized(image, (rows, columns))  # whole, as in the evaluation behind published accuracies
+        scale = min(image.width / width, image.height / height)
+        left, top = max(image.width - scale * width, 0) / 2, max(image.height - scale * height, 0) / 2
+        return self._resized(image, size, (left, top, image.width - left, image.height - top))
+
+    def _padded(self, image: Image.Image, size: Size) -> np.ndarray:
+        height, width = size
         rows = max(1, min(height, round(image.height / image.width * width)))
         columns = max(1, min(width, round(image.width / image.height * height)))
         top, left = round((height - rows) / 2), round((width - columns) / 2)

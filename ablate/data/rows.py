@@ -23,17 +23,17 @@ class Rows:
     group: str | None
 
 
-def choose_rows(source: Source, name: str, spec: DataSpec, notify: Notify) -> Rows:
+def choose_rows(source: Source, spec: DataSpec, notify: Notify) -> Rows:
     train, val = source.read("train"), source.read("val")
     if train is None or len(train.classes) < 2:
-        raise InputError(f"{name} needs two classes or more; it has only {some(train.classes if train else [])}")
+        raise InputError(f"{spec.origin} needs two classes or more; it has only {some(train.classes if train else [])}")
     if lone := [train.classes[label] for label in np.flatnonzero(np.bincount(train.labels) == 1)]:
         notify(f"Classes with one training image, which may be misspelt: {some([repr(name) for name in lone])}.")
     group = group_column(train, spec.group, notify)
     if group and (unnamed := group_names(train, group).count("")):
         notify(f"{unnamed:,} training images have no {group}; each counts as a group of its own.")
     if carved := val is None:
-        held = _held_out(train, group, name, spec)
+        held = _held_out(train, group, spec)
         train, val = train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))
     assert val is not None
     val = _without_files(relabel(val, train.classes, "validation"), source.test_files(), notify)
@@ -43,19 +43,19 @@ def choose_rows(source: Source, name: str, spec: DataSpec, notify: Notify) -> Ro
     return Rows(train.take(np.flatnonzero(kept)), val, carved, group)
 
 
-def _held_out(train: Labelled, group: str | None, name: str, spec: DataSpec) -> np.ndarray:
+def _held_out(train: Labelled, group: str | None, spec: DataSpec) -> np.ndarray:
     rng = np.random.default_rng([spec.seed, 0])
     if group and (groups := numbered(train, group, {})).max() + 1 < len(train):
         held = whole_groups(train.labels, groups, spec.val_fraction, rng)
         if len(set(train.labels[held].tolist())) < 2:
             raise InputError(
-                f"{name} has too few values of {group} to hold out two classes and still train on every class. "
-                f"Add more, or {TURN_OFF}; the score then says nothing of a new {group}"
+                f"{spec.origin} has too few values of {group} to hold out two classes and still train on every "
+                f"class. Add more, or {TURN_OFF}; the score then says nothing of a new {group}"
             )
         return held
     held = stratified(train.labels, spec.val_fraction, rng, least=1, spare=1)
     if not held.any():
-        raise InputError(f"{name} has one image of each class, which leaves none for validation")
+        raise InputError(f"{spec.origin} has one image of each class, which leaves none for validation")
     return held
 
 

@@ -57,7 +57,8 @@ class Scan:
 
     def run(self, place: object, find_range: bool, notify: Notify) -> "Scan":
         """`place` names the split for its index. With `find_range`, these images set the preparation's range."""
-        settings = self.preparation.image_size, self.preparation.fit, self.preparation.channels == 1
+        how = self.preparation
+        settings = how.image_size, how.fit, how.eval_crop, how.channels == 1
         index = Index(self.images, place, *settings) if are_files(self.images) else None
         unknown = self._recall(index)
         self._decode(np.flatnonzero(unknown), find_range, notify)

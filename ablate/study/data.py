@@ -97,7 +97,7 @@ class DataSpec(Section):
     fit: Annotated[str, of_type(word("stretch", "pad", "crop"))] = "stretch"
     """How an image of another shape reaches `image_size`: `stretch`, `pad` with black, or `crop` to its centre."""
     eval_crop: Annotated[float, of_type(real(ge=0.25, le=1))] = 1.0
-    """The central share of each side that validation and test images keep; 0.875 in the usual ImageNet evaluation."""
+    """The central share of each side that validation and test images keep. ImageNet's is 0.875, with `fit: crop`."""
     pixel_range: Annotated[Any, checked_by(_pixel_range, RangeWord | tuple[float, float])] = "auto"
     """`[black, white]` in images of over 8 bits. `auto` is the training split's range; `full`, 65,535 or 1.0."""
     channels: Annotated[int, of_type(whole(1, 3))] | None = None
@@ -142,4 +142,4 @@ class DataSpec(Section):
 
     @property
     def origin(self) -> str:
-        return self.factory or self.source
+        return "run_study(datasets=...)" if self.factory == GIVEN_IN_PYTHON else self.factory or self.source

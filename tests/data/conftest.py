@@ -3,13 +3,6 @@ import torch
 from huggingface_hub import constants
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache_folder(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ABLATE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
     """The library reads its environment on import, so these are set where it keeps them."""

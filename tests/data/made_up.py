@@ -1,16 +1,22 @@
 """Small data sets written to disk."""
 
+import json
 import struct
 import zlib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
+from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
+
+NAMES = ["top", "trouser", "pullover"]  # not in alphabetical order
 
 
 def noise(seed, shape=(8, 8, 3)):
@@ -81,3 +87,36 @@ def accuracy(data):
             optimizer.step()
     hits = [(images.flatten(1) @ weights).argmax(1) == labels for images, labels in batches.evaluate(data.val, 5)]
     return torch.cat(hits).float().mean().item(), weights.tolist()
+
+
+def tall_frames(root):
+    """16-bit frames of several heights, in a narrow range, with a bright band across the middle of the class b."""
+    for split, rows in {"train": range(48), "test": range(48, 60)}.items():
+        for at in rows:
+            values = noise(at, (24 + at % 5, 12)).astype(np.uint16) * 20 + 20_000
+            values[10:16] += 3000 * (at % 2)
+            save(root / split / "ab"[at % 2] / f"{at}.png", values)
+    return root
+
+
+def clothes(root):
+    with np.load(SAMPLE) as arrays:
+        images, labels = arrays["val_images"], arrays["val_labels"]
+    for label, name in enumerate(NAMES):
+        for at, image in enumerate(images[labels == label][:34]):
+            save(root / ("train" if at < 30 else "test") / name / f"{at}.png", image)
+    return root
+
+
+def files(root, split):
+    return np.random.default_rng(0).permutation(sorted((root / split).glob("*/*.png"))).tolist()
+
+
+def write_parquet(path, images, names=NAMES, **columns):
+    cells = [{"bytes": image.read_bytes(), "path": image.name} for image in images]
+    columns = {"image": cells, "label": [NAMES.index(image.parent.name) for image in images]} | columns
+    features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
+    table = pa.table(columns).replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path)
+    return path

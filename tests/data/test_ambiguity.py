@@ -53,6 +53,7 @@ def test_masks_among_the_images_are_refused(tmp_path, name):
         ({f"{name}/{split}": 2 for name in PETS for split in ("train", "test")}, "splits of its own"),
         ({"train/images": 4, "train/masks": 4}, "masks of images/"),
         ({"train_images": 4, "test_images": 4}, "look like splits"),
+        ({"skin_images_part_1": 4, "skin_images_part_2": 4}, "parts of one set"),
     ],
 )
 def test_folders_that_are_not_classes_are_refused(tmp_path, counts, cause):
@@ -64,6 +65,8 @@ def test_folders_that_are_not_classes_are_refused(tmp_path, counts, cause):
     "counts",
     [
         {"mask": 3, "no_mask": 3, "with_mask": 3},
+        {"mask_worn_wrongly": 3, "with_mask": 3, "without_mask": 3},
+        {"part_1": 3, "part_2": 3},
         {"cat/cat": 3, "dog/dog": 3},
         {"cat/images": 3, "dog/images": 3},
         {f"{name}/batch{at}": 3 for name in PETS for at in (1, 2)},
@@ -99,6 +102,9 @@ def test_two_labels_in_bulk_are_refused(tmp_path):
         ("label", lambda name, at: at % 2, "labels the images differently"),
         ("label,split", lambda name, at: f"{name},{['train', 'test'][at % 2]}", "holds images out"),
         ("label,patient", lambda name, at: f"{name},{name}{at // 2}", "groups the images by patient"),
+        ("patient_id", lambda name, at: f"{name}{at // 2}", "groups the images by patient_id"),
+        ("is_test", lambda name, at: at > 3, "holds images out"),
+        ("width,height", lambda name, at: f"{at},8", None),
         ("label", lambda name, at: len(set(name) & {"c"}), None),
     ],
 )

@@ -49,6 +49,8 @@ def counts(source, **settings):
         ("id,label,is_train", "{0},{1},{4}", {"columns": {"split": "none"}}),
         ("id,patient_id,kind", "{0},P{3},{1}", {"group": "none"}),
         ("id,label", "{0},{1}", {"images": "train/"}),
+        ("path,label", "/kaggle/input/traffic/train/{0}.png,{1}", {}),
+        ("image,label", "C:\\uploads\\{0}.png,{1}", {"images": "train"}),
     ],
 )
 def test_each_form_equals_the_plain_one(root, header, row, settings):
@@ -82,6 +84,7 @@ def test_rows_that_a_column_holds_out_are_never_trained_on(root, header, cells, 
     [
         ("id,species,family", "{0},{1},{3}", r"which column holds the labels.*`columns: \{label: species\}`"),
         ("id,kind,young,adult,old", "{0},{1},{2}", r"label: kind\}`, or `columns: \{label: \[young, adult, old\]"),
+        ("path,width,height,ClassId", "{0}.png,2{0},8,{3}", r"`columns: \{label: ClassId\}`"),
         ("id,age", "{0},{0}.5", "which column holds the labels"),
         ("left,right,label", "{0}.png,{0}.png,{1}", r"`columns: \{path: left\}`"),
         ("id,label", "x{0},{1}", r"(?s)`images: FOLDER`.*line 2: no file 'x0'"),
@@ -127,6 +130,11 @@ def test_a_name_in_two_folders_is_asked_about_and_a_missing_one_takes_no_namesak
     save(root / "train/5.bmp", noise(5)), save(root / "train/5.png", noise(6))
     with pytest.raises(InputError, match=r'exclude: "\*\.png"'):
         opened(path, images="train")
+
+
+def test_a_path_in_another_splits_folder_takes_no_namesake(root):
+    with pytest.raises(InputError, match=r"no file '/data/test/0\.png'"):
+        opened(table(root, "path,label", "/data/test/{0}.png,{1}"), images="train")
 
 
 def test_images_may_lie_in_several_folders(tmp_path):

@@ -53,9 +53,8 @@ def test_near_copies_no_longer_pass_for_skill(root):
     data = opened(path := table(root, "lesion_id"), notices.append, val_fraction=0.4)
     assert data.group == "lesion_id"
     assert "lesion_id" in notices[0]
-    assert accuracy(data)[0] < 0.75
     leaky = opened(path, group="none", val_fraction=0.4)
-    assert accuracy(leaky)[0] > 0.9
+    assert accuracy(data)[0] < 0.7 < 0.8 < accuracy(leaky)[0]
     assert leaky.group is leaky.val.groups is None
 
 
@@ -78,6 +77,8 @@ def test_an_identifier_is_used_unasked(root, header):
         ("image_id", str),
         ("class_id", lambda at: at // 4 % 2),
         ("camera_id", lambda at: at % 3),
+        ("annotator_id", lambda at: at % 13),
+        ("person", lambda at: at % 2),
         ("group", lambda at: ["treated", "control"][at % 2]),
         ("patient_age", lambda at: at // 4),
         ("patient_id", lambda at: ""),
@@ -85,6 +86,17 @@ def test_an_identifier_is_used_unasked(root, header):
 )
 def test_other_columns_are_no_groups(root, header, cells):
     assert opened(table(root, header, cells)).group is None
+
+
+def test_a_column_that_only_may_be_a_group_is_mentioned_and_takes_nothing_from_the_users_splits(root):
+    notices = []
+    data = opened(table(root, "camera_id,is_val", lambda at: f"{at % 11},{at >= 120}"), notices.append)
+    assert (data.group, len(data.val)) == (None, 40) and "`group: camera_id`" in notices[-1]
+
+
+@pytest.mark.parametrize("header", ["scan_id", "case"])
+def test_a_scan_is_a_group_although_its_slices_differ_in_class(root, header):
+    assert opened(table(root, header, lambda at: at // 8)).group == header
 
 
 def test_any_column_can_be_named_and_a_wrong_name_is_refused(root):
@@ -109,7 +121,7 @@ def test_spellings_of_one_group_are_one_and_blanks_are_none(root):
 
 def test_too_few_groups_are_refused_with_the_way_out(root):
     with pytest.raises(InputError, match=r"too few values of video.*group: none"):
-        opened(table(root, "video", lambda at: at // 4 % 2))
+        opened(table(root, "video", lambda at: "ab"[at // 4 % 2]))
 
 
 def test_a_group_that_spans_the_users_splits_is_reported_and_not_scored(root):

@@ -8,12 +8,14 @@ import torchvision.transforms.v2.functional as tv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from timm.data.transforms_factory import transforms_imagenet_eval
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import open_test
 from ablate.data.draws import BOX_DRAWS
 from ablate.data.images import decode
 from ablate.data.preparation import Preparation, prepare
+from ablate.data.streaming import stream
 from ablate.errors import InputError
 from tests.data.made_up import accuracy, deep_png, folder, noise, npz, opened, save, spec
 
@@ -31,6 +33,34 @@ def test_each_fit_is_what_the_usual_libraries_give(fit, shape, size):
     image = Image.fromarray(noise(0, (*shape, 3)))
     found = prepare(image, Preparation(image_size=size, channels=3, fit=fit))
     assert np.abs(found.transpose(1, 2, 0).astype(int) - ORACLES[fit](image, size)).max() <= (fit == "crop")
+
+
+@settings(max_examples=90)
+@given(st.sampled_from(["crop", "stretch"]), SIDES, st.integers(9, 24), st.sampled_from([0.875, 0.9, 0.5]))
+def test_eval_crop_is_timms_evaluation(fit, shape, side, share):
+    image, mode = Image.fromarray(noise(0, (*shape, 3))), {"crop": "center", "stretch": "squash"}[fit]
+    oracle = transforms_imagenet_eval(side, share, mode, interpolation="bicubic", use_prefetcher=True)
+    found = prepare(image, Preparation(image_size=(side, side), channels=3, fit=fit, eval_crop=share))
+    assert np.array_equal(found, oracle(image))
+
+
+@pytest.mark.parametrize("fit", ORACLES)
+def test_eval_crop_cuts_scored_images_alone_and_is_told_apart(tmp_path, fit):
+    root = folder(tmp_path, {f"{split}/{name}": 2 for split in ("train", "val", "test") for name in "ab"}, (20, 13, 3))
+    whole, cut, streamed = (
+        opened(root, fit=fit, **more) for more in ({}, {"eval_crop": 0.8}, {"eval_crop": 0.8, "cache_bytes": 1})
+    )
+    assert np.array_equal(cut.train.images, whole.train.images) and cut.mean == whole.mean
+    assert whole.fingerprint != cut.fingerprint == streamed.fingerprint
+    assert "10 high by 10 wide" in cut.resize and "central 8 by 8" in cut.resize
+    for name, split in (("val", cut.val), ("test", open_test(spec(root), cut))):
+        paths = sorted(root.glob(f"{name}/*/*"))
+        assert np.array_equal([prepare(path, cut.preparation) for path in paths], split.images)
+        larger = [prepare(path, Preparation(image_size=(10, 10), channels=3, fit=fit)) for path in paths]
+        assert fit == "crop" or np.array_equal(np.array(larger)[..., 1:9, 1:9], split.images)
+    for split, held in ((streamed.train, cut.train), (streamed.val, cut.val)):
+        (pixels,) = stream(split.images, [(np.arange(4), None)], streamed.preparation_of(split), workers=0, pin=False)
+        assert np.array_equal(pixels, held.images)
 
 
 def test_a_sliver_is_padded_and_not_lost():

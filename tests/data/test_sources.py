@@ -18,38 +18,16 @@ from torchvision.datasets import ImageFolder
 
 from ablate.data import given as given_module
 from ablate.data.dataset import describe, open_dataset, open_test
-from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from tests.data.hub import serving
-from tests.data.made_up import accuracy, opened, save, sheet, spec
-
-NAMES = ["top", "trouser", "pullover"]  # not in alphabetical order
+from tests.data.made_up import NAMES, accuracy, clothes, files, opened, save, sheet, spec, write_parquet
+from tests.studies import command, study, write_study
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("clothes")
-    with np.load(SAMPLE) as arrays:
-        images, labels = arrays["val_images"], arrays["val_labels"]
-    for label, name in enumerate(NAMES):
-        for at, image in enumerate(images[labels == label][:34]):
-            save(root / ("train" if at < 30 else "test") / name / f"{at}.png", image)
-    return root
-
-
-def files(root, split):
-    return np.random.default_rng(0).permutation(sorted((root / split).glob("*/*.png"))).tolist()
-
-
-def write_parquet(path, images, names=NAMES, **columns):
-    cells = [{"bytes": image.read_bytes(), "path": image.name} for image in images]
-    columns = {"image": cells, "label": [NAMES.index(image.parent.name) for image in images]} | columns
-    features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
-    table = pa.table(columns).replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(table, path)
-    return path
+    return clothes(tmp_path_factory.mktemp("clothes"))
 
 
 def as_parquet(root, out, name="data/{}-0000{}-of-00002.parquet"):
@@ -156,6 +134,13 @@ def test_the_hub_equals_the_folder_also_offline_and_sends_no_script(root, expect
         assert outcome(spec("hf://owner/pets")) == expected
     assert all("owner/pets" in path and not path.endswith(".py") for path in asked)
     assert outcome(spec("hf://datasets/owner/pets")) == expected
+
+
+def test_a_study_file_takes_the_hubs_address_for_no_path(root, tmp_path, hub, capsys):
+    file = write_study(tmp_path / "a.yaml", study("hf://owner/pets"))
+    with hub(as_parquet(root, tmp_path / "repo")):
+        splits = json.loads(command(capsys, "check", file, "--json"))["data"]["splits"]
+    assert [split["images"] for split in splits.values()] == [81, 9, 12]
 
 
 def test_a_wrong_address_is_refused_before_any_download(root, expected, tmp_path, hub):
