@@ -4,6 +4,8 @@ import os
 import unicodedata
 from collections import defaultdict
 from functools import cache, cached_property
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from ablate.data.images import is_image
@@ -83,5 +85,5 @@ class Locator:
 
     def _fits(self, found: list[str], written: list[str]) -> bool:
         """A cell may leave out leading folders, or have more of them: those of the machine that it was written on."""
-        shared = len(os.path.commonprefix([written[::-1], [*self.base.parts, *found][::-1]]))
+        shared = sum(takewhile(bool, map(eq, reversed(written), reversed([*self.base.parts, *found]))))
         return shared >= min(len(written), len(found)) and not any(map(split_in, written[: len(written) - shared]))
