@@ -42,8 +42,11 @@ def measure(values: np.ndarray) -> np.ndarray:
     return np.array((white, low, high, *ends, widened, (colours == np.rint(colours)).all()), DEPTH)
 
 
-def range_of(depths: np.ndarray, notify: Notify) -> Range | None:
-    """From the DEPTH of each training image. None where the full range of each image's type loses nothing."""
+def range_of(depths: np.ndarray, notify: Notify, transformed: bool) -> Range | None:
+    """From the DEPTH of each training image. None where the full range of each image's type loses nothing.
+
+    Floats from 0 to 1 that are `transformed` by the user's code stand for files that an export will read at full range.
+    """
     deep = depths[depths["white"] > 0]
     if deep["widened"].all():
         return None
@@ -51,6 +54,8 @@ def range_of(depths: np.ndarray, notify: Notify) -> Range | None:
     if low >= 0 and high <= 255 and deep["whole"].all():
         return 0.0, 255.0
     floats = deep[deep["white"] == 1]
+    if transformed and len(floats) == len(deep) and low >= 0 and high <= 1 and high - low >= FEWEST_LEVELS / 256:
+        return None
     if len(floats) and floats["high"].max() <= 1 and high > 255:
         raise InputError(
             "some training images are floats up to 1 and others whole numbers over 255, so no one range suits both; "

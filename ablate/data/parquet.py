@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from ablate.data.columns import Unlabelled
 from ablate.data.index import cache_folder, name_for, stamp
 from ablate.data.label_file import LabelFile
-from ablate.data.sheet import PATHS, Sheet
+from ablate.data.sheet import LABELS, PATHS, Sheet
 from ablate.data.source import BySplit, NoLabels, Notify, Source, distinct, some, split_in, squeezed, tidy
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
@@ -85,6 +85,7 @@ def _read(file: Path, spec: DataSpec, notify: Notify) -> Sheet:
         with pq.ParquetFile(file) as parquet:
             schema = parquet.schema_arrow
             image = _image_column(file, schema, spec)
+            _refuse_lists(file, schema, image, spec)
             header = [each.name for each in schema if not pa.types.is_nested(each.type) and not _is_image(each.type)]
             table, classes = parquet.read(header), _class_names(schema)
             columns = [_as_text(table[name].to_pylist(), classes.get(name), file) for name in header]
@@ -118,6 +119,17 @@ def _image_column(file: Path, schema: Any, spec: DataSpec) -> str | None:
             f"Say which under `data`, as in `columns: {{path: {images[0]}}}`"
         )
     return next(iter(named or images), None)
+
+
+def _refuse_lists(file: Path, schema: Any, image: str | None, spec: DataSpec) -> None:
+    """Where the images or the labels are lists, which would otherwise pass for absent."""
+    for names, settled, cause in (
+        (PATHS, image or spec.columns.path, "pixels are read only from encoded images; save arrays as an .npz"),
+        ((*LABELS, "labels"), spec.columns.label, "multi-label data is not supported"),
+    ):
+        found = [each for each in schema if squeezed(each.name) in names]
+        if found and not settled and all(pa.types.is_nested(each.type) for each in found):
+            raise InputError(f"{file}: the column {found[0].name} holds {found[0].type}; {cause}")
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:

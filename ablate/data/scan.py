@@ -63,7 +63,7 @@ class Scan:
         unknown = self._recall(index)
         self._decode(np.flatnonzero(unknown), find_range, notify)
         if find_range and not self.unreadable:
-            found = range_of(self.records["depth"], notify)
+            found = range_of(self.records["depth"], notify, transformed=self.images.dtype == object)
             self.preparation = self.preparation.model_copy(update={"pixel_range": found})
         rescaled = (self.records["scaled_by"] != (self.preparation.pixel_range or FULL)).any(axis=1)
         rescaled &= (self.records["depth"]["white"] > 0) & (not self.unreadable)

@@ -18,10 +18,11 @@ from torchvision.datasets import ImageFolder
 
 from ablate.data import given as given_module
 from ablate.data.dataset import describe, open_dataset, open_test
+from ablate.data.preparation import prepare
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from tests.data.hub import serving
-from tests.data.made_up import NAMES, accuracy, clothes, files, opened, save, sheet, spec, write_parquet
+from tests.data.made_up import NAMES, accuracy, clothes, files, noise, opened, save, sheet, spec, write_parquet
 from tests.studies import command, study, write_study
 
 
@@ -182,6 +183,20 @@ DATASETS = {
 def test_a_dataset_equals_the_folder_and_pickles_without_its_code(root, expected, kind, cache_bytes):
     given = {split: DATASETS[kind](root / split) for split in ("train", "test")}
     assert outcome(DataSpec(image_size=8, cache_bytes=cache_bytes), given=given) == expected
+
+
+def test_a_transformed_tensor_keeps_the_levels_that_an_export_gives_its_file(tmp_path):
+    paths = [save(tmp_path / str(at % 2) / f"{at}.png", noise(at) // 3) for at in (0, 2, 1, 3)]
+    grey = transforms.Compose([transforms.ToTensor(), transforms.Grayscale()])
+    data = open_dataset(DataSpec(image_size=8), given={"train": ImageFolder(tmp_path, grey)})
+    from_files = np.array([prepare(path, data.preparation) for path in paths], int)
+    assert all(np.abs(from_files - image).max(axis=(1, 2, 3)).min() <= 1 for image in data.train.images)
+
+
+@pytest.mark.parametrize(("column", "cause"), [("label", "multi-label"), ("image", "as an .npz")])
+def test_a_parquet_column_of_lists_is_named(root, tmp_path, column, cause):
+    with pytest.raises(InputError, match=f"column {column} holds list.*{cause}"):
+        opened(write_parquet(tmp_path / "a.parquet", files(root, "test"), **{column: [[0, 1]] * 12}))
 
 
 def test_a_dataset_has_groups_and_a_search_leaves_its_test_split_alone(root):
