@@ -101,7 +101,7 @@ def test_unpacked_images_follow_their_file_and_survive_damage(root, tmp_path, mo
         (["val.parquet", "test.parquet"], {}, "no Parquet file with train"),
         (["train.parquet"], {"label": [0, 1, 2] * 3 + [0, 1, -1]}, "row 11: no label"),
         (["train.parquet"], {"label": [7] * 12}, "names only 3 classes"),
-        (["train.parquet"], {"label": [[0, 1]] * 12}, "no column of labels"),
+        (["train.parquet"], {"label": [[0, 1]] * 12}, "label holds list.*multi-label"),
         (["train.parquet"], {"image": [b"?"] * 12}, r"train\.parquet/row-0: empty, or not an image"),
     ],
 )
@@ -193,10 +193,9 @@ def test_a_transformed_tensor_keeps_the_levels_that_an_export_gives_its_file(tmp
     assert all(np.abs(from_files - image).max(axis=(1, 2, 3)).min() <= 1 for image in data.train.images)
 
 
-@pytest.mark.parametrize(("column", "cause"), [("label", "multi-label"), ("image", "as an .npz")])
-def test_a_parquet_column_of_lists_is_named(root, tmp_path, column, cause):
-    with pytest.raises(InputError, match=f"column {column} holds list.*{cause}"):
-        opened(write_parquet(tmp_path / "a.parquet", files(root, "test"), **{column: [[0, 1]] * 12}))
+def test_pixels_as_lists_in_parquet_are_named(root, tmp_path):
+    with pytest.raises(InputError, match=r"column image holds list.*as an \.npz"):
+        opened(write_parquet(tmp_path / "a.parquet", files(root, "test"), image=[[0, 1]] * 12))
 
 
 def test_a_dataset_has_groups_and_a_search_leaves_its_test_split_alone(root):
