@@ -5,7 +5,7 @@ from pathlib import Path
 from ablate.console import notify, show
 from ablate.errors import InputError, suggest
 from ablate.registry import BLOCKS, METRICS, SHIFTS, normalise
-from ablate.study.data import NAMED_SOURCES
+from ablate.study.data import NAMED_SOURCES, OWN_SOURCES
 from ablate.study.presets import PRESETS
 from ablate.study.reading import read_document
 from ablate.study.sections import SAMPLERS
@@ -25,14 +25,13 @@ def show_list() -> None:
         f"{p['first_heads']} heads in the first stage"
         for name, p in PRESETS.items()
     }
-    paths = {"FOLDER": "Class folders, with or without splits.", "FILE.npz": "MedMNIST's layout."}
     groups = {
         "Blocks": {name: entry.summary for name, entry in BLOCKS.items()},
         "Shifts": {name: entry.summary for name, entry in SHIFTS.items()},
         "Presets": presets,
         "Metrics": {name: entry.summary for name, entry in METRICS.items()},
         "Samplers": SAMPLERS,
-        "Data sources": NAMED_SOURCES | paths | {"FILE.csv": "Paths and labels."},
+        "Data sources": NAMED_SOURCES | OWN_SOURCES,
         "Studies, for `ablate init NAME`": {
             name: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for name, path in shipped_studies().items()
         },

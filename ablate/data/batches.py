@@ -74,7 +74,7 @@ class Batches:
         if not split.streamed:
             return (send(split.images[rows], self.device) for rows, _ in requests)
         pin = self.device.type == "cuda"
-        decoded = stream(split.images, requests, self.dataset.preparation, workers=self.workers, pin=pin)
+        decoded = stream(split.images, requests, self.dataset.preparation_of(split), workers=self.workers, pin=pin)
         return (send(pixels, self.device) for pixels in decoded)
 
     def _augment(self, pixels: Tensor, targets: Tensor, recipe: TrainSpec, step: Step) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Turns a study's settings into candidates, or says why they make none."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +9,7 @@ import torch
 
 from ablate.analysis.costs import Counted
 from ablate.errors import InputError, InvalidSettings
-from ablate.models.checkpoints import State, read_checkpoint, weights_file
+from ablate.models.checkpoints import State, read_checkpoint, weights_digest
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
 from ablate.plan.candidate import Candidate
@@ -112,13 +111,11 @@ class Planner:
     def load_weights(self, name: str) -> tuple[State, str]:
         if name not in self.weights:
             try:
-                path = weights_file(self.study.weights_source(name))
-                state = read_checkpoint(path)
+                state = read_checkpoint(source := self.study.weights_source(name))
             except InputError as error:
                 varied = any(factor.key == "model.weights" for factor in self.study.space.factors)
                 raise self.study.document.error([(f"{'space.' * varied}model.weights", str(error))]) from error
-            with path.open("rb") as file:
-                self.weights[name] = state, hashlib.file_digest(file, "sha256").hexdigest()
+            self.weights[name] = state, weights_digest(source)
         return self.weights[name]
 
     def load_all_weights(self) -> None:

@@ -18,6 +18,14 @@ NAMED_SOURCES = {
     "cifar10": "CIFAR-10, through torchvision.",
     "cifar100": "CIFAR-100, through torchvision.",
 }
+OWN_SOURCES = {
+    "FOLDER": "Class folders, label files with their images, or Parquet files; with or without splits.",
+    "FILE.csv": "Paths or ids, and labels; perhaps splits and groups.",
+    "FILE.npz": "MedMNIST's layout.",
+    "FILE.parquet": "Hugging Face's layout.",
+    "hf://OWNER/NAME": "The Parquet files of a data set on the Hugging Face hub.",
+    "FILE.py:NAME": "As data.factory: a function that returns PyTorch Datasets by split.",
+}
 
 
 def _sides(value: Any) -> Any:

@@ -15,8 +15,8 @@ from ablate.data.dataset import open_test
 from ablate.data.draws import BOX_DRAWS
 from ablate.data.images import decode
 from ablate.data.preparation import Preparation, prepare
-from ablate.data.streaming import stream
 from ablate.errors import InputError
+from ablate.study.train import TrainSpec
 from tests.data.made_up import accuracy, deep_png, folder, noise, npz, opened, save, spec
 
 ORACLES = {
@@ -58,9 +58,8 @@ def test_eval_crop_cuts_scored_images_alone_and_is_told_apart(tmp_path, fit):
         assert np.array_equal([prepare(path, cut.preparation) for path in paths], split.images)
         larger = [prepare(path, Preparation(image_size=(10, 10), channels=3, fit=fit)) for path in paths]
         assert fit == "crop" or np.array_equal(np.array(larger)[..., 1:9, 1:9], split.images)
-    for split, held in ((streamed.train, cut.train), (streamed.val, cut.val)):
-        (pixels,) = stream(split.images, [(np.arange(4), None)], streamed.preparation_of(split), workers=0, pin=False)
-        assert np.array_equal(pixels, held.images)
+    for batch in (lambda of: of.train(TrainSpec(batch_size=4), 0, 0), lambda of: of.evaluate(of.dataset.val, 4)):
+        assert np.array_equal(*(next(batch(Batches(data, "cpu")))[0] for data in (streamed, cut)))
 
 
 def test_a_sliver_is_padded_and_not_lost():

@@ -25,7 +25,7 @@ from ablate.errors import InputError
 from ablate.models.api import build_model, load_weights
 from ablate.models.checkpoints import read_checkpoint, unwrapped, weights_digest, without_prefix
 from ablate.models.windowed.weights import adapt
-from tests.studies import ROOT
+from tests.studies import ROOT, planner_for
 
 SWIN = {"embed_dim": 8, "depths": [2, 2], "heads": [1, 2], "window_size": 2}
 VIT = {"patch_size": 8, "embed_dim": 8, "depths": [2], "heads": 2, "window_size": "global"}
@@ -158,6 +158,13 @@ def test_of_two_networks_the_user_chooses(tmp_path, content):
     assert len(set(digests)) == 3 and digests[0] == hashlib.sha256(path.read_bytes()).hexdigest()
     with pytest.raises(InputError, match="no part named 'pupil'"):
         read_checkpoint(f"{path}#pupil")
+
+
+def test_a_study_starts_from_the_part_that_it_names(tmp_path):
+    path, planner = saved(tmp_path, SAVED["timm's ema"]), planner_for({})
+    (averaged, digest), (raw, other) = (planner.load_weights(f"{path}{part}") for part in ("", "#state_dict"))
+    assert torch.equal(averaged["norm.bias"], STATE["norm.bias"]) and torch.equal(raw["norm.bias"], RAW["norm.bias"])
+    assert digest != other
 
 
 DEEP_HEAD = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 5), nn.ReLU(), nn.Linear(5, 7)).state_dict()
