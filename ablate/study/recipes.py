@@ -9,7 +9,7 @@ from ablate.study.train import OPTIMIZERS
 # `adam`, `sgd` and `rmsprop` add the decay to the gradient, where AdamW's 0.05 would swamp it.
 FROM_SCRATCH: dict[str, Any] = {
     "optimizer": "scaled_muon",
-    "scaled_muon": {"lr": 5e-3, "weight_decay": 0.05},
+    "scaled_muon": {"lr": 5e-3, "weight_decay": 0.1},
     "adamw": {"lr": 5e-3, "weight_decay": 0.05},
     "adam": {"lr": 5e-3, "weight_decay": 0.0},
     "sgd": {"lr": 0.1, "weight_decay": 1e-4},

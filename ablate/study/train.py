@@ -28,7 +28,7 @@ class TrainSpec(Section):
     optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "scaled_muon"
     """`scaled_muon`, or timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or
     `muon`."""
-    weight_decay: NonNegative = 0.05
+    weight_decay: NonNegative = 0.1
     """Each optimiser has its own default. Biases, norms, position tables and the class token are not decayed."""
     schedule: Annotated[str, of_type(word("linear", "cosine", "constant"))] = "linear"
     """After the warm-up: `linear`, `cosine` or `constant`."""
