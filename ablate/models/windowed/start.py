@@ -16,15 +16,39 @@ from ablate.models.windowed.specs import BlockSpec
 
 QUIET = 1 / 3  # the gain of attention's queries, keys and output, and the deviation of absolute positions
 FAINT = 0.1  # the gain of the spatial MLP, and of a patch's mean colour
+CUT_DEVIATION = 0.87962566  # of a standard normal that is cut at -2 and 2
 
 
 @torch.no_grad()
 def published(net: Backbone) -> None:
-    """As the official Swin and Swin-MLP, and timm's ViT. Their cut at 100 deviations changes nothing."""
+    """As the official Swin and Swin-MLP, whose cut at 100 deviations changes nothing, or as the official ViT."""
+    # Told apart by what an ablation of the pooling, the window or the positions leaves alone.
+    if len(net.architecture.stages) == 1 and not net.architecture.embed_norm:
+        _published_vit(net)
     for module in net.modules():
         if isinstance(module, SpatialMlp):
             module.weight.normal_(std=0.02)
             module.bias.zero_()
+
+
+def _published_vit(net: Backbone) -> None:
+    """Google's start. timm's ViT has Swin's by default."""
+    zeros = [net.embedding.class_token, net.head.fc.weight]
+    if isinstance(patches := net.embedding.proj, nn.Conv2d):
+        spread = patches.weight[0].numel() ** -0.5 / CUT_DEVIATION
+        nn.init.trunc_normal_(patches.weight, std=spread, a=-2 * spread, b=2 * spread)
+        zeros.append(patches.bias)
+    for tensor in zeros:
+        if tensor is not None:
+            tensor.zero_()
+    for module in net.modules():
+        if isinstance(module, Attention):
+            for weight in (*module.qkv.weight.chunk(3), module.proj.weight):
+                nn.init.xavier_uniform_(weight)
+        elif isinstance(module, Mlp):
+            for layer in (module.fc1, module.fc2):
+                nn.init.xavier_uniform_(layer.weight)
+                layer.bias.normal_(std=1e-6)
 
 
 @torch.no_grad()
