@@ -45,7 +45,7 @@ def train(config: dict[str, Any], data: Any) -> None:
     loader = DataLoader(training, TRAIN["batch_size"], shuffle=True)
     shape = Shape("", 32, batch_size=0, channels=1, **{k: v for k, v in MODEL.items() if k != "block"}, **config)
     net = timm_swin(shape).to(device)
-    optimizer = create_optimizer_v2(net, "adamw", lr=TRAIN["lr"], weight_decay=0.05)
+    optimizer = create_optimizer_v2(net, TRAIN["optimizer"], lr=TRAIN["lr"], weight_decay=TRAIN["weight_decay"])
     total = TRAIN["epochs"] * len(loader)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: min((t + 1) / 0.2, (total - t) / 0.8) / total)
     for _ in range(TRAIN["epochs"]):

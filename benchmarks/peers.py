@@ -27,6 +27,7 @@ class Shape:
         return {key: getattr(self, key) for key in keys} | {
             "block": block,
             "shift": "mask" if block == "attention" else "pad",
+            "init": "published",
         }
 
 

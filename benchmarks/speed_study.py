@@ -14,7 +14,8 @@ import ablate
 from ablate.study.reading import to_yaml
 
 MODEL: dict[str, Any] = {"block": "attention", "patch_size": 4, "depths": [2, 2], "heads": [2, 4]}
-TRAIN: dict[str, Any] = {"epochs": 4, "batch_size": 32, "lr": 5e-3, "crop": "pad", "flip": True}
+TRAIN: dict[str, Any] = {"epochs": 4, "batch_size": 32, "crop": "pad", "flip": True}
+TRAIN |= {"optimizer": "adamw", "lr": 5e-3, "weight_decay": 0.05}  # the same on both sides, as is the start
 GRID = {"embed_dim": [16, 24, 32], "mlp_ratio": [1, 2], "window_size": [2, 4]}
 POINTS = [dict(zip(GRID, values, strict=True)) for values in product(*GRID.values())]
 
@@ -31,7 +32,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         space = {f"model.{key}": {"choice": values} for key, values in GRID.items()}
         file = Path(scratch, "study.yaml")
-        file.write_text(to_yaml({"model": MODEL, "train": TRAIN, "space": space, "search": {"trials": len(POINTS)}}))
+        model = MODEL | {"init": "published"}
+        file.write_text(to_yaml({"model": model, "train": TRAIN, "space": space, "search": {"trials": len(POINTS)}}))
         ours, _ = timed("ablate.run", file, "--out", Path(scratch, "ours"))
         run = ablate.load_run(Path(scratch, "ours"))
         theirs, output = timed("benchmarks.by_hand", Path(scratch, "theirs"))

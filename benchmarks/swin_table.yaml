@@ -1,8 +1,8 @@
 # The grid behind swin_table.csv: 160 Swin and Swin-MLP models, each trained once.
 #   ablate run benchmarks/swin_table.yaml && python -m benchmarks.record_table runs/swin_table
 data: {source: fashion_mnist_sample, image_size: 32, fraction: 0.4}
-model: {shift: mask, heads: [2, 4]}
-train: {epochs: 6, batch_size: 64, lr: 5e-3}
+model: {shift: mask, heads: [2, 4], init: conv_default}
+train: {epochs: 6, batch_size: 64, optimizer: adamw, lr: 5e-3, weight_decay: 0.05}
 space:
   model.block: {choice: [spatial_mlp, attention]}
   model.patch_size: {choice: [4, 8]}
