@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from ablate.analysis.contrasts import Contrast
-from ablate.analysis.inference import still_open, verdicts
+from ablate.analysis.inference import more_seeds, verdicts
 from ablate.analysis.looks import Rules
 from ablate.analysis.metrics import FACTS
 from ablate.analysis.samples import ImageEffects, Sample
@@ -27,9 +27,11 @@ from ablate.store.predictions import Predictions
 DECISIVE = ("better", "worse")
 
 
-def sample(values: Sequence[np.ndarray], name: str = "", heaviest: float = 0.0) -> Sample:
+def sample(
+    values: Sequence[np.ndarray], name: str = "", heaviest: float = 0.0, groups: np.ndarray | None = None
+) -> Sample:
     """From each seed's values per image."""
-    images = ImageEffects.of(values, None, heaviest)
+    images = ImageEffects.of(values, groups, heaviest)
     return Sample(tuple(float(each.mean()) for each in values), name=name, find_images=lambda: images)
 
 
@@ -84,14 +86,26 @@ def coverage(run: Path, draws: int) -> Iterator[str]:
 
 
 class World:
-    """Images differ in difficulty, each arm has its own strengths among them, and each run its own luck."""
+    """Images differ in difficulty, each arm has its own strengths among them, and each run its own luck.
 
-    def __init__(self, seed: int, gaps: Sequence[float], images: int, quirks: float, deviation: float) -> None:
+    With `groups`, of very uneven sizes, the images of a group share half of the variance of the first two.
+    """
+
+    def __init__(
+        self, seed: int, gaps: Sequence[float], images: int, quirks: float, deviation: float, groups: int = 0
+    ) -> None:
         self.rng, self.deviation = np.random.default_rng(seed), deviation
         self.scores = 0.8 + np.array([0, *gaps])
         self.spread = np.sqrt(1 + quirks**2 + 0.3**2)
-        self.hardness = self.rng.normal(size=images) + quirks * self.rng.normal(size=(len(self.scores), images))
+        self.hardness, self.groups = self._hardness(images, quirks), None
+        if groups:
+            sizes = self.rng.lognormal(size=groups)
+            self.groups = self.rng.choice(groups, images, p=sizes / sizes.sum())
+            self.hardness = (self.hardness + self._hardness(groups, quirks)[:, self.groups]) / np.sqrt(2)
         self.run = cache(self._run)
+
+    def _hardness(self, count: int, quirks: float) -> np.ndarray:
+        return self.rng.normal(size=count) + quirks * self.rng.normal(size=(len(self.scores), count))
 
     def _run(self, arm: int, seed: int) -> np.ndarray:
         skill = self.spread * ndtri(self.scores[arm] + self.deviation * self.rng.normal())
@@ -100,18 +114,26 @@ class World:
     def study(self, seeds: int | None, max_seeds: int = 20) -> tuple[list[str], int]:
         """The verdicts and the trials that they took. Without `seeds` it goes as `seeds: auto` does."""
         rules = Rules(max_seeds=None if seeds else max_seeds)
-        counts, asking = {}, set(range(len(self.scores)))
-        for look in rules.looks or [seeds]:
-            counts |= dict.fromkeys(asking, look)
-            samples = [sample([self.run(arm, s) for s in range(counts[arm])], str(arm)) for arm in sorted(counts)]
-            contrasts = against_the_first(samples)
-            if seeds or not (asking := {int(s.name) for each in still_open(contrasts, rules) for s in each.samples}):
+        counts = dict.fromkeys(map(str, range(len(self.scores))), seeds or rules.looks[0])
+        while True:
+            runs = {arm: [self.run(int(arm), seed) for seed in range(count)] for arm, count in counts.items()}
+            contrasts = against_the_first([sample(values, arm, groups=self.groups) for arm, values in runs.items()])
+            if not (more := more_seeds(counts, [contrasts], rules)):
                 break
+            counts |= more
         return [finding.verdict for finding in verdicts(contrasts, rules)], sum(counts.values())
 
 
-def false_verdicts(seeds: int | None, images: int, quirks: float, studies: int, arms: int = 3) -> float:
-    worlds = (World(seed, [0] * arms, images, quirks, 0.004) for seed in range(studies))
+CASES = {  # other arms, and the rest of a World's arguments
+    "200 images": (3, 200, 0.3, 0.004),
+    "2,000 images": (3, 2000, 0.3, 0.004),
+    "Noisy seeds, two arms": (1, 2000, 0.1, 0.02),
+    "20 uneven groups, two arms": (1, 1000, 0.3, 0.004, 20),
+}
+
+
+def false_verdicts(seeds: int | None, case: str, studies: int) -> float:
+    worlds = (World(seed, [0] * CASES[case][0], *CASES[case][1:]) for seed in range(studies))
     return float(np.mean([any(verdict in DECISIVE for verdict in world.study(seeds)[0]) for world in worlds]))
 
 
@@ -119,7 +141,7 @@ MIXES = {  # true gaps to the baseline, and validation images
     "4 clear, 3 close": ((-0.07, -0.04, 0.05, -0.03, 0.012, -0.008, 0.0), 4000),
     "2 clear, 2 close": ((-0.06, 0.04, 0.01, -0.006), 2000),
 }
-FIXED = (5, 8, 12, 16, 20)
+FIXED = (3, 5, 8, 10, 12, 14, 17, 20)
 
 
 def saving(gaps: Sequence[float], images: int, studies: int) -> tuple[float, float, float]:
@@ -131,14 +153,15 @@ def saving(gaps: Sequence[float], images: int, studies: int) -> tuple[float, flo
         outcomes.append([(np.mean(np.array(found) == rights), trials) for found, trials in designs])
     (right, trials), *fixed = np.mean(outcomes, axis=0)
     powers, costs = np.transpose(fixed)
-    return right, trials, float(np.interp(right, np.maximum.accumulate(powers), costs))
+    enough = next((at for at, power in enumerate(powers) if power >= right), len(powers) - 1)
+    around = slice(max(enough - 1, 0), enough + 1)
+    return right, trials, float(np.interp(right, powers[around], costs[around]))
 
 
 def simulate(studies: int) -> Iterator[str]:
-    cases = [(200, 0.3, 3), (2000, 0.3, 3), (2000, 0.05, 1)]
-    yield f"| Seeds | {' | '.join(f'{n:,} images, quirks {q}, {arms + 1} arms' for n, q, arms in cases)} |"
+    yield f"| Seeds | {' | '.join(CASES)} |"
     for seeds in (3, 5, 10, 20, None):
-        rates = (false_verdicts(seeds, images, quirks, studies, arms) for images, quirks, arms in cases)
+        rates = (false_verdicts(seeds, case, studies) for case in CASES)
         yield f"| {seeds or 'auto'} | {' | '.join(f'{rate:.1%}' for rate in rates)} |"
     yield "\n| Arms | Right verdicts | Trials with auto | With fixed seeds, as many right | Saving |"
     for name, (gaps, images) in MIXES.items():

@@ -6,7 +6,7 @@ from typing import Any
 from ablate.analysis.compare import summary_row
 from ablate.analysis.contrasts import Contrast
 from ablate.analysis.formatting import signed
-from ablate.analysis.inference import NEITHER, Finding, judge, trouble
+from ablate.analysis.inference import NEITHER, SEEDS_AND_IMAGES, Finding, judge, trouble
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import arm_trials
@@ -15,6 +15,7 @@ from ablate.store.records import Arm, Manifest, TrialRecord
 
 LENGTH = "train.epochs"
 COST_ONLY = "cost only"
+RETRY = "; run again with --retry-failed"
 
 
 @dataclass(frozen=True)
@@ -106,19 +107,27 @@ def arm_results(snapshot: Snapshot) -> list[ArmResult]:
     return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name]) for a in arms]
 
 
+def causes(trials: list[TrialRecord]) -> str:
+    """In brackets, of those that diverged or failed."""
+    reasons = dict.fromkeys(r.reason for r in trials if r.status in ("diverged", "failed") and r.reason)
+    return f" ({'; '.join(list(reasons)[:2])})" if reasons else ""
+
+
 def trouble_note(result: ArmResult) -> str | None:
     """What became of an arm's own seeds, with the cause and the way out."""
     if result.arm.pending or not (result.sample.diverged or result.sample.failed):
         return result.arm.pending
-    reasons = dict.fromkeys(r.reason for r in result.trials if r.status in ("diverged", "failed") and r.reason)
-    note = trouble(result.sample) + (f" ({'; '.join(list(reasons)[:2])})" if reasons else "")
-    return note + "; run again with --retry-failed" * bool(result.sample.failed)
+    return trouble(result.sample) + causes(result.trials) + RETRY * bool(result.sample.failed)
 
 
 def why_nothing_compares(snapshot: Snapshot) -> list[str]:
     """Empty if any arm could be set against its reference, or if none was meant to be."""
     contrasts = arm_contrasts(snapshot).values()
-    if not contrasts or any(c.seeds and not any(sample.failed for sample in c.samples) for c in contrasts):
+
+    def is_fit(sample: Sample) -> bool:
+        return not sample.failed and sample.n >= (2 if sample.diverged else 1)
+
+    if not contrasts or any(all(map(is_fit, contrast.samples)) for contrast in contrasts):
         return []
     return [f"{result.arm.name}: {note}" for result in arm_results(snapshot) if (note := trouble_note(result))]
 
@@ -144,7 +153,8 @@ def seeds_text(sample: Sample) -> str:
 
 def advice_text(finding: Finding) -> str:
     if finding.needs == NEITHER:
-        return "neither seeds nor validation images would settle it within reason"
+        means = "neither seeds nor validation images" if finding.covers == SEEDS_AND_IMAGES else "no number of seeds"
+        return f"{means} would settle it within reason"
     images = f"about {finding.images_needed:,} validation images" if finding.images_needed else None
     seeds = f"about {finding.seeds_needed} seeds" if finding.seeds_needed else None
     return f"needs {' and '.join(filter(None, [images, seeds])) or finding.needs}" if finding.needs else ""

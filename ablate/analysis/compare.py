@@ -123,7 +123,10 @@ def _checked_images(frame: pd.DataFrame, unit: int, groups: Any) -> np.ndarray |
         if run.correct is None:
             raise InputError(f"{which} has a score and no `correct`; give it for every complete run, or for none")
         if abs(run.correct.mean() - run.accuracy / unit) > ROUNDING:
-            raise InputError(f"{which} has the score {run.accuracy:g}, but {run.correct.mean():.2%} in `correct`")
+            raise InputError(
+                f"{which} has the score {run.accuracy:g}, but {run.correct.mean():.2%} in `correct`, which serves "
+                "top-1 alone. For another metric of a run, see load_run(...).table"
+            )
         lengths.add(len(run.correct))
     if len(lengths := lengths | (set() if groups is None else {len(groups)})) > 1:
         what = "`correct`" if groups is None else "`correct` and groups"

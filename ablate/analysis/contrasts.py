@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from ablate.analysis.samples import Sample, pooled
+from ablate.analysis.samples import Sample, between_images, pooled
 
 
 class Contrast:
@@ -24,42 +24,47 @@ class Contrast:
 
     @cached_property
     def _between_images(self) -> tuple[float, float]:
-        """The variance of the paired effects, and its degrees of freedom."""
-        found = [(weight, sample.images) for weight, sample in self.terms if sample.images]
-        effects = np.sum([weight * images.effects for weight, images in found], axis=0)
-        units = len(effects)
-        # One more unit on which the arms disagree, so that having seen few such units is not taken for certainty.
-        unseen = sum((weight * images.step) ** 2 for weight, images in found) / 2
-        squares = np.append(effects**2 * units / (units - 1), unseen)
-        # Where a few units make up most of the variance, it is known only as well as those few tell.
-        freedom = 2 * squares.sum() ** 2 / (len(squares) * squares.var() or 1e-300)
-        return float(squares.sum()), min(float(freedom), units - 1)
+        return between_images([(weight, sample.images) for weight, sample in self.terms if sample.images])
 
     def variance(self) -> tuple[float, float]:
         """With its degrees of freedom. Every arm needs two seeds."""
         parts = [((weight * sample.std) ** 2 / sample.n, sample.n - 1.0) for weight, sample in self.terms]
         return pooled([*parts, self._between_images] if self.images else parts)
 
-    def chance(self, seeds: int, margin: float, alpha: float, scale: float = 1.0, *, known_gap: bool = True) -> float:
-        """Of a verdict with so many seeds an arm, and `scale` times the images, if the spreads seen are the true ones.
+    def _noise(self, sample: Sample) -> float:
+        return sample.images.noise if self.images and sample.images else 0.0
 
-        With `known_gap`, so is the gap. Without, it may be anything that the seeds so far allow.
-        """
-        parts, lasting, noise_left, chance_part = [], 0.0, 0.0, 0.0
+    def _images_part(self, seeds: int) -> tuple[float, float]:
+        """The images' variance with so many seeds an arm. It holds their noise on single images, which fades."""
+        if not self.images:
+            return 0.0, 1.0
+        between, freedom = self._between_images
+        now, then = (sum(w**2 * self._noise(s) / max(count, s.n) for w, s in self.terms) for count in (0, seeds))
+        return max(between - now, 0) + then, freedom
+
+    def projected(self, seeds: int, scale: float = 1.0) -> tuple[float, float]:
+        """As `variance`, with so many seeds an arm and `scale` times the images, if the spreads seen are true."""
+        parts = []
         for weight, sample in self.terms:
-            variance, count = (weight * sample.std) ** 2, max(seeds, sample.n)
-            noise = weight**2 * sample.images.noise if self.images and sample.images else 0.0
-            parts.append(((variance - min(noise, variance) * (1 - 1 / scale)) / count, count - 1.0))
-            chance_part += parts[-1][0] if known_gap else variance * (1 / sample.n - 1 / count)
-            lasting, noise_left = lasting - noise / sample.n, noise_left + noise / count
-        if self.images:  # the seeds' noise is in the images' variance too, and fades from it as seeds are added
-            between, freedom = self._between_images
-            lasting = max(between + lasting, 0)
-            parts.append(((lasting + noise_left) / scale, freedom * scale))
-            chance_part += lasting / scale * (1 - 1 / scale)
-        variance, freedom = pooled(parts)
-        error, spread, gap = math.sqrt(variance), math.sqrt(chance_part) or 1e-12, abs(self.difference)
-        far = float(stdtrit(freedom, 1 - alpha / 2)) * error
-        near = min(max(margin - float(stdtrit(freedom, 1 - alpha)) * error, 0), far)
-        below = ndtr((np.array([-far, -near, near, far]) - gap) / spread)
+            spread, count = sample.std**2, max(seeds, sample.n)
+            spread -= min(self._noise(sample), spread) * (1 - 1 / scale)
+            parts.append((weight**2 * spread / count, count - 1.0))
+        images, freedom = self._images_part(seeds)
+        return pooled([*parts, (images / scale, freedom * scale)])
+
+    def power(self, seeds: int, scale: float, margin: float, alpha: float) -> float:
+        """The chance of a verdict in such a study, if the gap seen is the true one. Today's images stay in it."""
+        variance, freedom = self.projected(seeds, scale)
+        return self._chance(variance, freedom, variance - self._images_part(seeds)[0] / scale**2, margin, alpha)
+
+    def prospect(self, seeds: int, margin: float, alpha: float) -> float:
+        """The chance of a verdict once there are so many seeds, given those so far."""
+        unsettled = sum((w * s.std) ** 2 * (1 / s.n - 1 / max(seeds, s.n)) for w, s in self.terms)
+        return self._chance(*self.projected(seeds), unsettled, margin, alpha)
+
+    def _chance(self, variance: float, freedom: float, unsettled: float, margin: float, alpha: float) -> float:
+        """That the gap, which may yet move with the variance `unsettled`, ends far enough from zero or near enough."""
+        far = float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(variance)
+        near = min(max(margin - float(stdtrit(freedom, 1 - alpha)) * math.sqrt(variance), 0), far)
+        below = ndtr((np.array([-far, -near, near, far]) - abs(self.difference)) / math.sqrt(max(unsettled, 1e-24)))
         return float(below[0] + below[2] - below[1] + 1 - below[3])

@@ -1,13 +1,13 @@
 """Testing a family of contrasts: intervals, Holm's correction, verdicts and advice. See docs/statistics.md."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from scipy.special import stdtr, stdtrit
 
 from ablate.analysis.contrasts import Contrast
-from ablate.analysis.looks import Rules
+from ablate.analysis.looks import LOOKS, Rules
 from ablate.analysis.samples import Sample
 
 INCONCLUSIVE, NO_VERDICT = "inconclusive", "no verdict"
@@ -16,6 +16,7 @@ SEEDS_ALONE, SEEDS_AND_IMAGES = "seeds", "seeds and images"
 
 POWER = 0.8
 WORTH_TRYING = 0.1  # the chance of a verdict below which `seeds: auto` gives up
+NEARLY_ALL = 0.8  # of the precision that `max_seeds` would give, from which a look is a comparison's last
 REASONABLE_SEEDS, REASONABLE_IMAGES = 30, 50_000
 SEEDS_WITH_MORE_IMAGES = 10  # the most that advice to get images also asks for
 ROUNDING_ERROR = 1e-12
@@ -54,15 +55,23 @@ def trouble(sample: Sample) -> str:
     return f"{parts} of {total} seed{'s' * (total > 1)}" if parts else "" if total else "has no trial yet"
 
 
-def _test(contrast: Contrast, margin: float, alpha: float, share: float) -> Finding:
-    difference = contrast.difference
-    if any(sample.unfinished or not (sample.n or sample.diverged) for sample in contrast.samples):
+def _is_last_look(contrast: Contrast, rules: Rules) -> bool:
+    """It rests on the spreads and not on the gap, so it is no way of choosing a lucky moment."""
+    if not rules.max_seeds or min(sample.n + sample.diverged for sample in contrast.samples) >= rules.max_seeds:
+        return True
+    return contrast.seeds >= LOOKS[1] and contrast.projected(rules.max_seeds)[0] >= NEARLY_ALL * contrast.variance()[0]
+
+
+def _test(contrast: Contrast, rules: Rules) -> Finding:
+    difference, margin, alpha = contrast.difference, rules.margin, rules.alpha
+    if any(sample.unfinished or not sample.n for sample in contrast.samples):
         return Finding(difference, verdict=NO_VERDICT)
     if contrast.seeds < 2:
-        return Finding(difference, note="one run cannot show the spread between seeds" * contrast.seeds)
+        return Finding(difference, note="one run cannot show the spread between seeds")
     variance, freedom = contrast.variance()
     if (error := math.sqrt(variance)) < ROUNDING_ERROR:
         return Finding(difference, note="every seed gave the same score, so there is no spread to test against")
+    share = rules.share(_is_last_look(contrast, rules))
     half = float(stdtrit(freedom, 1 - alpha * share / 2)) * error
     widest = sum(abs(weight) for weight, _ in contrast.terms) / 2
     return Finding(
@@ -75,15 +84,19 @@ def _test(contrast: Contrast, margin: float, alpha: float, share: float) -> Find
     )
 
 
+def _against_the_diverged(contrast: Contrast) -> set[str]:
+    """Survivors flatter an arm, so the only verdict that can stand is one against the side that diverged."""
+    return {"worse" if weight > 0 else "better" for weight, sample in contrast.terms if sample.diverged}
+
+
 def _verdict(finding: Finding, contrast: Contrast, alpha: float) -> Finding:
     verdict, note = finding.verdict, finding.note
     if finding.p_equivalent < alpha:
         verdict, note = "equivalent", "a real gap, but inside the margin" if finding.p_holm < alpha else ""
     elif finding.p_holm < alpha:
         verdict = "better" if finding.difference > 0 else "worse"
-    # Survivors flatter an arm, so the only verdict that can stand is one against the side that diverged.
-    if against := {"worse" if weight > 0 else "better" for weight, sample in contrast.terms if sample.diverged}:
-        verdict = verdict if against == {verdict} else INCONCLUSIVE
+    if against := _against_the_diverged(contrast):
+        verdict = verdict if against == {verdict} or verdict == NO_VERDICT else INCONCLUSIVE
     if troubles := [f"{sample.name} {words}".strip() for sample in contrast.samples if (words := trouble(sample))]:
         survivors = against and not math.isnan(finding.difference)
         note = "; ".join(troubles) + (", so the gap is of the survivors alone" if survivors else "")
@@ -92,7 +105,8 @@ def _verdict(finding: Finding, contrast: Contrast, alpha: float) -> Finding:
 
 def _is_undecided(contrast: Contrast, finding: Finding) -> bool:
     """Inconclusive for want of evidence, and not because of a fault."""
-    return finding.verdict == INCONCLUSIVE and not any(map(trouble, contrast.samples))
+    leaning = "better" if finding.difference > 0 else "worse"
+    return finding.verdict == INCONCLUSIVE and _against_the_diverged(contrast) <= {leaning}
 
 
 def _advised(finding: Finding, contrast: Contrast, margin: float, alpha: float) -> Finding:
@@ -103,11 +117,11 @@ def _advised(finding: Finding, contrast: Contrast, margin: float, alpha: float) 
         return replace(finding, needs=MORE_IMAGES)
 
     def fewest_seeds(least: int, most: int, scale: float = 1.0) -> int | None:
-        return next((n for n in range(least, most + 1) if contrast.chance(n, margin, alpha, scale) >= POWER), None)
+        return next((n for n in range(least, most + 1) if contrast.power(n, scale, margin, alpha) >= POWER), None)
 
     now = contrast.seeds
     if now < 3:  # two seeds say too little of their spread for any figure, or for giving up on seeds
-        hopeless = contrast.images and contrast.chance(10**6, margin, alpha, known_gap=False) < WORTH_TRYING
+        hopeless = contrast.images and contrast.prospect(10**6, margin, alpha) < WORTH_TRYING
         return replace(finding, needs=MORE_IMAGES if hopeless else MORE_SEEDS)
     if seeds := fewest_seeds(now + 1, REASONABLE_SEEDS):
         return replace(finding, needs=MORE_SEEDS, seeds_needed=seeds)
@@ -124,18 +138,12 @@ def _advised(finding: Finding, contrast: Contrast, margin: float, alpha: float) 
 def _strictest(findings: Sequence[Finding], rules: Rules) -> float:
     """The level that one more verdict would have to meet, at the last look."""
     unsettled = sum(not finding.p_holm < rules.alpha for finding in findings)
-    return rules.alpha * rules.share(rules.max_seeds or 0) / max(unsettled, 1)
-
-
-def look_share(contrasts: Sequence[Contrast], rules: Rules) -> float:
-    counts = (s.n + s.diverged + s.unfinished for contrast in contrasts for s in contrast.samples)
-    return rules.share(max(counts, default=0))
+    return rules.alpha * rules.share(last=True) / max(unsettled, 1)
 
 
 def verdicts(contrasts: Sequence[Contrast], rules: Rules) -> list[Finding]:
     """The chance of any false `better` or `worse` is at most about `alpha`, over all of a study's looks."""
-    share = look_share(contrasts, rules)
-    tests = [_test(contrast, rules.margin, rules.alpha, share) for contrast in contrasts]
+    tests = [_test(contrast, rules) for contrast in contrasts]
     corrected = zip(holm([test.p for test in tests]), holm([test.p_equivalent for test in tests]), strict=True)
     return [
         _verdict(replace(test, p_holm=p_holm, p_equivalent=p_equivalent), contrast, rules.alpha)
@@ -153,14 +161,22 @@ def judge(contrasts: Sequence[Contrast], rules: Rules) -> list[Finding]:
     ]
 
 
-def still_open(contrasts: Sequence[Contrast], rules: Rules) -> list[Contrast]:
-    """Those without a verdict that `max_seeds` may yet give one."""
-    findings = verdicts(contrasts, rules)
-    level = _strictest(findings, rules)
-    return [
-        contrast
-        for contrast, finding in zip(contrasts, findings, strict=True)
-        if _is_undecided(contrast, finding)
-        and not math.isnan(finding.p)
-        and contrast.chance(rules.max_seeds or 0, rules.margin, level, known_gap=False) >= WORTH_TRYING
-    ]
+def _may_be_settled(contrast: Contrast, finding: Finding, rules: Rules, level: float) -> bool:
+    if not _is_undecided(contrast, finding) or _is_last_look(contrast, rules):
+        return False
+    if contrast.seeds < 2:
+        return True
+    return not math.isnan(finding.p) and contrast.prospect(rules.max_seeds or 0, rules.margin, level) >= WORTH_TRYING
+
+
+def more_seeds(asked: Mapping[str, int], families: Iterable[Sequence[Contrast]], rules: Rules) -> dict[str, int]:
+    """With `seeds: auto`, once all that was `asked` is in: the arms to take to the next look, and its seeds."""
+    look = next((seeds for seeds in rules.looks if seeds > max(asked.values())), 0)
+    names = set()
+    for contrasts in families if look else ():
+        findings = verdicts(contrasts, rules)
+        level = _strictest(findings, rules)
+        for contrast, finding in zip(contrasts, findings, strict=True):
+            if _may_be_settled(contrast, finding, rules, level):
+                names |= {sample.name for sample in contrast.samples}
+    return dict.fromkeys(names, look)

@@ -21,11 +21,11 @@ class Rules:
         """The numbers of seeds at which verdicts are sought."""
         return [*(seeds for seeds in LOOKS if seeds < self.max_seeds), self.max_seeds] if self.max_seeds else []
 
-    def share(self, seeds: int) -> float:
-        """Of alpha, for the look at which the arm with the most seeds has so many. The shares sum to 1."""
-        if len(looks := self.looks) < 2:
+    def share(self, last: bool) -> float:
+        """Of alpha, for a comparison's last look or for an earlier one. Its shares sum to 1 at most."""
+        if len(self.looks) < 2:
             return 1.0
-        return 1 - EARLY_SHARE if seeds >= looks[-1] else EARLY_SHARE / (len(looks) - 1)
+        return 1 - EARLY_SHARE if last else EARLY_SHARE / (len(self.looks) - 1)
 
 
 def rules_of(manifest: Manifest) -> Rules:

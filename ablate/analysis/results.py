@@ -52,11 +52,13 @@ def results_of(snapshot: Snapshot) -> list[Result]:
             for record in in_study(snapshot)
         ]
     found, samples = [], arm_samples(snapshot)
+    any_whole = any(sample.n and not (sample.unfinished or sample.diverged) for sample in samples.values())
     for key, trials in by_key(in_study(snapshot)).items():
         arms = [arm for arm in baseline_first(manifest) if arm.key == key]
         sample = samples[arms[0].name]
         # The mean of the seeds that survived would flatter an arm.
         lost = "diverged" if sample.diverged else "failed" if sample.failed else None
+        lost = lost or ("running" if sample.unfinished and any_whole else None)
         status = lost or ("complete" if sample.n else trials[0].status)
         name = " / ".join(arm.name for arm in arms)
         found.append(Result(name, status, sample.mean, trials, arms[0].factors, sample, alpha))

@@ -22,7 +22,7 @@ class ImageEffects:
 
     effects: np.ndarray  # per unit: how far it moves the mean over seeds. They sum to 0.
     noise: float  # the part of the variance between seeds that comes from their differing on single units
-    step: float  # how far one unit can move a score
+    step: float  # how far one image can move a score
     images: int
 
     @classmethod
@@ -35,7 +35,7 @@ class ImageEffects:
             effects = effects if units is None else np.bincount(units, effects)
             count, total, squares = count + 1, total + effects, squares + float(effects @ effects)
         noise = max(squares - float(total @ total) / count, 0) / max(count - 1, 1)
-        return cls(total / count, noise, max(1 / len(total), heaviest), len(values))
+        return cls(total / count, noise, max(1 / len(values), heaviest), len(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,25 +68,42 @@ class Sample:
 
     def interval(self, alpha: float) -> tuple[float, float]:
         """For the mean, over seeds and, where there are predictions, images."""
-        return self._bounds(alpha / 2) if self.n > 1 else (math.nan, math.nan)
+        if self.n < 2:
+            return math.nan, math.nan
+        seeds = self.std**2 / self.n, self.n - 1.0
+        if self.images:
+            return _wilson(self.mean, [seeds, between_images([(1, self.images)])], self.images.step, alpha / 2)
+        half = float(stdtrit(self.n - 1, 1 - alpha / 2)) * math.sqrt(seeds[0])
+        return max(self.mean - half, 0), min(self.mean + half, 1)
 
     def beats(self, score: float, alpha: float) -> bool:
-        """By a one-sided test. One seed is judged on its images alone, and without those by its score."""
-        return (self._bounds(alpha)[0] if self.n > 1 or self.images else self.mean) > score
+        """Whether every seed does, or else their mean, by a one-sided test."""
+        worst = min(self.values)
+        if self.images:
+            worst = _wilson(worst, [between_images([(1, self.images)])], self.images.step, alpha)[0]
+        return worst > score or self.interval(2 * alpha)[0] > score
 
-    def _bounds(self, tail: float) -> tuple[float, float]:
-        parts = [(self.std**2 / self.n, self.n - 1)] if self.n > 1 else []
-        if not self.images:
-            half = float(stdtrit(self.n - 1, 1 - tail)) * math.sqrt(parts[0][0])
-            return max(self.mean - half, 0), min(self.mean + half, 1)
-        effects, step = self.images.effects, self.images.step
-        variance, freedom = pooled([*parts, (max(float(effects @ effects), step**2), len(effects) - 1)])
-        # Wilson's interval, for as many independent images as would give this variance. It stays within 0 and 1.
-        rate = min(max(self.mean, step), 1 - step)
-        pull = float(stdtrit(freedom, 1 - tail)) ** 2 * variance / (rate * (1 - rate) or 0.25)
-        half = math.sqrt(pull * max(self.mean * (1 - self.mean), 0) + pull**2 / 4)
-        low, high = ((self.mean + pull / 2 + side * half) / (1 + pull) for side in (-1, 1))
-        return max(low, 0), min(high, 1)
+
+def _wilson(mean: float, parts: Collection[tuple[float, float]], step: float, tail: float) -> tuple[float, float]:
+    """Wilson's interval, for as many independent images as would give this variance. It stays within 0 and 1."""
+    (variance, freedom), rate = pooled(parts), min(max(mean, step), 1 - step)
+    pull = float(stdtrit(freedom, 1 - tail)) ** 2 * variance / (rate * (1 - rate) or 0.25)
+    half = math.sqrt(pull * max(mean * (1 - mean), 0) + pull**2 / 4)
+    return max((mean + pull / 2 - half) / (1 + pull), 0), min((mean + pull / 2 + half) / (1 + pull), 1)
+
+
+def between_images(terms: Collection[tuple[float, ImageEffects]]) -> tuple[float, float]:
+    """The variance of a weighted sum of arms from one split to another, and its degrees of freedom."""
+    effects = np.sum([weight * images.effects for weight, images in terms], axis=0)
+    units, weights = len(effects), sum(weight**2 for weight, _ in terms) / min(len(terms), 2)
+    squares = effects**2 * units / (units - 1)
+    if squares.max() < 1e-24:  # no unit tells them apart, which the next one still may
+        return weights * max(1 / units, *(images.step for _, images in terms)) ** 2, units - 1.0
+    # Where a few units make up most of the variance, it is known only as well as those few tell.
+    freedom = min(2 * squares.sum() ** 2 / (units * squares.var() or 1e-300), units - 1)
+    # One more unit like the most telling, so that having seen few such is not taken for certainty.
+    unseen = max(squares.max(), weights * max(images.step for _, images in terms) ** 2)
+    return pooled([(float(squares.sum()), float(freedom)), (float(unseen), units - 1.0)])
 
 
 def pooled(parts: Collection[tuple[float, float]]) -> tuple[float, float]:

@@ -23,7 +23,7 @@ from ablate.analysis.formatting import (
     with_interval,
 )
 from ablate.analysis.front import front_trials
-from ablate.analysis.inference import trouble
+from ablate.analysis.inference import SEEDS_ALONE, trouble
 from ablate.analysis.looks import Rules, rules_of
 from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.rendering import Table, render
@@ -31,10 +31,12 @@ from ablate.analysis.results import Result, no_better_than_guessing, results_of
 from ablate.analysis.samples import Sample
 from ablate.analysis.trials import factor_value, in_study
 from ablate.store.folder import Snapshot
+from ablate.store.records import Phase
 
 __all__ = ["Table", "render", "result_table"]
 
 MARK = "†"
+FEW = 10  # validation images of a class
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,12 @@ def result_table(snapshot: Snapshot) -> Table:
                 row.update(zip((f"{name}_mean", f"{name}_low", f"{name}_high"), figure, strict=True))
         beside = len(columns) - (0 if is_ablation else len(snapshot.manifest.factors))  # before a front's settings
         columns[beside:beside] = fresh
-        covered = _covered(snapshot, [sample for sample in (*validation, *test) if sample.n])
+        covered = _covered(snapshot, [bool(sample.images) for sample in (*validation, *test) if sample.n])
         notes.append(
             f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals "
             f"that cover {covered}. Nothing was chosen or ordered by the test split."
         )
+        notes += _lost_trials(snapshot, "confirm", "; run ablate confirm again")
     elif keys and not is_ablation:
         notes.append("Each score is of one seed, and a search's winners are partly lucky: see ablate confirm.")
     if outside := sum(record.phase == "main" for record in snapshot.records) - len(in_study(snapshot)):
@@ -92,15 +95,31 @@ def level(alpha: float) -> str:
     return f"{100 * (1 - alpha):g}%"
 
 
-def _covered(snapshot: Snapshot, samples: list[Sample]) -> str:
-    group = snapshot.manifest.data.group
-    both = "seeds and images" + (f", with the images of one {group} as a unit" if group else "")
-    lacking = sum(not sample.images for sample in samples)
-    if not lacking:
+def _covered(snapshot: Snapshot, with_images: list[bool]) -> str:
+    both = "seeds and images" + ", with each group of images as one unit" * bool(snapshot.manifest.data.group)
+    if all(with_images):
         return both
-    if lacking == len(samples):
-        return "seeds alone, as the trials have no predictions"
+    if not any(with_images):
+        return "seeds alone, for want of the trials' predictions"
     return f"{both}, but seeds alone where a trial has no predictions"
+
+
+def _rare_class_note(snapshot: Snapshot) -> list[str]:
+    data = snapshot.manifest.data
+    count, name = min((pair for pair in zip(data.val_counts, data.classes, strict=False) if pair[0]), default=(FEW, ""))
+    if count >= FEW or not metric_of(snapshot.manifest).by_class:
+        return []
+    images = counted(count, "validation image")
+    return [f"The class {name} has only {images} and counts as much as any other: more of it would help most."]
+
+
+def _lost_trials(snapshot: Snapshot, phase: Phase, way_out: str) -> list[str]:
+    notes = []
+    for status in ("failed", "diverged"):
+        if lost := [record for record in in_study(snapshot, phase) if record.status == status]:
+            what = counted(len(lost), "fresh seed" if phase == "confirm" else "trial")
+            notes.append(f"{what} {status}{arms.causes(lost)}{way_out * (status == 'failed')}.")
+    return notes
 
 
 def _guessing(snapshot: Snapshot, shown: list[Result]) -> tuple[set[str], list[str]]:
@@ -109,11 +128,14 @@ def _guessing(snapshot: Snapshot, shown: list[Result]) -> tuple[set[str], list[s
         return set(), []
     among = sum(result.sample.n > 0 for result in results_of(snapshot))
     marked = {result.record.key for result in shown if no_better_than_guessing(snapshot, result, among)}
-    notes = [f"Guessing scores {percent(guess, 2)}." + f" {MARK} No better than guessing, beyond luck." * bool(marked)]
+    notes = [
+        f"Guessing scores {percent(guess, 2)}."
+        + f" {MARK} No better than guessing, as far as these images can tell." * bool(marked)
+    ]
     best = max((result for result in shown if result.sample.n), key=lambda result: result.score, default=None)
     if best and (confusion := confusion_of(snapshot, best.trials)) and confusion.never_predicted:
-        notes.append(f"{best.name} never predicts: {listed(confusion.never_predicted)}.")
-    return marked, notes
+        notes.append(f"{best.name} never predicts the class {listed(confusion.never_predicted)}.")
+    return marked, notes + _rare_class_note(snapshot)
 
 
 def damage_note(snapshot: Snapshot) -> str:
@@ -164,6 +186,7 @@ def _front(snapshot: Snapshot) -> Parts:
         f"{metric.title} is {metric.meaning} on validation."
         if front
         else "No trial is complete, so there is no front.",
+        *_lost_trials(snapshot, "main", arms.RETRY),
         *guessing,
         *twin_notes((f"trial {record.trial}", record.function_key) for record in front),
     ]
@@ -175,9 +198,11 @@ def _mean_and_deviation(sample: Sample) -> str:
 
 
 def _method_note(snapshot: Snapshot, results: list[arms.ArmResult], rules: Rules) -> str:
-    metric, covered = metric_of(snapshot.manifest), _covered(snapshot, [r.sample for r in results if r.sample.n])
+    tested = [result.finding.covers != SEEDS_ALONE for result in results if result.finding.covers]
+    covered = _covered(snapshot, tested or [bool(result.sample.images) for result in results if result.sample.n])
+    metric, early, last = metric_of(snapshot.manifest), *(level(rules.alpha * rules.share(x)) for x in (False, True))
     reference = "the arm before" if any(result.arm.against for result in results) else "the baseline"
-    looks = f" Both allow for a look at the results after each of {listed(list(map(str, rules.looks)), 20)} seeds."
+    looks = f" As seeds were added by the results, an interval is drawn at {early}, or {last} at its last look."
     return (
         f"{metric.title} is the mean ± the standard deviation over seeds of {metric.meaning} on validation. "
         f"Difference is from {reference}, in points, with a {level(rules.alpha)} interval that covers {covered}. "

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import safetensors.torch
 
+from ablate.analysis.classes import confusion_of
 from ablate.analysis.costs import Cost, costs
-from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
+from ablate.analysis.formatting import FLOPS_MEANING, listed, percent, quantity
 from ablate.analysis.front import choices
-from ablate.analysis.metrics import metric_of
-from ablate.analysis.results import Result, results_of
+from ablate.analysis.inference import trouble
+from ablate.analysis.metrics import guessing_score, metric_of
+from ablate.analysis.results import Result, no_better_than_guessing, results_of
 from ablate.analysis.trials import in_study
 from ablate.commands.results import read_run
 from ablate.commands.trained import complete_trials, config_of, own_plugins, trained_model
@@ -46,6 +48,18 @@ def _measures(snapshot: Snapshot, models: list[Result], with_latency: bool) -> d
     return measures
 
 
+def _remark_on(snapshot: Snapshot, best: Result, fitting: list[Result]) -> None:
+    if snapshot.manifest.kind == "ablation":
+        notify(f"The best arm is {best.name}" + (f", which {words}." if (words := trouble(best.sample)) else "."))
+        for other in fitting:
+            if other.status != "complete" and other.score > best.score:
+                notify(f"{other.name} has a higher mean, and is passed over: it {trouble(other.sample)}.")
+    if no_better_than_guessing(snapshot, best, len(fitting)):
+        notify(f"It is no better than guessing, which scores {percent(guessing_score(snapshot.manifest), 2)}.")
+    if (confusion := confusion_of(snapshot, best.trials)) and confusion.never_predicted:
+        notify(f"On validation it never predicts the class {listed(confusion.never_predicted)}.")
+
+
 def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
     """The best model that fits, as the report picks it. Of an ablation's best arm, the best seed."""
     if not (models := [model for model in results_of(snapshot) if model.status == "complete"]):
@@ -62,6 +76,7 @@ def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
         raise InputError(f"no complete model fits; the closest is trial {closest.trial}, at {needs}")
     metric = snapshot.manifest.metric
     _, best = choices(measures[next(iter(limits), "flops")], fitting)[-1]
+    _remark_on(snapshot, best, [result for result in results_of(snapshot) if excess(result) <= 1])
     return max((trial for trial in best.trials if trial.status == "complete"), key=lambda trial: trial.scores[metric])
 
 

@@ -52,7 +52,7 @@ class Launch:
             storage.keep_only(store.records.values())  # a checkpoint with no record may be of other data or code
             try:
                 if done >= scheduler.total:
-                    return notify(f"All {counted(done, 'trial')} are done already.")
+                    return notify(f"All {done:,} trials are done already." if done > 1 else "It is done already.")
                 if done:
                     notify(f"Resuming: {done} of {scheduler.total} trials are done.")
                 self._run_loop(store, scheduler, storage, outputs, done)

@@ -92,6 +92,9 @@ class Worker:
         except Torn as error:
             curve = []
             yield event("alive", message=f"The checkpoint {error}, so trial {record.trial} starts again.")
+        else:
+            if record.curve and not curve:
+                yield event("alive", message=f"Trial {record.trial} has no checkpoint, so it starts again.")
         if len(curve) > len(record.curve):  # saved just before a crash, and never reported
             yield event("epoch", curve)
         val, predictions = context.dataset.val, {}

@@ -37,6 +37,10 @@ def study_changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
         changes.append(f"search.seed: was {was}, now {now}")
     if any(new.metric not in record.curve[-1].scores for record in records if record.curve):
         changes.append(f"metric: was {old.metric}, and ablate 0.1.0 did not score its trials by {new.metric}")
+    if old.metric != new.metric and (was := old.study["train"]["class_weights"]) != study.spec.train.class_weights:
+        changes.append(
+            f"metric: was {old.metric}; to score these trials by {new.metric}, set train.class_weights: {was}"
+        )
     return changes + _setting_changes(old, records, study)
 
 

@@ -69,7 +69,7 @@ def describe(snapshot: Snapshot, models: list[Result]) -> dict[int, dict[str, An
             facts.append(("Seeds", seeds_text(model.sample)))
         if guess is not None and model.sample.n:
             beaten = not no_better_than_guessing(snapshot, model, among)
-            facts.append(("Guessing", percent(guess, 2) + ("" if beaten else ": this model is no better, beyond luck")))
+            facts.append(("Guessing", percent(guess, 2) + ("" if beaten else ": this model is not shown to do better")))
         if confusion and confusion.never_predicted:
             facts.append(("Never predicted", listed(confusion.never_predicted)))
         if found := fresh.get(record.key):

@@ -126,7 +126,7 @@ def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
         _legend_entry(f"{trait}: {name}", style.GREY, symbol) for (trait, name), symbol in symbols.items() if trait
     ]
     if any(model.status != "complete" for _, model in priced):
-        label = "stopped early" if snapshot.manifest.kind == "search" else "some seeds diverged or failed"
+        label = "stopped early" if snapshot.manifest.kind == "search" else "not all seeds complete"
         traces.append(_legend_entry(label, style.GREY, "circle-open"))
     figure = style.figure(traces, 480, showlegend=bool(priced), **_layout(cost, metric, [price for price, _ in priced]))
     guess, scores = guessing_score(snapshot.manifest), [model.score for _, model in priced]

@@ -5,8 +5,9 @@ from typing import Any
 
 from ablate.analysis.arms import arm_contrasts
 from ablate.analysis.effects import effect_contrasts
-from ablate.analysis.inference import still_open
+from ablate.analysis.inference import more_seeds
 from ablate.analysis.looks import rules_of
+from ablate.analysis.metrics import guessing_score
 from ablate.plan.arms import PlannedArm
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import ListScheduler, Request, Task
@@ -41,7 +42,7 @@ class AblationScheduler(ListScheduler):
         # Arms that compute the same function share one tuning, or noise could give them different rates.
         firsts = {arm.candidate.function_key: arm for arm in reversed(arms)}
         self._tunings = {
-            key: Tuning(planner, firsts[key], self._record_of)
+            key: Tuning(planner, firsts[key], self._record_of, guessing_score(manifest) or 0)
             for key in dict.fromkeys(arm.candidate.function_key for arm in arms)
         }
         self.expected = [arm.candidate for arm in arms]
@@ -89,15 +90,12 @@ class AblationScheduler(ListScheduler):
 
     def _add_seeds(self) -> bool:
         """Take the arms of each open question to the next look."""
-        later = [seeds for seeds in self._looks if seeds > max(self._seeds.values())]
-        if not later:
-            return False
         manifest = self._manifest.model_copy(update={"arms": self._arms, "outside": []})
         snapshot = Snapshot(manifest, self.trials(), predictions=self._predictions)
         families = (list(family(snapshot).values()) for family in (arm_contrasts, effect_contrasts))
-        names = {s.name for family in families for each in still_open(family, self._rules) for s in each.samples}
-        self._seeds |= dict.fromkeys(names, later[0])
-        return bool(names)
+        more = more_seeds(self._seeds, families, self._rules)
+        self._seeds |= more
+        return bool(more)
 
     def next_task(self) -> Task | None:
         if self._waiting and self._waiting[0].phase == "main" and self._is_tuning:

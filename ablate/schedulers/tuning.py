@@ -10,14 +10,18 @@ from ablate.store.records import TrialRecord
 from ablate.study.sections import RATE_STEP
 
 TUNING_SEED = 999_999
+COLLAPSED = 0.01  # a score this near to guessing's
 FURTHEST = 128  # times the arm's own rate, either way
 
 
 class Tuning:
-    def __init__(self, planner: Planner, arm: PlannedArm, record_of: Callable[[Request], TrialRecord | None]) -> None:
+    def __init__(
+        self, planner: Planner, arm: PlannedArm, record_of: Callable[[Request], TrialRecord | None], guessing: float
+    ) -> None:
         ablation = planner.study.spec.ablation
         assert ablation
         self._planner, self._arm, self._record_of = planner, arm, record_of
+        self._guessing = guessing
         self._centre = arm.candidate.train.lr if ablation.tune == "auto" else None
         self.requests: dict[float, Request] = {}  # by rate
         for rate in ablation.first_rates(arm.candidate.train.lr):
@@ -52,6 +56,8 @@ class Tuning:
 
         def merit(record: TrialRecord) -> tuple[float, float]:
             rate, score = record.train["lr"], record.scores.get(self._planner.study.metric)
+            if self._centre and score is not None and score <= self._guessing + COLLAPSED:
+                score = None  # as if it had diverged, so that the walk goes down
             if score is None or not self._centre:
                 return -1 if score is None else score, -rate
             return score, -max(rate / self._centre, self._centre / rate)

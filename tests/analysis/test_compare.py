@@ -123,12 +123,12 @@ def test_a_status_column_overrules_a_leftover_accuracy():
     frame = pd.DataFrame(runs(base=BASE, other=shifted(0.02))).assign(status="complete")
     frame.loc[8:9, "status"] = ["diverged", "failed"]
     row = ablate.compare(frame, "base").iloc[1]
-    assert (row.n, row.diverged, row.unfinished, row.verdict) == (3, 1, 1, "inconclusive")
+    assert (row.n, row.diverged, row.unfinished, row.verdict) == (3, 1, 1, "no verdict")
 
 
 def test_an_arm_that_always_diverged_keeps_its_row():
     row = compared(BASE, [math.nan] * 5)
-    assert (row.n, row.diverged, row.verdict) == (0, 5, "inconclusive")
+    assert (row.n, row.diverged, row.verdict) == (0, 5, "no verdict")
 
 
 def test_zero_variance():

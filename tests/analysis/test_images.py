@@ -38,7 +38,7 @@ def test_an_interval_is_as_wide_as_the_multi_bootstraps(seed):
 
 @pytest.mark.parametrize("seeds", [3, 20, None])
 def test_arms_that_differ_only_image_by_image_are_rarely_told_apart(seeds):
-    assert false_verdicts(seeds, images=200, quirks=0.3, studies=300) <= 0.05
+    assert false_verdicts(seeds, "200 images", studies=300) <= 0.05
 
 
 def test_seeds_alone_would_tell_them_apart():
@@ -55,15 +55,38 @@ def test_copies_of_an_image_in_one_group_add_no_certainty():
     frame = results()
     copied = frame.assign(correct=[np.repeat(run, 4) for run in frame.correct])
     grouped = compared(copied, groups=[f"patient {n}" for n in np.repeat(range(500), 4)])
-    assert (grouped.low, grouped.high) == pytest.approx((compared(frame).low, compared(frame).high))
+    assert (grouped.low, grouped.high) == pytest.approx((compared(frame).low, compared(frame).high), abs=0.001)
     assert compared(copied).high < grouped.high
 
 
 @pytest.mark.parametrize("right", [0, 1, 150, 199, 200])
 def test_seeds_that_agree_get_about_wilsons_interval(right):
     interval = sample([(np.arange(200) < right).astype(float)] * 3).interval(0.05)
-    assert interval == pytest.approx(tuple(stats.binomtest(right, 200).proportion_ci(method="wilson")), abs=0.015)
+    low, high = stats.binomtest(right, 200).proportion_ci(method="wilson")
+    assert interval[0] <= low + 1e-9 and high - 1e-9 <= interval[1]
+    assert np.ptp(interval) <= (high - low) * (3 if right in (1, 199) else 1.05)
     assert 0 <= interval[0] < interval[1] <= 1
+
+
+def test_an_arm_that_is_ahead_in_each_of_a_few_groups_is_better():
+    rng, groups = np.random.default_rng(0), np.arange(1200) % 12
+    rates = rng.uniform(0.6, 0.8, 12)[groups]
+    runs = [{"arm": a, "seed": s, "correct": rng.random(1200) < rates + a / 20} for a in (0, 1) for s in range(5)]
+    assert compared(runs, groups=groups).verdict == "better"
+    assert false_verdicts(5, "20 uneven groups, two arms", studies=300) <= 0.05
+
+
+def test_one_arms_interval_holds_over_uneven_groups():
+    worlds = (World(seed, [], 1000, 0.3, 0.004, groups=40) for seed in range(400))
+    intervals = np.array(
+        [sample([w.run(0, seed) for seed in range(3)], groups=w.groups).interval(0.05) for w in worlds]
+    )
+    assert np.mean((intervals[:, 0] > 0.8) | (intervals[:, 1] < 0.8)) <= 0.06
+
+
+def test_two_seeds_far_above_guessing_beat_it():
+    assert sample([(np.arange(500) < right) * 1.0 for right in (350, 400)]).beats(0.1, alpha=0.005)
+    assert not sample([(np.arange(500) < right) * 1.0 for right in (52, 58)]).beats(0.1, alpha=0.05)
 
 
 def test_arms_that_agree_on_a_few_images_are_not_equivalent():

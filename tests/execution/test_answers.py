@@ -76,7 +76,7 @@ def test_a_model_of_noise_is_marked_as_no_better_than_guessing(metric, tmp_path,
     file = write_study(tmp_path / "s.yaml", study(tmp_path / "noise.npz", metric=metric))
     shown = command(capsys, "run", file, "--in-process", "--out", tmp_path / "run")
     assert "%†" in shown and f"Guessing scores {95 if metric == 'top-1' else 50}.00%. † No better" in shown
-    assert ("never predicts: 1." in shown) or metric != "top-1"
+    assert ("never predicts the class 1." in shown) or metric != "top-1"
 
 
 def test_the_metric_decides_the_front_and_can_change_without_training(images, tmp_path):
@@ -96,7 +96,7 @@ def test_the_metric_decides_the_front_and_can_change_without_training(images, tm
 
 def test_a_metric_that_needs_other_training_is_refused(uneven, tmp_path):
     pretend_run(study(uneven), tmp_path)
-    with pytest.raises(InputError, match="class_weights: was balanced, now none"):
+    with pytest.raises(InputError, match=r"metric: was balanced_accuracy; .*class_weights: balanced"):
         pretend_run(study(uneven, metric="accuracy"), tmp_path)
 
 
@@ -206,6 +206,28 @@ def test_auto_adds_seeds_only_where_a_question_is_open_however_it_is_interrupted
     pd.testing.assert_frame_equal(ablate.load_run(tmp_path / "resumed").table, table)
 
 
+def test_auto_goes_on_after_a_seed_of_the_baseline_has_diverged(tmp_path):
+    class Unlucky(Answering):
+        def train(self, record, resources):
+            return (
+                ends(record, "diverged")
+                if (record.arm, record.seed) == ("baseline", 1)
+                else super().train(record, resources)
+            )
+
+    content = study("fashion_mnist_sample", data={"fraction": 0.01}, space=BLOCKS, ablation={"seeds": "auto"})
+    run_on(Unlucky({"spatial_mlp": 0.7, "attention": 0.8, "pooling": 0.3}), content, tmp_path)
+    table = ablate.load_run(tmp_path).table
+    assert table.verdict.tolist() == ["baseline", "better", "inconclusive"] and table.n[2] == 3
+
+
+def test_a_searchs_table_tells_of_its_failed_trials(images, tmp_path):
+    pretend_run(
+        study(images, space=BLOCKS), tmp_path, lambda r, _: ends(r, "crashed", "boom") if r.trial else by_size(r, _)
+    )
+    assert "2 trials failed (boom); run again with --retry-failed." in notes_of(tmp_path)
+
+
 def test_auto_stops_when_only_more_images_could_settle_it(images, tmp_path):
     class Quirky(Answering):
         def answers(self, record):
@@ -247,8 +269,16 @@ def test_auto_tuning_walks_outwards_until_the_best_rate_is_inside(images, tmp_pa
 def test_auto_tuning_ends_on_a_plateau_and_at_its_limit(images, tmp_path):
     content = study(images, space=BLOCKS, ablation={"seeds": 1, "tune": "auto"})
     assert {len(arm.rates_tried) for arm in pretend_run(content, tmp_path / "flat", by_size).manifest.arms} == {3}
-    rising = pretend_run(content, tmp_path / "rising", lambda record, _: learning(record, record.train["lr"] / 3 + 0.1))
+    rising = pretend_run(content, tmp_path / "rising", lambda record, _: learning(record, record.train["lr"] / 3 + 0.3))
     assert {arm.tuned_lr for arm in rising.manifest.arms} == {1.28} and "beyond" in notes_of(tmp_path / "rising")
+
+
+def test_auto_tuning_walks_down_from_rates_that_learn_nothing(images, tmp_path):
+    content = study(images, space=BLOCKS, ablation={"seeds": 1, "tune": "auto"})
+    snapshot = pretend_run(
+        content, tmp_path, lambda record, _: learning(record, 0.9 if record.train["lr"] < 0.002 else 0.1)
+    )
+    assert {arm.tuned_lr for arm in snapshot.manifest.arms} == {0.00125}
 
 
 def test_a_list_that_ends_on_its_edge_is_flagged(images, tmp_path, capsys):
