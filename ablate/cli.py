@@ -30,6 +30,15 @@ Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.  
 InProcess = Annotated[
     bool, typer.Option("--in-process", help="One trial at a time in this process, with no Ray: for a debugger.")
 ]
+CostName = Annotated[
+    str | None, typer.Option("--cost", metavar="COST", help="flops, params or latency.  [default: the study's]")
+]
+WIDTHS = "column or page of a two-column paper, or a length such as 12cm."
+
+
+class FigureKind(StrEnum):
+    front = "front"
+    forest = "forest"
 
 
 class Format(StrEnum):
@@ -110,22 +119,56 @@ def report(run: RunPath) -> None:
 @app.command()
 def dashboard(
     folder: Annotated[Path, typer.Argument(help="A folder of runs, or one run.")] = Path("runs"),
-    host: Annotated[str, typer.Option(help="It has no login, so think before you open it to others.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Beyond loopback, the page asks for a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8050,
 ) -> None:
-    """Serve the live dashboard. It only reads."""
+    """Serve the report as a live page. It only reads."""
     from ablate.report.dashboard import serve
 
     serve(folder, host, port)
 
 
 @app.command()
-def table(run: RunPath, format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.markdown) -> None:
+def table(
+    run: RunPath,
+    format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.markdown,
+    cost: CostName = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B", help="Only these, as in arm,accuracy,flops.")] = None,
+    caption: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the title.")] = None,
+    label: Annotated[str | None, typer.Option(metavar="KEY", help="LaTeX's label.  [default: tab:<name>]")] = None,
+    width: Annotated[
+        str | None, typer.Option(metavar="W", help=f"For LaTeX: {WIDTHS}  [default: what it needs]")
+    ] = None,
+) -> None:
     """Print the front, or the ablation table, for a paper."""
-    from ablate.analysis.tables import render, result_table
-    from ablate.commands.results import read_run
+    from ablate.commands.table import table_text
 
-    sys.stdout.write(render(result_table(read_run(run)), format.value))
+    sys.stdout.write(
+        table_text(run, format.value, cost=cost, columns=columns, caption=caption, label=label, width=width)
+    )
+
+
+@app.command()
+def figure(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run folder, or several to draw together.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .pdf, .svg or .png.")],
+    kind: Annotated[
+        FigureKind | None, typer.Option(case_sensitive=False, help="[default: forest for ablations, or else front]")
+    ] = None,
+    cost: CostName = None,
+    width: Annotated[str, typer.Option(metavar="W", help=WIDTHS)] = "column",
+    height: Annotated[str | None, typer.Option(metavar="H", help="As in 6cm.  [default: what it needs]")] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Label points by these factors, or none.  [default: trial or arm]")
+    ] = None,
+    names: Annotated[
+        list[str] | None, typer.Option("--name", metavar="TEXT", help="A run's name in the figure. Give one for each.")
+    ] = None,
+) -> None:
+    """Draw the front, or an ablation's forest, for a paper."""
+    from ablate.commands.figure import write_figure
+
+    write_figure(runs, out, kind=kind, cost=cost, width=width, height=height, label=label, names=names or ())
 
 
 @app.command()

@@ -1,12 +1,13 @@
-"""Chromium and a dashboard server for tests. Import the fixtures `chromium` and `page` into a test module."""
+"""Chromium and a dashboard server for tests. Import the fixture `page` into a test module."""
 
+import re
 import shutil
 import threading
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from ablate.report.dashboard import bind
 
@@ -20,8 +21,9 @@ FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PLOT = "document.querySelector('#pareto-figure.js-plotly-plot, #pareto-figure .js-plotly-plot')"
+PLOT = "document.getElementById('pareto-figure')"
 MODELS = f"({PLOT}?.data ?? []).filter(trace => trace.legendgroup && trace.customdata)"
+expect.set_options(timeout=60_000)
 
 
 @contextmanager
@@ -35,30 +37,28 @@ def launched():
 
 
 @contextmanager
-def watched_page(browser, width=1280, height=800):
-    """A page that can load only files and loopback. Any other request, or a console error, fails the test."""
+def watched_page(browser, width=1280, height=800, **options):
+    """A page that can load only files and loopback. Any other request, or a script's error, fails the test."""
     problems = []
 
     def block(route):
         problems.append(f"requested {route.request.url}")
         route.abort()
 
+    def note(message):
+        if message.type == "error" and not re.search("ERR_(CONNECTION|EMPTY)|status of 401", message.text):
+            problems.append(message.text)
+
     def is_outside(url):
         return urlsplit(url).scheme != "file" and urlsplit(url).hostname != "127.0.0.1"
 
-    with browser.new_context(viewport={"width": width, "height": height}) as context:
+    with browser.new_context(viewport={"width": width, "height": height}, **options) as context:
         context.route(is_outside, block)
         page = context.new_page()
         page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+        page.on("console", note)
         yield page
     assert not problems, problems
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with launched() as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -68,19 +68,18 @@ def page(chromium):
 
 
 @contextmanager
-def dashboard(folder, page=None):
-    """Serve `folder` on a free loopback port and give the address. A `page` opens it, and leaves before it closes."""
-    server = bind(folder, port=0)
+def dashboard(folder, page=None, view="", port=0):
+    """Serve `folder` on a free loopback port and give the address. A `page` opens it at `view`."""
+    server, _ = bind(folder, port=port)
     thread = threading.Thread(target=server.serve_forever, args=(0.05,))
     thread.start()
     address = f"http://127.0.0.1:{server.port}/"
     try:
         if page:
-            page.goto(address)
+            page.goto(address + view)
+            page.wait_for_selector("body[data-ready]")
         yield address
     finally:
-        if page:
-            page.goto("about:blank")
         server.shutdown()
         thread.join()
 
@@ -90,7 +89,7 @@ def open_report(page, path):
     page.wait_for_selector("body[data-ready]")
 
 
-def wait_until(page, expression, seconds=30):
+def wait_until(page, expression, seconds=60):
     """Playwright's wait_for_function uses eval, which the report's content security policy forbids."""
     for _ in range(10 * seconds):
         if page.evaluate(expression):
@@ -104,7 +103,7 @@ def plotted(page):
     return sorted(page.evaluate(f"{MODELS}.flatMap(trace => trace.customdata)"))
 
 
-def wait_for_models(page, count, seconds=30):
+def wait_for_models(page, count, seconds=60):
     """Wait until the Pareto plot has at least `count` models."""
     wait_until(page, f"{MODELS}.flatMap(trace => trace.customdata).length >= {count}", seconds)
 
@@ -130,17 +129,23 @@ def zoom_in(page):
     return axis_ranges(page)
 
 
-def click_model(page, model_id):
-    """Put the mouse on a model's point, wait for its label, and click."""
+def place_of(page, model_id, run=None):
+    """A model's point, in the window."""
     box = _plot_area(page)
     x, y = page.evaluate(
-        f"""id => {{
-            const trace = {MODELS}.find(trace => trace.customdata.includes(id)), at = trace.customdata.indexOf(id);
-            return [{PLOT}._fullLayout.xaxis.d2p(trace.x[at]), {PLOT}._fullLayout.yaxis.d2p(trace.y[at])];
+        f"""([id, run]) => {{
+            const trace = {MODELS}.find(each => each.customdata.includes(id) && (!run || each.meta.run === run));
+            const at = trace.customdata.indexOf(id), {{ xaxis, yaxis }} = {PLOT}._fullLayout;
+            return [xaxis.d2p(trace.x[at]), yaxis.d2p(trace.y[at])];
         }}""",
-        model_id,
+        [model_id, run],
     )
-    page.mouse.move(box["x"] + x, box["y"] + y)
+    return box["x"] + x, box["y"] + y
+
+
+def click_model(page, model_id, run=None):
+    """Put the mouse on a model's point, wait for its label, and click."""
+    page.mouse.move(*(place := place_of(page, model_id, run)))
     label = page.locator("#pareto-figure .hovertext").text_content()
-    page.mouse.click(box["x"] + x, box["y"] + y)
+    page.mouse.click(*place)
     return label

@@ -9,13 +9,13 @@ MISSING = "–"
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-def quantity(n: float) -> str:
-    """Three significant digits: 4.49 G, 28.3 M, 512."""
+def quantity(n: float, zeros: bool = True) -> str:
+    """Three significant digits: 4.49 G, 28.3 M, 512. Without `zeros`, 2.00 M is 2 M."""
     rounded = float(f"{n:.3g}")  # first, so that 999,900 becomes 1.00 M
     for size, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if rounded >= size:
             scaled = rounded / size
-            return f"{scaled:.{(scaled < 100) + (scaled < 10)}f} {prefix}"
+            return f"{scaled:.{(scaled < 100) + (scaled < 10)}f} {prefix}" if zeros else f"{scaled:g} {prefix}"
     return f"{rounded:g}"
 
 
@@ -48,6 +48,11 @@ def counted(n: int, noun: str) -> str:
 
 def listed(names: list[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def clipped(text: str, longest: int) -> str:
+    """Cut in the middle, since names that are alike most often differ at the end."""
+    return text if len(text) <= longest else f"{text[: longest // 2]}…{text[-((longest - 1) // 2) :]}"
 
 
 def setting(value: Any) -> str:

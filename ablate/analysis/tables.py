@@ -1,13 +1,15 @@
 """A run's result as one table: the front of a search, or the arms of an ablation."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ablate.analysis import arms
+from ablate.analysis.budgets import cost_named
 from ablate.analysis.classes import confusion_of
 from ablate.analysis.confirmation import confirmations
+from ablate.analysis.costs import Cost, Counted
 from ablate.analysis.formatting import (
     FLOPS_MEANING,
     MISSING,
@@ -22,14 +24,15 @@ from ablate.analysis.formatting import (
     signed,
     with_interval,
 )
-from ablate.analysis.front import front_trials
+from ablate.analysis.front import front_by
 from ablate.analysis.inference import SEEDS_ALONE, trouble
 from ablate.analysis.looks import Rules, rules_of
 from ablate.analysis.metrics import guessing_score, metric_of
-from ablate.analysis.rendering import Table, render
+from ablate.analysis.rendering import render
 from ablate.analysis.results import Result, no_better_than_guessing, results_of
 from ablate.analysis.samples import Sample
-from ablate.analysis.trials import factor_value, in_study
+from ablate.analysis.table import Note, Table
+from ablate.analysis.trials import by_key, factor_value, in_study
 from ablate.store.folder import Snapshot
 from ablate.store.records import Phase
 
@@ -46,22 +49,38 @@ class Column:
     numeric: bool = True
 
 
-def make_table(title: str, columns: list[Column], notes: list[str], values: Iterable[dict[str, Any]] = ()) -> Table:
+def _note(note: Note | str) -> Note:
+    note = note if isinstance(note, Note) else Note(note)
+    return replace(note, text=one_line(note.text).removesuffix("."), advice=one_line(note.advice))
+
+
+def make_table(
+    title: str, columns: list[Column], notes: Iterable[Note | str], values: Iterable[dict[str, Any]] = ()
+) -> Table:
     rows = list(values)
     return Table(
         one_line(title),
         [one_line(column.heading) for column in columns],
         [list(map(one_line, row)) for row in zip(*(column.cells for column in columns), strict=True)],
-        list(map(one_line, notes)),
+        list(map(_note, notes)),
         frozenset(index for index, column in enumerate(columns) if column.numeric),
         list(dict.fromkeys(name for row in rows for name in row)) or [column.heading.lower() for column in columns],
         rows,
     )
 
 
-def result_table(snapshot: Snapshot) -> Table:
+def model_ids(snapshot: Snapshot) -> dict[int, int]:
+    """For each trial of the study itself, the id of its result: its own number, or that of its arm's first."""
+    trials = in_study(snapshot)
+    groups = by_key(trials).values() if snapshot.manifest.kind == "ablation" else ([record] for record in trials)
+    return {record.trial: group[0].trial for group in groups for record in group}
+
+
+def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
+    """A search's front is over `cost`, by default the study's own. A latency gets a column."""
+    cost = cost or cost_named(snapshot)
     is_ablation = snapshot.manifest.kind == "ablation"
-    title, keys, columns, values, notes = _arms(snapshot) if is_ablation else _front(snapshot)
+    title, keys, columns, values, notes = _arms(snapshot, cost) if is_ablation else _front(snapshot, cost)
     if (confirmed := confirmations(snapshot)).keys() & set(keys):
         alpha, nothing = rules_of(snapshot.manifest).alpha, Sample(())
         validation = [confirmed[key].validation if key in confirmed else nothing for key in keys]
@@ -83,12 +102,17 @@ def result_table(snapshot: Snapshot) -> Table:
         )
         notes += _lost_trials(snapshot, "confirm", "; run ablate confirm again")
     elif keys and not is_ablation:
-        notes.append("Each score is of one seed, and a search's winners are partly lucky: see ablate confirm.")
+        notes.append(Note("Each score is of one seed, and a search's winners are partly lucky", "see ablate confirm"))
     if outside := sum(record.phase == "main" for record in snapshot.records) - len(in_study(snapshot)):
-        notes.append(f"Kept on disk, and not shown: {counted(outside, 'trial')} outside the present study file.")
+        notes.append(
+            Note("", f"Kept on disk, and not shown: {counted(outside, 'trial')} outside the present study file")
+        )
     if snapshot.damaged:
         notes.append(damage_note(snapshot))
-    return make_table(title, columns, [*notes, FLOPS_MEANING], values)
+    notes += [Note(FLOPS_MEANING, column="FLOPs"), *[Note(cost.meaning, column="Latency")] * cost.is_latency]
+    firsts = {record.key: record.trial for record in reversed(in_study(snapshot))}
+    models = [firsts.get(key) for key in keys] if is_ablation else [row["trial"] for row in values]
+    return replace(make_table(title, columns, notes, values), models=models)
 
 
 def level(alpha: float) -> str:
@@ -113,12 +137,12 @@ def _rare_class_note(snapshot: Snapshot) -> list[str]:
     return [f"The class {name} has only {images} and counts as much as any other: more of it would help most."]
 
 
-def _lost_trials(snapshot: Snapshot, phase: Phase, way_out: str) -> list[str]:
+def _lost_trials(snapshot: Snapshot, phase: Phase, way_out: str) -> list[Note]:
     notes = []
     for status in ("failed", "diverged"):
         if lost := [record for record in in_study(snapshot, phase) if record.status == status]:
             what = counted(len(lost), "fresh seed" if phase == "confirm" else "trial")
-            notes.append(f"{what} {status}{arms.causes(lost)}{way_out * (status == 'failed')}.")
+            notes.append(Note(f"{what} {status}{arms.causes(lost)}", way_out.lstrip("; ") * (status == "failed")))
     return notes
 
 
@@ -158,17 +182,28 @@ def twin_notes(models: Iterable[tuple[str, str]]) -> list[str]:
     ]
 
 
-Parts = tuple[str, list[str], list[Column], list[dict[str, Any]], list[str]]  # title, keys, columns, values, notes
+Parts = tuple[
+    str, list[str], list[Column], list[dict[str, Any]], list[Note | str]
+]  # title, keys, columns, values, notes
 
 
-def _front(snapshot: Snapshot) -> Parts:
-    front, trials, factors = front_trials(snapshot), in_study(snapshot), snapshot.manifest.factors
+def _cost_columns(models: Sequence[Counted], cost: Cost) -> list[Column]:
+    return [
+        Column("FLOPs", [quantity(model.flops) for model in models]),
+        Column("Params", [quantity(model.params) for model in models]),
+        *([Column("Latency", [cost.text(cost.of(model)) for model in models])] if cost.is_latency else []),
+    ]
+
+
+def _front(snapshot: Snapshot, cost: Cost) -> Parts:
+    results = [result for _, result in front_by(cost, results_of(snapshot))]
+    front, trials, factors = [result.record for result in results], in_study(snapshot), snapshot.manifest.factors
     metric = metric_of(snapshot.manifest)
-    on_front = {record.trial for record in front}
-    marked, guessing = _guessing(snapshot, [result for result in results_of(snapshot) if result.id in on_front])
+    marked, guessing = _guessing(snapshot, results)
     values = [
         {"trial": record.trial, "accuracy": record.accuracy, "score": record.scores[metric.name]}
         | {"flops": record.flops, "params": record.params}
+        | ({"latency_ms": cost.of(record)} if cost.is_latency else {})
         | {key: factor_value(record, key) for key in factors}
         | ({"beats_guessing": record.key not in marked} if guessing else {})
         for record in front
@@ -176,12 +211,11 @@ def _front(snapshot: Snapshot) -> Parts:
     columns = [
         Column("Trial", [str(record.trial) for record in front]),
         Column(metric.title, [percent(r.scores[metric.name], 2) + MARK * (r.key in marked) for r in front]),
-        Column("FLOPs", [quantity(record.flops) for record in front]),
-        Column("Params", [quantity(record.params) for record in front]),
+        *_cost_columns(front, cost),
         *(Column(name, [setting(row[key]) for row in values], False) for key, name in short_names(factors).items()),
     ]
     complete = sum(record.status == "complete" for record in trials)
-    notes = [
+    notes: list[Note | str] = [
         f"{len(front)} of {counted(complete, 'complete trial')} on the front. "
         f"{metric.title} is {metric.meaning} on validation."
         if front
@@ -222,20 +256,22 @@ def _note_on_comparison(result: arms.ArmResult, samples: dict[str, Sample]) -> s
     return None
 
 
-def _remarks(result: arms.ArmResult, samples: dict[str, Sample]) -> list[str | None]:
+def _remarks(result: arms.ArmResult, samples: dict[str, Sample]) -> list[Note]:
     arm, finding, rates = result.arm, result.finding, result.arm.rates_tried
     resized = ", ".join(f"{key} = {setting(value)}" for key, value in arm.resized.items())
     edge = arms.tuned_to_an_edge(arm) and f"its best rate is the {'lowest' if arm.tuned_lr == rates[0] else 'highest'}"
-    return [
-        resized and f"resized to {resized}",
-        f"{edge} that was tried, so a better one may lie beyond" if edge else None,
-        arms.trouble_note(result),
-        _note_on_comparison(result, samples),
-        arms.advice_text(finding),
+    what_happened, again, how = (arms.trouble_note(result) or "").partition("; run again")
+    remarks = [
+        Note(resized and f"resized to {resized}"),
+        Note(f"{edge} that was tried, so a better one may lie beyond" if edge else ""),
+        Note(what_happened, again.lstrip("; ") + how),
+        Note(_note_on_comparison(result, samples) or ""),
+        Note("", arms.advice_text(finding)),
     ]
+    return [note for note in remarks if note.text or note.advice]
 
 
-def _arms(snapshot: Snapshot) -> Parts:
+def _arms(snapshot: Snapshot, cost: Cost) -> Parts:
     manifest, results = snapshot.manifest, arms.arm_results(snapshot)
     design, metric = arms.design(manifest), metric_of(manifest)
     marked, guessing = _guessing(snapshot, results_of(snapshot))
@@ -249,17 +285,16 @@ def _arms(snapshot: Snapshot) -> Parts:
         Column("Seeds", [arms.seeds_text(r.sample) for r in results]),
         Column("Difference", gaps),
         Column("Verdict", [r.finding.verdict for r in results], False),
-        Column("FLOPs", [quantity(r.arm.flops) for r in results]),
-        Column("Params", [quantity(r.arm.params) for r in results]),
+        *_cost_columns([r.arm for r in results], cost),
     ]
-    notes = [_method_note(snapshot, results, rules_of(manifest)), *guessing]
+    notes: list[Note | str] = [_method_note(snapshot, results, rules_of(manifest)), *guessing]
     if arms.compares_by_length(manifest):
         notes.append("Each arm is compared with the baseline's settings at the same training length.")
     if design.get("match"):
         mismatches = [MISSING if r.arm.mismatch is None else f"{signed(r.arm.mismatch, 1)}%" for r in results]
         columns.append(Column("Mismatch", mismatches))
-        cost = "FLOPs" if design["match"] == "flops" else "parameters"
-        notes.append(f"Arms were resized toward the baseline's {cost}; Mismatch is what remains.")
+        matched = "FLOPs" if design["match"] == "flops" else "parameters"
+        notes.append(f"Arms were resized toward the baseline's {matched}; Mismatch is what remains.")
     if any(r.arm.tuned_lr is not None for r in results):
         columns.append(
             Column("Tuned lr", [setting(r.arm.tuned_lr) + " (edge)" * arms.tuned_to_an_edge(r.arm) for r in results])
@@ -268,14 +303,20 @@ def _arms(snapshot: Snapshot) -> Parts:
         notes.append(f"Each arm's learning rate was {how}, on a seed that is not compared.")
     remarks, samples = defaultdict(list), {result.arm.name: result.sample for result in results}
     for result in results:
-        for remark in filter(None, _remarks(result, samples)):
+        for remark in _remarks(result, samples):
             remarks[remark].append(result.arm.name)
-    notes += [f"{'; '.join(names)}: {remark}." for remark, names in remarks.items()]
+    for remark, names in remarks.items():
+        who = "; ".join(names)
+        notes.append(
+            Note(f"{who}: {remark.text}", remark.advice) if remark.text else Note("", f"{who}: {remark.advice}")
+        )
     if waiting := sum({r.arm.key: r.sample.unfinished - r.sample.failed for r in results}.values()):
         notes.append(
             f"The study is not finished: {counted(waiting, 'trial')} to go. A verdict waits for all its seeds."
         )
     keys, values = ["" if r.arm.pending else r.arm.key for r in results], list(map(arms.arm_row, results))
+    for row, result in zip(values, results, strict=True) if cost.is_latency else ():
+        row["latency_ms"] = cost.of(result.arm)
     for row, result in zip(values, results, strict=True) if guessing else ():
         row["beats_guessing"] = result.arm.key not in marked if result.sample.n else None
     return f"Ablation {manifest.name}", keys, columns, values, notes

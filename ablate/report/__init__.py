@@ -1,1 +1,1 @@
-"""The static report and the live dashboard: the only importer of Plotly and Dash."""
+"""One page, saved as a report or served live, and figures for a paper: the only importer of Plotly and Matplotlib."""

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-import plotly.graph_objects as go
-
 from ablate.analysis.arms import COST_ONLY, LENGTH, ArmResult, advice_text, varied_factors
 from ablate.analysis.effects import Effect
 from ablate.analysis.formatting import gap_with_interval, setting, short_names, signed
@@ -20,7 +18,7 @@ from ablate.store.records import Manifest
 VERDICT_COLOURS = dict.fromkeys(("better", "positive"), style.BLUE)
 VERDICT_COLOURS |= dict.fromkeys(("worse", "negative"), style.VERMILION)
 VERDICT_COLOURS |= dict.fromkeys(("equivalent", "negligible"), style.GREEN)
-ROW_HEIGHT = 66
+ROW_HEIGHT = 58
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,12 @@ def _in_points(finding: Finding) -> tuple[float, float]:
 def _band_and_zero(axis: str, margin: float) -> list[dict[str, Any]]:
     other = "y" if axis == "x" else "x"
     across = {f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1, "layer": "below"}
-    band = {"type": "rect", f"{axis}0": -100 * margin, f"{axis}1": 100 * margin, "fillcolor": "#eef2f5"}
+    band = {"type": "rect", f"{axis}0": -100 * margin, f"{axis}1": 100 * margin, "fillcolor": style.BAND}
     zero = {"type": "line", f"{axis}0": 0, f"{axis}1": 0, "line": {"color": style.GREY, "width": 1}}
     return [band | across | {"line": {"width": 0}}, zero | across]
 
 
-def _forest(rows: list[Row], margin: float, title: str) -> go.Figure:
+def _forest(rows: list[Row], margin: float, title: str) -> style.Figure:
     seeds = [(position, seed, gap) for position, row in enumerate(rows) for seed, gap in row.seeds]
     traces: list[dict[str, Any]] = [
         {
@@ -94,7 +92,7 @@ def _forest(rows: list[Row], margin: float, title: str) -> go.Figure:
     )
 
 
-def forest_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
+def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[Row]:
     means = {result.arm.name: result.sample.mean for result in results}
     rows = []
     for result in results:
@@ -104,18 +102,26 @@ def forest_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
         remark = f", {words}" if (words := trouble(result.sample)) else ""
         remark += ": the same function as another arm" * (finding.verdict == COST_ONLY)
         rows.append(Row(result.arm.name, finding, remark, () if math.isnan(centre) else seeds))
+    return rows
+
+
+def forest_title(results: list[ArmResult]) -> str:
     reference = "the arm before" if any(result.arm.against for result in results) else "the baseline"
-    return _forest(rows, rules_of(manifest).margin, f"Difference from {reference}, in points")
+    return f"Difference from {reference}, in points"
 
 
-def effects_figure(manifest: Manifest, effects: list[Effect]) -> go.Figure | None:
+def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
+    return _forest(forest_rows(manifest, results), rules_of(manifest).margin, forest_title(results))
+
+
+def effects_figure(manifest: Manifest, effects: list[Effect]) -> style.Figure | None:
     rows = [Row(effect.name, effect.finding) for effect in effects if effect.finding.verdict != COST_ONLY]
     return (
         _forest(rows, rules_of(manifest).margin, f"Effect on {metric_of(manifest).noun}, in points") if rows else None
     )
 
 
-def length_figure(manifest: Manifest, results: list[ArmResult]) -> go.Figure:
+def length_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
     names = short_names([key for key in varied_factors(manifest) if key != LENGTH])
     lines = defaultdict(list)
     for result in sorted(results, key=lambda result: result.arm.factors[LENGTH]):

@@ -1,34 +1,28 @@
-"""`ablate dashboard`: serving a folder of runs. It only reads."""
+"""`ablate dashboard`: serving the live page for a folder of runs."""
 
 import ipaddress
 import logging
+import os
+import secrets
 import socket
 import sys
+from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urlencode
 
-import flask
 from werkzeug.serving import BaseWSGIServer, make_server
 
 from ablate.errors import InputError
+from ablate.report.access import refuse_foreign_host, require_token
 from ablate.report.live import create_app
 from ablate.report.runs import Runs
 
-
-def _refuse_foreign_host() -> None:
-    """Any web page can point its own name at 127.0.0.1 and read the answers, but its requests still carry that name."""
-    name = urlsplit(f"//{flask.request.host}").hostname or ""
-    try:
-        local = name == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        local = False
-    if not local:
-        flask.abort(403, "This dashboard answers only to localhost and loopback addresses.")
+TOKEN_VARIABLE = "ABLATE_TOKEN"
 
 
-def bind(folder: Path, host: str = "127.0.0.1", port: int = 8050) -> BaseWSGIServer:
-    """A server that listens but does not yet answer. Port 0 takes any free port."""
-    runs = Runs(folder)
+def bind(folder: Path, host: str = "127.0.0.1", port: int = 8050) -> tuple[BaseWSGIServer, str | None]:
+    """A server that listens but does not yet answer, and its token if it asks for one. Port 0 takes any free port."""
+    app = create_app(Runs(folder))
     # Bound here, because Werkzeug would end the process on a busy port.
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -36,18 +30,22 @@ def bind(folder: Path, host: str = "127.0.0.1", port: int = 8050) -> BaseWSGISer
         raise InputError(f"cannot listen on {host}, port {port}: {error}. Choose another --port or --host.") from error
     with listener:
         address, port = listener.getsockname()[:2]
-        app = create_app(runs).server
-        if ipaddress.ip_address(address).is_loopback:
-            app.before_request(_refuse_foreign_host)
+        token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+        if not ipaddress.ip_address(address).is_loopback:
+            token = token or secrets.token_urlsafe(24)
+        app.before_request(partial(require_token, token) if token else refuse_foreign_host)
         logging.getLogger("werkzeug").setLevel(logging.WARNING)  # or each poll prints a line
-        return make_server(address, port, app, threaded=True, fd=listener.fileno())
+        return make_server(address, port, app, threaded=True, fd=listener.fileno()), token
 
 
 def serve(folder: Path, host: str = "127.0.0.1", port: int = 8050) -> None:
     """Serve a folder of runs, or one run, until interrupted."""
-    server = bind(folder, host, port)
-    address = f"[{server.host}]" if ":" in server.host else server.host
-    print(f"Dashboard of {folder}: http://{address}:{server.port}/ (Ctrl-C ends it)", file=sys.stderr, flush=True)
-    if not ipaddress.ip_address(server.host).is_loopback:
-        print("It has no password: anyone who can reach this address can read the runs.", file=sys.stderr)
+    server, token = bind(folder, host, port)
+    name = f"[{server.host}]" if ":" in server.host else server.host
+    name = socket.gethostname() if ipaddress.ip_address(server.host).is_unspecified else name
+    address = f"http://{name}:{server.port}/" + (f"?{urlencode({'token': token})}" if token else "")
+    lines = [f"Dashboard of {folder}: {address} (Ctrl-C ends it)"]
+    lines += ["Whoever has the token can read the runs. The connection is not encrypted."] * bool(token)
+    lines += [f"{folder} does not exist yet. Its runs will show as they start."] * (not folder.expanduser().exists())
+    print("\n".join(lines), file=sys.stderr, flush=True)
     server.serve_forever()

@@ -2,9 +2,11 @@
 
 import plotly.graph_objects as go
 
+from ablate.analysis.budgets import cost_key
 from ablate.analysis.costs import costs
 from ablate.report.panels import findings
 from ablate.report.pareto import pareto_figure
+from ablate.report.scatter import scatter_of
 from ablate.store.folder import Snapshot
 
 
@@ -14,6 +16,7 @@ def figures(snapshot: Snapshot) -> dict[str, go.Figure]:
     Those are `importance`, `parallel` and `progress` for a search, and `forest`, `length`, `effects` and
     `interactions` for an ablation. A figure with nothing to show is left out.
     """
-    names = ("pareto", "pareto_params", "pareto_latency")
-    fronts = {name: pareto_figure(snapshot, cost) for name, cost in zip(names, costs(snapshot), strict=False)}
-    return fronts | {panel.id: panel.figure for panel in findings(snapshot) if panel.figure}
+    names, runs = ("pareto", "pareto_params", "pareto_latency"), {snapshot.manifest.name: snapshot}
+    found = {n: pareto_figure(scatter_of(runs, cost_key(c))) for n, c in zip(names, costs(snapshot), strict=False)}
+    found |= {panel.id: panel.figure for panel in findings(snapshot) if panel.figure}
+    return {name: go.Figure(figure) for name, figure in found.items()}

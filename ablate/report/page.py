@@ -1,84 +1,58 @@
-"""report.html: one offline page, with Plotly, its data and its script inside it."""
+"""The page: saved as report.html, with all its parts and Plotly inside it, or empty, for a server to fill."""
 
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
+from pydantic_core import to_json
 
-from ablate.analysis.costs import Cost, costs
-from ablate.analysis.formatting import FLOPS_MEANING, percent
-from ablate.analysis.front import choices, front_by
-from ablate.analysis.metrics import metric_of
-from ablate.analysis.results import Result, results_of
-from ablate.analysis.tables import damage_note, twin_notes
-from ablate.report import panels, style
-from ablate.report.details import curve_figure, describe
-from ablate.report.pareto import pareto_figure
+from ablate.analysis.budgets import cost_key, cost_named
+from ablate.analysis.costs import costs
+from ablate.report import style
+from ablate.report.cards import cards
+from ablate.report.parts import TEMPLATES, Part, front_part, results_part, status_part
+from ablate.report.privacy import without_paths
 from ablate.store.files import write_atomically
-from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.folder import RunFolder
+from ablate.store.watching import Reading, Watcher
+from ablate.study.values import MULTIPLIERS, NUMBER
 
-HERE = Path(__file__).parent
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader([HERE / "templates", HERE / "assets"]),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+SETTINGS = {"config": style.CONFIG, "number": NUMBER, "multipliers": MULTIPLIERS}
 
 
-def front_notes(cost: Cost, models: list[Result]) -> str:
-    twins = twin_notes((model.name, model.record.function_key) for _, model in front_by(cost, models))
-    return " ".join([cost.meaning, *twins])
+def as_json(content: Any) -> str:
+    """With `<` escaped, so that no name can end a script element."""
+    return to_json(content, inf_nan_mode="null", fallback=lambda number: number.item()).decode().replace("<", "\\u003c")
 
 
-def _axis(snapshot: Snapshot, cost: Cost, models: list[Result]) -> dict[str, Any]:
-    return {
-        "name": cost.name,
-        "unit": "ms" if cost.is_latency else "",
-        "notes": front_notes(cost, models),
-        "figure": pareto_figure(snapshot, cost),
-        "front": [
-            {"id": model.id, "cost": price, "score": model.score}
-            | {"text": f"{model.name}, {percent(model.score, 2)} at {cost.text(price)}"}
-            for price, model in choices(cost, models)
-        ],
-    }
+def _without_html(part: Part) -> Part:
+    slots = {name: [section | {"html": None} for section in slot] for name, slot in part["slots"].items()}
+    return part | {"slots": slots}
 
 
-def report_html(snapshot: Snapshot) -> str:
-    models, findings = results_of(snapshot), panels.findings(snapshot)
-    axes = [_axis(snapshot, cost, models) for cost in costs(snapshot)]
-    data = {
-        "config": style.CONFIG,
-        "axes": axes,
-        "figures": {panel.id: panel.figure for panel in findings if panel.figure},
-        "models": describe(snapshot, models),
-        "modelOfTrial": {trial.trial: model.id for model in models for trial in model.trials},
-        "curveLayout": curve_figure(snapshot, []).layout,
-    }
-    facts, study = panels.provenance(snapshot)
-    return TEMPLATES.get_template("report.html").render(
-        manifest=snapshot.manifest,
-        summary=panels.summary(snapshot),
-        damage=damage_note(snapshot) if snapshot.damaged else None,
-        axes=axes,
-        has_points=any(trial.scores for model in models for trial in model.trials),
-        has_models=bool(models),
-        metric=metric_of(snapshot.manifest),
-        findings=findings,
-        trials=panels.trials_table(snapshot),
-        failures=panels.failures(snapshot),
-        facts=facts,
-        study=study,
-        flops_meaning=FLOPS_MEANING,
-        data=to_json_plotly(data, engine="json"),  # escapes < and >, so no name can end the script element
+def report_html(reading: Reading) -> str:
+    """Its text and tables are in the HTML itself, so they show where scripts do not run, as in a mail's preview."""
+    reading = replace(reading, snapshot=without_paths(reading.snapshot))
+    snapshot = reading.snapshot
+    status, results = status_part(reading, f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"), results_part(reading)
+    fronts = {key: front_part({"": snapshot}, key) for key in map(cost_key, costs(snapshot))}
+    default = cost_key(cost_named(snapshot))
+    saved = {"status": _without_html(status), "results": _without_html(results), "fronts": fronts, "cost": default}
+    return TEMPLATES.get_template("page.html").render(
+        live=False,
+        name=snapshot.manifest.name,
+        slots=status["slots"] | results["slots"] | fronts[default]["slots"],
+        data=as_json(SETTINGS | {"saved": saved | {"cards": cards(snapshot, reading.alive)}}),
         plotly=get_plotlyjs(),
     )
 
 
+def live_html() -> str:
+    return TEMPLATES.get_template("page.html").render(live=True, name="Runs", slots={}, data=as_json(SETTINGS))
+
+
 def write_report(folder: RunFolder) -> Path:
-    write_atomically(folder.report_file, report_html(folder.read()))
+    write_atomically(folder.report_file, report_html(Watcher(folder).look()))
     return folder.report_file

@@ -1,20 +1,17 @@
-"""What is said about a run below its front, for the report and the dashboard alike."""
+"""The page's sections besides the front and the card: findings, trials, failures and provenance."""
 
 import json
 import math
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, get_args
-
-import plotly.graph_objects as go
 
 from ablate.analysis import arms
 from ablate.analysis.effects import grid_effects
 from ablate.analysis.formatting import (
+    FLOPS_MEANING,
     MISSING,
-    counted,
     duration,
     gap_with_interval,
     percent,
@@ -27,13 +24,12 @@ from ablate.analysis.importance import MATTERS, factor_importance
 from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
 from ablate.analysis.results import results_of
-from ablate.analysis.tables import Column, Table, level, make_table, result_table
+from ablate.analysis.tables import Column, Table, level, make_table, model_ids, result_table
 from ablate.analysis.trials import factor_value, in_study
-from ablate.report import ablation_figures, search_figures
+from ablate.report import ablation_figures, search_figures, style
+from ablate.report.progress import status_word
 from ablate.store.folder import Snapshot
-from ablate.store.records import Phase, Status, TrialRecord
-
-STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "paused", "stopped", "diverged", "failed")
+from ablate.store.records import Phase, TrialRecord
 
 
 @dataclass(frozen=True)
@@ -41,20 +37,8 @@ class Panel:
     id: str
     title: str
     text: str = ""
-    figure: go.Figure | None = None
+    figure: style.Figure | None = None
     table: Table | None = None
-
-
-def tally(snapshot: Snapshot) -> str:
-    counts = Counter(record.status for record in in_study(snapshot))
-    return ", ".join(f"{counts[status]:,} {status}" for status in STATUS_ORDER if counts[status]) or "no trials yet"
-
-
-def summary(snapshot: Snapshot) -> str:
-    manifest = snapshot.manifest
-    what = "Search" if manifest.kind == "search" else f"Ablation of {counted(len(manifest.arms), 'arm')}"
-    spent = duration(sum(record.seconds for record in snapshot.records))
-    return f"{what} on {manifest.data.source} · {tally(snapshot)} · {spent} of training"
 
 
 def _ablation(snapshot: Snapshot) -> list[Panel]:
@@ -114,7 +98,7 @@ def _importance(snapshot: Snapshot) -> Panel:
 def _search(snapshot: Snapshot) -> list[Panel]:
     if not front_trials(snapshot):
         return []
-    found = [Panel("front", "The front by FLOPs", table=result_table(snapshot)), _importance(snapshot)]
+    found = [_importance(snapshot)]
     if figure := search_figures.parallel_figure(results_of(snapshot), metric_of(snapshot.manifest)):
         text = "One line per complete trial; darker is better. Click the legend to hide a band."
         found.append(Panel("parallel", "Parallel coordinates", text, figure))
@@ -129,22 +113,27 @@ def findings(snapshot: Snapshot) -> list[Panel]:
     return _ablation(snapshot) if snapshot.manifest.kind == "ablation" else _search(snapshot)
 
 
-def trials_table(snapshot: Snapshot) -> Table:
+def _time(seconds: float | None) -> str:
+    return MISSING if seconds is None else duration(seconds)
+
+
+def trials_table(snapshot: Snapshot, alive: bool) -> Table:
     """Every trial. `values` holds what each cell sorts by."""
     trials, front = in_study(snapshot), {record.trial for record in front_trials(snapshot)}
     is_ablation, metric = snapshot.manifest.kind == "ablation", metric_of(snapshot.manifest)
+    training = {record.trial for record in trials if alive and record.status == "running"}  # shown above, as they go
     raw: dict[str, tuple[list[Any], Callable[[Any], str]]] = {
         "Trial": ([r.trial for r in trials], str),
         **({"Arm": ([r.arm for r in trials], setting), "Seed": ([r.seed for r in trials], str)} if is_ablation else {}),
         "Status": (
-            [r.status + (", on the front" if r.trial in front and not is_ablation else "") for r in trials],
+            [status_word(r.status, alive) + ", on the front" * (r.trial in front and not is_ablation) for r in trials],
             str,
         ),
         metric.title: ([r.scores.get(metric.name) for r in trials], lambda score: percent(score, 2)),
         "FLOPs": ([r.flops for r in trials], quantity),
         "Params": ([r.params for r in trials], quantity),
-        "Epochs run": ([len(r.curve) for r in trials], str),
-        "Time": ([round(r.seconds, 1) for r in trials], duration),
+        "Epochs run": ([None if r.trial in training else len(r.curve) for r in trials], setting),
+        "Time": ([None if r.trial in training else round(r.seconds, 1) for r in trials], _time),
     }
     for key, name in short_names(snapshot.manifest.factors).items():
         raw[name] = ([factor_value(record, key) for record in trials], setting)
@@ -153,7 +142,9 @@ def trials_table(snapshot: Snapshot) -> Table:
         for name, (values, text) in raw.items()
     ]
     rows = zip(*(values for values, _ in raw.values()), strict=True)
-    return make_table("All trials", columns, [], (dict(zip(raw, row, strict=True)) for row in rows))
+    table = make_table("All trials", columns, [FLOPS_MEANING], (dict(zip(raw, row, strict=True)) for row in rows))
+    ids = model_ids(snapshot)
+    return replace(table, models=[ids[record.trial] for record in trials])
 
 
 def failures(snapshot: Snapshot) -> list[Panel]:

@@ -1,158 +1,134 @@
-"""Score against cost: one run's models with their front, or the fronts of several runs."""
+"""Score against cost, drawn with Plotly."""
 
 import math
-from collections.abc import Iterable
-from itertools import cycle
+from collections import defaultdict
 from typing import Any
 
-import plotly.graph_objects as go
+import numpy as np
 
-from ablate.analysis.confirmation import confirmations
-from ablate.analysis.costs import FLOPS, Cost, costs
-from ablate.analysis.formatting import counted, percent, quantity, setting, short_names, with_interval
-from ablate.analysis.front import Priced, front_by
-from ablate.analysis.looks import rules_of
-from ablate.analysis.metrics import Metric, guessing_score, metric_of
-from ablate.analysis.results import Result, results_of
-from ablate.errors import InputError
-from ablate.registry import KINDS
+from ablate.analysis.formatting import clipped, counted, percent, quantity, setting, short_names, with_interval
 from ablate.report import style
-from ablate.store.folder import Snapshot
+from ablate.report.markers import Marker
+from ablate.report.scatter import CROWDED, OPEN, Point, Scatter
 
-NEAR_GUESSING = 0.1  # from further above it, the line of guessing would only squash the points
-CROWDED = 300  # models, above which those off the front are drawn small
-
-
-def _hover(model: Result, cost: Cost, metric: Metric) -> str:
-    record, names = model.record, short_names(list(model.factors))
-    return style.plain(
-        model.name + ("" if model.status == "complete" else f" ({model.status})"),
-        f"{metric.title} {with_interval(model.score, *model.interval)}",
-        f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters",
-        *([f"Latency {cost.text(cost.of(record))}"] if cost.is_latency else []),
-        *(f"{names[key]}: {setting(value)}" for key, value in model.factors.items()),
-    )
+HEIGHT = 500
+PLOTS = {1000: (920, 370), 660: (580, 350), 0: (280, 280)}  # the plot's size in a figure that is at least so wide
+FRONT_MARKER = 13
+LABEL_FONT, CHARACTER_WIDTH, LINE_HEIGHT = 11, 6.4, 14
 
 
-def _points(priced: Priced, cost: Cost, metric: Metric) -> dict[str, Any]:
-    return {
-        "x": [price for price, _ in priced],
-        "y": [model.score for _, model in priced],
-        "hovertext": [_hover(model, cost, metric) for _, model in priced],
-        "hoverinfo": "text",
+def _hovers(scatter: Scatter, points: list[Point]) -> list[str]:
+    cost, names = scatter.cost, short_names(list(points[0].model.factors))
+    return [
+        style.plain(
+            model.name + f" ({model.status})" * point.is_hollow + f" of {point.run}" * (len(scatter.line_colours) > 1),
+            f"{scatter.metric.title} {with_interval(model.score, *model.interval)}",
+            f"{quantity(model.record.flops)} FLOPs, {quantity(model.record.params)} parameters",
+            *[f"Latency {cost.text(point.price)}"] * cost.is_latency,
+            *(f"{names[key]}: {setting(value)}" for key, value in model.factors.items() if value is not None),
+        )
+        for point in points
+        for model in [point.model]
+    ]
+
+
+def _at(points: list[Point]) -> dict[str, Any]:
+    return {"x": [point.price for point in points], "y": [point.model.score for point in points]}
+
+
+def _models(scatter: Scatter, points: list[Point]) -> dict[str, Any]:
+    """Points that share a run and a colour, and are all on the front or all off it."""
+    first, models = points[0], [point.model for point in points]
+    marker = {
+        "color": first.marker.colour,
+        "symbol": [point.marker.symbol + OPEN * point.is_hollow for point in points],
+        "size": FRONT_MARKER if first.on_front else 5 if len(scatter.points) > CROWDED else 9,
+        "opacity": 1 if first.on_front or first.label else 0.65,
+        "line": {"color": style.INK, "width": 1.2 if first.on_front else 0},
     }
+    group = style.plain(first.marker.group or "models")
+    trace: dict[str, Any] = _at(points) | {"mode": "markers", "marker": marker, "name": group, "legendgroup": group}
+    trace |= {"showlegend": False, "hovertext": _hovers(scatter, points), "hoverinfo": "text"}
+    trace |= {"customdata": [model.id for model in models], "meta": {"run": first.run, "front": first.on_front}}
+    if any(model.sample.n > 1 for model in models):
+        trace["error_y"] = style.error_bars(
+            [model.score for model in models], [model.interval for model in models], first.marker.colour
+        )
+    return trace
 
 
-def _legend_entry(name: str, colour: str, symbol: str) -> dict[str, Any]:
-    marker = {"color": colour, "symbol": symbol, "size": 10}
-    return {"x": [None], "y": [None], "mode": "markers", "name": style.plain(name), "marker": marker}
-
-
-def _layout(cost: Cost, metric: Metric, prices: list[float]) -> dict[str, Any]:
-    # Arms often have one cost, and the axis would then zoom in on rounding errors.
-    span = {"include": [min(prices) / 1.1, max(prices) * 1.1]} if prices else {}
-    ticks = {"tickformat": "~r" if cost.is_latency else "~s", "nticks": 6, "autorangeoptions": span}
-    return {"xaxis": {"type": "log", "title": {"text": cost.title}, **ticks}, "yaxis": style.score_axis(metric)}
-
-
-def _confirmed(snapshot: Snapshot, priced: Priced) -> list[dict[str, Any]]:
-    fresh, alpha = confirmations(snapshot), rules_of(snapshot.manifest).alpha
-    shown = [(price, m, found.validation) for price, m in priced if (found := fresh.get(m.record.key))]
-    if not (shown := [(price, model, sample) for price, model, sample in shown if sample.n]):
+def _confirmed(points: list[Point]) -> list[dict[str, Any]]:
+    if not (shown := [(p, p.fresh, p.fresh.interval(p.model.alpha)) for p in points if p.fresh]):
         return []
-    means = [sample.mean for *_, sample in shown]
+    means = [sample.mean for _, sample, _ in shown]
     trace = {
         "name": "mean on fresh seeds",
-        "x": [price for price, *_ in shown],
+        "x": [point.price for point, *_ in shown],
         "y": means,
-        "customdata": [model.id for _, model, _ in shown],
-        "error_y": style.error_bars(means, [sample.interval(alpha) for *_, sample in shown], style.GREY),
+        "customdata": [point.model.id for point, *_ in shown],
+        "meta": {"run": points[0].run, "front": False},
+        "error_y": style.error_bars(means, [interval for *_, interval in shown], style.GREY),
         "mode": "markers",
         "marker": {"symbol": "line-ew-open", "size": 14, "color": style.INK, "line": {"width": 2}},
         "hovertext": [
-            style.plain(f"{m.name} on {counted(s.n, 'fresh seed')}", with_interval(s.mean, *s.interval(alpha)))
-            for _, m, s in shown
+            style.plain(f"{p.model.name} on {counted(sample.n, 'fresh seed')}", with_interval(sample.mean, *interval))
+            for p, sample, interval in shown
         ],
         "hoverinfo": "text",
     }
     return [trace]
 
 
-def _built_in(traits: Iterable[str]) -> list[tuple[str, str]]:
+def _staircase(scatter: Scatter, run: str) -> dict[str, Any]:
+    line = {"shape": "hv", "color": scatter.line_colours[run], "width": 1.5}
+    one_of_many = {"legendgroup": style.plain(run), "showlegend": False} if len(scatter.line_colours) > 1 else {}
+    return _at(scatter.front(run)) | {"name": "front", "mode": "lines", "hoverinfo": "skip", "line": line} | one_of_many
+
+
+def _legend_entry(name: str, look: Marker) -> dict[str, Any]:
+    marker = {"color": look.colour, "symbol": look.symbol, "size": 10}
+    entry = {"x": [None], "y": [None], "mode": "markers", "name": style.plain(name), "marker": marker}
+    return entry | ({"legendgroup": style.plain(look.group)} if look.group else {})
+
+
+def point_labels(scatter: Scatter, plot: tuple[float, float]) -> list[dict[str, Any]]:
+    """Annotations that name the points, laid out for a plot of this size in pixels."""
+    texts = [clipped(point.label, int(0.6 * plot[0] / CHARACTER_WIDTH)) for point in scatter.labelled]
+    sizes = np.array([(CHARACTER_WIDTH * len(text) + 4, LINE_HEIGHT) for text in texts])
+    places = scatter.place_labels(sizes, plot, FRONT_MARKER / 2) if texts else []
+    look = {"font": {"size": LABEL_FONT}, "borderpad": 0, "arrowwidth": 0.6, "standoff": 6}
     return [
-        (kind, name) for kind in sorted(set(traits) & KINDS.keys()) for name, e in KINDS[kind].items() if e.built_in
+        {"text": style.plain(text), "x": math.log10(point.price), "y": point.model.score}
+        | {"ax": round(place.dx), "ay": round(-place.dy), "arrowhead": 0}
+        | {"arrowcolor": style.GREY if place.is_far else "rgba(0,0,0,0)", **look}
+        for point, text, place in zip(scatter.labelled, texts, places, strict=True)
+        if place
     ]
 
 
-def pareto_figure(snapshot: Snapshot, cost: Cost = FLOPS) -> go.Figure:
-    models, metric = results_of(snapshot), metric_of(snapshot.manifest)
-    priced = [(price, m) for m in models if not math.isnan(m.score) and (price := cost.of(m.record)) is not None]
-    front = front_by(cost, models)
-    on_front, small = {model.id for _, model in front}, 5 if len(priced) > CROWDED else 9
-    # A model's first trait is its colour, and its second its symbol.
-    kinds = {model.id: [*model.record.traits.items(), ("", "")][:2] for _, model in priced}
-    colours, symbols = (
-        style.assign((kind[at] for kind in kinds.values()), _built_in(kind[at][0] for kind in kinds.values()), looks)
-        for at, looks in enumerate((style.PALETTE, style.SYMBOLS))
+def pareto_figure(scatter: Scatter) -> style.Figure:
+    if not scatter.points:
+        words = {"text": "No model has a result to show.", "showarrow": False, "xref": "paper", "yref": "paper"}
+        return style.figure([], 120, annotations=[words], xaxis={"visible": False}, yaxis={"visible": False})
+    groups = defaultdict(list)
+    for point in sorted(scatter.points, key=lambda point: point.on_front):  # so that the front is drawn on top
+        groups[point.on_front, point.marker.group].append(point)
+    traces = [_staircase(scatter, run) for run in scatter.line_colours] + _confirmed(scatter.points)
+    traces += [_models(scatter, points) for points in groups.values()]
+    traces += [_legend_entry(name, marker) for name, marker in scatter.legend]
+    (x_range, y_range), cost = scatter.limits.T.tolist(), scatter.cost
+    ticks = {"tickformat": "~r" if cost.is_latency else "~s", "nticks": 6}
+    shapes = []
+    if scatter.guess is not None:
+        label = {"text": f"guessing, {percent(scatter.guess)}", "textposition": "start", "font": {"size": 11}}
+        across = {"xref": "paper", "x0": 0, "x1": 1, "y0": scatter.guess, "y1": scatter.guess}
+        shapes = [{"type": "line", "line": {"color": style.GREY, "width": 1, "dash": "dot"}, "label": label} | across]
+    return style.figure(
+        traces,
+        HEIGHT,
+        showlegend=True,
+        xaxis={"type": "log", "title": {"text": cost.title}, "range": x_range, **ticks},
+        yaxis=style.score_axis(scatter.metric) | {"range": y_range},
+        shapes=shapes,
+        annotations=point_labels(scatter, PLOTS[660]),
     )
-
-    staircase = _points(front, cost, metric) | {"name": "front", "mode": "lines", "hoverinfo": "skip"}
-    staircase["line"] = {"shape": "hv", "color": style.INK, "width": 1.5}
-    traces = [staircase, *_confirmed(snapshot, priced)]
-    for (trait, name), colour in colours.items():
-        group = [(price, model) for price, model in priced if kinds[model.id][0] == (trait, name)]
-        members = [model for _, model in group]
-        marker = {
-            "color": colour,
-            "symbol": [symbols[kinds[m.id][1]] + ("" if m.status == "complete" else "-open") for m in members],
-            "size": [13 if m.id in on_front else small for m in members],
-            "opacity": [1 if m.id in on_front or m.status != "complete" else 0.6 for m in members],
-            "line": {
-                "color": style.INK,
-                "width": [1.2 * (m.id in on_front or m.status != "complete") for m in members],
-            },
-        }
-        trace = _points(group, cost, metric) | {
-            "mode": "markers",
-            "marker": marker,
-            "customdata": [m.id for m in members],
-        }
-        if any(not math.isnan(m.interval[1]) for m in members):
-            trace["error_y"] = style.error_bars([m.score for m in members], [m.interval for m in members], colour)
-        together = {"legendgroup": style.plain(name)}
-        traces.append(trace | together | {"name": style.plain(name), "showlegend": False})
-        traces.append(_legend_entry(name, colour, "circle") | together)
-    traces += [
-        _legend_entry(f"{trait}: {name}", style.GREY, symbol) for (trait, name), symbol in symbols.items() if trait
-    ]
-    if any(model.status != "complete" for _, model in priced):
-        label = "stopped early" if snapshot.manifest.kind == "search" else "not all seeds complete"
-        traces.append(_legend_entry(label, style.GREY, "circle-open"))
-    figure = style.figure(traces, 480, showlegend=bool(priced), **_layout(cost, metric, [price for price, _ in priced]))
-    guess, scores = guessing_score(snapshot.manifest), [model.score for _, model in priced]
-    if guess is not None and scores and min(scores) - guess < max(NEAR_GUESSING, max(scores) - min(scores)):
-        words = {"text": f"guessing, {percent(guess)}", "textposition": "start", "font": {"size": 11}}
-        figure.add_hline(guess, line={"color": style.GREY, "width": 1, "dash": "dot"}, label=words)
-    if not priced:
-        figure.add_annotation(text="No model has a result to show.", showarrow=False, xref="paper", yref="paper")
-        figure.update_xaxes(visible=False).update_yaxes(visible=False).update_layout(height=120)
-    return figure
-
-
-def overlay_figure(runs: dict[str, Snapshot], cost_name: str = FLOPS.name) -> go.Figure:
-    """The fronts of runs on the same data, by a cost that all of them have."""
-    first = next(iter(runs))
-    metric = metric_of(runs[first].manifest)
-    traces: list[dict[str, Any]] = []
-    for (name, snapshot), colour, symbol in zip(runs.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
-        if snapshot.manifest.data.fingerprint != runs[first].manifest.data.fingerprint:
-            raise InputError(f"{first} and {name} used different data, so their fronts cannot be compared.")
-        if snapshot.manifest.metric != metric.name:
-            raise InputError(f"{first} and {name} have different metrics, so their fronts cannot be compared.")
-        if not (cost := next((cost for cost in costs(snapshot) if cost.name == cost_name), None)):
-            raise InputError(f"{name} has no measurement of: {cost_name}.")
-        look = {"line": {"shape": "hv", "color": colour}, "marker": {"symbol": symbol, "size": 10}}
-        points = _points(front_by(cost, results_of(snapshot)), cost, metric)
-        traces.append(points | look | {"name": style.plain(name), "mode": "lines+markers"})
-        layout = _layout(cost, metric, [price for trace in traces for price in trace["x"]])
-    return style.figure(traces, 480, showlegend=True, **layout)

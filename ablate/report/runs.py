@@ -1,39 +1,53 @@
-"""The runs in a folder, each read again only when its files change."""
+"""The runs under a folder, which need not exist yet."""
 
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ablate.errors import InputError
-from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.folder import RunFolder
+from ablate.store.watching import Reading, Watcher
+
+DEEPEST = 4  # folders down
+
+
+def _runs_under(folder: Path, depth: int) -> Iterator[tuple[int, Path]]:
+    """Each with the time of its last change of plan. Links are not followed, as they can lead anywhere."""
+    with suppress(OSError):  # it was removed just now, or is someone else's
+        if (run := RunFolder(folder)).is_run():
+            yield run.manifest_file.stat().st_mtime_ns, folder
+        elif depth:
+            with os.scandir(folder) as entries:
+                inside = [e.path for e in entries if e.is_dir(follow_symlinks=False) and not e.name.startswith(".")]
+            for path in inside:
+                yield from _runs_under(Path(path), depth - 1)
 
 
 class Runs:
     def __init__(self, folder: Path) -> None:
-        self.root = RunFolder(folder)
-        if not self.root.path.is_dir():
+        self.root = folder.expanduser().absolute()
+        if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{folder} is not a folder. Give a run, or a folder of runs.")
-        self._read: dict[str, tuple[int, Snapshot]] = {}
+        self._watchers: dict[str, Watcher] = {}
+        self._next_search = 0.0
 
-    def folders(self) -> dict[str, RunFolder]:
-        """By name, the most recently launched first."""
-        if self.root.is_run():
-            return {self.root.path.resolve().name: self.root}
-        manifests = self.root.path.glob(f"*/{self.root.manifest_file.name}")
-        newest_first = sorted(manifests, key=lambda path: path.stat().st_mtime_ns, reverse=True)
-        return {path.parent.name: RunFolder(path.parent) for path in newest_first}
+    def names(self) -> list[str]:
+        """Their paths from the folder, the most recently launched first."""
+        if (started := time.monotonic()) >= self._next_search:
+            found = {self._name(path): path for _, path in sorted(_runs_under(self.root, DEEPEST), reverse=True)}
+            self._watchers = {name: self._watchers.get(name) or Watcher(RunFolder(at)) for name, at in found.items()}
+            spent = time.monotonic() - started
+            self._next_search = started + 20 * spent * (spent > 0.2)  # a data set may lie among the runs
+        return list(self._watchers)
 
-    def read(self, name: str, folder: RunFolder) -> tuple[int, Snapshot]:
-        """A run, and a number that changes whenever its manifest, records or timings do."""
-        files = [folder.manifest_file, *folder.path.glob("trials/[!.]*.json"), *folder.path.glob("latency/[!.]*.json")]
-        try:
-            version = hash(frozenset((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)))
-            if name not in self._read or self._read[name][0] != version:
-                self._read[name] = version, folder.read()
-        except OSError as error:
-            raise InputError(f"cannot read {name}: {error}") from error
-        return self._read[name]
+    def _name(self, path: Path) -> str:
+        name = self.root.resolve().name if path == self.root else path.relative_to(self.root).as_posix()
+        return name.encode(errors="replace").decode()
 
-    def snapshot(self, name: str) -> Snapshot:
+    def look(self, name: str) -> Reading:
         # A name comes from the browser, so it is looked up and never joined to a path.
-        if folder := self.folders().get(name):
-            return self.read(name, folder)[1]
-        raise InputError(f"there is no run named {name} in {self.root.path}")
+        if watcher := self._watchers.get(name) or (name in self.names() and self._watchers.get(name)):
+            return watcher.look()
+        raise InputError(f"there is no run named {name} in {self.root}: was it moved or deleted?")

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
-from plotly.colors import sample_colorscale
 
 from ablate.analysis.formatting import duration, percent, quantity, setting, short_names
 from ablate.analysis.importance import MATTERS, Importance
@@ -14,11 +12,11 @@ from ablate.analysis.metrics import Metric
 from ablate.analysis.results import Result
 from ablate.report import style
 
-SCORE_BANDS = 5
+BAND_COLOURS = ["#bddf26", "#31b57b", "#26828e", "#3c4f8a", "#440154"]  # Viridis, from the worst scores to the best
 MOST_TICKS = 12
 
 
-def importance_figure(importances: list[Importance]) -> go.Figure | None:
+def importance_figure(importances: list[Importance]) -> style.Figure | None:
     if not (tested := [item for item in importances if not math.isnan(item.share)]):
         return None
     names = short_names([item.factor for item in importances])
@@ -57,7 +55,7 @@ def _scale(values: list[Any], text: Callable[[Any], str]) -> tuple[list[float], 
     return [round(heights[value], 3) for value in values], labels
 
 
-def parallel_figure(models: list[Result], metric: Metric) -> go.Figure | None:
+def parallel_figure(models: list[Result], metric: Metric) -> style.Figure | None:
     """Drawn with plain lines: Plotly's own parallel coordinates need WebGL, and download as a bitmap."""
     models = sorted((model for model in models if model.status == "complete"), key=lambda model: model.score)
     if len(models) < 2:
@@ -66,8 +64,8 @@ def parallel_figure(models: list[Result], metric: Metric) -> go.Figure | None:
     axes = [(name, *_scale(values, setting)) for name, values in factors.items() if len(set(values)) > 1]
     axes.append(("FLOPs", *_scale([model.record.flops for model in models], quantity)))
     axes.append((metric.noun, *_scale([model.score for model in models], percent)))
-    bands = np.array_split(np.arange(len(models)), min(SCORE_BANDS, len(models)))
-    colours = sample_colorscale("Viridis", np.linspace(0.9, 0, len(bands)).tolist())
+    bands = np.array_split(np.arange(len(models)), min(len(BAND_COLOURS), len(models)))
+    colours = BAND_COLOURS[-len(bands) :]
     traces = [
         {
             "name": f"{percent(models[band[0]].score)} to {percent(models[band[-1]].score)}",
@@ -95,7 +93,7 @@ def parallel_figure(models: list[Result], metric: Metric) -> go.Figure | None:
     )
 
 
-def progress_figure(steps: list[tuple[float, float, int]], total_seconds: float) -> go.Figure | None:
+def progress_figure(steps: list[tuple[float, float, int]], total_seconds: float) -> style.Figure | None:
     if len(steps) < 2:
         return None
     unit, seconds = ("hours", 3600) if total_seconds > 6000 else ("minutes", 60)

@@ -2,26 +2,24 @@
 
 import html
 from collections.abc import Iterable
-from itertools import cycle
 from typing import Any
-
-import plotly.graph_objects as go
 
 from ablate.analysis.formatting import one_line
 from ablate.analysis.metrics import Metric
 
-Trait = tuple[str, str]  # such as (block, attention)
+Figure = dict[str, Any]  # Plotly's `data` and `layout`. Its own classes take seconds to check thousands of points.
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 BLUE, VERMILION, GREEN = PALETTE[:3]
-INK, GREY, GRID = "#1f2328", "#6e7781", "#e8ebee"
-SYMBOLS = ["circle", "square", "diamond", "triangle-up", "star", "cross", "triangle-down", "hexagon", "bowtie"]
+INK, GREY, GRID, BAND = "#1f2328", "#6e7781", "#e8ebee", "#eef2f5"
+SYMBOLS = ["circle", "square", "diamond", "triangle-up", "star", "cross", "triangle-down", "hexagon", "x"]
 
 # The buttons are listed because Plotly's default ones include an upload to its cloud.
 CONFIG: Any = {
     "displaylogo": False,
     "showSendToCloud": False,
+    "showTips": False,
     "responsive": True,
     "displayModeBar": True,
     "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
@@ -29,8 +27,8 @@ CONFIG: Any = {
 }
 AXIS = {"gridcolor": GRID, "linecolor": GREY, "showline": True, "zeroline": False, "automargin": True}
 AXIS |= {"title": {"font": {"size": 13}, "standoff": 10}}
-TEMPLATE = go.layout.Template(
-    layout={
+TEMPLATE = {
+    "layout": {
         "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
         "colorway": PALETTE,
         "margin": {"l": 10, "r": 14, "t": 30, "b": 10},
@@ -40,7 +38,7 @@ TEMPLATE = go.layout.Template(
         "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": INK}},
         "legend": {"orientation": "h", "y": 0, "yref": "container", "yanchor": "bottom", "tracegroupgap": 0},
     }
-)
+}
 
 
 def score_axis(metric: Metric) -> dict[str, Any]:
@@ -56,18 +54,9 @@ def plain(*lines: str) -> str:
     return "<br>".join(html.escape(one_line(line), quote=False).replace("$", "&#36;") for line in lines)
 
 
-def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> go.Figure:
-    return go.Figure(
-        [{"type": "scatter"} | trace for trace in traces], {"template": TEMPLATE, "height": height} | layout
-    )
-
-
-def assign(names: Iterable[Trait], fixed: Iterable[Trait], looks: list[str]) -> dict[Trait, str]:
-    """A look for each name. The `fixed` names keep theirs from run to run, and the others take those left first."""
-    used, reserved = set(names), dict(zip(fixed, looks, strict=False))
-    taken = {name: look for name, look in reserved.items() if name in used}
-    spare = sorted(looks, key=lambda look: (look in taken.values(), look in reserved.values()))
-    return taken | dict(zip(sorted(used - set(taken)), cycle(spare)))
+def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
+    data = [{"type": "scatter"} | trace for trace in traces]
+    return {"data": data, "layout": {"template": TEMPLATE, "height": height} | layout}
 
 
 def error_bars(means: Iterable[float], intervals: Iterable[tuple[float, float]], colour: str) -> dict[str, Any]:

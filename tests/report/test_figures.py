@@ -1,9 +1,9 @@
 import pytest
+from ablate.report.details import describe
 from ruamel.yaml import YAML
 
 from ablate.analysis.results import results_of
 from ablate.errors import InputError
-from ablate.report.details import describe
 from ablate.report.figures import figures
 from ablate.report.page import report_html
 from ablate.report.pareto import overlay_figure

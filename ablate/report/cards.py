@@ -1,40 +1,21 @@
-"""What the report and the dashboard show of one chosen model."""
+"""What the page shows of one chosen model."""
 
-import json
 import math
-import re
+from collections.abc import Collection
 from typing import Any
-
-import plotly.graph_objects as go
 
 from ablate.analysis.arms import seeds_text
 from ablate.analysis.classes import Confusion, confusion_of
 from ablate.analysis.confirmation import confirmations
 from ablate.analysis.costs import costs
-from ablate.analysis.formatting import listed, percent, stage_cells, with_interval
+from ablate.analysis.formatting import listed, percent, setting, stage_cells, with_interval
 from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.results import Result, no_better_than_guessing, results_of
 from ablate.report import style
+from ablate.report.progress import status_word
+from ablate.report.settings import settings_yaml
 from ablate.store.folder import Snapshot
-
-PLAIN_WORD = re.compile(r"(?!(?:true|false|null|yes|no|on|off|y|n)\Z)[a-z_][a-z0-9_]*")
-
-
-def _yaml_value(value: Any) -> str:
-    # JSON is YAML, and writing it is a hundred times faster than a YAML library: this runs for every trial.
-    if isinstance(value, list):
-        return f"[{', '.join(map(_yaml_value, value))}]"
-    if isinstance(value, str) and PLAIN_WORD.fullmatch(value):
-        return value
-    return str(value) if type(value) in (int, float) else json.dumps(value, ensure_ascii=False)
-
-
-def _yaml(model: Result) -> str:
-    lines = []
-    for name, section in (("model", model.record.model), ("train", model.record.train)):
-        lines += [f"{name}:", *(f"  {_yaml_value(key)}: {_yaml_value(value)}" for key, value in section.items())]
-    return "\n".join(lines) + "\n"
 
 
 def _class_table(confusion: Confusion | None, all_classes: int) -> dict[str, Any] | None:
@@ -51,16 +32,27 @@ def _class_table(confusion: Confusion | None, all_classes: int) -> dict[str, Any
     }
 
 
-def describe(snapshot: Snapshot, models: list[Result]) -> dict[int, dict[str, Any]]:
-    """For each model, by id: its name, facts, stages, classes, learning curves and YAML, as plain data."""
+def _idle_settings(model: Result) -> list[str]:
+    """The plot and the tables give a factor as it was asked for, and the stages give the model as it was built."""
+    asked = {key.removeprefix("model."): setting(value) for key, value in model.factors.items() if value is not None}
+    return [
+        f"{name}: {asked[name]} changes nothing in this model, so its stages say none"
+        for name, built in model.record.traits.items()
+        if built == "none" and asked.get(name, built) != built
+    ]
+
+
+def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None = None) -> dict[int, dict[str, Any]]:
+    """For each model, or `only` some, by id: its name, facts, stages, classes, learning curves and YAML."""
+    models = results_of(snapshot)
     fresh, alpha, all_costs = confirmations(snapshot), rules_of(snapshot.manifest).alpha, costs(snapshot)
     described, metric = {}, metric_of(snapshot.manifest)
-    guess, among = guessing_score(snapshot.manifest), sum(result.sample.n > 0 for result in results_of(snapshot))
-    for model in models:
+    guess, among = guessing_score(snapshot.manifest), sum(result.sample.n > 0 for result in models)
+    for model in (model for model in models if only is None or model.id in only):
         record = model.record
         confusion, waits = confusion_of(snapshot, model.trials), model.status == "complete" and model.sample.unfinished
         facts = [
-            ("Status", "unfinished" if waits else model.status),
+            ("Status", "unfinished" if waits else status_word(model.status, alive)),
             *(("Reason", r) for r in dict.fromkeys(t.reason for t in model.trials) if r),
         ]
         if not math.isnan(model.score):
@@ -77,6 +69,7 @@ def describe(snapshot: Snapshot, models: list[Result]) -> dict[int, dict[str, An
             for label, sample in (("Fresh validation", found.validation), ("Test", found.test)):
                 facts.append((label, with_interval(sample.mean, *sample.interval(alpha))))
         facts += [(cost.name if cost.is_latency else cost.title, cost.text(cost.of(record))) for cost in all_costs]
+        facts += [("No effect", words) for words in _idle_settings(model)]
         described[model.id] = {
             "name": model.name,
             "facts": facts,
@@ -94,14 +87,11 @@ def describe(snapshot: Snapshot, models: list[Result]) -> dict[int, dict[str, An
                 for trial in model.trials
                 if trial.curve
             ],
-            "yaml": _yaml(model),
+            "yaml": settings_yaml(snapshot.manifest, record),
         }
     return described
 
 
-def curve_figure(snapshot: Snapshot, curves: list[dict[str, Any]]) -> go.Figure:
-    short = all(len(record.curve) <= 10 for record in snapshot.records)  # or ticks would fall between epochs
-    xaxis = {"title": {"text": "Epoch"}, "dtick": 1 if short else None}
-    return style.figure(
-        curves, 260, showlegend=False, xaxis=xaxis, yaxis=style.score_axis(metric_of(snapshot.manifest))
-    )
+def curve_layout(snapshot: Snapshot) -> dict[str, Any]:
+    axes = {"xaxis": {"title": {"text": "Epoch"}}, "yaxis": style.score_axis(metric_of(snapshot.manifest))}
+    return style.figure([], 260, showlegend=False, **axes)["layout"]

@@ -1,0 +1,31 @@
+"""Costs and budgets as a user names them, on the page and on the command line."""
+
+import re
+
+from ablate.analysis.costs import PARAMS, STUDY_COST, Cost, costs
+from ablate.errors import InputError, suggest
+from ablate.store.folder import Snapshot
+
+
+def cost_key(cost: Cost) -> str:
+    """Its name in an address or an option."""
+    return "params" if cost == PARAMS else re.sub(r"\W+", "-", cost.name.lower()).strip("-")
+
+
+def cost_named(snapshot: Snapshot, key: str | None = None) -> Cost:
+    """`latency` is the newest measurement. With no key, the cost that the study itself weighs."""
+    if not key:
+        return STUDY_COST
+    known = {cost_key(cost): cost for cost in costs(snapshot)}
+    timed = [cost for cost in known.values() if cost.is_latency]
+    known = ({"latency": timed[0]} if timed else {}) | known
+    if key.lower() in known:
+        return known[key.lower()]
+    if key.lower().startswith("latency") and not timed:
+        raise InputError(f"{snapshot.manifest.name} has no measurement of latency; run `ablate latency` first")
+    raise InputError(f"{snapshot.manifest.name} has no cost {key!r}; {suggest(key, known)}")
+
+
+def as_typed(text: str) -> str:
+    """A cost is shown rounded, so a budget also admits the model whose cost is spelt the same way."""
+    return re.sub(r"\s|(flops?|macs?|params?|ms)$", "", text.strip().lower())

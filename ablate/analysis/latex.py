@@ -1,0 +1,163 @@
+"""A table as LaTeX that fits a paper, at its natural size, with users' text kept as text."""
+
+import math
+import re
+import unicodedata
+
+from ablate.analysis.formatting import one_line
+from ablate.analysis.table import Table
+from ablate.analysis.widths import COLUMN, PAGE
+from ablate.errors import InputError
+
+# Lengths are in points, for Computer Modern at 8 points. Times at 9 is narrower.
+POINTS_PER_INCH = 72.27
+GAP = 8  # between columns
+WIDTHS = dict.fromkeys(" .,:;'!|[]ijlf", 2.7) | dict.fromkeys("()rst-I", 3.4) | dict.fromkeys("mw%+−±×=<>@&#", 7.1)
+NARROWEST, WIDEST = 70, 190  # that a column of text is wrapped to
+MOST_LINES = 40  # of a float, which cannot break across pages
+LABEL = re.compile(r"[A-Za-z0-9:._/+-]+")
+
+LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+    "[": "{[}",  # a row that began with [ or * would be read as an option of the rule or line break before it
+    "]": "{]}",
+    "*": "{*}",
+    "–": r"\textendash{}",
+    "—": r"\textemdash{}",
+    "−": "$-$",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "→": r"$\to$",
+    "†": r"\dag{}",
+    "’": "'",
+}
+LATEX |= {c: f"\\{name}{{}}" for c, name in zip("ßøØłŁæÆ", ("ss", "o", "O", "l", "L", "ae", "AE"), strict=True)}
+LATEX |= {c: f"$\\{unicodedata.name(c).split()[-1].lower()}$" for c in "αβγδεζηθικμνξπρστυφχψω"} | {"λ": r"$\lambda$"}
+LATEX |= {c: f"$\\{unicodedata.name(c).split()[-1].title()}$" for c in "ΓΔΘΞΠΣΦΨΩ"} | {"Λ": r"$\Lambda$"}
+ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+)
+
+
+def _character(character: str) -> str:
+    if character in LATEX or character.isascii():
+        return LATEX.get(character, character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in ACCENTS:
+        return f"\\{ACCENTS[marks[0]]}{{{letter}}}"
+    return f"{{[}}U+{ord(character):04X}{{]}}"  # pdflatex stops at a character that its fonts lack
+
+
+def _escaped(text: str) -> str:
+    escaped = "".join(map(_character, unicodedata.normalize("NFKC", one_line(text))))
+    return re.sub("-(?=-)", "-{}", escaped)  # two hyphens would merge into a dash
+
+
+def _width(text: str) -> float:
+    def of(character: str) -> float:
+        if "U+" in _character(character):
+            return 42
+        return WIDTHS.get(character, 8.8 if character in "MW—→" else 6.5 if character.isupper() else 4.5)
+
+    return sum(map(of, text))
+
+
+def _column_widths(table: Table, room: float) -> tuple[list[float], set[int]]:
+    """Each column's width, and which must be wrapped for that. Those of numbers never are."""
+    natural = [max(map(_width, column)) for column in zip(table.columns, *table.rows, strict=True)]
+    long = {at for at, width in enumerate(natural) if width > NARROWEST and at not in table.numeric}
+    spare = room - sum(width for at, width in enumerate(natural) if at not in long) - GAP * (len(natural) - 1)
+    if sum(natural[at] for at in long) <= spare:
+        return natural, set()
+    limit = (
+        max(spare / max(len(long), 1), min(WIDEST, 0.3 * room)) if spare < NARROWEST * len(long) else spare / len(long)
+    )
+    return [min(width, limit) if at in long else width for at, width in enumerate(natural)], {
+        at for at in long if natural[at] > limit
+    }
+
+
+def _blocks(widths: list[float], room: float) -> list[list[int]]:
+    """Columns that find no room go into a further block below, which repeats the first."""
+    blocks = [[0]]
+    for at in range(1, len(widths)):
+        if len(blocks[-1]) > 1 and sum(widths[each] + GAP for each in blocks[-1]) + widths[at] > room + 0.01:
+            blocks.append([0])
+        blocks[-1].append(at)
+    return blocks
+
+
+def _breakable(text: str) -> str:
+    """For a cell or a note that wraps: a long name has no spaces to break at."""
+    words = unicodedata.normalize("NFKC", one_line(text)).split(" ")
+    parts = (re.findall(r".{0,9}[_=/,.]|.{1,10}", word) if _width(word) > NARROWEST else [word] for word in words)
+    return " ".join(r"\hspace{0pt}".join(map(_escaped, pieces)) for pieces in parts)
+
+
+def _tabular(table: Table, rows: list[list[str]], block: list[int], wrapped: dict[int, float]) -> list[str]:
+    def cell(text: str, at: int) -> str:
+        if at not in wrapped:
+            return _escaped(text)
+        return rf"\parbox[t]{{{math.floor(wrapped[at])}pt}}{{\raggedright\strut {_breakable(text)}\strut}}"
+
+    header, *body = (" & ".join(cell(row[at], at) for at in block) + r" \\" for row in (table.columns, *rows))
+    alignment = "".join("r" if at in table.numeric else "l" for at in block)
+    rules = [r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
+    return [rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", *rules, r"\end{tabular}\par\smallskip"]
+
+
+def _pages(table: Table, wrapped: dict[int, float], blocks: list[list[int]]) -> list[list[list[str]]]:
+    """The rows of each float, about as many in each."""
+    heights = [
+        sum(
+            max(math.ceil(1.15 * _width(row[at]) / wrapped[at]) or 1 if at in wrapped else 1 for at in b)
+            for b in blocks
+        )
+        for row in table.rows
+    ]
+    count = math.ceil(sum(heights) / max(MOST_LINES - 3 * (len(blocks) - 1), 10)) or 1
+    size = math.ceil(len(table.rows) / count) or 1
+    return [table.rows[start : start + size] for start in range(0, len(table.rows) or 1, size)]
+
+
+def label_for(name: str) -> str:
+    return "tab:" + (re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "results")
+
+
+def to_latex(table: Table, label: str | None = None, width: float | None = None) -> str:
+    """A `table` for one column of a paper, or a `table*` across both.
+
+    Args:
+        table: Its advice becomes comments.
+        label: For `\\ref`. By default it is made from the title.
+        width: The room that it has, in inches. By default one column if that is enough, or else the page.
+    """
+    label = label or label_for(table.title)
+    if not LABEL.fullmatch(label):
+        raise InputError(f"--label {label}: a LaTeX label can have letters, digits and : . _ / + -")
+    if width is None:
+        widths, long = _column_widths(table, room := COLUMN * POINTS_PER_INCH)
+        width = COLUMN if not long and len(_blocks(widths, room)) == 1 else PAGE
+    widths, long = _column_widths(table, room := width * POINTS_PER_INCH)
+    wrapped, blocks = {at: widths[at] for at in long}, _blocks(widths, room)
+    environment, pages = "table*" if width > 1.25 * COLUMN else "table", _pages(table, wrapped, blocks)
+    lines = [r"% Needs \usepackage{booktabs}", *(f"% {_escaped(str(n))}" for n in table.remarks if n.advice)]
+    for page, rows in enumerate(pages, 1):
+        lines += [
+            rf"\begin{{{environment}}}",
+            rf"\caption{{{_breakable(table.title + ', continued' * (page > 1))}}}",
+            rf"\label{{{label}{f'-{page}' * (page > 1)}}}",
+            rf"\centering\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{GAP // 2}pt}}",
+            *(line for block in blocks for line in _tabular(table, rows, block, wrapped)),
+            *[r"\raggedright", *(f"{_breakable(note.text)}." for note in table.remarks if note.text)]
+            * (page == len(pages)),
+            rf"\end{{{environment}}}",
+        ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,76 @@
+"""`ablate figure`: the front, or an ablation's forest, as a file for a paper."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ablate.analysis.formatting import setting, short_names
+from ablate.analysis.widths import inches
+from ablate.commands.results import read_run
+from ablate.console import show
+from ablate.errors import InputError, suggest
+from ablate.report import paper
+from ablate.report.privacy import without_paths
+from ablate.report.scatter import Point, Scatter, scatter_of
+from ablate.store.files import write_atomically
+from ablate.store.folder import Snapshot
+
+
+def _named_runs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Snapshot]:
+    """Under their folders' names, with as many parent folders as tell them apart."""
+    folders = [path.expanduser().resolve() for path in paths]
+    if len(set(folders)) < len(folders):
+        raise InputError("the same run is given twice")
+    if names and not len(names) == len(set(names)) == len(paths):
+        raise InputError(f"give one --name for each of the {len(paths)} runs, and no two the same")
+    if not names and len(set(names := [folder.name for folder in folders])) < len(folders):
+        names = [folder.relative_to(os.path.commonpath(folders)).as_posix() for folder in folders]
+    return {name: without_paths(read_run(path)) for name, path in zip(names, paths, strict=True)}
+
+
+def _labelled_by(scatter: Scatter, label: str) -> Scatter:
+    keys = short_names(list(dict.fromkeys(key for point in scatter.points for key in point.model.factors)))
+    known = {name: key for key, name in keys.items()} | {key: key for key in keys}
+    asked = [] if label == "none" else [name.strip() for name in label.split(",")]
+    if unknown := [name for name in asked if name not in known]:
+        raise InputError(
+            f"--label {unknown[0]}: the study varies no such factor; {suggest(unknown[0], [*keys.values(), 'none'])}"
+        )
+
+    def text(point: Point) -> str:
+        values = [point.model.factors.get(known[name]) for name in asked]
+        return ", ".join(setting(value) for value in values if value is not None) or point.label * bool(asked)
+
+    return replace(scatter, points=[replace(point, label=point.label and text(point)) for point in scatter.points])
+
+
+def write_figure(
+    paths: Sequence[Path],
+    out: Path,
+    *,
+    kind: str | None,
+    cost: str | None,
+    width: str,
+    height: str | None,
+    label: str | None,
+    names: Sequence[str],
+) -> None:
+    if (format := out.suffix.lower().lstrip(".")) not in paper.UNDATED or out.is_dir():
+        raise InputError(f"--out {out}: expected a file that ends in .pdf, .svg or .png")
+    size = inches("--width", width), inches("--height", height) if height else None
+    runs = _named_runs(paths, names)
+    searches = [name for name, snapshot in runs.items() if snapshot.manifest.kind == "search"]
+    kind = kind or ("front" if searches or cost or label else "forest")
+    if kind == "forest" and searches:
+        raise InputError(f"{searches[0]} is a search, and only an ablation has a forest")
+    if kind == "forest" and (cost or label):
+        raise InputError("--cost and --label are for the front; a forest has neither")
+    with paper.paper_style():
+        if kind == "forest":
+            figure = paper.forest_figure(runs, *size)
+        else:
+            scatter = scatter_of(runs, cost)
+            figure = paper.front_figure(_labelled_by(scatter, label) if label else scatter, *size)
+        write_atomically(out.expanduser(), paper.encoded(figure, format))
+    show(str(out))

@@ -1,0 +1,36 @@
+"""`ablate table`: a run's result, for a paper or a spreadsheet."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ablate.analysis.budgets import cost_named
+from ablate.analysis.latex import label_for, to_latex
+from ablate.analysis.rendering import render
+from ablate.analysis.table import with_columns, with_fields
+from ablate.analysis.tables import result_table
+from ablate.analysis.widths import inches
+from ablate.commands.results import read_run
+from ablate.errors import InputError
+from ablate.report.privacy import without_paths
+
+
+def table_text(
+    path: Path,
+    format: str,
+    *,
+    cost: str | None,
+    columns: str | None,
+    caption: str | None,
+    label: str | None,
+    width: str | None,
+) -> str:
+    if format != "latex" and (label or width):
+        raise InputError("--label and --width are for --format latex")
+    snapshot = without_paths(read_run(path)) if format == "latex" else read_run(path)
+    table = result_table(snapshot, cost_named(snapshot, cost))
+    table = replace(table, title=caption or table.title)
+    if columns is not None:
+        table = (with_fields if format == "csv" else with_columns)(table, columns.split(","))
+    if format == "latex":
+        return to_latex(table, label or label_for(snapshot.manifest.name), inches("--width", width) if width else None)
+    return render(table, format)

@@ -1,0 +1,55 @@
+// Budgets, read as a study file reads them. tests/report checks this against `parse_quantity` and `as_typed`.
+
+// Infinity for none, and NaN for what is no budget.
+function parseBudget(text, isLatency) {
+  let typed = text.trim().toLowerCase().replaceAll("_", "");
+  if (!typed) return Infinity;
+  if (/^\d{1,3}(,\d{3}){2,}$/.test(typed)) typed = typed.replaceAll(",", ""); // one comma alone could be a decimal mark
+  const units = isLatency ? { "": 1, us: 1e-3, µs: 1e-3, ms: 1, s: 1e3 } : data.multipliers;
+  const noun = isLatency ? "" : "(?:flops?|macs?|params?)?";
+  const match = typed.match(new RegExp(`^(${data.number})\\s*(${Object.keys(units).join("|")})\\s*${noun}$`));
+  if (!match) return NaN;
+  const value = match[1] * units[match[2]];
+  return isLatency ? Number(value.toPrecision(15)) : Math.round(value);
+}
+
+// A cost is shown rounded, so a budget also admits the model whose cost is spelt the same way.
+function bestWithin(front, text) {
+  const budget = parseBudget(text, front.isLatency);
+  const typed = text.trim().toLowerCase().replace(/\s|(flops?|macs?|params?|ms)$/g, "");
+  const fitting = front.choices.filter((model) => model.cost <= budget || model.shown === typed);
+  return fitting.reduce((best, model) => (best && best.score >= model.score ? best : model), null);
+}
+
+function budgetAnswer(front, text) {
+  const best = bestWithin(front, text);
+  if (best) return `${text.trim() ? "Best within the budget" : "Best"}: ${best.text}`;
+  if (!front.choices.length) return "No complete model has this cost.";
+  if (!Number.isNaN(parseBudget(text, front.isLatency))) return `Nothing fits. The cheapest is ${front.choices[0].text}`;
+  return `Type a budget such as ${front.isLatency ? "2.5 ms" : "45.2k, 3M or 3,000,000"}.`;
+}
+
+// The slider is logarithmic, from just below the front's cheapest model to just above its dearest.
+function sliderRange({ choices }) {
+  return [Math.log(choices[0].cost / 1.1), Math.log(choices.at(-1).cost * 1.1)];
+}
+
+function budgetAt(front, share) {
+  if (share >= 1) return "";
+  const [low, high] = sliderRange(front);
+  const value = Math.exp(low + share * (high - low));
+  const prefix = front.isLatency ? "" : (["t", "g", "m", "k"].find((each) => value >= data.multipliers[each]) ?? "");
+  const unit = front.isLatency ? "ms" : prefix === "k" ? "k" : prefix.toUpperCase();
+  return `${Number((value / data.multipliers[prefix]).toPrecision(3))} ${unit}`.trim();
+}
+
+function showBudget(front, text) {
+  const slider = byId("budget-slider");
+  const budget = parseBudget(text, front.isLatency);
+  if (byId("budget").value !== text) byId("budget").value = text;
+  byId("best").textContent = budgetAnswer(front, text);
+  slider.disabled = !front.choices.length;
+  if (slider.disabled || Number.isNaN(budget) || document.activeElement === slider) return;
+  const [low, high] = sliderRange(front);
+  slider.value = slider.max * Math.max(0, Math.min(1, (Math.log(budget) - low) / (high - low)));
+}

@@ -1,0 +1,69 @@
+"""A run without this machine's paths, for what leaves it: a report, a figure or a table for a paper."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+from ablate.store.folder import Snapshot
+from ablate.store.records import Stored
+
+HIDDEN = "…/"  # stands for the folders that are left out
+ROOT = r"(?:~?/|[A-Za-z]:[\\/]|(?:s3|gs|file)://)"
+IS_PATH = re.compile(rf"{ROOT}.*\w|(?:\.\./)+.+")
+FOLDERS = re.compile(rf"""(?<![\w/.…:)\]<>]){ROOT}(?:[^\s/\\'",]+[/\\])+|(?<=['"]){ROOT}[^'"\n]+[/\\]""")
+MANIFEST_FIELDS = ("study", "plugins", "helpers")
+TEXT_FIELDS = ("name", "against", "pending", "reason", "arm", "factors", "model", "traits", "source")
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _strings(part)
+
+
+def _short_forms(paths: set[str], study_folder: str) -> dict[str, str]:
+    """From the study's folder where they lie in it, or else as many last parts as tell them apart."""
+    forms = {}
+    for path in paths:
+        parts, others = PurePath(path).parts, [PurePath(other).parts for other in paths - {path}]
+        kept = next((n for n in range(1, len(parts)) if all(other[-n:] != parts[-n:] for other in others)), 1)
+        inside = PurePath(study_folder).parent.name and PurePath(path).is_relative_to(study_folder)
+        forms[path] = (
+            PurePath(path).relative_to(study_folder).as_posix() if inside else HIDDEN + "/".join(parts[-kept:])
+        )
+    return forms
+
+
+def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {rewrite(key): _rewritten(part, rewrite) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_rewritten(part, rewrite) for part in value]
+    return rewrite(value) if isinstance(value, str) else value
+
+
+def without_paths(snapshot: Snapshot) -> Snapshot:
+    manifest = snapshot.manifest
+    settings = [manifest.study, manifest.data.source, *(record.model for record in snapshot.records)]
+    forms = _short_forms(set(filter(IS_PATH.fullmatch, set(_strings(settings)))), manifest.study_folder)
+
+    @cache
+    def rewrite(text: str) -> str:
+        """Known paths first, as they may have spaces. An error's message can name any other."""
+        for path in sorted(forms, key=len, reverse=True):
+            text = text.replace(path, forms[path])
+        return FOLDERS.sub(HIDDEN, text)
+
+    def cleaned(stored: Stored, fields: tuple[str, ...] = TEXT_FIELDS) -> Any:
+        values = {name: value for name, value in vars(stored).items() if name in fields}
+        return stored.model_copy(update=_rewritten(values, rewrite))
+
+    parts = {"data": cleaned(manifest.data), "arms": list(map(cleaned, manifest.arms))}
+    parts["moved"] = {trial: _rewritten(factors, rewrite) for trial, factors in manifest.moved.items()}
+    manifest = cleaned(manifest, MANIFEST_FIELDS).model_copy(update=parts)
+    return replace(snapshot, manifest=manifest, records=list(map(cleaned, snapshot.records)))
