@@ -1,4 +1,4 @@
-"""Chromium and a dashboard server for tests. Import the fixture `page` into a test module."""
+"""Chromium and a dashboard server for tests. Import the fixtures `chromium` and `page` where they are needed."""
 
 import re
 import shutil
@@ -23,7 +23,7 @@ FLAGS = [
 ]
 PLOT = "document.getElementById('pareto-figure')"
 MODELS = f"({PLOT}?.data ?? []).filter(trace => trace.legendgroup && trace.customdata)"
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=20_000)
 
 
 @contextmanager
@@ -61,6 +61,12 @@ def watched_page(browser, width=1280, height=800, **options):
     assert not problems, problems
 
 
+@pytest.fixture(scope="module")
+def chromium():
+    with launched() as browser:
+        yield browser
+
+
 @pytest.fixture
 def page(chromium):
     with watched_page(chromium) as page:
@@ -84,8 +90,8 @@ def dashboard(folder, page=None, view="", port=0):
         thread.join()
 
 
-def open_report(page, path):
-    page.goto(path.as_uri())
+def open_report(page, path, view=""):
+    page.goto(path.as_uri() + view)
     page.wait_for_selector("body[data-ready]")
 
 
@@ -149,3 +155,21 @@ def click_model(page, model_id, run=None):
     label = page.locator("#pareto-figure .hovertext").text_content()
     page.mouse.click(*place)
     return label
+
+
+def ending(text):
+    return re.compile(f"{re.escape(text)}$")
+
+
+def swipe(page, x, start, end):
+    """A finger, which Playwright itself can only tap with."""
+    session = page.context.new_cdp_session(page)
+    moves = [("touchMove", start + (end - start) * step / 8) for step in range(1, 9)]
+    for kind, y in [("touchStart", start), *moves, ("touchEnd", None)]:
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}] if y else []})
+
+
+def hidden_rows(page, within):
+    """How many tables have rows that only scrolling inside them would show."""
+    boxes = page.locator(f"{within} .scroll")
+    return boxes.evaluate_all("boxes => boxes.filter(box => box.scrollHeight > box.clientHeight + 1).length")

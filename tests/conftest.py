@@ -34,14 +34,6 @@ def isolated(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def chromium():
-    from tests.browser import launched
-
-    with launched() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """A little of the shipped sample, as an .npz: real images that train in a moment."""
     from tests.studies import write_images

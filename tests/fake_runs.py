@@ -5,7 +5,9 @@ import itertools
 import math
 import random
 
+from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.heartbeat import HEARTBEAT, Heartbeat
 from ablate.store.records import (
     Arm,
     DataSummary,
@@ -186,6 +188,11 @@ def timed(snapshot, milliseconds, batch_size=1, device="Test CPU"):
         Latency(device=device, batch_size=batch_size, threads=1, measured=measured, timings=timings)
     )
     return snapshot
+
+
+def beat(folder, **fields):
+    """A heartbeat, by default of this process."""
+    write_atomically(folder.path / HEARTBEAT, Heartbeat(**{"done": 0, "total": 1} | fields).model_dump_json())
 
 
 def write(path, snapshot):

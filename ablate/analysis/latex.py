@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from itertools import groupby
 
 from ablate.analysis.formatting import one_line
 from ablate.analysis.table import Table
@@ -13,8 +14,8 @@ from ablate.errors import InputError
 POINTS_PER_INCH = 72.27
 GAP = 8  # between columns
 WIDTHS = dict.fromkeys(" .,:;'!|[]ijlf", 2.7) | dict.fromkeys("()rst-I", 3.4) | dict.fromkeys("mw%+−±×=<>@&#", 7.1)
-NARROWEST, WIDEST = 70, 190  # that a column of text is wrapped to
-MOST_LINES = 40  # of a float, which cannot break across pages
+NARROWEST = 70  # that a column of text is wrapped to
+MOST_LINES = 48  # of a float, which cannot break across pages
 LABEL = re.compile(r"[A-Za-z0-9:._/+-]+")
 
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -76,28 +77,32 @@ def _column_widths(table: Table, room: float) -> tuple[list[float], set[int]]:
     spare = room - sum(width for at, width in enumerate(natural) if at not in long) - GAP * (len(natural) - 1)
     if sum(natural[at] for at in long) <= spare:
         return natural, set()
-    limit = (
-        max(spare / max(len(long), 1), min(WIDEST, 0.3 * room)) if spare < NARROWEST * len(long) else spare / len(long)
-    )
-    return [min(width, limit) if at in long else width for at, width in enumerate(natural)], {
-        at for at in long if natural[at] > limit
-    }
+    # With too little to spare there will be a further block anyway, so there is no need to squeeze.
+    limit = spare / len(long) if spare >= NARROWEST * len(long) > 0 else max(NARROWEST, 0.35 * room)
+    wrapped = {at for at in long if natural[at] > limit}
+    return [limit if at in wrapped else width for at, width in enumerate(natural)], wrapped
 
 
-def _blocks(widths: list[float], room: float) -> list[list[int]]:
-    """Columns that find no room go into a further block below, which repeats the first."""
+def _blocks(table: Table, widths: list[float], room: float) -> list[list[int]]:
+    """Columns that find no room go into a further block below, which repeats the first. Settings stay together."""
+
+    def fits(columns: list[int]) -> bool:
+        return sum(widths[at] + GAP for at in columns) - GAP <= room + 0.01
+
     blocks = [[0]]
-    for at in range(1, len(widths)):
-        if len(blocks[-1]) > 1 and sum(widths[each] + GAP for each in blocks[-1]) + widths[at] > room + 0.01:
-            blocks.append([0])
-        blocks[-1].append(at)
+    for is_numeric, alike in groupby(range(1, len(widths)), table.numeric.__contains__):
+        run = list(alike)
+        for group in [run] if not is_numeric and fits([0, *run]) else ([at] for at in run):
+            if len(blocks[-1]) > 1 and not fits(blocks[-1] + group):
+                blocks.append([0])
+            blocks[-1] += group
     return blocks
 
 
 def _breakable(text: str) -> str:
     """For a cell or a note that wraps: a long name has no spaces to break at."""
     words = unicodedata.normalize("NFKC", one_line(text)).split(" ")
-    parts = (re.findall(r".{0,9}[_=/,.]|.{1,10}", word) if _width(word) > NARROWEST else [word] for word in words)
+    parts = (re.findall(r".{0,9}[_=/,.]|.{1,10}", word) if _width(word) > 0.8 * NARROWEST else [word] for word in words)
     return " ".join(r"\hspace{0pt}".join(map(_escaped, pieces)) for pieces in parts)
 
 
@@ -113,16 +118,15 @@ def _tabular(table: Table, rows: list[list[str]], block: list[int], wrapped: dic
     return [rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", *rules, r"\end{tabular}\par\smallskip"]
 
 
-def _pages(table: Table, wrapped: dict[int, float], blocks: list[list[int]]) -> list[list[list[str]]]:
+def _pages(table: Table, wrapped: dict[int, float], blocks: list[list[int]], room: float) -> list[list[list[str]]]:
     """The rows of each float, about as many in each."""
-    heights = [
-        sum(
-            max(math.ceil(1.15 * _width(row[at]) / wrapped[at]) or 1 if at in wrapped else 1 for at in b)
-            for b in blocks
-        )
-        for row in table.rows
-    ]
-    count = math.ceil(sum(heights) / max(MOST_LINES - 3 * (len(blocks) - 1), 10)) or 1
+
+    def lines(text: str, width: float) -> int:
+        return math.ceil(1.15 * _width(text) / width) or 1
+
+    cells = ([lines(row[at], wrapped.get(at, math.inf)) for at in block] for row in table.rows for block in blocks)
+    notes = lines(" ".join(note.text for note in table.remarks), room)
+    count = math.ceil(sum(map(max, cells)) / max(MOST_LINES - 3 * len(blocks) - notes, 10)) or 1
     size = math.ceil(len(table.rows) / count) or 1
     return [table.rows[start : start + size] for start in range(0, len(table.rows) or 1, size)]
 
@@ -144,17 +148,17 @@ def to_latex(table: Table, label: str | None = None, width: float | None = None)
         raise InputError(f"--label {label}: a LaTeX label can have letters, digits and : . _ / + -")
     if width is None:
         widths, long = _column_widths(table, room := COLUMN * POINTS_PER_INCH)
-        width = COLUMN if not long and len(_blocks(widths, room)) == 1 else PAGE
+        width = COLUMN if not long and len(_blocks(table, widths, room)) == 1 else PAGE
     widths, long = _column_widths(table, room := width * POINTS_PER_INCH)
-    wrapped, blocks = {at: widths[at] for at in long}, _blocks(widths, room)
-    environment, pages = "table*" if width > 1.25 * COLUMN else "table", _pages(table, wrapped, blocks)
+    wrapped, blocks = {at: widths[at] for at in long}, _blocks(table, widths, room)
+    environment, pages = "table*" if width > 1.25 * COLUMN else "table", _pages(table, wrapped, blocks, room)
     lines = [r"% Needs \usepackage{booktabs}", *(f"% {_escaped(str(n))}" for n in table.remarks if n.advice)]
     for page, rows in enumerate(pages, 1):
         lines += [
             rf"\begin{{{environment}}}",
             rf"\caption{{{_breakable(table.title + ', continued' * (page > 1))}}}",
             rf"\label{{{label}{f'-{page}' * (page > 1)}}}",
-            rf"\centering\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{GAP // 2}pt}}",
+            rf"\smallskip\centering\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{GAP // 2}pt}}",
             *(line for block in blocks for line in _tabular(table, rows, block, wrapped)),
             *[r"\raggedright", *(f"{_breakable(note.text)}." for note in table.remarks if note.text)]
             * (page == len(pages)),

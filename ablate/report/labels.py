@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-ANGLES = np.radians([135, 180, 90, 0, 45, 315, 270, 225, 157, 22, 202, 337, 112, 67, 247, 292])  # the best first
-RINGS = np.array([0, 0.8, 1.6, 2.5, 3.5, 5, 6.5, 8])  # how far a label may move out, in lines of text
+# None is upright, as a line to such a label would hide in the point's error bar.
+ANGLES = np.radians([135, 180, 0, 45, 315, 225, 105, 157, 22, 202, 337, 75, 255, 285])  # the best first
+RINGS = np.array([0, 0.8, 1.6, 2.5, 3.5, 4.5, 6])  # how far a label may move out, in lines of text
+ILLEGIBLE = 8  # marks under a label
 STEPS = np.linspace(0.15, 1, 10)  # where along its line a label looks for others in the way
 
 
@@ -43,13 +45,15 @@ def place_labels(
         blocked = ((centres < half) | (centres > plot - half)).any(1)
         blocked |= (abs(centres[:, None] - centres_taken) < half + halves_taken).all(-1).any(1)
         blocked |= _covered(centres, half + 0.8 * radius, anchors).any(1)
+        beneath = _covered(centres, half + 0.4 * radius, clutter).sum(1)
+        blocked |= beneath >= ILLEGIBLE
         paths = anchor + reach[:, None] * STEPS[:, None]
         crossed = _covered(centres_taken, halves_taken, paths.reshape(-1, 2)).any(0).reshape(len(rings), -1).any(1)
         # Without a line, a label must be nearer to its own point than to any other.
         is_far = (rings > 0) | (_covered(centres, half + 1.8 * radius, anchors).sum(1) > 1)
         penalty = rings + 0.03 * np.tile(np.arange(len(ANGLES)), len(RINGS)) + 2 * (is_far & (rings == 0))
         penalty += 6 * crossed + 6 * _covered(centres, half, lines).any(1)
-        penalty += 1.2 * _covered(centres, half + 0.4 * radius, clutter).sum(1).clip(max=4)
+        penalty += 1.2 * beneath
         if blocked.all():
             places.append(None)
             continue

@@ -2,7 +2,7 @@
 
 import io
 import math
-import textwrap
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -32,6 +32,7 @@ from ablate.store.folder import Snapshot
 SMALL = 7.5  # points; no text is smaller
 LINE = 1.25 * SMALL / 72  # of small text, in inches
 CHARACTER = 0.58 * SMALL / 72
+TALLEST = 8.5  # inches, on a page with a caption
 MARKERS = dict(zip(SYMBOLS, "osD^*PvhX", strict=True))
 STYLE = {
     **{"font.size": 8, "xtick.labelsize": SMALL, "ytick.labelsize": SMALL, "legend.fontsize": SMALL},
@@ -60,6 +61,14 @@ def paper_style() -> Iterator[None]:
 def encoded(figure: Figure, format: str) -> bytes:
     figure.savefig(file := io.BytesIO(), format=format, metadata=UNDATED[format])
     return file.getvalue()
+
+
+def _wrapped(text: str, inches: float) -> list[str]:
+    """Lines of about this width. A setting's name has no spaces, so it breaks after its punctuation too."""
+    longest, lines = int(inches / CHARACTER), [""]
+    for piece in re.findall(rf"[^ =_/]{{1,{longest}}}[ =_/]*|[ =_/]+", clipped(one_line(text), 120)):
+        lines[-1:] = [lines[-1] + piece] if len((lines[-1] + piece).strip()) <= longest else [lines[-1], piece]
+    return [line.strip() for line in lines if line]
 
 
 def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
@@ -173,7 +182,7 @@ def front_figure(scatter: Scatter, width: float, height: float | None) -> Figure
         entries.append((f"guessing, {percent(scatter.guess)}", axes.axhline(scatter.guess, color=GREY, lw=0.7, ls=":")))
     (x_limits, y_limits), cost, noun = scatter.limits.T, scatter.cost, scatter.metric.noun
     axes.set(xscale="log", xlim=10**x_limits, ylim=y_limits, ylabel=f"Validation {noun} (%)")
-    axes.set_xlabel("\n".join(textwrap.wrap(cost.title, int(width / CHARACTER) - 12)))
+    axes.set_xlabel("\n".join(_wrapped(cost.title, width - 0.7)))
     ticks = _cost_ticks(10 ** x_limits[0], 10 ** x_limits[1], most=int(1.8 * width))
     axes.set_xticks(ticks, [f"{tick:.3g}" if cost.is_latency else quantity(tick, zeros=False) for tick in ticks])
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -201,6 +210,7 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
     if len({metric_of(snapshot.manifest).name for snapshot in runs.values()}) > 1:
         raise InputError("these runs have different metrics, so they cannot share an axis")
     figure, axes = _canvas(width, 1)
+    gap = 0.5 if sum(map(len, results.values())) <= 24 else 0.1
     names, verdicts, places, y = [], [], [], 0.0  # y is in lines of text, from the top
     for run, snapshot in runs.items():
         if len(runs) > 1:
@@ -216,10 +226,9 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
             y += 1.5
         top, margin = y, 100 * rules_of(snapshot.manifest).margin
         for row, result in zip(forest_rows(snapshot.manifest, results[run]), results[run], strict=True):
-            name = textwrap.wrap(clipped(one_line(row.name), 120), int(0.36 * width / CHARACTER))
-            remark = trouble(result.sample)
-            verdict = [row.finding.verdict, *textwrap.wrap(remark or "", int(0.22 * width / CHARACTER))]
-            lines = max(len(name), len(verdict)) + 0.5
+            name = _wrapped(row.name, 0.38 * width)
+            verdict = [row.finding.verdict, *_wrapped(trouble(result.sample) or "", 0.24 * width)]
+            lines = max(len(name), len(verdict)) + gap
             names.append("\n".join(name))
             verdicts.append("\n".join(verdict))
             places.append(y + lines / 2)
@@ -238,4 +247,6 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
     titles = {forest_title(found) for found in results.values()}
     figure.supxlabel(titles.pop() if len(titles) == 1 else "Difference from the reference, in points", size=8)
     figure.set_figheight(height or y * LINE + 0.5)
+    if not y * LINE * 0.8 + 0.5 <= figure.get_figheight() <= TALLEST:
+        notify(f"These rows need about {y * LINE + 0.5:.1f}in of height. With --width page, fewer names wrap.")
     return figure

@@ -14,7 +14,7 @@ from ablate.report.scatter import CROWDED, OPEN, Point, Scatter
 HEIGHT = 500
 PLOTS = {1000: (920, 370), 660: (580, 350), 0: (280, 280)}  # the plot's size in a figure that is at least so wide
 FRONT_MARKER = 13
-LABEL_FONT, CHARACTER_WIDTH, LINE_HEIGHT = 11, 6.4, 14
+LABEL_FONT, CHARACTER_WIDTH, LINE_HEIGHT = 11, 6.7, 14
 
 
 def _hovers(scatter: Scatter, points: list[Point]) -> list[str]:
@@ -94,7 +94,7 @@ def _legend_entry(name: str, look: Marker) -> dict[str, Any]:
 def point_labels(scatter: Scatter, plot: tuple[float, float]) -> list[dict[str, Any]]:
     """Annotations that name the points, laid out for a plot of this size in pixels."""
     texts = [clipped(point.label, int(0.6 * plot[0] / CHARACTER_WIDTH)) for point in scatter.labelled]
-    sizes = np.array([(CHARACTER_WIDTH * len(text) + 4, LINE_HEIGHT) for text in texts])
+    sizes = np.array([(CHARACTER_WIDTH * len(text) + 7, LINE_HEIGHT) for text in texts])
     places = scatter.place_labels(sizes, plot, FRONT_MARKER / 2) if texts else []
     look = {"font": {"size": LABEL_FONT}, "borderpad": 0, "arrowwidth": 0.6, "standoff": 6}
     return [
@@ -104,6 +104,11 @@ def point_labels(scatter: Scatter, plot: tuple[float, float]) -> list[dict[str, 
         for point, text, place in zip(scatter.labelled, texts, places, strict=True)
         if place
     ]
+
+
+def _spanning(low: float, high: float) -> dict[str, Any]:
+    """A `range` that moved with new trials would undo the user's zoom."""
+    return {"autorangeoptions": {"minallowed": low, "maxallowed": high}}
 
 
 def pareto_figure(scatter: Scatter) -> style.Figure:
@@ -127,8 +132,8 @@ def pareto_figure(scatter: Scatter) -> style.Figure:
         traces,
         HEIGHT,
         showlegend=True,
-        xaxis={"type": "log", "title": {"text": cost.title}, "range": x_range, **ticks},
-        yaxis=style.score_axis(scatter.metric) | {"range": y_range},
+        xaxis={"type": "log", "title": {"text": cost.title}, **_spanning(*x_range), **ticks},
+        yaxis=style.score_axis(scatter.metric) | _spanning(*y_range),
         shapes=shapes,
         annotations=point_labels(scatter, PLOTS[660]),
     )

@@ -13,7 +13,7 @@ from ablate.store.records import Stored
 HIDDEN = "…/"  # stands for the folders that are left out
 ROOT = r"(?:~?/|[A-Za-z]:[\\/]|(?:s3|gs|file)://)"
 IS_PATH = re.compile(rf"{ROOT}.*\w|(?:\.\./)+.+")
-FOLDERS = re.compile(rf"""(?<![\w/.…:)\]<>]){ROOT}(?:[^\s/\\'",]+[/\\])+|(?<=['"]){ROOT}[^'"\n]+[/\\]""")
+FOLDERS = re.compile(rf"""(?<=['"]){ROOT}[^'"\n]+[/\\]|(?<![\w/.…:)\]<>]){ROOT}(?:[^\s/\\'",]+[/\\])+""")
 MANIFEST_FIELDS = ("study", "plugins", "helpers")
 TEXT_FIELDS = ("name", "against", "pending", "reason", "arm", "factors", "model", "traits", "source")
 

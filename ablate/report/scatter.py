@@ -77,6 +77,8 @@ class Scatter:
                 lines += [(a, (b[0], a[1])), ((b[0], a[1]), b)]
         ends = self._on(plot, [end for line in lines if not math.isnan(line[0][1]) for end in line]).reshape(-1, 2, 2)
         along = [np.linspace(a, b, 2 + int(math.dist(a, b) / (2 * radius))) for a, b in ends]
+        # Bars at one cost lie on each other, and should count once.
+        along = [np.unique((np.vstack(along) / radius).round(), axis=0) * radius] if along else []
         others = self._on(plot, [(p.price, p.model.score) for p in self.points if not p.label])
         anchors = self._on(plot, [(point.price, point.model.score) for point in self.labelled])
         return place_labels(anchors, sizes.reshape(-1, 2), np.vstack([others, *along]), plot, radius)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ablate.analysis.formatting import duration, percent, quantity, setting, short_names
+from ablate.analysis.formatting import MISSING, duration, percent, quantity, setting, short_names
 from ablate.analysis.importance import MATTERS, Importance
 from ablate.analysis.metrics import Metric
 from ablate.analysis.results import Result
@@ -14,6 +14,7 @@ from ablate.report import style
 
 BAND_COLOURS = ["#bddf26", "#31b57b", "#26828e", "#3c4f8a", "#440154"]  # Viridis, from the worst scores to the best
 MOST_TICKS = 12
+UNSET_HEIGHT = -0.1  # on a parallel axis, for a trial that the factor does not apply to
 
 
 def importance_figure(importances: list[Importance]) -> style.Figure | None:
@@ -41,8 +42,8 @@ def importance_figure(importances: list[Importance]) -> style.Figure | None:
 
 def _scale(values: list[Any], text: Callable[[Any], str]) -> tuple[list[float], dict[float, str]]:
     """The heights of values on a parallel axis, from 0 to 1, and its labels by height."""
-    numeric = all(isinstance(value, int | float) for value in values)
-    levels = sorted(set(values), key=None if numeric else setting)
+    numeric = all(isinstance(value, int | float | None) for value in values)
+    levels = sorted(set(values) - {None}, key=None if numeric else setting)
     if numeric and len(levels) > MOST_TICKS // 2:
         logarithmic = levels[0] > 0 and levels[-1] / levels[0] > 8 and text is not percent
         spread = np.log(levels) if logarithmic else np.array(levels, float)
@@ -52,7 +53,8 @@ def _scale(values: list[Any], text: Callable[[Any], str]) -> tuple[list[float], 
     else:
         heights = {level: index / (len(levels) - 1) if levels[1:] else 0.5 for index, level in enumerate(levels)}
         labels = {heights[level]: text(level) for level in levels[:: math.ceil(len(levels) / MOST_TICKS)]}
-    return [round(heights[value], 3) for value in values], labels
+    labels |= {UNSET_HEIGHT: MISSING} if None in values else {}
+    return [round(heights.get(value, UNSET_HEIGHT), 3) for value in values], labels
 
 
 def parallel_figure(models: list[Result], metric: Metric) -> style.Figure | None:
@@ -89,7 +91,7 @@ def parallel_figure(models: list[Result], metric: Metric) -> style.Figure | None
         ],
         xaxis={"tickvals": list(range(len(axes))), "ticktext": [style.plain(name) for name, *_ in axes]}
         | {"gridcolor": style.GREY, "showline": False, "range": [-0.5, len(axes) - 0.5], "fixedrange": True},
-        yaxis={"visible": False, "range": [-0.06, 1.06], "fixedrange": True},
+        yaxis={"visible": False, "range": [min(min(heights) for _, heights, _ in axes) - 0.06, 1.06], "fixedrange": True},
     )
 
 

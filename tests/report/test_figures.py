@@ -1,13 +1,13 @@
 import pytest
-from ablate.report.details import describe
 from ruamel.yaml import YAML
 
-from ablate.analysis.results import results_of
 from ablate.errors import InputError
+from ablate.report.cards import cards
 from ablate.report.figures import figures
 from ablate.report.page import report_html
-from ablate.report.pareto import overlay_figure
+from ablate.report.scatter import scatter_of
 from ablate.store.folder import Snapshot
+from ablate.store.watching import Reading
 from tests import fake_runs as fake
 
 SPACE = {"model.block": ["spatial_mlp", "attention"], "train.epochs": [2, 8]}
@@ -45,22 +45,40 @@ def test_an_ablations_figures():
 def test_a_partial_run_has_a_report(make, kept):
     snapshot = make()
     running = [r.model_copy(update={"status": "running", "scores": {}}) for r in snapshot.records[-1:] if kept]
-    page = report_html(Snapshot(snapshot.manifest, snapshot.records[:kept] + running))
-    assert ("1 running" if kept else "no trials yet") in page
+    page = report_html(Reading(Snapshot(snapshot.manifest, snapshot.records[:kept] + running)))
+    assert ("1 interrupted" if kept else "no trials yet") in page
 
 
 def test_the_yaml_reads_back_as_the_trials_sections():
     odd = {"model.a": "no", "model.b": None, "model.c": [[1, 2], "global"], "model.d": {"e": True}, "train.lr": 1e-5}
     record = fake.record(0, factors=odd | {f"model.name_{i}": name for i, name in enumerate(fake.HOSTILE)})
     snapshot = Snapshot(fake.manifest(), [record])
-    text = describe(snapshot, results_of(snapshot))[0]["yaml"]
-    assert YAML(typ="safe").load(text) == {"model": record.model, "train": record.train}
+    text = cards(snapshot)[0]["yaml"]
+    assert YAML(typ="safe").load(text).items() >= {"model": record.model, "train": record.train}.items()
 
 
 def test_an_overlay_needs_the_same_data_and_the_same_measurement():
     timed = fake.timed(fake.search(4), lambda record: 1)
-    assert [trace.name for trace in overlay_figure({"a": timed, "b": fake.search(4, seed=1)}).data] == ["a", "b"]
+    assert [name for name, _ in scatter_of({"a": timed, "b": fake.search(4, seed=1)}).legend] == ["a", "b"]
     with pytest.raises(InputError, match="a and b used different data"):
-        overlay_figure({"a": timed, "b": fake.search(4, fingerprint="other")})
+        scatter_of({"a": timed, "b": fake.search(4, fingerprint="other")})
     with pytest.raises(InputError, match="b has no measurement"):
-        overlay_figure({"a": timed, "b": fake.search(4)}, "Latency, batch 1 on Test CPU, 1 thread")
+        scatter_of({"a": timed, "b": fake.search(4)}, "latency")
+
+
+def legend_of(*factors):
+    records = [fake.record(trial, factors=each) for trial, each in enumerate(factors)]
+    scatter = scatter_of({"": Snapshot(fake.manifest(factors=list(factors[0])), records)})
+    return [name for name, _ in scatter.legend], {(p.marker.colour, p.marker.symbol) for p in scatter.points}
+
+
+def test_colour_and_symbol_follow_what_varies():
+    fixed = {"model.block": "attention"}
+    kinds = [fixed | {"model.embed_dim": d, "train.flip": f} for d in (16, 8) for f in (True, False)]
+    names, looks = legend_of(*kinds)
+    assert (names, len(looks)) == (["flip: true", "flip: false", "embed_dim: 8", "embed_dim: 16"], 4)
+    names, looks = legend_of(*({"train.lr": n / 1000} for n in range(1, 10)))
+    assert (names, len(looks)) == (["lr: 0.001 to 0.003", "lr: 0.004 to 0.006", "lr: 0.007 to 0.009"], 3)
+    assert len(legend_of(*({"model.act": f"act{n}", "train.flip": n < 3} for n in range(12)))[1]) == 12
+    assert legend_of({"model.kernel": None}, {"model.kernel": 3})[0] == ["kernel: 3", "kernel: not set"]
+    assert legend_of(fixed, fixed)[0] == []

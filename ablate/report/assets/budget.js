@@ -13,11 +13,12 @@ function parseBudget(text, isLatency) {
   return isLatency ? Number(value.toPrecision(15)) : Math.round(value);
 }
 
+const asTyped = (text) => text.trim().toLowerCase().replace(/\s|(flops?|macs?|params?|ms)$/g, "");
+
 // A cost is shown rounded, so a budget also admits the model whose cost is spelt the same way.
 function bestWithin(front, text) {
   const budget = parseBudget(text, front.isLatency);
-  const typed = text.trim().toLowerCase().replace(/\s|(flops?|macs?|params?|ms)$/g, "");
-  const fitting = front.choices.filter((model) => model.cost <= budget || model.shown === typed);
+  const fitting = front.choices.filter((model) => model.cost <= budget || model.shown === asTyped(text));
   return fitting.reduce((best, model) => (best && best.score >= model.score ? best : model), null);
 }
 

@@ -1,0 +1,1 @@
+"""`logging`: sending curves and settings to TensorBoard, MLflow or W&B."""

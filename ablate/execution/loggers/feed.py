@@ -1,0 +1,113 @@
+"""Feeding records to loggers. Each has a thread, so one that fails or hangs holds up no trial."""
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
+
+from pydantic import BaseModel
+
+from ablate.console import notify
+from ablate.execution.loggers.logger import Logger
+from ablate.store.files import write_atomically
+from ablate.store.records import TrialRecord
+from ablate.store.store import Store
+
+CLASSES = {"tensorboard": "TensorBoardLogger", "mlflow": "MLflowLogger", "wandb": "WandbLogger"}
+PATIENCE_SECONDS = 60  # at the end of a launch, for a logger that gets nothing through
+
+
+class Sent(BaseModel):
+    run: str
+    epochs: int = 0
+    status: str = ""
+
+
+class Ledger(BaseModel):
+    """What a logger has been sent, so that a later launch sends the rest and nothing twice."""
+
+    destination: str
+    trials: dict[str, Sent] = {}
+
+
+class Feed:
+    def __init__(self, name: str, logger: Logger) -> None:
+        self._name, self._logger, self._file = name, logger, logger.folder / "sent.json"
+        # A destination within the run folder moves with it.
+        self._ledger = Ledger(destination=logger.destination.replace(str(logger.folder), "."))
+        with suppress(OSError, ValueError):
+            if (stored := Ledger.model_validate_json(self._file.read_bytes())).destination == self._ledger.destination:
+                self._ledger = stored
+        self._waiting: queue.SimpleQueue[TrialRecord | None] = queue.SimpleQueue()
+        self._sends, self._has_failed = 0, False
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def put(self, record: TrialRecord) -> None:
+        self._waiting.put(record)
+
+    def _work(self) -> None:
+        while record := self._waiting.get():
+            with self._excused():
+                self._send(record)
+                self._sends += 1
+        with self._excused():
+            self._logger.close()
+
+    def _send(self, record: TrialRecord) -> None:
+        identity = f"{record.phase}-{record.key}-{record.seed}"
+        if not (sent := self._ledger.trials.get(identity)):
+            sent = self._ledger.trials[identity] = Sent(run=self._logger.create(record))
+        if record.curve[sent.epochs :] or record.status != sent.status:
+            self._logger.send(sent.run, record, record.curve[sent.epochs :])
+            sent.epochs, sent.status = max(sent.epochs, len(record.curve)), record.status
+            write_atomically(self._file, self._ledger.model_dump_json())
+
+    @contextmanager
+    def _excused(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                _tell_failure(self._name, f"{type(error).__name__}: {error}")
+            self._has_failed = True
+
+    def close(self, patience: float) -> None:
+        self._waiting.put(None)
+        before = -1
+        while self._thread.is_alive() and self._sends > before:
+            before = self._sends
+            self._thread.join(patience)
+        if self._thread.is_alive():
+            _tell_failure(self._name, "it did not answer")
+
+
+def _tell_failure(name: str, why: str) -> None:
+    notify(f"Logging to {name} failed ({why[:300]}). No trial is lost, and the same command sends what is missing.")
+
+
+@contextmanager
+def logging_to(names: Sequence[str], store: Store) -> Iterator[None]:
+    """The trials so far, and each record that is saved within the block."""
+    feeds = []
+    for name in names:
+        try:
+            (folder := store.folder.logs / name).mkdir(parents=True, exist_ok=True)
+            logger = getattr(import_module(f"ablate.execution.loggers.to_{name}"), CLASSES[name])(folder, store.manifest)
+        except Exception as error:
+            _tell_failure(name, f"{type(error).__name__}: {error}")
+            continue
+        notify(f"Logging to {name}: {logger.destination}")
+        feeds.append(feed := Feed(name, logger))
+        store.listeners.append(feed.put)
+        for _, record in sorted(store.records.items()):
+            feed.put(record)
+    patience = 5.0  # after an interruption
+    try:
+        yield
+        patience = PATIENCE_SECONDS
+    finally:
+        for feed in feeds:
+            store.listeners.remove(feed.put)
+            feed.close(patience)

@@ -1,0 +1,48 @@
+"""What every logger does, and what it is given."""
+
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from ablate.store.records import Epoch, Manifest, TrialRecord
+from ablate.study.reading import flatten
+
+
+class Logger(ABC):
+    """One of its runs stands for one trial, however often that is paused, retried or resumed.
+
+    Making one imports its library and reaches no server. Its other methods are called from a thread of its own.
+    """
+
+    destination: str  # for the user, and to tell when the trials must be sent anew
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+
+    @abstractmethod
+    def create(self, record: TrialRecord) -> str:
+        """Start the trial's run, with its settings, and give its id."""
+
+    @abstractmethod
+    def send(self, run: str, record: TrialRecord, epochs: list[Epoch]) -> None:
+        """The epochs that it does not have yet, and the trial's status."""
+
+    def close(self) -> None:  # noqa: B027 - not every logger holds anything open
+        pass
+
+    def settings(self, record: TrialRecord) -> dict[str, Any]:
+        """By dotted key, as numbers, truth values and text."""
+        facts = record.model_dump(include={"trial", "phase", "seed", "arm", "flops", "params"})
+        facts |= {"study": self.manifest.name, "data.source": self.manifest.data.source}
+        facts |= dict(flatten({"model": record.model, "train": record.train}))
+        return {k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in facts.items() if v is not None}
+
+
+def epoch_metrics(epoch: Epoch) -> dict[str, float]:
+    scores = {f"val/{name}": score for name, score in epoch.scores.items()}
+    return {"train/loss": epoch.loss, "train/seconds": epoch.seconds} | scores
+
+
+def final_metrics(record: TrialRecord) -> dict[str, float]:
+    return {f"test/{name}": score for name, score in record.test_scores.items()}

@@ -1,0 +1,44 @@
+"""TensorBoard's event files, a folder for each trial."""
+
+import re
+import uuid
+from pathlib import Path
+
+from tensorboardX import SummaryWriter
+from tensorboardX.summary import hparams
+
+from ablate.execution.loggers.logger import Logger, epoch_metrics, final_metrics
+from ablate.store.records import Epoch, Manifest, TrialRecord
+
+
+class TensorBoardLogger(Logger):
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        super().__init__(folder, manifest)
+        self.destination = str(folder)
+        self._writers: dict[str, SummaryWriter] = {}
+
+    def _writer(self, run: str) -> SummaryWriter:
+        if run not in self._writers:
+            # Without a suffix, a writer that opens within the same second would replace the last one's file.
+            suffix = f".{uuid.uuid4().hex[:8]}"
+            self._writers[run] = SummaryWriter(str(self.folder / run), filename_suffix=suffix, flush_secs=5)
+        return self._writers[run]
+
+    def create(self, record: TrialRecord) -> str:
+        run = re.sub(r"[^\w.=+-]+", "_", record.name)[:100]
+        _, session, _ = hparams(self.settings(record), {})  # from these, TensorBoard works out its table's columns
+        self._writer(run).file_writer.add_summary(session)
+        return run
+
+    def send(self, run: str, record: TrialRecord, epochs: list[Epoch]) -> None:
+        writer = self._writer(run)
+        for step, metrics in [*((e.epoch, epoch_metrics(e)) for e in epochs), (len(record.curve), final_metrics(record))]:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
+        writer.flush()
+        if record.status != "running":
+            self._writers.pop(run).close()
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()
