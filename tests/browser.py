@@ -157,10 +157,6 @@ def click_model(page, model_id, run=None):
     return label
 
 
-def ending(text):
-    return re.compile(f"{re.escape(text)}$")
-
-
 def swipe(page, x, start, end):
     """A finger, which Playwright itself can only tap with."""
     session = page.context.new_cdp_session(page)

@@ -20,7 +20,8 @@ class Place:
 
 def _covered(centres: np.ndarray, halves: np.ndarray, points: np.ndarray) -> np.ndarray:
     """[boxes, points]: whether each box has each point inside it."""
-    return (abs(centres[:, None] - points[None]) < halves[..., None, :]).all(-1)
+    across, up = (abs(centres[:, axis, None] - points[:, axis]) < halves[..., axis, None] for axis in (0, 1))
+    return across & up
 
 
 def place_labels(
@@ -45,7 +46,8 @@ def place_labels(
         blocked = ((centres < half) | (centres > plot - half)).any(1)
         blocked |= (abs(centres[:, None] - centres_taken) < half + halves_taken).all(-1).any(1)
         blocked |= _covered(centres, half + 0.8 * radius, anchors).any(1)
-        beneath = _covered(centres, half + 0.4 * radius, clutter).sum(1)
+        nearby = (abs(clutter - anchor) < abs(centres - anchor).max(0) + half + radius).all(1)
+        beneath = _covered(centres, half + 0.4 * radius, clutter[nearby]).sum(1)
         blocked |= beneath >= ILLEGIBLE
         paths = anchor + reach[:, None] * STEPS[:, None]
         crossed = _covered(centres_taken, halves_taken, paths.reshape(-1, 2)).any(0).reshape(len(rings), -1).any(1)

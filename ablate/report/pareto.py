@@ -111,7 +111,8 @@ def _spanning(low: float, high: float) -> dict[str, Any]:
     return {"autorangeoptions": {"minallowed": low, "maxallowed": high}}
 
 
-def pareto_figure(scatter: Scatter) -> style.Figure:
+def pareto_figure(scatter: Scatter, labelled: bool = True) -> style.Figure:
+    """The page adds the labels itself, for its width."""
     if not scatter.points:
         words = {"text": "No model has a result to show.", "showarrow": False, "xref": "paper", "yref": "paper"}
         return style.figure([], 120, annotations=[words], xaxis={"visible": False}, yaxis={"visible": False})
@@ -135,5 +136,5 @@ def pareto_figure(scatter: Scatter) -> style.Figure:
         xaxis={"type": "log", "title": {"text": cost.title}, **_spanning(*x_range), **ticks},
         yaxis=style.score_axis(scatter.metric) | _spanning(*y_range),
         shapes=shapes,
-        annotations=point_labels(scatter, PLOTS[660]),
+        annotations=point_labels(scatter, PLOTS[660]) if labelled else [],
     )

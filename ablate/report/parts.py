@@ -111,7 +111,7 @@ def front_part(runs: Mapping[str, Snapshot], key: str | None) -> Part:
         "notes": " ".join(["Numbers are trials."] * is_search + [cost.meaning, *twins]),
         "problem": " ".join(problems),
         "isOverlay": len(scatter.line_colours) > 1,
-        "figure": pareto_figure(scatter),
+        "figure": pareto_figure(scatter, labelled=False),
         "labels": [(width, point_labels(scatter, plot)) for width, plot in PLOTS.items() if scatter.points],
         "choices": _choices(runs, scatter),
         "firstModel": next((model.id for model in results_of(snapshot)), None),

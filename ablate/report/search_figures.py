@@ -91,7 +91,11 @@ def parallel_figure(models: list[Result], metric: Metric) -> style.Figure | None
         ],
         xaxis={"tickvals": list(range(len(axes))), "ticktext": [style.plain(name) for name, *_ in axes]}
         | {"gridcolor": style.GREY, "showline": False, "range": [-0.5, len(axes) - 0.5], "fixedrange": True},
-        yaxis={"visible": False, "range": [min(min(heights) for _, heights, _ in axes) - 0.06, 1.06], "fixedrange": True},
+        yaxis={
+            "visible": False,
+            "range": [min(min(heights) for _, heights, _ in axes) - 0.06, 1.06],
+            "fixedrange": True,
+        },
     )
 
 

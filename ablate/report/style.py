@@ -50,8 +50,9 @@ def score_axis(metric: Metric) -> dict[str, Any]:
 
 
 def plain(*lines: str) -> str:
-    """Lines for a Plotly label, which would otherwise read tags as HTML and $...$ as LaTeX."""
-    return "<br>".join(html.escape(one_line(line), quote=False).replace("$", "&#36;") for line in lines)
+    """Lines for a Plotly label, which would otherwise read tags as HTML, $...$ as LaTeX and %{...} as a field."""
+    text = "<br>".join(html.escape(one_line(line), quote=False) for line in lines)
+    return text.replace("$", "&#36;").replace("%{", "&#37;{")
 
 
 def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:

@@ -1,15 +1,17 @@
 """Following a run that may be training: each look reads only the files that have changed."""
 
+import os
 import threading
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ablate.errors import InputError
 from ablate.store.folder import Kind, RunFolder, Snapshot, read_versioned
 from ablate.store.heartbeat import HEARTBEAT, Heartbeat
-from ablate.store.records import Latency, Manifest, TrialRecord
+from ablate.store.records import Manifest, TrialRecord
 
 Stamp = tuple[int, int, int]  # a file's inode, size and time
 
@@ -23,11 +25,29 @@ class Reading:
     version: int = 0  # changes with those too
 
 
+def _stamps(folder: Path) -> dict[str, Stamp]:
+    """By name within the run, for each file that a snapshot is made of."""
+    stamps = {}
+    for part in ("", "trials", "latency"):
+        with suppress(FileNotFoundError), os.scandir(folder / part) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):  # a launch has just removed it
+                    if entry.name.endswith(".json") and not entry.name.startswith("."):
+                        stat = entry.stat()
+                        stamps[f"{part}/{entry.name}"] = stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return stamps
+
+
+def _status(content: Any) -> str | None:
+    return content.status if isinstance(content, TrialRecord) else None
+
+
 class Watcher:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._lock = folder, threading.Lock()
-        self._files: dict[Path, tuple[Stamp, Any]] = {}
-        self._predictions = folder.predictions
+        self._stamps: dict[str, Stamp] = {}
+        self._contents: dict[str, Any] = {}
+        self._snapshot: Snapshot | None = None
         self._heartbeat: Heartbeat | None = None
         self._last_beat_seen = 0.0
 
@@ -41,34 +61,26 @@ class Watcher:
     def _look(self) -> Reading:
         # Before the records, or a launch that ends between the two would seem to have left a trial running.
         heartbeat = self._read_heartbeat()
-        alive, known, found = bool(heartbeat and heartbeat.is_alive(self._last_beat_seen)), self._files, {}
+        alive, stamps = bool(heartbeat and heartbeat.is_alive(self._last_beat_seen)), _stamps(self.folder.path)
+        snapshot = self._snapshot if self._snapshot and stamps == self._stamps else self._read(stamps)
+        training = {name for name, content in self._contents.items() if alive and _status(content) == "running"}
+        settled = frozenset(name if name in training else stamp for name, stamp in stamps.items())
+        return Reading(snapshot, heartbeat, alive, hash((settled, alive)), hash((frozenset(stamps.values()), alive)))
+
+    def _read(self, stamps: dict[str, Stamp]) -> Snapshot:
+        kept = {name: content for name, content in self._contents.items() if stamps.get(name) == self._stamps.get(name)}
+        retrained = any(_status(self._contents[name]) == "complete" for name in self._contents.keys() - kept)
 
         def read(path: Path, kind: type[Kind]) -> Kind | None:
-            stat = path.stat()
-            stamp, (before, content) = (stat.st_ino, stat.st_size, stat.st_mtime_ns), known.get(path, (None, None))
-            if stamp != before and isinstance(content, TrialRecord) and content.status == "complete":
-                self._predictions = self.folder.predictions  # what was derived from the old ones is cached
-            found[path] = stamp, content if stamp == before else read_versioned(path, kind)
-            return found[path][1]
+            if (name := f"{'' if kind is Manifest else path.parts[-2]}/{path.name}") not in kept:
+                kept[name] = read_versioned(path, kind)
+            return kept[name]
 
-        folder = self.folder
-        manifest = (folder.is_run() and read(folder.manifest_file, Manifest)) or folder.manifest()
-        records = {path: read(path, TrialRecord) for path in folder.path.glob("trials/[0-9]*.json")}
-        latencies = {path: read(path, Latency) for path in folder.path.glob("latency/[!.]*.json")}
-        snapshot = Snapshot(
-            manifest,
-            sorted(filter(None, records.values()), key=lambda record: record.trial),
-            sorted(filter(None, latencies.values()), key=lambda latency: latency.measured),
-            sorted(path for path, content in {**records, **latencies}.items() if content is None),
-            self._predictions,
-        )
-        self._files = found
-        settled = frozenset(
-            content.trial if alive and isinstance(content, TrialRecord) and content.status == "running" else stamp
-            for stamp, content in found.values()
-        )
-        everything = frozenset(stamp for stamp, _ in found.values())
-        return Reading(snapshot, heartbeat, alive, hash((settled, alive)), hash((everything, alive)))
+        snapshot = self.folder.read(read)
+        if self._snapshot and not retrained:  # what is derived from predictions is cached by their reader
+            snapshot = replace(snapshot, predictions=self._snapshot.predictions)
+        self._stamps, self._contents, self._snapshot = stamps, kept, snapshot
+        return snapshot
 
     def _read_heartbeat(self) -> Heartbeat | None:
         try:

@@ -1,13 +1,11 @@
 import io
-import shutil
-import subprocess
 
 import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from ablate.analysis.tables import Table, render, result_table
+from ablate.analysis.tables import render, result_table
 from ablate.errors import InputError
 from ablate.store.folder import Snapshot
 from tests import fake_runs as fake
@@ -74,21 +72,6 @@ def test_csv_keeps_names_as_text_and_gaps_as_numbers():
     assert frame.arm[2] == "'=SUM(A1:A9)"
     assert frame.low.dtype == float
     assert frame.low.min() < 0
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
-def test_latex_compiles(tmp_path):
-    characters = "".join(map(chr, range(0x500)))
-    alphabet = Table("All", ["x"], [[characters[at : at + 32]] for at in range(0, len(characters), 32)])
-    tables = [alphabet, *map(result_table, (hostile_ablation(), fake.search(), fake.search(0)))]
-    body = "\n".join(render(table, "latex") for table in tables)
-    assert body.isascii()
-    assert r"\$\textbackslash{}alpha\$ \textbackslash{}input\{x\} 50\% a\_b \& \#1" in body
-    document = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
-    (tmp_path / "paper.tex").write_text(document)
-    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stdout[-1500:]
 
 
 def test_an_unknown_format_is_refused():

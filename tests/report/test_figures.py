@@ -5,6 +5,8 @@ from ablate.errors import InputError
 from ablate.report.cards import cards
 from ablate.report.figures import figures
 from ablate.report.page import report_html
+from ablate.report.privacy import without_paths
+from ablate.report.progress import progress_of, tally
 from ablate.report.scatter import scatter_of
 from ablate.store.folder import Snapshot
 from ablate.store.watching import Reading
@@ -82,3 +84,20 @@ def test_colour_and_symbol_follow_what_varies():
     assert len(legend_of(*({"model.act": f"act{n}", "train.flip": n < 3} for n in range(12)))[1]) == 12
     assert legend_of({"model.kernel": None}, {"model.kernel": 3})[0] == ["kernel: 3", "kernel: not set"]
     assert legend_of(fixed, fixed)[0] == []
+
+
+def test_paused_trials_of_a_finished_search_are_neither_running_nor_interrupted():
+    snapshot = fake.search(3)
+    snapshot.records.append(fake.record(3, status="paused"))
+    assert progress_of(Reading(snapshot)) is None
+    assert tally(snapshot, alive=False) == "3 complete, 1 paused"
+
+
+def test_paths_are_left_out_and_still_told_apart():
+    paths = ["/home/me/my study/w/best.pt", "/mnt/old run/a/best.pt", "/mnt/old run/b/best.pt", "timm/vit.in1k"]
+    snapshot = fake.ablation({f"weights={path}": ({"model.weights": path}, [0.8]) for path in paths})
+    manifest = snapshot.manifest.model_copy(update={"study_folder": "/home/me/my study"})
+    clean = without_paths(Snapshot(manifest, snapshot.records))
+    short = ["w/best.pt", "…/a/best.pt", "…/b/best.pt", "timm/vit.in1k"]
+    assert [record.factors["model.weights"] for record in clean.records] == short
+    assert [arm.name for arm in clean.manifest.arms] == [f"weights={path}" for path in short]

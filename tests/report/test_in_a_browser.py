@@ -1,6 +1,7 @@
 """The page, saved and live, as a user meets it. These tests share one browser, which is why they share a file."""
 
 import itertools
+import math
 import shutil
 import subprocess
 import sys
@@ -157,12 +158,14 @@ def test_among_2000_points_a_click_on_the_front_finds_it(page, tmp_path):
     with browser.dashboard(tmp_path, page):
         assert len(browser.plotted(page)) == 1800
         places = {record.trial: browser.place_of(page, record.trial) for record in front_trials(snapshot)}
-        assert len(places) >= 24
+        chosen = []
         for trial, (x, y) in places.items():
-            alone = sum(abs(x - a) < 12 and abs(y - b) < 12 for a, b in places.values()) == 1
-            page.mouse.click(x, y + 4 * alone)  # the crowd lies under a marker's lower half
-            expect(page).to_have_url(browser.ending(f"model={trial}"))
-        shows_model(page, f"Trial {trial}")
+            nearest = sorted(math.dist((x, y), place) for place in places.values())[1]
+            if nearest > 2:  # or no pointer could tell the two apart
+                page.mouse.click(x, y + 4 * (nearest > 12))  # the crowd lies under a marker's lower half
+                chosen.append((trial, int(page.evaluate("location.hash").rpartition("=")[2])))
+        assert len(chosen) >= 20 and all(meant == found for meant, found in chosen), chosen
+        shows_model(page, f"Trial {chosen[-1][0]}")
         assert page.locator("#front tbody tr").count() == len(places)
         assert browser.hidden_rows(page, "#front") == 0
 

@@ -94,7 +94,9 @@ def logging_to(names: Sequence[str], store: Store) -> Iterator[None]:
     for name in names:
         try:
             (folder := store.folder.logs / name).mkdir(parents=True, exist_ok=True)
-            logger = getattr(import_module(f"ablate.execution.loggers.to_{name}"), CLASSES[name])(folder, store.manifest)
+            logger = getattr(import_module(f"ablate.execution.loggers.to_{name}"), CLASSES[name])(
+                folder, store.manifest
+            )
         except Exception as error:
             _tell_failure(name, f"{type(error).__name__}: {error}")
             continue

@@ -32,7 +32,10 @@ class TensorBoardLogger(Logger):
 
     def send(self, run: str, record: TrialRecord, epochs: list[Epoch]) -> None:
         writer = self._writer(run)
-        for step, metrics in [*((e.epoch, epoch_metrics(e)) for e in epochs), (len(record.curve), final_metrics(record))]:
+        for step, metrics in [
+            *((e.epoch, epoch_metrics(e)) for e in epochs),
+            (len(record.curve), final_metrics(record)),
+        ]:
             for name, value in metrics.items():
                 writer.add_scalar(name, value, step)
         writer.flush()

@@ -21,7 +21,9 @@ class WandbLogger(Logger):
         from requests.utils import get_netrc_auth
 
         address = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-        has_key = os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or get_netrc_auth(address)
+        has_key = (
+            os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or get_netrc_auth(address)
+        )
         # With no key it would stop to ask for one. With a key, W&B's own settings decide.
         self._mode = os.environ.get("WANDB_MODE") or (None if has_key else "offline")
         self._wandb: Any = wandb

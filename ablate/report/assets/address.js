@@ -19,7 +19,7 @@ function changeView(changes, step) {
   view = { ...view, ...changes };
   const hash = `#${queryOf(view)}`;
   try {
-    if (hash !== location.hash) history[step ? "pushState" : "replaceState"](null, "", hash);
+    if (hash !== (location.hash || "#")) history[step ? "pushState" : "replaceState"](null, "", hash);
   } catch {
     // A sandboxed frame may not change its address, and Safari limits how often a page does.
   }

@@ -3,8 +3,15 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
+// A live page asks for its parts while Plotly is still loading.
+const plotlyLoaded = new Promise((resolve, reject) => {
+  if (window.Plotly) resolve();
+  else Object.assign(byId("plotly"), { onload: resolve, onerror: () => reject("Plotly did not load; reload the page.") });
+});
+
 // The user's zoom lasts for as long as `revision` stays the same.
-function draw(node, figure, revision) {
+async function draw(node, figure, revision) {
+  await plotlyLoaded;
   const toImageButtonOptions = { ...data.config.toImageButtonOptions, filename: node.id };
   const layout = { ...structuredClone(figure.layout), uirevision: revision };
   node.style.height = `${layout.height}px`;

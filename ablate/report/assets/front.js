@@ -51,6 +51,7 @@ function labelsThatFit() {
 }
 
 let drawnLabels = null;
+let isListening = false;
 
 function afterDrawing() {
   placeMarks();
@@ -67,6 +68,7 @@ function agreeWithClick({ event, points }) {
 }
 
 async function showFront(part, revision) {
+  await plotlyLoaded;
   front = part;
   const options = part.costs.map(([key, name]) => new Option(name, key));
   if (byId("axis").textContent !== part.costs.map(([, name]) => name).join("")) byId("axis").replaceChildren(...options);
@@ -75,10 +77,10 @@ async function showFront(part, revision) {
   byId("axis-notes").textContent = part.notes;
   byId("problem").textContent = part.problem;
   byId("pareto").hidden = !part.labels.length && part.costs.length < 3 && !part.problem;
-  const isFirst = !plot.data;
   drawnLabels = part.labels.length ? labelsThatFit() : part.figure.layout.annotations;
   await draw(plot, { data: part.figure.data, layout: { ...part.figure.layout, annotations: drawnLabels } }, revision);
-  if (!isFirst) return;
+  if (isListening) return;
+  isListening = true;
   plot.on("plotly_afterplot", afterDrawing);
   plot.on("plotly_hover", agreeWithClick);
 }

@@ -50,7 +50,7 @@ async function start() {
       await load("listing", {}, poll, (part) => showSlots(part.slots)).catch(() => {}); // `refresh` tells of faults
     }
     // A server that takes long gets as long a rest: it may share its cores with the training.
-    const rest = Math.min(Math.max(POLL_MS, performance.now() - started), SLOW_MS);
+    const rest = Math.min(Math.max(POLL_MS, performance.now() - started), 3 * POLL_MS);
     await new Promise((resolve) => setTimeout(resolve, rest));
   }
 }

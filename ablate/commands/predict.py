@@ -1,0 +1,65 @@
+"""`ablate predict`: an exported model's answer for each image."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from ablate.analysis.formatting import counted, listed, percent
+from ablate.analysis.metrics import FACTS, all_scores, predictions_from
+from ablate.analysis.rendering import to_csv
+from ablate.console import notify, show
+from ablate.data.images import is_image
+from ablate.data.listing import files_under
+from ablate.data.source import tidy
+from ablate.errors import InputError, RunFailed
+from ablate.models.exported import read_config
+from ablate.store.files import write_atomically
+from ablate.training.device import device_named
+from ablate.training.inference import load_model, logits_of
+
+
+def _image_files(paths: Sequence[Path]) -> list[str]:
+    """Those in a folder are found as training finds them."""
+    files = []
+    for path in map(Path.expanduser, paths):
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+        if not (found := list(filter(is_image, files_under(path))) if path.is_dir() else [str(path)]):
+            raise InputError(f"{path} holds no image")
+        files += found
+    return files
+
+
+def _labels(files: list[str], classes: list[str]) -> list[int] | None:
+    """By the nearest folder above each file that is named after a class, if every file has one."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    found = [[numbers[name] for name in map(tidy, Path(file).parent.parts) if name in numbers] for file in files]
+    return [each[-1] for each in found] if all(found) else None
+
+
+def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, trust_code: bool) -> None:
+    if out.suffix.lower() != ".csv" or out.is_dir():
+        raise InputError(f"--out {out}: expected a file that ends in .csv")
+    config, files, on = read_config(model), _image_files(paths), device_named(device)
+    labels = _labels(files, config.classes)
+    net = load_model(model, trust_code=trust_code)
+    rows, faults, known = [], [], []
+    for at, result in enumerate(logits_of(net, files, on, config.origin.get("train", {}))):
+        if isinstance(result, InputError):
+            faults.append(str(result))
+            rows.append([files[at], None, None])
+        else:
+            rows.append([files[at], config.classes[result.argmax()], round(float(softmax(result.astype(float)).max()), 6)])
+            known += [(labels[at], result)] if labels else []
+    write_atomically(out.expanduser(), to_csv(["path", "label", "probability"], rows).encode(errors="surrogateescape"))
+    if known:
+        truth, logits = map(np.array, zip(*known, strict=True))
+        scores = all_scores(truth, predictions_from(truth, logits))
+        metrics = dict.fromkeys([config.origin.get("metric", "accuracy"), "accuracy"])
+        words = ", ".join(f"{FACTS[name].noun} {percent(scores[name], 2)}" for name in metrics)
+        notify(f"By the names of their folders, on {counted(len(truth), 'image')}: {words}.")
+    show(str(out))
+    if faults:
+        raise RunFailed(f"{len(faults):,} of the rows have no label: {listed(faults, 5)}")
