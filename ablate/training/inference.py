@@ -1,0 +1,69 @@
+"""An exported model at work, on images that are prepared by the code that prepared validation's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ablate.data.batches import normalised, per_channel
+from ablate.data.preparation import Preparation, prepare
+from ablate.errors import InputError
+from ablate.models.exported import Preprocessing, load_network, read_config
+from ablate.training.device import use_precision
+
+
+class Preprocess:
+    def __init__(self, steps: Preprocessing) -> None:
+        self._preparation = Preparation(**steps.model_dump(include=set(Preparation.model_fields)))
+        self._mean, self._std = (per_channel(values, torch.device("cpu")) for values in (steps.mean, steps.std))
+
+    def __call__(self, image: str | Path | Image.Image) -> Tensor:
+        """A path or a Pillow image to the float32 [C, H, W] that validation would have given, on the CPU."""
+        return normalised(torch.tensor(prepare(image, self._preparation)), self._mean, self._std)
+
+
+def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
+    """What `ablate export` or `ablate retrain` wrote, in eval mode.
+
+    >>> net = load_model("exported/")
+    >>> net.classes[net(net.preprocess("shoe.png")[None]).argmax()]
+
+    Args:
+        folder: The export.
+        trust_code: Run the factory's or plugins' code that the export holds. Without it, no code in the folder is run.
+
+    Returns:
+        The network, with its `classes`, `preprocess(image)`, and `preprocessing`, which says the same as plain values.
+    """
+    config = read_config(folder)
+    net: Any = load_network(config, Path(folder).expanduser(), trust_code)
+    net.classes, net.preprocessing = config.classes, config.preprocessing.model_dump()
+    net.preprocess = Preprocess(config.preprocessing)
+    return net
+
+
+def logits_of(
+    net: Any, files: Sequence[str], device: torch.device, recipe: Mapping[str, Any]
+) -> Iterator[np.ndarray | InputError]:
+    """For each file, or why it cannot be read. Batch size and precision are validation's, as both move the rounding."""
+    size, dtype = 2 * recipe.get("batch_size", 32), use_precision(device, recipe.get("precision", "fp32"))
+    net.to(device)
+
+    def read(file: str) -> Tensor | InputError:
+        try:
+            return net.preprocess(file)
+        except InputError as error:
+            return error
+
+    with ThreadPoolExecutor() as readers:
+        for start in range(0, len(files), size):
+            batch = list(readers.map(read, files[start : start + size]))
+            images = [image for image in batch if isinstance(image, Tensor)]
+            with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                logits = iter(net(torch.stack(images).to(device)).float().cpu().numpy() if images else ())
+            yield from (next(logits) if isinstance(image, Tensor) else image for image in batch)
