@@ -45,7 +45,8 @@ def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, t
     config, files, on = read_config(model), _image_files(paths), device_named(device)
     labels = _labels(files, config.classes)
     net = load_model(model, trust_code=trust_code)
-    rows, faults, known = [], [], []
+    rows: list[list[str | float | None]] = []
+    faults, known = [], []
     for at, result in enumerate(logits_of(net, files, on, config.origin.get("train", {}))):
         if isinstance(result, InputError):
             faults.append(str(result))

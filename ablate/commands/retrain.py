@@ -1,4 +1,4 @@
-"""`ablate retrain`: train the chosen model for shipping, as a run of one trial, and export it into that run's folder."""
+"""`ablate retrain`: train the chosen model for shipping, as a run of one trial, and export it beside that run."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
