@@ -9,6 +9,7 @@ from importlib import import_module
 from pydantic import BaseModel
 
 from ablate.console import notify
+from ablate.errors import Interrupted
 from ablate.execution.loggers.logger import Logger
 from ablate.store.files import write_atomically
 from ablate.store.records import TrialRecord
@@ -16,6 +17,7 @@ from ablate.store.store import Store
 
 CLASSES = {"tensorboard": "TensorBoardLogger", "mlflow": "MLflowLogger", "wandb": "WandbLogger"}
 PATIENCE_SECONDS = 60  # at the end of a launch, for a logger that gets nothing through
+HURRIED_SECONDS = 5  # the same after an interruption
 
 
 class Sent(BaseModel):
@@ -40,7 +42,7 @@ class Feed:
             if (stored := Ledger.model_validate_json(self._file.read_bytes())).destination == self._ledger.destination:
                 self._ledger = stored
         self._waiting: queue.SimpleQueue[TrialRecord | None] = queue.SimpleQueue()
-        self._sends, self._has_failed = 0, False
+        self._sends, self._has_failed, self._is_given_up = 0, False, False
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -48,7 +50,7 @@ class Feed:
         self._waiting.put(record)
 
     def _work(self) -> None:
-        while record := self._waiting.get():
+        while (record := self._waiting.get()) and not self._is_given_up:
             with self._excused():
                 self._send(record)
                 self._sends += 1
@@ -74,11 +76,13 @@ class Feed:
             self._has_failed = True
 
     def close(self, patience: float) -> None:
+        """Wait for as long as it gets something through within each `patience`."""
         self._waiting.put(None)
         before = -1
         while self._thread.is_alive() and self._sends > before:
             before = self._sends
             self._thread.join(patience)
+        self._is_given_up = True  # or it would go on beside the next launch of a notebook, and both would send
         if self._thread.is_alive():
             _tell_failure(self._name, "it did not answer")
 
@@ -105,10 +109,12 @@ def logging_to(names: Sequence[str], store: Store) -> Iterator[None]:
         store.listeners.append(feed.put)
         for _, record in sorted(store.records.items()):
             feed.put(record)
-    patience = 5.0  # after an interruption
+    patience = PATIENCE_SECONDS
     try:
         yield
-        patience = PATIENCE_SECONDS
+    except (Interrupted, KeyboardInterrupt):
+        patience = HURRIED_SECONDS
+        raise
     finally:
         for feed in feeds:
             store.listeners.remove(feed.put)
