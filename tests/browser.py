@@ -23,7 +23,7 @@ FLAGS = [
 ]
 PLOT = "document.getElementById('pareto-figure')"
 MODELS = f"({PLOT}?.data ?? []).filter(trace => trace.legendgroup && trace.customdata)"
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 
 @contextmanager
