@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from ablate.models.api import build_model, load_weights, measure
     from ablate.models.exported import load_model
     from ablate.models.windowed.specs import BlockSpec
-    from ablate.registry import register_block, register_mixer, register_shift
+    from ablate.models.windowed.layers import build_act, build_norm
+    from ablate.registry import register_block, register_mixer, register_shift, register_act, register_downsample, register_mlp, register_norm, register_stem
     from ablate.samplers.cost_aware import CostAwareSampler
 
 _HOMES = {
@@ -19,15 +20,22 @@ _HOMES = {
     "CostAwareSampler": "samplers.cost_aware",
     "InputError": "errors",
     "Run": "api",
+    "build_act": "models.windowed.layers",
     "build_model": "models.api",
+    "build_norm": "models.windowed.layers",
     "compare": "analysis.compare",
     "load_model": "models.exported",
     "load_run": "api",
     "load_weights": "models.api",
     "measure": "models.api",
+    "register_act": "registry",
     "register_block": "registry",
+    "register_downsample": "registry",
     "register_mixer": "registry",
+    "register_mlp": "registry",
+    "register_norm": "registry",
     "register_shift": "registry",
+    "register_stem": "registry",
     "run_study": "api",
 }
 __all__ = [
@@ -36,13 +44,20 @@ __all__ = [
     "CostAwareSampler",
     "InputError",
     "Run",
+    "build_act",
     "build_model",
+    "build_norm",
     "compare",
     "load_model",
     "load_run",
     "load_weights",
     "measure",
     "register_block",
+    "register_act",
+    "register_downsample",
+    "register_mlp",
+    "register_norm",
+    "register_stem",
     "register_mixer",
     "register_shift",
     "run_study",

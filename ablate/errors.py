@@ -1,7 +1,12 @@
 """The errors that users see. Each carries its exit status."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import PurePath
+
+MOST_LISTED = 60
 
 
 class AblateError(Exception):
@@ -39,9 +44,40 @@ class Interrupted(BaseException):
         self.exit_status = 128 + signal_number
 
 
+def closest(word: object, known: Iterable[str]) -> str | None:
+    """The name that `word` misspells, shortens or spells out, if there is one."""
+    names, text = {name.lower(): name for name in known}, str(word).lower()
+    alike = difflib.get_close_matches(text, names, n=1, cutoff=0.75)
+    begun = [n for n in names if min(len(n), len(text)) > 2 and (n.startswith(text) or text.startswith(n))]
+    close = alike or sorted(begun, key=lambda name: abs(len(name) - len(text)))
+    return names[close[0]] if close else None
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the closest known one, or else all of them."""
+    """The end of a message about an unknown name: a known one that is close, or else all of them."""
     names = list(known)
-    if close := difflib.get_close_matches(str(word).lower(), names, n=1):
-        return f"did you mean {close[0]}?"
-    return f"expected one of: {', '.join(names)}" if names else "none is available"
+    if close := closest(word, names):
+        return f"did you mean {close}?"
+    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
+    return f"expected one of: {', '.join(names[:MOST_LISTED])}{more}" if names else "none is available"
+
+
+def is_installed(file: str) -> bool:
+    """Whether a source file is Python's or a library's, and so not the user's own."""
+    path = PurePath(file)
+    in_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return in_library or file.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def cause_of(error: BaseException) -> str:
+    """An error from code that is not ours, with the last line of the user's that led to it, or else of a library's."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not PurePath(frame.filename).is_relative_to(PurePath(__file__).parent) and frame.filename != "<string>"
+    ]
+    own = [frame for frame in frames if not is_installed(frame.filename)]
+    frames = own or [frame for frame in frames if "torch" not in PurePath(frame.filename).parts]
+    where = f" ({PurePath(frames[-1].filename).name}, line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
+    kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+    return f"{kind}{' '.join(str(error).split())[:500]}{where}"

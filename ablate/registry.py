@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ablate.models.windowed.specs import BlockSpec
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
-SETTINGS = ("heads", "window_size", "shift", "mlp_ratio", "position")
+SETTINGS = ("heads", "window_size", "shift", "mlp_ratio", "position", "act", "mlp", "layer_scale")
 
 
 def normalise(name: str) -> str:
@@ -37,6 +37,7 @@ class Entry:
     options: Mapping[str, Any] = field(default_factory=dict)
     extra_flops: Callable[["BlockSpec"], int] | None = None
     is_mixer: bool = False
+    slides: bool = False  # its window is centred on each token, as a convolution's is
     same_function_as: str | None = None
     origin: tuple[str, str] | None = None  # of a user's entry: see `_origin`
 
@@ -89,6 +90,12 @@ BLOCKS = Registry(
     spatial_mlp=Entry(
         "ablate.models.windowed.spatial_mlp:block", "One learned token-to-token matrix per head.", ignores=["position"]
     ),
+    conv=Entry(
+        "ablate.models.windowed.conv:block",
+        "A depthwise convolution, with `window_size` as its kernel's side.",
+        ignores=["heads", "shift", "position"],
+        slides=True,
+    ),
     pooling=Entry(
         "ablate.models.windowed.controls:pooling",
         "Control: the window's mean minus the token.",
@@ -107,6 +114,43 @@ SHIFTS = Registry(
     cyclic=Entry("ablate.models.windowed.shifts:cyclic", "Roll the map, and let opposite edges mix."),
     none=Entry("ablate.models.windowed.shifts:none", "Do not shift."),
 )
+NORMS = Registry(
+    "norm",
+    layer=Entry("ablate.models.windowed.layers:layer_norm", "LayerNorm over each token's channels."),
+    rms=Entry("ablate.models.windowed.layers:rms_norm", "RMSNorm: no mean is removed, and there is no bias."),
+    batch=Entry("ablate.models.windowed.layers:BatchNorm", "BatchNorm over all tokens of a batch."),
+)
+ACTS = Registry(
+    "act",
+    **{
+        name: Entry("ablate.models.windowed.layers:timm_act", "", same_function_as={"swish": "silu"}.get(name))
+        for name in (
+            *("gelu", "gelu_tanh", "quick_gelu", "relu", "relu6", "leaky_relu", "prelu", "elu", "celu", "selu"),
+            *("silu", "swish", "mish", "hard_swish", "hard_mish", "hard_sigmoid", "sigmoid", "tanh", "identity"),
+        )
+    },
+)
+MLPS = Registry(
+    "mlp",
+    plain=Entry("ablate.models.windowed.block:Mlp", "Two linear layers, with `act` between them."),
+    swiglu=Entry("ablate.models.windowed.block:swiglu", "Gated by SiLU, whatever `act` is.", ignores=["act"]),
+    glu=Entry("ablate.models.windowed.block:GatedMlp", "Gated by `act`."),
+    none=Entry("ablate.models.windowed.block:no_mlp", "The block is its mixer alone.", ignores=["act", "mlp_ratio"]),
+)
+STEMS = Registry(
+    "stem",
+    patch=Entry("ablate.models.windowed.stems:Patches", "One linear map of each patch.", ignores=["act"]),
+    conv=Entry("ablate.models.windowed.stems:ConvStem", "Overlapping convolutions, with `norm` and `act` between."),
+)
+DOWNSAMPLES = Registry(
+    "downsample",
+    merge=Entry("ablate.models.windowed.downsampling:PatchMerging", "Swin's: join 2×2 tokens, norm, linear.", ignores=["act"]),
+    conv=Entry("ablate.models.windowed.downsampling:StridedConv", "ConvNeXt's: norm, 2×2 convolution of stride 2.", ignores=["act"]),
+    pool=Entry("ablate.models.windowed.downsampling:AveragePool", "The mean of 2×2 tokens, norm, linear.", ignores=["act"]),
+)
+PARTS = (SHIFTS, NORMS, ACTS, MLPS, STEMS, DOWNSAMPLES, BLOCKS)
+# By the value of `model.factory`. Only what a user has named gets in, so a stored file alone can call nothing.
+FACTORIES = Registry("factory")
 METRICS = Registry(
     "metric",
     accuracy=Entry("ablate.analysis.metrics:accuracy", "Top-1: the share of images classed right."),
@@ -114,12 +158,12 @@ METRICS = Registry(
     macro_f1=Entry("ablate.analysis.metrics:macro_f1", "The mean of the classes' F1 scores."),
     auc=Entry("ablate.analysis.metrics:auc", "The area under the ROC curve, of each class against the rest."),
 )
-KINDS = {registry.kind: registry for registry in (BLOCKS, SHIFTS, METRICS)}
+KINDS = {registry.kind: registry for registry in (*PARTS, FACTORIES, METRICS)}
 
 
 def declared_options() -> dict[str, Any]:
     """The plugins' own settings, with their defaults."""
-    return {name: value for entry in (*SHIFTS.values(), *BLOCKS.values()) for name, value in entry.options.items()}
+    return {name: value for kind in PARTS for entry in kind.values() if entry.options for name, value in entry.options.items()}
 
 
 def register_block(
@@ -157,3 +201,36 @@ def register_mixer(
 def register_shift(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
     """Register `shift(tokens, spec)`, which lays the [H, W] grid of token numbers out anew. See docs/plugins.md."""
     return SHIFTS.decorator(name, options=options or {})
+
+
+def register_norm(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
+    """Register `factory(spec)`, which returns a norm over the last axis, of `spec.width` channels."""
+    return NORMS.decorator(name, options=options or {})
+
+
+def register_act(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
+    """Register `factory()` or `factory(spec)`, which returns an activation for `spec.width` channels, the last axis."""
+    return ACTS.decorator(name, options=options or {})
+
+
+def register_mlp(
+    name: str, *, options: Mapping[str, Any] | None = None, ignores: Collection[str] = ()
+) -> Callable[[Factory], Factory]:
+    """Register `factory(spec)`, which returns a block's second branch: from [B, H, W, C] to the same shape.
+
+    `ignores` may name `act` and `mlp_ratio`.
+    """
+    return MLPS.decorator(name, options=options or {}, ignores=ignores)
+
+
+def register_stem(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
+    """Register `factory(spec, channels, patch_size)`: from images [B, channels, H, W] to [B, *spec.map_size, C].
+
+    The images arrive padded to whole patches.
+    """
+    return STEMS.decorator(name, options=options or {})
+
+
+def register_downsample(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
+    """Register `factory(spec, width)`, which follows a stage: from [B, H, W, C] to [B, ⌈H/2⌉, ⌈W/2⌉, width]."""
+    return DOWNSAMPLES.decorator(name, options=options or {})

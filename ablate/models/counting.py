@@ -3,13 +3,17 @@
 FLOPs are the multiply-accumulates of matrix products and convolutions for one image, as in the Swin papers.
 """
 
+import re
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from ablate.models.batch_norm import batch_norms
 from ablate.models.family import Counts
 
 
@@ -21,15 +25,47 @@ def _vector_product(matrix: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * prod(matrix)
 
 
+def _added_product(_: torch.Size, left: torch.Size, right: torch.Size, *__: Any, **___: Any) -> int:
+    return 2 * prod(left) * (right[-1] if len(right) > 1 else 1)
+
+
 UNCOUNTED_BY_TORCH = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _fused_attention,
     torch.ops.aten.mv: _vector_product,
     torch.ops.aten.dot: _vector_product,
+    **{getattr(torch.ops.aten, name): _added_product for name in ("addmv", "addbmm", "addmm_", "baddbmm_", "addbmm_")},
 }
+# torch's operations that can do many multiply-accumulates for each value that they read.
+HEAVY = re.compile(
+    r"fft|linalg_(?!vector_norm|cross)|[cp]dist|euclidean|rnn|lstm|gru|linear$|conv(?!ert)|attention|transformer"
+    r"|mm(_|$)|matmul|sparse|cholesky|solve|qr|svd|inverse|einsum|dot$"
+)
+EXPANSION = 8  # an elementwise result so much larger than its inputs is a matrix product written out by hand
+
+
+class _Unknown(TorchDispatchMode):
+    """Notes the heavy operations that the counter has no formula for. Any extension's is taken to be heavy."""
+
+    def __init__(self, known: Any) -> None:
+        super().__init__()
+        self.known = known
+        self.found: dict[str, None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if func.overloadpacket in self.known or func.namespace in ("prim", "prims", "profiler"):
+            return result
+        if func.namespace != "aten" or HEAVY.search(name):
+            self.found[f"{func.namespace}.{name}"] = None
+        elif name in ("mul", "sub"):
+            largest = max(each.numel() for each in args if isinstance(each, Tensor))
+            if result.ndim > 2 and result.numel() >= EXPANSION * largest:
+                self.found[f"aten.{name}, broadcast over all pairs"] = None
+        return result
 
 
 def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
-    """The cost of one call, and its output."""
+    """The cost of one call, and its output. A module may add what the counter misses, from an `extra_flops()`."""
     kept: dict[int, Tensor] = {}
     weights = {id(parameter) for parameter in module.parameters()}
 
@@ -39,12 +75,23 @@ def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
             kept[id(base)] = base
         return tensor
 
+    counter = FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH)
     # With gradients on, nn.MultiheadAttention and nn.TransformerEncoderLayer avoid their uncounted fast paths.
     with (
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
-        FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH) as counter,
+        _Unknown(counter.flop_registry) as unknown,
+        counter,
     ):
         output = module.eval()(inputs.requires_grad_() + 0)
     params = sum(parameter.numel() for parameter in module.parameters())
-    return Counts(counter.get_total_flops() // 2, params, sum(tensor.numel() for tensor in kept.values())), output
+    declared = [int(extra()) for part in module.modules() if callable(extra := getattr(part, "extra_flops", None))]
+    flops, activations = counter.get_total_flops() // 2 + sum(declared), sum(map(Tensor.numel, kept.values()))
+    return Counts(flops, params, activations, () if declared else tuple(unknown.found), bool(batch_norms(module))), output
+
+
+def uncounted_warning(names: Iterable[str]) -> str:
+    return (
+        f"FLOPs leave out {', '.join(names)}, which the counter has no formula for. "
+        "Declare that work with `extra_flops`, or compare by latency."
+    )

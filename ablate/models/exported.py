@@ -1,15 +1,22 @@
 """A model as a folder: its weights, and all that it takes to feed it."""
 
+import sys
+from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from pydantic import BaseModel
 from torch import nn
 
-from ablate.errors import InputError
-from ablate.models.api import load_weights
+from ablate.errors import InputError, is_installed
+from ablate.models.checkpoints import require_match
 from ablate.models.families import architecture_of
+from ablate.registry import FACTORIES
 from ablate.study.defaults import completed
+from ablate.study.factories import find_factories
+from ablate.study.plugins import add_plugins, find_plugin, register_factory
 
 FORMAT_VERSION = 2
 WEIGHTS, CONFIG, ONNX = "model.safetensors", "config.json", "model.onnx"
@@ -19,6 +26,7 @@ class Preprocessing(BaseModel):
     """Resize, scale to 0..1, then subtract `mean` and divide by `std`."""
 
     image_size: tuple[int, int]
+    input_size: tuple[int, int] | None = None  # what the network then resizes to by itself, if that differs
     channels: int
     resize: str  # in words, what the next three say
     fit: str = "crop"
@@ -37,6 +45,7 @@ class Config(Versioned):
     classes: list[str]
     preprocessing: Preprocessing
     plugins: list[str] = []
+    factories: dict[str, str] = {}  # the module, in the export's folder or installed, for `model.factory`
     origin: dict[str, Any] = {}
 
 
@@ -47,13 +56,40 @@ def rebuild(config: Config, weights: Path) -> nn.Module:
     except InputError as error:
         if not config.plugins:
             raise
-        raise InputError(f"{error}\nThis model uses {', '.join(config.plugins)}: import that first.") from error
-    load_weights(net, weights)
+        raise InputError(f"{error}\nThis model uses {', '.join(config.plugins)}: import that first, or pass trust_code=True.") from error
+    try:
+        state = safetensors.torch.load_file(weights)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {weights}: {error}") from error
+    require_match(net, state)
+    net.load_state_dict(state)
     return net.eval()
 
 
-def load_model(folder: str | Path) -> nn.Module:
-    """What `ablate export` wrote, in eval mode, with `.classes` and `.preprocessing`. No code in it is run.
+def _load_code(config: Config, folder: Path) -> None:
+    plugins = [find_plugin(name, folder) for name in config.plugins]
+    add_plugins([*plugins, *find_factories(config.factories, [folder], config.factories)])
+
+
+def _use_imported_class(reference: str, module_name: str) -> None:
+    """A config chooses what is called and with what, so it may name only a network of the user's own, imported already."""
+    module = sys.modules.get(module_name)
+    with suppress(AttributeError):
+        found = attrgetter(reference.rpartition(":")[2])(module)
+        is_own = found.__module__ == module_name and not is_installed(getattr(module, "__file__", None) or "")
+        if module and is_own and isinstance(found, type) and issubclass(found, nn.Module):
+            return register_factory(reference, module)
+    if reference not in FACTORIES:
+        raise InputError(
+            f"this model is built by {reference}, and no code is run unasked. If you trust the export, pass "
+            f"trust_code=True. For a class of your own, it is enough to import {module_name} first."
+        )
+
+
+def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
+    """What `ablate export` wrote, in eval mode, with `.classes` and `.preprocessing`.
+
+    No code in the folder is run, unless `trust_code` allows it: a factory's or a plugin's, which the export holds.
 
     >>> net = load_model("exported/")
     >>> net.classes[net(images).argmax()]
@@ -69,6 +105,11 @@ def load_model(folder: str | Path) -> nn.Module:
         raise InputError(
             f"{path} has format version {version}, and this ablate reads up to {FORMAT_VERSION}. Upgrade it."
         )
+    if trust_code:
+        _load_code(config, path.parent)
+    else:
+        for reference, module_name in config.factories.items():
+            _use_imported_class(reference, module_name)
     net: Any = rebuild(config, path.with_name(WEIGHTS))
     net.classes, net.preprocessing = config.classes, config.preprocessing.model_dump()
     return net

@@ -12,16 +12,34 @@ from ablate.models.windowed.resolve import backbone_problems
 from ablate.study.data import DataSpec
 from ablate.study.model import ModelSpec
 from ablate.study.problems import Problems, explain, validated
+from ablate.study.study import Study
 
 
 def resolve(model: ModelSpec, shape: DataShape) -> Architecture:
-    """Raises InvalidSettings."""
+    """Raises InvalidSettings. The other two families are imported only here, as they load torch."""
+    if model.timm:
+        from ablate.models.timm import Timm
+
+        return Timm.resolve(model, shape)
+    if model.factory:
+        from ablate.models.factory import Factory
+
+        return Factory.resolve(model, shape)
     return Windowed.resolve(model, shape)
 
 
 def file_problems(content: dict[str, Any], varied: set[str], found: Problems) -> Problems:
     """What is wrong with a study's model whatever its space does. The planner finds the rest, point by point."""
     return backbone_problems(content, varied, found)
+
+
+def name_problems(study: Study) -> Problems:
+    """A misspelt model is an error, and not a point for a search to leave out."""
+    if not (named := study.values_of("model.timm")):
+        return []
+    from ablate.models.timm import name_problem
+
+    return [(place, problem) for place, name in named if (problem := name_problem(name))]
 
 
 def architecture_of(

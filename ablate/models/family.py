@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+from ablate.study.data import as_size
 from ablate.study.model import ModelSpec
 from ablate.study.values import Size
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from ablate.models.pretrained import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -18,18 +21,25 @@ class DataShape:
     channels: int
     classes: int
 
+    def seen_by(self, model: ModelSpec) -> Size:
+        return as_size(model.input_size) if model.input_size else self.image_size
+
 
 @dataclass(frozen=True)
 class Counts:
     flops: int  # multiply-accumulates for one image
     params: int
     activations: int = field(default=0, repr=False, compare=False)  # values per image kept for the backward pass
+    uncounted: tuple[str, ...] = field(default=(), compare=False)  # heavy operations that `flops` leaves out
+    batch_norm: bool = field(default=False, repr=False, compare=False)  # so a batch cannot be trained in parts
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(self.flops + other.flops, self.params + other.params, self.activations + other.activations)
+        sums = self.flops + other.flops, self.params + other.params, self.activations + other.activations
+        uncounted = self.uncounted + tuple(name for name in other.uncounted if name not in self.uncounted)
+        return Counts(*sums, uncounted, self.batch_norm or other.batch_norm)
 
     def __mul__(self, times: int) -> "Counts":
-        return Counts(self.flops * times, self.params * times, self.activations * times)
+        return Counts(self.flops * times, self.params * times, self.activations * times, self.uncounted, self.batch_norm)
 
 
 @dataclass(frozen=True)
@@ -44,20 +54,33 @@ class Description:
 class Architecture(ABC):
     """A resolved model: frozen and hashable, and equal to another only if both build the same network.
 
-    Resolving and describing load no torch, so that a bad study file is refused at once.
+    Resolving and describing the windowed backbone load no torch, so that a bad study file is refused at once.
     """
 
     shape: DataShape
-    resizable: str | None = None  # the dotted key that `ablation.match` changes
+    input_size: Size  # what the network resizes the data's images to
 
     @classmethod
     @abstractmethod
     def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
         """Raises InvalidSettings."""
 
-    @abstractmethod
     def build(self, pretrained: "dict[str, Tensor] | None" = None) -> "nn.Module":
         """Images [B, channels, H, W] to logits. Raises InputError if a checkpoint's tensors do not fit."""
+        from ablate.models.resizing import Resize
+
+        net = self._build(pretrained)
+        if self.input_size != self.shape.image_size:
+            net.register_forward_pre_hook(Resize(self.input_size))
+        return net
+
+    @abstractmethod
+    def _build(self, pretrained: "dict[str, Tensor] | None") -> "nn.Module":
+        """The network for images of `input_size`."""
+
+    @abstractmethod
+    def require_fit(self, checkpoint: "Checkpoint") -> None:
+        """Raises InputError if the checkpoint's tensors or its config contradict the model."""
 
     @abstractmethod
     def count(self) -> Counts:
@@ -74,6 +97,14 @@ class Architecture(ABC):
     @abstractmethod
     def uses_outside_code(self) -> bool:
         """Whether code that is not ablate's, and so may change under a run, has a part in the network."""
+
+    def resizable(self, model: ModelSpec) -> str | None:
+        """The dotted key that `ablation.match` changes, unless the study names one."""
+        return None
+
+    def published_weights(self) -> str | None:
+        """The checkpoint that `model.pretrained` stands for, if it is set. Raises InvalidSettings if there is none."""
+        return None
 
     def function(self) -> "Architecture":
         """The same for models that differ only in how they get one result."""

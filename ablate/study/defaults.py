@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from ablate.study.model import family_of, takes
 from ablate.study.presets import preset_of
 from ablate.study.problems import section_type
 from ablate.study.recipes import RECIPES, recipe_defaults
@@ -21,6 +22,10 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"data.fit": "crop", "data.eval_crop": 1.0, "data.pixel_range": "full"},
     "data.columns": dict.fromkeys(["path", "label", "split", "train", "val", "test"]),
     **{"model.init": "conv_default", "train.drop_last": False, "train.lamb_clip": 1.0},
+    **{"model.timm": None, "model.factory": None, "model.args": {}, "model.pretrained": False},
+    **{"model.input_size": None, "model.normalise": "data", "model.widths": None, "model.layer_scale": None},
+    **{"model.norm": "layer", "model.act": "gelu", "model.mlp": "plain"},
+    **{"model.stem": "patch", "model.downsample": "merge", "ablation.resize": None},
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
 }
 
@@ -39,7 +44,12 @@ def present_defaults() -> dict[str, Any]:
 def completed(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
     """A stored section, with the settings that have been added since."""
     added = {key.partition(".")[2]: value for key, value in BEFORE_IT_EXISTED.items() if key.startswith(f"{name}.")}
-    return dict(section) | {key: value for key, value in added.items() if key not in section}
+    return dict(section) | {key: value for key, value in added.items() if _is_unset(name, key, section)}
+
+
+def _is_unset(name: str, key: str, section: Mapping[str, Any]) -> bool:
+    """A key of another family of models is not unset: it has no place in the section."""
+    return key not in section and (name != "model" or takes(family_of(section), key))
 
 
 def defaults_to_record() -> dict[str, Any]:
@@ -59,7 +69,7 @@ def with_run_defaults(content: Mapping[str, Any], recorded: Mapping[str, Any] | 
     for dotted, present in present_defaults().items():
         name, _, key = dotted.partition(".")
         section = content.get(name, {} if name in ALWAYS_PRESENT else None)
-        if not isinstance(section, dict) or key in section:
+        if not isinstance(section, dict) or not _is_unset(name, key, section):
             continue
         if dotted not in recorded:  # the presets of that time lacked it too
             if dotted in BEFORE_IT_EXISTED:

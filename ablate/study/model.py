@@ -1,18 +1,35 @@
 """The `model` section."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from ablate.errors import suggest
-from ablate.registry import BLOCKS, SHIFTS, declared_options, normalise
+from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, NORMS, SHIFTS, STEMS, declared_options, normalise
+from ablate.study.data import ImageSize
+from ablate.study.factories import checked_reference
+from ablate.study.normalisation import Normalise
 from ablate.study.presets import PRESETS, preset_of
 from ablate.study.problems import validated
-from ablate.study.values import Section, Share, of_type, one_or_list, real, registered, whole, word
+from ablate.study.values import Section, Share, as_tuple, of_type, one_or_list, real, registered, whole, word
 
-PER_STAGE = ("block", "shift", "heads", "head_dim", "window_size", "mlp_ratio")
+WINDOWED = "windowed"
+# The key that selects a family, with the keys that it brings. Those that are not here or shared are the backbone's.
+FAMILY_KEYS = {"timm": ("timm", "pretrained", "args"), "factory": ("factory", "args")}
+SHARED_KEYS = ("weights", "normalise", "input_size")
+PER_STAGE = ("block", "shift", "heads", "head_dim", "window_size", "mlp_ratio", "norm", "act", "mlp")
 MAX_STAGES = 8
 MAX_DEPTH = 256
 MAX_WIDTH = 8192
@@ -20,10 +37,6 @@ MAX_WIDTH = 8192
 
 def per_stage(kind: Any) -> Any:
     return of_type(one_or_list(kind, MAX_STAGES))
-
-
-def _as_tuple(value: Any) -> Any:
-    return value if isinstance(value, tuple) else (value,)
 
 
 def _option_value(value: Any) -> Any:
@@ -35,27 +48,85 @@ def _option_value(value: Any) -> Any:
     raise ValueError(f"an option is a finite number, a word or a list, not {value!r}")
 
 
+def _argument(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_argument, value))
+    if isinstance(value, dict):
+        return {str(key): _argument(item) for key, item in value.items()}
+    if value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError(f"an argument is a finite number, a word, a list or a mapping, not {value!r}")
+
+
+def _unless_off(value: Any) -> Any:
+    return None if str(value).lower() in ("none", "false", "off", "0", "0.0") else value
+
+
+def _timm_name(name: str) -> str:
+    if not (match := re.fullmatch(r"(?:(?:hf[-_]hub:)?timm/)?([\w.-]+)", name.strip())):
+        raise ValueError(f"expected a name from timm.list_models(), not {name!r}; a checkpoint goes under `weights`")
+    return match[1]
+
+
+def family_of(section: Mapping[str, Any]) -> str:
+    return next((family for family in FAMILY_KEYS if _unless_off(section.get(family))), WINDOWED)
+
+
+def takes(family: str, key: str) -> bool:
+    """Whether a key of `model` means anything to a family."""
+    if family != WINDOWED:
+        return key in SHARED_KEYS or key in FAMILY_KEYS[family]
+    return not any(key in keys for keys in FAMILY_KEYS.values())
+
+
 class ModelSpec(Section):
+    timm: Annotated[Annotated[str, AfterValidator(_timm_name)] | None, BeforeValidator(_unless_off)] = None
+    """A model of timm's, such as `resnet18`, in place of the windowed backbone."""
+    factory: Annotated[Annotated[str, AfterValidator(checked_reference)] | None, BeforeValidator(_unless_off)] = None
+    """Your own class or function, as `file.py:name` or `package.module:name`, in place of the windowed backbone."""
+    args: dict[str, Annotated[Any, AfterValidator(_argument)]] = Field({})
+    """Keyword arguments for `timm` or `factory`. Under `space`, name one as `model.args.NAME`."""
+    pretrained: bool = False
+    """With `timm`: start from its published weights."""
+    input_size: ImageSize | None = None
+    """The resolution that the model sees: it resizes its input to this. By default `data.image_size`."""
+    normalise: Normalise = "auto"
+    """`data` (the training split's statistics), `imagenet`, or `{mean: [...], std: [...]}`. `auto` is the checkpoint's
+    own where one is given and says it, and otherwise `data`."""
     preset: Annotated[str, of_type(word(*PRESETS))] | None = None
     """A published network. Any other key overrides it."""
     block: Annotated[str | tuple[str, ...], per_stage(registered(BLOCKS))] = "attention"
-    """`attention`, `spatial_mlp`, `pooling`, `identity` or a plugin's. One value, or one per stage."""
+    """`attention`, `spatial_mlp`, `conv`, `pooling`, `identity` or a plugin's. One value, or one per stage."""
     shift: Annotated[str | tuple[str, ...], per_stage(registered(SHIFTS))] = "mask"
     """`pad`, `mask`, `cyclic`, `none` or a plugin's. One value, or one per stage."""
     patch_size: Annotated[int, of_type(whole(1, 256))] = 4
     """The side of a patch in pixels."""
     embed_dim: Annotated[int, of_type(whole(1, MAX_WIDTH))] = 24
     """The width of the first stage. It doubles at each later one, up to 8,192."""
-    depths: Annotated[tuple[int, ...], per_stage(whole(1, MAX_DEPTH)), AfterValidator(_as_tuple)] = (2, 2)
+    widths: Annotated[tuple[int, ...], per_stage(whole(1, MAX_WIDTH)), AfterValidator(as_tuple)] | None = None
+    """The width of each stage, in place of `embed_dim`."""
+    depths: Annotated[tuple[int, ...], per_stage(whole(1, MAX_DEPTH)), AfterValidator(as_tuple)] = (2, 2)
     """The blocks in each stage: up to 8 stages of up to 256."""
     heads: Annotated[int | tuple[int, ...], per_stage(whole(1, MAX_WIDTH))] | None = None
     """One value, or one per stage. By default 2 in the first stage, doubling at each later one."""
     head_dim: Annotated[int | tuple[int, ...], per_stage(whole(1, MAX_WIDTH))] | None = None
     """Channels per head, in place of `heads`."""
     window_size: Annotated[Any, per_stage(word("global", otherwise=whole(1, 4096)))] = 4
-    """The side of a window in tokens, or `global`. One value, or one per stage."""
+    """The side of a window, or of `conv`'s kernel, in tokens, or `global`. One value, or one per stage."""
     mlp_ratio: Annotated[float | tuple[float, ...], per_stage(real(gt=0, le=64))] = 4.0
     """The MLP's hidden width over the block's. One value, or one per stage."""
+    mlp: Annotated[str | tuple[str, ...], per_stage(registered(MLPS))] = "plain"
+    """`plain`, `swiglu`, `glu` (gated by `act`), `none` or a plugin's. One value, or one per stage."""
+    norm: Annotated[str | tuple[str, ...], per_stage(registered(NORMS))] = "layer"
+    """`layer`, `rms`, `batch` or a plugin's, also in the stem, downsampling and head. One value, or one per stage."""
+    act: Annotated[str | tuple[str, ...], per_stage(registered(ACTS))] = "gelu"
+    """One of timm's activations, such as `relu` or `silu`, or a plugin's. One value, or one per stage."""
+    layer_scale: Annotated[Annotated[float, of_type(real(gt=0))] | None, BeforeValidator(_unless_off)] = None
+    """Multiply each branch of a block by a learned factor per channel, which starts at this value."""
+    stem: Annotated[str, of_type(registered(STEMS))] = "patch"
+    """`patch`, `conv` (overlapping convolutions of the same total stride) or a plugin's."""
+    downsample: Annotated[str, of_type(registered(DOWNSAMPLES))] = "merge"
+    """Between stages: `merge` (Swin's), `conv` (ConvNeXt's), `pool` or a plugin's."""
     position: Annotated[str, of_type(word("relative", "absolute", "both", "none"))] = "relative"
     """`relative` (a bias in attention), `absolute` (an embedding added to the patches), `both` or `none`."""
     pool: Annotated[str, of_type(word("avg", "token"))] = "avg"
@@ -77,10 +148,12 @@ class ModelSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, section: Any) -> Any:
-        if not isinstance(section, dict):
+        if not isinstance(section, dict) or family_of(section) != WINDOWED:
             return section
         preset = preset_of(section)
         first_heads = preset.pop("first_heads", 2)
+        if (widths := section.get("widths")) and isinstance(widths, list | tuple | int):
+            preset["embed_dim"] = widths if isinstance(widths, int) else widths[0]
         section = preset | section
         if section.get("heads") is None and section.get("head_dim") is None:
             depths = section.get("depths", cls.model_fields["depths"].default)
@@ -91,6 +164,27 @@ class ModelSpec(Section):
             if section.get(key) is None:
                 section[key] = default
         return section
+
+    @field_validator("*")
+    @classmethod
+    def _of_its_family(cls, value: Any, info: ValidationInfo) -> Any:
+        key, known = str(info.field_name), info.data
+        if key == "factory" and value and known.get("timm"):
+            raise ValueError("give `timm` or `factory`, not both")
+        if not value or not FAMILY_KEYS.keys() <= known.keys() or takes(family := family_of(known), key):
+            return value
+        if owners := [f"`model.{owner}`" for owner, keys in FAMILY_KEYS.items() if key in keys]:
+            raise ValueError(f"needs {' or '.join(owners)}" + "; give a checkpoint as `weights`" * (key == "pretrained"))
+        raise ValueError(f"is a key of the windowed backbone; a {family} model takes its settings under `model.args`")
+
+    @model_serializer(mode="wrap")
+    def _own_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        family = self.family
+        return {key: value for key, value in dump(self).items() if takes(family, key)}
+
+    @property
+    def family(self) -> str:
+        return family_of(vars(self))
 
     @field_validator("options")
     @classmethod
@@ -104,5 +198,5 @@ class ModelSpec(Section):
 
 def recorded_model(section: Mapping[str, Any]) -> ModelSpec:
     """A stored `model` section, less any option that its plugin has dropped since. Raises InvalidSettings."""
-    options = {name: value for name, value in section["options"].items() if name in declared_options()}
+    options = {name: value for name, value in section.get("options", {}).items() if name in declared_options()}
     return validated(ModelSpec, dict(section) | {"options": options}, "model")

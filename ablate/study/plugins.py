@@ -1,17 +1,19 @@
-"""Users' files and modules that register parts of a model."""
+"""Users' files and modules that register parts of a model, or hold a whole one."""
 
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 
-from ablate.errors import InputError
-from ablate.registry import KINDS, Entry
+from ablate.errors import InputError, suggest
+from ablate.registry import FACTORIES, KINDS, Entry
 from ablate.study.helpers import Helper, HelperImporter, find_helpers, imports_in
 
 Entries = dict[tuple[str, str], Entry]  # by kind and name
@@ -29,10 +31,11 @@ class Plugin:
     code: bytes
     module: str | None = None  # set where it is imported by name
     helpers: tuple[Helper, ...] = ()
+    factory: str | None = None  # the value of `model.factory` that it is loaded for
 
     @property
     def name(self) -> str:
-        return self.module or Path(self.path).name
+        return self.factory or self.module or Path(self.path).name
 
     @property
     def installed(self) -> bool:
@@ -51,7 +54,12 @@ def find_plugin(name: str, *folders: Path) -> Plugin:
         for file in filter(Path.is_file, (path, Path(f"{path}.py"))):
             file, code = file.resolve(), file.read_bytes()
             return Plugin(str(file), code, helpers=find_helpers(imports_in(code), file.parent))
-        helpers = find_helpers([name], folder) if all(map(str.isidentifier, name.split("."))) else ()
+    return find_module(name, *folders)
+
+
+def find_module(name: str, *folders: Path) -> Plugin:
+    for folder in folders:
+        helpers = find_helpers([name], folder) if re.fullmatch(r"[\w -]+(\.[\w -]+)*", name) else ()
         for helper in helpers:
             if helper.name == name and Path(helper.path).is_file():
                 return Plugin(helper.path, helper.code, name, helpers)
@@ -100,6 +108,19 @@ def load_plugins(plugins: Sequence[Plugin]) -> None:
             _unload()
 
 
+def add_plugins(plugins: Sequence[Plugin]) -> None:
+    """Beside those that are loaded, less any that has other code under one of the same names."""
+    files = {name: code for plugin in plugins for name, code in plugin.files.items()}
+    names = {plugin.name for plugin in plugins}
+    kept = [
+        plugin
+        for plugin in (_loaded.plugins if _loaded else ())
+        if plugin in plugins
+        or (plugin.name not in names and all(files.get(name, code) == code for name, code in plugin.files.items()))
+    ]
+    load_plugins(list(dict.fromkeys([*kept, *plugins])))
+
+
 def _unload() -> None:
     global _loaded
     if loaded := _loaded:
@@ -108,7 +129,7 @@ def _unload() -> None:
         for (kind, name), entry in loaded.added.items():
             module = sys.modules.get(getattr(entry.factory, "__module__", ""))
             # An installed module is imported only once, so what it registered could not come back.
-            if KINDS[kind].get(name) is entry and not getattr(module, "__spec__", None):
+            if KINDS[kind].get(name) is entry and (kind == FACTORIES.kind or not getattr(module, "__spec__", None)):
                 del KINDS[kind][name]
                 KINDS[kind].update({name: loaded.before[kind, name]} if (kind, name) in loaded.before else {})
 
@@ -116,18 +137,32 @@ def _unload() -> None:
 def _run(plugin: Plugin) -> None:
     try:
         if plugin.module:
-            importlib.import_module(plugin.module)
+            module = importlib.import_module(plugin.module)
         else:
             module = ModuleType(f"ablate_plugin_{code_digest(plugin.code)[:12]}")
             module.__file__ = plugin.path
             sys.modules[module.__name__] = module
             exec(compile(plugin.code, plugin.path, "exec"), module.__dict__)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         names = {plugin.path: plugin.name} | {helper.path: helper.relative_path for helper in plugin.helpers}
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in names]
         where = f"{names[frames[-1].filename]}, line {frames[-1].lineno}" if frames else plugin.name
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"{where}: {cause}") from error
+    if plugin.factory:
+        register_factory(plugin.factory, module)
+
+
+def register_factory(reference: str, module: ModuleType) -> None:
+    place, _, name = reference.rpartition(":")
+    try:
+        factory = attrgetter(name)(module)
+    except AttributeError:
+        factory = None
+    if not callable(factory):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{place} has no class or function {name!r}; {suggest(name, defined)}")
+    FACTORIES[reference] = Entry(factory, "", origin=(module.__name__, name))
 
 
 def registered_by_the_program() -> Entries:

@@ -11,6 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError, events, nodes
 
 from ablate.errors import InputError
+from ablate.study.factories import reference_to
 from ablate.study.problems import Problems
 
 StudyInput = str | Path | Mapping[str, Any]
@@ -20,7 +21,11 @@ MAX_VALUES = 20_000  # with aliases expanded
 MAX_ALIASES = 200
 SECTIONS = ("data", "model", "train", "search", "ablation", "resources")
 # Setting one of these replaces the other.
-ALTERNATIVES = {"heads": "head_dim", "head_dim": "heads", "warmup": "warmup_epochs"}
+ALTERNATIVES = {
+    **{"model.heads": "model.head_dim", "model.head_dim": "model.heads", "train.warmup": "train.warmup_epochs"},
+    **{"model.embed_dim": "model.widths", "model.widths": "model.embed_dim"},
+}
+OPEN_SECTIONS = ("model.options", "model.args")  # the user's code says which keys they have
 
 
 @dataclass
@@ -61,7 +66,7 @@ class Document:
                 self.content["space"] = {name: entry for name, entry in factors.items() if entry is not None}
             else:
                 # A value given by hand holds, also where the file lets that key vary.
-                pinned = factors.keys() & {key, f"{section}.{ALTERNATIVES.get(factor)}"}
+                pinned = factors.keys() & {key, ALTERNATIVES.get(key)}
                 if pinned and self.content.get("ablation") is None:
                     self.content["space"] = {name: entry for name, entry in factors.items() if name not in pinned}
                 self.content = with_value(self.content, key, value)
@@ -71,7 +76,7 @@ class Document:
 def flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """`model: {heads: ...}` means the same as `model.heads: ...`."""
     for key, value in entries.items():
-        if f"{prefix}{key}" in ("model", "train", "model.options") and isinstance(value, dict):
+        if f"{prefix}{key}" in ("model", "train", *OPEN_SECTIONS) and isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -84,12 +89,13 @@ def value_at(sections: Mapping[str, Any], key: str) -> Any:
     return value
 
 
-def with_value(content: Any, key: str, value: Any) -> dict[str, Any]:
+def with_value(content: Any, key: str, value: Any, prefix: str = "") -> dict[str, Any]:
     """A copy of nested mappings with the dotted `key` set."""
     first, _, rest = key.partition(".")
     copy = dict(content) if isinstance(content, dict) else {}
-    copy[first] = with_value(copy.get(first), rest, value) if rest else value
-    copy.pop(ALTERNATIVES.get(first, ""), None)
+    copy[first] = with_value(copy.get(first), rest, value, f"{prefix}{first}.") if rest else value
+    if other := ALTERNATIVES.get(prefix + first):
+        copy.pop(other.removeprefix(prefix), None)
     return copy
 
 
@@ -133,6 +139,8 @@ def _plain(value: Any, allowance: list[int], depth: int = 0) -> Any:
         return {str(key): _plain(item, allowance, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, allowance, depth + 1) for item in value]
+    if callable(value):
+        return reference_to(value)
     if hasattr(value, "tolist"):  # NumPy
         return _plain(value.tolist(), allowance, depth + 1)
     return value if value is None or isinstance(value, bool | int | float | str) else str(value)  # paths, dates

@@ -3,13 +3,13 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from ablate.registry import METRICS, spelt_as
 from ablate.study.data import DataSpec
 from ablate.study.model import ModelSpec
 from ablate.study.train import Positive, TrainSpec
-from ablate.study.values import Duration, Quantity, Section, Seed, checked_by, of_type, one_or_list, real, whole, word
+from ablate.study.values import Duration, Quantity, Section, Seed, as_tuple, checked_by, of_type, one_or_list, real, whole, word
 
 SAMPLERS = {
     "cost_aware": "Models the score alone, and uses the FLOPs that are known beforehand.",
@@ -62,9 +62,18 @@ Rates = one_or_list(Positive, 32)
 LearningRates = Annotated[Any, checked_by(_learning_rates, word("auto") | Rates)]
 
 
+def _model_key(key: str) -> str:
+    """A bare name is an argument."""
+    return key if key.startswith("model.") else f"model.args.{key.removeprefix('args.')}"
+
+
+ModelKey = Annotated[str, AfterValidator(_model_key)]
+
+
 class AblationSpec(Section):
-    design: Annotated[str, of_type(word("one_at_a_time", "grid", "arms"))] = "one_at_a_time"
-    """`one_at_a_time` or `grid` over the factors of `space`, or `arms`, which is the default where they are given."""
+    design: Annotated[str, of_type(word("one_at_a_time", "grid", "arms", "cumulative"))] = "one_at_a_time"
+    """`one_at_a_time` or `grid` over the factors of `space`, or `arms`, which is the default where they are given.
+    With `cumulative`, each arm keeps the changes of those before it, and is compared with the last."""
     arms: dict[str, dict[str, Any] | None] = Field({})
     """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline."""
     seeds: Annotated[Any, of_type(word("auto", otherwise=whole(1, MAX_SEEDS)))] = 5
@@ -72,7 +81,10 @@ class AblationSpec(Section):
     max_seeds: Annotated[int, of_type(whole(3, MAX_SEEDS))] = 20
     """The most that `seeds: auto` gives an arm."""
     match: Annotated[str, of_type(word("flops", "params"))] | None = None
-    """`flops` or `params`: change each arm's `embed_dim` to come closest to the baseline's."""
+    """`flops` or `params`: resize each arm to come closest to the baseline's."""
+    resize: Annotated[tuple[str, ...], of_type(one_or_list(ModelKey, 32)), AfterValidator(as_tuple)] | None = None
+    """The key that `match` changes, such as `model.args.width`, or several, of which an arm takes the first that it
+    has. The windowed backbone falls back on `embed_dim` or `widths`."""
     tune: LearningRates | None = None
     """Learning rates that each arm tries on a separate seed, to be compared at its best. `auto` looks for that one."""
     margin: Annotated[float, of_type(real(gt=0, le=0.1))] = 0.005
@@ -147,7 +159,7 @@ class StudySpec(Section):
     name: Annotated[str, BeforeValidator(_text)] = Field("study", min_length=1, max_length=200)
     """Names the report and the run folder. By default the file's stem."""
     plugins: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    """Python files, relative to the study file, or installed modules that register blocks and shifts."""
+    """Python files, relative to the study file, or installed modules that register parts of a model."""
     metric: Annotated[str, of_type(word("auto", *METRICS)), BeforeValidator(_metric)] = "auto"
     """`accuracy`, `balanced_accuracy`, `macro_f1` or `auc`. `auto` is the first for roughly even classes, or else the
     second."""

@@ -3,26 +3,30 @@
 import json
 import math
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ablate.errors import suggest
+from ablate.errors import closest, suggest
 from ablate.registry import declared_options
-from ablate.study.model import PER_STAGE, ModelSpec
+from ablate.study.model import FAMILY_KEYS, PER_STAGE, SHARED_KEYS, ModelSpec
 from ablate.study.problems import Problems, message_of
-from ablate.study.reading import flatten
+from ablate.study.reading import OPEN_SECTIONS, flatten
 from ablate.study.train import TrainSpec
 
 Point = dict[str, Any]  # dimension name -> value, in a form that Optuna can store
 RANGE_KEYS = ("low", "high", "step", "log")
+SELECTORS = tuple(f"model.{family}" for family in FAMILY_KEYS)
 
 
 def encode(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list | tuple) else value
+    return json.dumps(value, sort_keys=True) if isinstance(value, list | tuple | dict) else value
 
 
 @dataclass(frozen=True)
@@ -101,11 +105,27 @@ Dimension = Choice | Range
 
 
 @dataclass(frozen=True)
+class Condition:
+    """One entry of a `when`: the key has one of these values, in some stage if it has one for each."""
+
+    key: str
+    values: tuple[Any, ...]
+
+    def holds(self, value: Any) -> bool:
+        by_stage = isinstance(value, list) and self.key.removeprefix("model.") in PER_STAGE
+        return any(each in self.values for each in [value, *(value if by_stage else ())])
+
+    def __str__(self) -> str:
+        return f"{self.key} is {' or '.join(map(json.dumps, self.values))}"
+
+
+@dataclass(frozen=True)
 class Factor:
     """A key that varies: as a whole, or stage by stage, where a stage can also be fixed."""
 
     key: str
     template: Any  # a Dimension, or a tuple of Dimensions and literal values
+    when: tuple[Condition, ...] = ()  # it applies only where all of these hold
 
     @property
     def dimensions(self) -> list[Dimension]:
@@ -132,7 +152,7 @@ class Factor:
 
     def __str__(self) -> str:
         if not isinstance(self.template, tuple):
-            return str(self.template)
+            return str(self.template) + f", when {' and '.join(map(str, self.when))}" * bool(self.when)
         return "; ".join(f"stage {index}: {part}" for index, part in enumerate(self.template, 1))
 
 
@@ -143,6 +163,21 @@ class Space:
     @cached_property
     def dimensions(self) -> list[Dimension]:
         return [dimension for factor in self.factors for dimension in factor.dimensions]
+
+    @cached_property
+    def mixes_families(self) -> bool:
+        return any(factor.key in SELECTORS for factor in self.factors)
+
+    @cached_property
+    def conditional(self) -> list[Factor]:
+        """The factors that may not apply at a point, each after those that decide it. Raises CycleError."""
+        deciding = {
+            factor.key: [condition.key for condition in factor.when]
+            + [*SELECTORS] * (self.mixes_families and is_of_one_family(factor.key))
+            for factor in self.factors
+        }
+        by_key = {factor.key: factor for factor in self.factors}
+        return [by_key[key] for key in TopologicalSorter(deciding).static_order() if deciding.get(key)]
 
     @property
     def size(self) -> float:
@@ -169,9 +204,13 @@ class Space:
         return (point | {d.name: level} for d in self.dimensions for level in d.levels if level != point[d.name])
 
 
+def is_of_one_family(key: str) -> bool:
+    return key.startswith("model.") and key not in SELECTORS and key.removeprefix("model.") not in SHARED_KEYS
+
+
 def variable_keys() -> list[str]:
     options = sorted(declared_options())
-    keys = [f"model.{key}" for key in ModelSpec.model_fields if key != "options"]
+    keys = [f"model.{key}" for key in ModelSpec.model_fields if f"model.{key}" not in OPEN_SECTIONS]
     return keys + [f"model.options.{name}" for name in options] + [f"train.{key}" for key in TrainSpec.model_fields]
 
 
@@ -195,10 +234,17 @@ def checked_value(key: str, value: Any) -> Any:
 
 
 def require_variable(key: str) -> None:
-    if key not in (known := variable_keys()):
+    if key not in (known := variable_keys()) and not re.fullmatch(r"model\.args(\.\w+)+", key):
         if key.startswith(("data.", "search.", "resources.")):
             raise ValueError("only keys of `model` and `train` can vary")
-        raise ValueError(f"unknown key; {suggest(key, [k for k in known if k.endswith(f'.{key}')] or known)}")
+        # Names are compared without their section, which would make any two look alike.
+        section, _, name = key.rpartition(".")
+        names = {other.rpartition(".")[2]: other for other in sorted(known, key=lambda k: k.startswith(section))}
+        if close := closest(name, names):
+            raise ValueError(f"unknown key; did you mean {names[close]}?")
+        listed = [other for other in known if other.startswith(f"{section}.")] or known
+        hint = f"; an argument of a timm or factory model is model.args.{name}" * (section != "train")
+        raise ValueError(f"unknown key; expected one of: {', '.join(listed)}{hint}")
 
 
 def parse_space(section: Mapping[str, Any], problems: Problems) -> Space:
@@ -210,11 +256,35 @@ def parse_space(section: Mapping[str, Any], problems: Problems) -> Space:
             factors[key] = _factor(key, entry)
         except ValueError as error:
             problems.append((f"space.{key}", str(error)))
-    return Space(tuple(factors.values()))
+    space = Space(tuple(factors.values()))
+    try:
+        _ = space.conditional
+    except CycleError as error:
+        circle = error.args[1]
+        problems.append((f"space.{circle[0]}.when", f"a factor depends on itself: {' needs '.join(circle[::-1])}"))
+    return space
+
+
+def _conditions(section: Any) -> Iterator[Condition]:
+    if not isinstance(section, dict) or not section:
+        raise ValueError("`when` takes keys and their values, such as {model.block: attention}")
+    for key, wanted in flatten(section):
+        wanted = wanted["choice"] if isinstance(wanted, dict) and wanted.keys() == {"choice"} else wanted
+        try:
+            values = [checked_value(key, value) for value in (wanted if isinstance(wanted, list) else [wanted])]
+        except ValueError as error:
+            raise ValueError(f"when {key}: {error}") from None
+        if isinstance(wanted, list) and (key in ("model.depths", "model.widths") or key.startswith(OPEN_SECTIONS)):
+            with suppress(ValueError):  # the list may be one value
+                values.append(checked_value(key, wanted))
+        yield Condition(key, tuple(values))
 
 
 def _factor(key: str, entry: Any) -> Factor:
     require_variable(key)
+    if isinstance(entry, dict) and "when" in entry:
+        levels = {name: value for name, value in entry.items() if name != "when"}
+        return replace(_factor(key, levels), when=tuple(_conditions(entry["when"])))
     if isinstance(entry, dict):
         return Factor(key, _dimension(key, key, entry))
     section, _, name = key.partition(".")
@@ -224,7 +294,9 @@ def _factor(key: str, entry: Any) -> Factor:
         )
     if not any(isinstance(part, dict) for part in entry):
         raise ValueError(f"a plain list varies nothing; to try each value, write {{choice: {json.dumps(entry)}}}")
-    if name not in (*PER_STAGE, "depths"):
+    if any(isinstance(part, dict) and "when" in part for part in entry):
+        raise ValueError("`when` is for a whole key; write {choice: [[...], [...]], when: ...}")
+    if name not in (*PER_STAGE, "depths", "widths") and not key.startswith("model.args."):
         raise ValueError("takes one value for the whole model, so give one choice or range and no list")
     return Factor(
         key,
@@ -244,7 +316,7 @@ def _stage_value(key: str, value: Any) -> Any:
 
 def _dimension(key: str, name: str, entry: dict[str, Any]) -> Dimension:
     for unknown in entry.keys() - {"choice", *RANGE_KEYS}:
-        raise ValueError(f"unknown key {unknown!r}; {suggest(unknown, ['choice', *RANGE_KEYS])}")
+        raise ValueError(f"unknown key {unknown!r}; {suggest(unknown, ['choice', *RANGE_KEYS, 'when'])}")
     if "choice" not in entry:
         return _range(key, name, entry)
     if len(entry) > 1:
@@ -273,7 +345,7 @@ def _range(key: str, name: str, entry: dict[str, Any]) -> Range:
         raise ValueError(f"low ({low:g}) is above high ({high:g})")
     if log and (low <= 0 or step is not None):
         raise ValueError("a log range needs `low` above 0, and takes no `step`")
-    if isinstance(low, int) and isinstance(high, int) and not (key.startswith("model.options.") and (step or 1) % 1):
+    if isinstance(low, int) and isinstance(high, int) and not (key.startswith(OPEN_SECTIONS) and (step or 1) % 1):
         if step is not None and step % 1:
             raise ValueError(f"this key takes whole numbers, so `step` cannot be {step:g}")
         step = int(step or 1)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,28 @@ from typing import Any
 from pydantic import ValidationError
 
 from ablate.errors import InputError, suggest
-from ablate.registry import spelt_as
+from ablate.registry import declared_options, spelt_as
 from ablate.study.data import HUB_PREFIX, NAMED_SOURCES
 from ablate.study.defaults import with_run_defaults
-from ablate.study.model import ModelSpec
+from ablate.study.factories import default_arguments, find_factories
+from ablate.study.model import FAMILY_KEYS, ModelSpec, family_of, takes
 from ablate.study.plugins import Plugin, find_plugin, load_plugins
 from ablate.study.problems import Problems, explain, validated
-from ablate.study.reading import Document, flatten, value_at, with_value
+from ablate.study.reading import ALTERNATIVES, Document, flatten, value_at, with_value
 from ablate.study.sections import StudySpec
-from ablate.study.space import Space, checked_value, parse_space
+from ablate.study.space import SELECTORS, Space, checked_value, is_of_one_family, parse_space
 from ablate.study.train import TrainSpec
 
 HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
+NAMING_THE_BACKBONE = ("model.preset", "model.block")  # so an arm that sets one leaves a timm or factory baseline
+
+
+def all_settings(model: ModelSpec, train: TrainSpec) -> dict[str, Any]:
+    """Both sections, with the defaults that the user's own code declares."""
+    section = model.model_dump(mode="json")
+    defaults = {"options": declared_options(), "args": default_arguments(model.factory)}
+    section |= {key: values | section[key] for key, values in defaults.items() if key in section}
+    return {"model": section, "train": train.model_dump(mode="json")}
 
 
 @dataclass(frozen=True)
@@ -45,21 +56,56 @@ class Study:
     def filled_in(self) -> dict[str, Any]:
         return self.spec.model_dump(mode="json", exclude={"search" if self.spec.ablation else "ablation"})
 
+    def values_of(self, key: str) -> list[tuple[str, Any]]:
+        return _values_of(key, self.document.content, self.space, self.arms)
+
     def configure(self, changes: Mapping[str, Any]) -> tuple[ModelSpec, TrainSpec]:
         """The model and recipe with dotted keys overridden. Raises InvalidSettings."""
         sections = {key: self.document.content.get(key, {}) for key in ("model", "train")}
         if "model.pool" in changes and not self.arms:  # so that this factor changes the pooling and nothing else
             sections["model"] = sections["model"] | self.spec.model.model_dump(include={"embed_norm", "norm_eps"})
+        sections["model"] = self._inherited(sections["model"], changes)
         for key, value in changes.items():
             sections = with_value(sections, key, value)
         sections = with_run_defaults(sections, self.run_defaults)
-        model, train = (
-            validated(ModelSpec, sections["model"], "model"),
-            validated(TrainSpec, sections["train"], "train"),
-        )
-        return model, train.model_copy(
-            update={"class_weights": self.auto_weights} if train.class_weights == "auto" else {}
-        )
+        return validated(ModelSpec, sections["model"], "model"), validated(TrainSpec, sections["train"], "train")
+
+    def _selected(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of `timm` and `factory` after the changes."""
+        now = {family: getattr(self.spec.model, family) for family in FAMILY_KEYS}
+        given = {family: changes[key] for family in FAMILY_KEYS if (key := f"model.{family}") in changes}
+        names_one = any(given.values()) or (self.arms and any(changes.get(key) for key in NAMING_THE_BACKBONE))
+        return (dict.fromkeys(now) if names_one else now) | given
+
+    def _inherited(self, section: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+        """An arm that names another model takes none of the file's keys. A factor keeps those that still apply."""
+        selected, model = self._selected(changes), self.spec.model
+        if all(getattr(model, family) == name for family, name in selected.items()):
+            return section
+        if self.arms:
+            return {}
+        kept = section.keys() - {"weights"} if family_of(selected) == model.family else {"input_size"}
+        return {key: value for key, value in section.items() if key in kept}
+
+    def idle_at(self, changes: Mapping[str, Any]) -> set[str]:
+        """The factors that do not apply after these changes: their `when` fails, or they are another family's."""
+        idle: set[str] = set()
+        waiting = {factor.key for factor in self.space.conditional}
+        for factor in self.space.conditional:
+            settled = {key: value for key, value in changes.items() if key not in idle and key not in waiting}
+            foreign = self.space.mixes_families and is_of_one_family(factor.key)
+            foreign = foreign and not takes(family_of(self._selected(settled)), factor.key.split(".")[1])
+            if foreign or not all(c.key not in idle and c.holds(self._value(c.key, settled)) for c in factor.when):
+                idle.add(factor.key)
+            waiting.remove(factor.key)
+        return idle
+
+    def applicable(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        idle = self.idle_at(changes)
+        return {key: value for key, value in changes.items() if key not in idle}
+
+    def _value(self, key: str, changes: Mapping[str, Any]) -> Any:
+        return changes[key] if key in changes else value_at(all_settings(*self.configure(changes)), key)
 
     def weights_source(self, weights: str) -> str:
         """A hub name as it is, or a file's absolute path."""
@@ -73,8 +119,12 @@ def build_study(
     code_folders: Sequence[Path],
     run_defaults: Mapping[str, Any] | None,
     model_problems: Callable[[dict[str, Any], set[str], Problems], Problems],
+    kept_factories: Mapping[str, str] | None = None,
 ) -> Study:
-    """`model_problems` gets the sections, the keys that vary and the problems so far: only a family knows its own."""
+    """`model_problems` gets the sections, the keys that vary and the problems so far: only a family knows its own.
+
+    `kept_factories` is a run's: the module in `code_folders` for each value of `model.factory`.
+    """
     problems = list(document.problems)
     _anchor_paths(document, folder, problems)
     content = document.content
@@ -83,22 +133,22 @@ def build_study(
     elif content.get("ablation") is None and content.get("search") is None:
         content["search"] = {}
 
-    content = with_run_defaults(content, run_defaults)
     plugins = _load_plugins(document, code_folders)
     space = parse_space(content["space"], problems) if isinstance(content.get("space"), dict) else Space()
     arms = _named_arms(value_at(content, "ablation.arms"), problems)
+    _borrow_family(content, space)
+    plugins += _load_factories(document, plugins, space, arms, code_folders, kept_factories or {})
+    content = with_run_defaults(content, run_defaults)
     varied = {factor.key for factor in space.factors}
     for key in sorted(varied):
-        if key.endswith("head_dim") and "model.heads" in varied:
-            problems.append((f"space.{key}", "vary heads or head_dim, not both"))
-        if key.endswith("warmup_epochs") and "train.warmup" in varied:
-            problems.append((f"space.{key}", "vary warmup or warmup_epochs, not both"))
+        if key in ("model.heads", "model.embed_dim", "train.warmup") and (other := ALTERNATIVES[key]) in varied:
+            problems.append((f"space.{other}", f"vary {key.partition('.')[2]} or {other.partition('.')[2]}, not both"))
     try:
         spec = StudySpec.model_validate(content)
     except ValidationError as error:
         problems += explain(error, StudySpec)
     else:
-        problems += _design_problems(spec, space)
+        problems += _design_problems(spec, space) + _condition_problems(spec, space)
     problems += model_problems(content, set() if content.get("ablation") is not None else varied, problems)
     if problems:
         raise document.error(problems)
@@ -118,6 +168,51 @@ def _load_plugins(document: Document, folders: Sequence[Path]) -> tuple[Plugin, 
     except InputError as error:
         raise document.error([("plugins", str(error))]) from error
     return plugins
+
+
+def _values_of(
+    key: str, content: Mapping[str, Any], space: Space, arms: Mapping[str, dict[str, Any]]
+) -> list[tuple[str, Any]]:
+    """Each value that the file gives to a key of words or switches, after the place where it does."""
+    found = []
+    with suppress(ValueError):  # reported with the rest of the file
+        found.append((key, checked_value(key, value_at(content, key))))
+    found += [(f"space.{key}", level) for d in space.dimensions if d.name == key for level in d.levels]
+    found += [(f"ablation.arms.{name}.{key}", changes.get(key)) for name, changes in arms.items()]
+    return [(place, value) for place, value in found if value]
+
+
+def _borrow_family(content: dict[str, Any], space: Space) -> None:
+    """`model` may give `args` or `pretrained` alone, for models that only the space names. It then means the first."""
+    model = content.get("model")
+    if isinstance(model, dict) and not model.keys() & FAMILY_KEYS.keys() and model.keys() & {"args", "pretrained"}:
+        named = ({key.removeprefix("model."): v} for key in SELECTORS for _, v in _values_of(key, {}, space, {}))
+        content["model"] = next(named, {}) | model
+
+
+def _load_factories(
+    document: Document,
+    plugins: tuple[Plugin, ...],
+    space: Space,
+    arms: Mapping[str, dict[str, Any]],
+    folders: Sequence[Path],
+    kept: Mapping[str, str],
+) -> tuple[Plugin, ...]:
+    # A run's study without a `model` section is rebuilt from its records, and needs all that the run has kept.
+    named = _values_of("model.factory", document.content, space, arms)
+    named = named or [("model.factory", reference) for reference in kept if "model" not in document.content]
+    found: dict[Plugin, None] = {}
+    for place, reference in named:
+        try:
+            found |= dict.fromkeys(find_factories([reference], folders, kept))
+        except InputError as error:
+            raise document.error([(place, str(error))]) from error
+    try:
+        if found:
+            load_plugins([*plugins, *found])
+    except InputError as error:  # it names the file at fault
+        raise document.error([(named[0][0] if len(found) == 1 else "model.factory", str(error))]) from error
+    return tuple(found)
 
 
 def _path(folder: Path, text: str) -> str:
@@ -165,9 +260,11 @@ def _named_arms(section: Any, problems: Problems) -> dict[str, dict[str, Any]]:
 def _design_problems(spec: StudySpec, space: Space) -> Problems:
     if not (ablation := spec.ablation):
         return []
+    if ablation.resize and not ablation.match:
+        return [("ablation.resize", "names what `match` changes, so add `match: flops` or `match: params`")]
     if ablation.design == "arms" or ablation.arms:
-        if spec.space or ablation.design != "arms":
-            return [("ablation.arms", "named arms take the place of `space`, and of the other designs")]
+        if spec.space or ablation.design not in ("arms", "cumulative"):
+            return [("ablation.arms", "named arms take the place of `space`, and of the designs over it")]
         return [] if ablation.arms else [("ablation.design", "this design needs `arms`")]
     if not spec.space:
         return [("ablation", "nothing varies; add a `space`, or named `arms`")]
@@ -175,6 +272,18 @@ def _design_problems(spec: StudySpec, space: Space) -> Problems:
         (f"space.{factor.key}", "an ablation needs separate levels; use `choice`, or add a `step`")
         for factor in space.factors
         if any(dimension.count == float("inf") for dimension in factor.dimensions)
+    ]
+
+
+def _condition_problems(spec: StudySpec, space: Space) -> Problems:
+    """A misspelt argument in a `when` would turn its factor off without a word."""
+    arguments = all_settings(spec.model, spec.train)["model"].get("args", {})
+    known = [*(f"model.args.{name}" for name in arguments), *(factor.key for factor in space.factors)]
+    return [
+        (f"space.{factor.key}.when", f"{key} has no value here; {suggest(key, known)}")
+        for factor in space.factors
+        for key in (condition.key for condition in factor.when)
+        if key.startswith("model.args.") and key not in known and key.count(".") == 2 and not space.mixes_families
     ]
 
 

@@ -108,6 +108,10 @@ def one_or_list(kind: Any, longest: int) -> Any:
     return Annotated[Any, checked_by(check, kind | several)]
 
 
+def as_tuple(value: Any) -> Any:
+    return value if isinstance(value, tuple) else (value,)
+
+
 Quantity = Annotated[int, Field(gt=0), BeforeValidator(parse_quantity, json_schema_input_type=float | str)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_duration, json_schema_input_type=float | str)]
 Seed = Annotated[int, of_type(whole(0, 2**31 - 1))]

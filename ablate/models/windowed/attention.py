@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ablate.models.windowed.block import Block, linear
+from ablate.models.windowed.block import Block
+from ablate.models.windowed.layers import linear
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.windows import Windows, lay_out, with_padding, without_padding
 

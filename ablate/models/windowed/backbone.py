@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ablate.models.windowed.block import block_specs, build_block, linear
-from ablate.models.windowed.specs import BackboneSpec, BlockSpec
+from ablate.models.windowed.block import block_specs, build_block
+from ablate.models.windowed.layers import build_norm, linear
+from ablate.models.windowed.specs import BackboneSpec
+from ablate.registry import DOWNSAMPLES, STEMS
 
 
 class PatchEmbedding(nn.Module):
@@ -16,9 +18,9 @@ class PatchEmbedding(nn.Module):
     def __init__(self, architecture: BackboneSpec) -> None:
         super().__init__()
         spec = architecture.stages[0].spec
-        self.patch, self.map_size = architecture.patch_size, spec.map_size
-        self.proj = nn.Conv2d(architecture.channels, spec.width, self.patch, self.patch)
-        self.norm = nn.LayerNorm(spec.width, spec.norm_eps) if architecture.embed_norm else nn.Identity()
+        self.padded_size = tuple(side * architecture.patch_size for side in spec.map_size)
+        self.proj = STEMS[architecture.stem](spec, architecture.channels, architecture.patch_size)
+        self.norm = build_norm(spec) if architecture.embed_norm else nn.Identity()
         self.class_token = nn.Parameter(torch.randn(1, 1, spec.width) * 1e-6) if spec.class_token else None
         tokens = spec.map_size[0] * spec.map_size[1] + spec.class_token
         absolute = architecture.absolute_position
@@ -26,12 +28,10 @@ class PatchEmbedding(nn.Module):
         self.output_shape = spec.input_shape
 
     def forward(self, images: Tensor) -> Tensor:
-        (rows, columns), side = self.map_size, self.patch
-        if images.shape[2:] != (rows * side, columns * side):
-            images = F.pad(images, (0, columns * side - images.shape[3], 0, rows * side - images.shape[2]))
-        # The patches do not overlap, so the convolution is one matrix product, which is faster at these sizes.
-        patches = images.reshape(-1, images.shape[1], rows, side, columns, side).permute(0, 2, 4, 1, 3, 5)
-        x = self.norm(F.linear(patches.flatten(3).flatten(1, 2), self.proj.weight.flatten(1), self.proj.bias))
+        height, width = self.padded_size
+        if images.shape[2:] != self.padded_size:
+            images = F.pad(images, (0, width - images.shape[3], 0, height - images.shape[2]))
+        x = self.norm(self.proj(images).flatten(1, -2))
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(x.shape[0], -1, -1), x], dim=1)
         if self.positions is not None:
@@ -39,27 +39,12 @@ class PatchEmbedding(nn.Module):
         return x.view(-1, *self.output_shape)
 
 
-class PatchMerging(nn.Module):
-    """[B, H, W, C] to [B, ⌈H/2⌉, ⌈W/2⌉, 2C], after a stage of blocks like `spec`."""
-
-    def __init__(self, spec: BlockSpec) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(4 * spec.width, spec.norm_eps)
-        self.reduction = linear(4 * spec.width, 2 * spec.width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.shape[1] % 2 or x.shape[2] % 2:
-            x = F.pad(x, (0, 0, 0, x.shape[2] % 2, 0, x.shape[1] % 2))
-        neighbours = x.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).permute(0, 1, 3, 4, 2, 5)  # rows change fastest
-        return self.reduction(self.norm(neighbours.flatten(3)))
-
-
 class Head(nn.Module):
     def __init__(self, architecture: BackboneSpec) -> None:
         super().__init__()
         spec = architecture.stages[-1].spec
         self.class_token = spec.class_token
-        self.norm = nn.LayerNorm(spec.width, spec.norm_eps)
+        self.norm = build_norm(spec)
         self.fc = linear(spec.width, architecture.classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -77,7 +62,7 @@ class Backbone(nn.Module):
         for index, specs in enumerate(block_specs(architecture)):
             stage: OrderedDict[str, nn.Module] = OrderedDict(blocks=nn.Sequential(*map(build_block, specs)))
             if index + 1 < len(architecture.stages):
-                stage["merging"] = PatchMerging(specs[0])
+                stage["merging"] = DOWNSAMPLES[architecture.downsample](specs[0], architecture.stages[index + 1].spec.width)
             self.stages.append(nn.Sequential(stage))
         self.head = Head(architecture)
 

@@ -3,30 +3,41 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ablate.models.windowed.layers import build_act, build_norm, layer_scale, linear
 from ablate.models.windowed.specs import BackboneSpec, BlockSpec
 from ablate.models.windowed.windows import Windows, lay_out, with_padding, without_padding
-from ablate.registry import BLOCKS
-
-
-def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    """A linear layer with the initial weights of Swin and ViT."""
-    layer = nn.Linear(inputs, outputs, bias=bias)
-    nn.init.normal_(layer.weight, std=0.02)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
+from ablate.registry import BLOCKS, MLPS
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
+    def __init__(self, spec: BlockSpec, branches: int = 1) -> None:
         super().__init__()
-        self.fc1, self.fc2 = linear(width, hidden), linear(hidden, width)
+        self.fc1, self.fc2 = linear(spec.width, branches * spec.mlp_width), linear(spec.mlp_width, spec.width)
+        self.act = build_act(spec, spec.mlp_width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(x)))
+        return self.fc2(self.act(self.fc1(x)))
+
+
+class GatedMlp(Mlp):
+    """With the gate and the values from one product, in the layout of timm's SwiGLUPacked."""
+
+    def __init__(self, spec: BlockSpec) -> None:
+        super().__init__(spec, branches=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, values = self.fc1(x).chunk(2, dim=-1)
+        return self.fc2(self.act(gate) * values)
+
+
+def swiglu(spec: BlockSpec) -> GatedMlp:
+    return GatedMlp(replace(spec, act="silu"))
+
+
+def no_mlp(spec: BlockSpec) -> None:
+    return None
 
 
 class Block(nn.Module):
@@ -34,21 +45,22 @@ class Block(nn.Module):
 
     def __init__(self, spec: BlockSpec, mixer: nn.Module) -> None:
         super().__init__()
-        self.drop_path = spec.drop_path
-        self.norm1 = nn.LayerNorm(spec.width, spec.norm_eps)
-        self.mixer = mixer
-        self.norm2 = nn.LayerNorm(spec.width, spec.norm_eps)
-        self.mlp = Mlp(spec.width, spec.mlp_width)
+        self.drop_path, mlp = spec.drop_path, MLPS[spec.mlp](spec)
+        self.norm1, self.mixer, self.scale1 = build_norm(spec), mixer, layer_scale(spec)
+        if mlp is not None:
+            self.norm2, self.scale2 = build_norm(spec), layer_scale(spec)
+        self.mlp = mlp
 
-    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
+    def _add(self, x: Tensor, branch: Tensor, scale: nn.Module | None = None) -> Tensor:
+        branch = branch if scale is None else scale(branch)
         if not (self.training and self.drop_path):
             return x + branch
         keep = 1 - self.drop_path
         return torch.addcmul(x, branch, x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(keep), value=1 / keep)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._add(x, self.mixer(self.norm1(x)))
-        return self._add(x, self.mlp(self.norm2(x)))
+        x = self._add(x, self.mixer(self.norm1(x)), self.scale1)
+        return x if self.mlp is None else self._add(x, self.mlp(self.norm2(x)), self.scale2)
 
 
 class OverWindows(nn.Module):

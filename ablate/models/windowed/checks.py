@@ -65,17 +65,26 @@ def _fault(spec: BlockSpec) -> str | None:
             return f"{'no' if tensor.grad is None else 'no finite'} gradient reaches {name}"
     if not cost.flops and any(parameter.ndim > 1 for parameter in block.parameters()):
         return "it has weight matrices, and no FLOPs were counted; declare them with `extra_flops`"
+    if cost.uncounted:
+        return f"its FLOPs leave out {', '.join(cost.uncounted)}; declare them with `extra_flops`"
     return _leak(block, spec, x.detach())
+
+
+def _reach(spec: BlockSpec) -> Tensor:
+    """True where the row's token may see the column's."""
+    if BLOCKS[spec.block].slides:
+        places = torch.cartesian_prod(*map(torch.arange, spec.map_size))
+        return ((places[:, None] - places).abs() <= torch.tensor(spec.window) // 2).all(-1)
+    layout = lay_out(spec)
+    reach = torch.zeros(layout.slots.numel(), layout.slots.numel(), dtype=torch.bool)
+    reach[layout.slots[:, :, None], layout.slots[:, None, :]] = layout.allowed
+    return reach | ("window_size" in BLOCKS[spec.block].ignores)
 
 
 @torch.no_grad()
 def _leak(block: nn.Module, spec: BlockSpec, x: Tensor) -> str | None:
     height, width = spec.map_size
-    tokens, layout = height * width, lay_out(spec)
-    reach = torch.zeros(layout.slots.numel(), layout.slots.numel(), dtype=torch.bool)
-    reach[layout.slots[:, :, None], layout.slots[:, None, :]] = layout.allowed
-    if "window_size" in BLOCKS[spec.block].ignores:
-        reach[:] = True
+    tokens, reach = height * width, _reach(spec)
     before = block(x)
     for token in range(tokens):
         nudged = x.clone()

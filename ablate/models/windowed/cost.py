@@ -1,21 +1,24 @@
 """What a backbone costs, by counting each distinct part once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
-from math import prod
+from functools import lru_cache, partial
+from itertools import pairwise
+from math import ceil, prod
 
 import torch
 from torch import Tensor, nn
 
-from ablate.errors import InputError
+from ablate.errors import InvalidSettings, cause_of
 from ablate.models.counting import count
 from ablate.models.family import Counts
-from ablate.models.windowed.backbone import Head, PatchEmbedding, PatchMerging
+from ablate.models.windowed.backbone import Head, PatchEmbedding
 from ablate.models.windowed.block import build_block
+from ablate.models.windowed.layers import build_act, build_norm
 from ablate.models.windowed.specs import BackboneSpec, BlockSpec, Options, Stage
 from ablate.models.windowed.windows import lay_out
-from ablate.registry import BLOCKS, SHIFTS
+from ablate.registry import BLOCKS, DOWNSAMPLES, KINDS, MLPS, STEMS, Entry
 
 # Past this, a part is counted from shapes alone. That is slower for a small one, and a plugin may need real values.
 LARGE = 50_000_000
@@ -51,58 +54,97 @@ def _windows(geometry: BlockSpec) -> int:
 def _in_parts(spec: BlockSpec) -> Counts:
     """A built-in block is its MLP plus one window's mixer many times. Far fewer of those are distinct than blocks."""
     outline = _outline(spec)
+    rest = _without_mixer(replace(outline, mlp_width=spec.mlp_width, mlp=spec.mlp, layer_scale=spec.layer_scale))
+    bare = replace(spec, shift="none", mlp_width=1, norm="layer", act="gelu", mlp="none", layer_scale=None, stage=0)
+    if BLOCKS[spec.block].slides:
+        return rest + _mixer(bare)
     windows = _windows(replace(outline, width=1, window=spec.window, shift=spec.shift))
-    mixer = _mixer(replace(spec, map_size=spec.window, shift="none", mlp_width=1))
-    return _without_mixer(replace(outline, mlp_width=spec.mlp_width)) + replace(mixer * windows, params=mixer.params)
+    mixer = _mixer(replace(bare, map_size=spec.window))
+    return rest + replace(mixer * windows, params=mixer.params)
+
+
+@contextmanager
+def _blamed(kind: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidSettings:
+        raise
+    except Exception as error:
+        raise InvalidSettings([(f"model.{kind}", f"the {kind} {name!r} does not run: {cause_of(error)}")]) from error
+
+
+def _checked(build: Callable[[], nn.Module], shape: tuple[int, ...], result: tuple[int, ...]) -> Counts:
+    """A plugin's part is run on real values, and must give the shape `result`."""
+    cost, output = _run(build, shape, large=False)
+    if output.shape[1:] != result:
+        raise ValueError(f"it turned the shape {[1, *shape]} into {list(output.shape)}, and not {[1, *result]}")
+    return cost
+
+
+def _code(parts: list[Entry]) -> tuple[object, ...]:
+    """What a cache's key needs beside the spec: nothing, unless a part is a plugin's."""
+    return () if all(part.built_in for part in parts) else (*parts, BLOCKS.revision)
 
 
 @lru_cache(maxsize=65_536)
 def _block(spec: BlockSpec, *code: object) -> Counts:
-    """`code` is only part of the cache's key."""
-    entry = BLOCKS[spec.block]
-    if entry.built_in and SHIFTS[spec.shift].built_in:
+    if not code:
         return _in_parts(spec)
-    try:
-        cost, output = _run(lambda: build_block(spec), spec.input_shape, large=False)
-        if output.shape[1:] != spec.input_shape:
-            raise ValueError(f"it turned the shape {[1, *spec.input_shape]} into {list(output.shape)}")
+    entry, shape = BLOCKS[spec.block], spec.input_shape
+    for kind, build in (("norm", build_norm), ("act", build_act), ("mlp", MLPS[spec.mlp])):
+        if not KINDS[kind][name := getattr(spec, kind)].built_in:  # alone first, so that a fault is put down to it
+            with _blamed(kind, name):
+                _checked(partial(build, spec), shape, shape)
+    with _blamed("block", spec.block):
+        cost = _checked(lambda: build_block(spec), shape, shape)
         if not entry.extra_flops:
             return cost
-        return cost + Counts(int(entry.extra_flops(spec)) * (len(lay_out(spec).slots) if entry.is_mixer else 1), 0)
-    except Exception as error:
-        raise InputError(f"the block {spec.block!r} does not run: {type(error).__name__}: {error}") from error
+        extra = int(entry.extra_flops(spec)) * (len(lay_out(spec).slots) if entry.is_mixer else 1)
+        return replace(cost, flops=cost.flops + extra, uncounted=())
 
 
 def count_block(spec: BlockSpec) -> Counts:
-    return _block(spec, BLOCKS[spec.block], SHIFTS[spec.shift], BLOCKS.revision)
+    return _block(spec, *_code(spec.parts))
 
 
 @lru_cache(maxsize=4096)
-def _merging(spec: BlockSpec) -> Counts:
-    return _run(lambda: PatchMerging(spec), spec.input_shape, _large(spec))[0]
+def _downsample(name: str, spec: BlockSpec, width: int, *code: object) -> Counts:
+    build = partial(DOWNSAMPLES[name], spec, width)
+    if not code:
+        return _run(build, spec.input_shape, _large(spec))[0]
+    with _blamed("downsample", name):
+        return _checked(build, spec.input_shape, (*(ceil(side / 2) for side in spec.map_size), width))
 
 
 @lru_cache(maxsize=4096)
-def _ends(architecture: BackboneSpec) -> Counts:
+def _ends(architecture: BackboneSpec, *code: object) -> Counts:
     first, last = architecture.stages[0].spec, architecture.stages[-1].spec
-    image = (architecture.channels, *architecture.image_size)
-    embedding, _ = _run(lambda: PatchEmbedding(architecture), image, _large(first))
-    return embedding + _run(lambda: Head(architecture), last.input_shape, _large(last))[0]
+    channels, patch, stem = architecture.channels, architecture.patch_size, STEMS[architecture.stem]
+    with _blamed("stem", architecture.stem):
+        if not stem.built_in:
+            padded = (channels, *(side * patch for side in first.map_size))
+            _checked(partial(stem, first, channels, patch), padded, (*first.map_size, first.width))
+        image = (channels, *architecture.image_size)
+        embedding, _ = _run(lambda: PatchEmbedding(architecture), image, _large(first) and not code)
+    with _blamed("norm", last.norm):
+        return embedding + _run(lambda: Head(architecture), last.input_shape, _large(last) and not code)[0]
 
 
 @lru_cache(maxsize=65_536)
 def _outline(spec: BlockSpec) -> BlockSpec:
-    """What the parts between the blocks depend on, so that many models share one count of them."""
+    """What built-in parts between the blocks depend on, so that many models share one count of them."""
     window = spec.window if spec.class_token else (1, 1)
-    plain = replace(spec, block="identity", heads=1, window=window, shift="none", mlp_width=1)
-    return replace(plain, relative_position=False, options=Options())
+    plain = replace(spec, block="identity", heads=1, window=window, shift="none", mlp_width=1, mlp="plain")
+    return replace(plain, relative_position=False, options=Options(), layer_scale=None, stage=0)
 
 
 def count_backbone(architecture: BackboneSpec) -> Counts:
-    stages = architecture.stages
-    outlines = [_outline(stage.spec) for stage in stages]
-    total = _ends(replace(architecture, stages=(Stage(outlines[0], 1), Stage(outlines[-1], 1)), drop_path=0.0))
-    for stage in stages:
+    """Raises InvalidSettings if a plugin's part does not run."""
+    total, code = Counts(0, 0), _code(architecture.parts)
+    for stage in architecture.stages:
         total += count_block(replace(stage.spec, shift="none")) * ((stage.depth + 1) // 2)
         total += count_block(stage.spec) * (stage.depth // 2)
-    return sum(map(_merging, outlines[:-1]), total)
+    specs = [stage.spec if code else _outline(stage.spec) for stage in architecture.stages]
+    for spec, following in pairwise(specs):
+        total += _downsample(architecture.downsample, spec, following.width, *code)
+    return total + _ends(replace(architecture, stages=(Stage(specs[0], 1), Stage(specs[-1], 1)), drop_path=0.0), *code)

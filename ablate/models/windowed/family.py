@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from ablate.errors import InputError, InvalidSettings
 from ablate.models.family import Architecture, Counts, DataShape, Description
 from ablate.models.windowed.resolve import resolve_backbone
-from ablate.models.windowed.specs import BackboneSpec, Stage
-from ablate.registry import BLOCKS, SHIFTS
+from ablate.models.windowed.specs import BackboneSpec, BlockSpec, Stage
+from ablate.registry import BLOCKS, MLPS, SHIFTS
 from ablate.study.model import ModelSpec
+from ablate.study.values import Size
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from ablate.models.pretrained import Checkpoint
 
 # Any other field of a spec joins an identity only where it leaves its default, which is what was built without it.
 ALWAYS_IN_IDENTITY = {
@@ -20,19 +22,20 @@ ALWAYS_IN_IDENTITY = {
     *("spec", "depth", "block", "width", "map_size", "heads", "window", "shift", "mlp_width", "relative_position"),
     *("class_token", "norm_eps", "options"),
 }
+OPEN_PARTS = ("norm", "act", "mlp", "layer_scale")  # described only where they leave their defaults
 
 
 @dataclass(frozen=True)
 class Windowed(Architecture):
     backbone: BackboneSpec
     shape: DataShape
-    resizable = "model.embed_dim"
+    input_size: Size
 
     @classmethod
     def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
-        return cls(resolve_backbone(model, shape), shape)
+        return cls(resolve_backbone(model, shape), shape, shape.seen_by(model))
 
-    def build(self, pretrained: "dict[str, Tensor] | None" = None) -> "nn.Module":
+    def _build(self, pretrained: "dict[str, Tensor] | None") -> "nn.Module":
         from ablate.models.windowed.backbone import Backbone
         from ablate.models.windowed.start import initialise
         from ablate.models.windowed.weights import adapt
@@ -45,22 +48,35 @@ class Windowed(Architecture):
                 net.load_state_dict(state)
         return net
 
+    def require_fit(self, checkpoint: "Checkpoint") -> None:
+        import torch
+
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            self._build(checkpoint.state)
+        checkpoint.require_heads(self.backbone.attention_heads)
+
+    def resizable(self, model: ModelSpec) -> str:
+        return "model.widths" if model.widths else "model.embed_dim"
+
     def count(self) -> Counts:
         from ablate.models.windowed.cost import count_backbone
 
-        try:
-            return count_backbone(self.backbone)
-        except InputError as error:
-            raise InvalidSettings([("model.block", str(error))]) from error
+        return count_backbone(self.backbone)
 
     def describe(self) -> Description:
-        stages = [_summary(stage) for stage in self.backbone.stages]
+        specs = [stage.spec for stage in self.backbone.stages]
+        chosen = [kind for kind in OPEN_PARTS if any(getattr(s, kind) != getattr(BlockSpec, kind) for s in specs)]
+        stages = [_summary(s) | {kind: getattr(s.spec, kind) for kind in chosen} for s in self.backbone.stages]
         blocks = dict.fromkeys(stage["block"] for stage in stages)
         # A stage whose map fits in one window never shifts, and should not make the model look like a hybrid.
         shifts = dict.fromkeys(stage["shift"] for stage in stages if stage["shift"] != "none")
         parts = ["+".join(blocks), "+".join(shifts), f"c{stages[0]['width']}"]
         parts += [f"d{'.'.join(str(stage['depth']) for stage in stages)}"]
         parts += [f"w{max(stages[0]['window'])}"] if stages[0]["window"] else []
+        parts += dict.fromkeys(str(stage[kind]) for stage in stages for kind in chosen)
+        parts += [f"{self.backbone.stem}stem"] * (self.backbone.stem != "patch")
+        parts += [f"{self.backbone.downsample}down"] * (self.backbone.downsample != "merge")
+        parts += [f"{max(self.input_size)}px"] * (self.input_size != self.shape.image_size)
         traits = {"block": " + ".join(sorted(blocks)), "shift": " + ".join(sorted(shifts)) or "none"}
         return Description("-".join(filter(None, parts)), traits, stages)
 
@@ -69,7 +85,7 @@ class Windowed(Architecture):
 
     @property
     def uses_outside_code(self) -> bool:
-        return not all(BLOCKS[s.spec.block].built_in and SHIFTS[s.spec.shift].built_in for s in self.backbone.stages)
+        return not all(part.built_in for part in self.backbone.parts)
 
     def function(self) -> "Windowed":
         return replace(self, backbone=replace(self.backbone, stages=tuple(map(_plainest, self.backbone.stages))))
@@ -86,12 +102,14 @@ class Windowed(Architecture):
         specs = [stage.spec for stage in self.backbone.stages]
         options = {name: value for name, value in settings["options"].items() if any(name in s.options for s in specs)}
         unshifted = {"shift": "none"} if all(spec.shift == "none" for spec in specs) else {}
-        return super().portable(settings) | {"options": options} | unshifted
+        used = {kind: [getattr(spec, kind) for spec in specs] for kind in ("act", "mlp")}
+        parts = {kind: names[0] if len(set(names)) == 1 else names for kind, names in used.items()}
+        return super().portable(settings) | {"options": options, "downsample": self.backbone.downsample} | parts | unshifted
 
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        values = ((field, getattr(value, field.name)) for field in fields(value))
+        values = ((field, getattr(value, field.name)) for field in fields(value) if field.name != "stage")  # its place says it
         return {f.name: _plain(part) for f, part in values if f.name in ALWAYS_IN_IDENTITY or part != f.default}
     if isinstance(value, tuple):
         return list(map(_plain, value))
@@ -109,7 +127,7 @@ def _plainest(stage: Stage) -> Stage:
 
 def _summary(stage: Stage) -> dict[str, Any]:
     """A setting that the stage's block ignores is None."""
-    spec, ignores = stage.spec, BLOCKS[stage.spec.block].ignores
+    spec, ignores = stage.spec, {*BLOCKS[stage.spec.block].ignores, *MLPS[stage.spec.mlp].ignores}
     return {
         "block": spec.block,
         "depth": stage.depth,

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from ablate.errors import InvalidSettings
 from ablate.models.family import DataShape
 from ablate.models.windowed.specs import BackboneSpec, BlockSpec, Options, Size, Stage
-from ablate.registry import BLOCKS, SHIFTS
+from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, NORMS, STEMS
 from ablate.study.data import DataSpec
-from ablate.study.model import MAX_WIDTH, PER_STAGE, ModelSpec
+from ablate.study.model import MAX_WIDTH, PER_STAGE, WINDOWED, ModelSpec, family_of
 from ablate.study.problems import Problems
 from ablate.study.reading import ALTERNATIVES, value_at
 
@@ -20,7 +20,7 @@ MAX_MAP_TOKENS = 512 * 512
 
 
 def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
-    image_size = shape.image_size
+    image_size = shape.seen_by(model)
     if problems := _section_problems(model, image_size):
         raise InvalidSettings(problems)
     map_size = ceil(image_size[0] / model.patch_size), ceil(image_size[1] / model.patch_size)
@@ -44,6 +44,8 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
         embed_norm=bool(model.embed_norm),
         drop_path=model.drop_path if sum(model.depths) > 1 else 0.0,
         init="conv_default" if model.init == "published" and not has_spatial_mlp else model.init,
+        stem=model.stem,
+        downsample=model.downsample if len(stages) > 1 else "merge",
     )
 
 
@@ -56,7 +58,11 @@ def _section_problems(model: ModelSpec, image_size: Size) -> list[tuple[str, str
     ]
     if model.heads is not None and model.head_dim is not None:
         problems.append(("model.head_dim", "give heads or head_dim, not both"))
-    if (width := model.embed_dim * 2 ** (stages - 1)) > MAX_WIDTH:
+    if model.widths and len(model.widths) != stages:
+        problems.append(("model.widths", f"{len(model.widths)} widths, and `depths` has {stages}; give one per stage"))
+    elif model.widths and model.widths[0] != model.embed_dim:
+        problems.append(("model.widths", "give embed_dim or widths, not both"))
+    if not model.widths and (width := model.embed_dim * 2 ** (stages - 1)) > MAX_WIDTH:
         problems.append(("model.embed_dim", f"the last stage would be {width:,} wide; the limit is {MAX_WIDTH:,}"))
     if model.patch_size > min(image_size):
         problems.append(("model.patch_size", f"a patch of {model.patch_size} px does not fit in {min(image_size)} px"))
@@ -66,10 +72,17 @@ def _section_problems(model: ModelSpec, image_size: Size) -> list[tuple[str, str
 
 
 def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[str, str]]) -> Stage:
-    block, shift, heads, head_dim, window_size, mlp_ratio = (
+    block, shift, heads, head_dim, window_size, mlp_ratio, norm, act, mlp = (
         value[index] if isinstance(value := getattr(model, key), tuple) else value for key in PER_STAGE
     )
-    ignores, depth, width = BLOCKS[block].ignores, model.depths[index], model.embed_dim * 2**index
+    depth, width = model.depths[index], model.widths[index] if model.widths else model.embed_dim * 2**index
+    mlp = "plain" if "mlp" in BLOCKS[block].ignores else mlp
+    ignores = {*BLOCKS[block].ignores, *MLPS[mlp].ignores}
+    # The stem takes its norm and activation from the first stage, and a downsampling from the stage before it.
+    around = [STEMS[model.stem]] * (index == 0) + [DOWNSAMPLES[model.downsample]] * (index + 1 < len(model.depths))
+    plugins = [part for part in (NORMS[norm], BLOCKS[block]) if not part.built_in]
+    if "act" in ignores and all("act" in part.ignores for part in [*around, *plugins]):
+        act = "gelu"
     where = f"width {width} in stage {index + 1}"
 
     if "heads" in ignores:
@@ -81,8 +94,9 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
     elif width % heads:
         problems.append(("model.heads", f"{heads} heads do not divide {where}"))
 
-    side = 1 if "window_size" in ignores else max(map_size) if window_size == "global" else window_size
-    window = min(side, map_size[0]), min(side, map_size[1])
+    widest = [2 * side - 1 if BLOCKS[block].slides else side for side in map_size]  # that reaches every token
+    side = 1 if "window_size" in ignores else max(widest) if window_size == "global" else window_size
+    window = min(side, widest[0]), min(side, widest[1])
     if (tokens := window[0] * window[1]) > MAX_WINDOW_TOKENS:
         problems.append(("model.window_size", f"a window of {tokens:,} tokens; the limit is {MAX_WINDOW_TOKENS:,}"))
 
@@ -102,10 +116,15 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
         relative_position="position" not in ignores and model.position in ("relative", "both"),
         class_token=model.pool == "token",
         norm_eps=model.norm_eps or 1e-5,
+        norm=norm,
+        act=ACTS[act].same_function_as or act,
+        mlp=mlp,
+        layer_scale=None if "layer_scale" in ignores else model.layer_scale,
+        stage=index,
     )
     if "shift" in ignores or depth == 1 or spec.offset == (0, 0):
         spec = replace(spec, shift="none")
-    if declared := {**SHIFTS[spec.shift].options, **BLOCKS[block].options}:
+    if declared := {name: value for part in (*around, *spec.parts) for name, value in part.options.items()}:
         chosen = {name: model.options.get(name, default) for name, default in declared.items()}
         spec = replace(spec, options=Options({k: tuple(v) if isinstance(v, list) else v for k, v in chosen.items()}))
     return Stage(spec, depth)
@@ -113,13 +132,13 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
 
 def backbone_problems(content: dict[str, Any], varied: set[str], found: Problems) -> Problems:
     section = content.get("model", {})
-    if not isinstance(section, dict):
+    if not isinstance(section, dict) or family_of(section) != WINDOWED:
         return []
     section = {key: value for key, value in section.items() if key in ModelSpec.model_fields}
     unsettled = varied | {key for key, _ in found if key.startswith("model.")}
     unsettled |= {key.removeprefix("space.") for key, _ in found}
-    unsettled |= {f"model.{other}" for key, other in ALTERNATIVES.items() if f"model.{key}" in unsettled}
-    shaping = ("preset", "block", "depths", "embed_dim", "patch_size", "pool")
+    unsettled |= {other for key, other in ALTERNATIVES.items() if key in unsettled}
+    shaping = ("preset", "block", "depths", "embed_dim", "patch_size", "pool", "mlp", "input_size", "timm", "factory")
     if unsettled & {f"model.{key}" for key in shaping}:
         return []
     try:

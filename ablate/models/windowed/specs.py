@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, NORMS, SHIFTS, STEMS, Entry
 from ablate.study.values import Size
 
 
@@ -45,6 +46,15 @@ class BlockSpec:
     drop_path: float = 0.0
     norm_eps: float = 1e-5
     options: Options = field(default_factory=Options)
+    norm: str = "layer"
+    act: str = "gelu"
+    mlp: str = "plain"
+    layer_scale: float | None = None
+    stage: int = 0  # counted from 0
+
+    @property
+    def parts(self) -> list[Entry]:
+        return [SHIFTS[self.shift], NORMS[self.norm], ACTS[self.act], MLPS[self.mlp], BLOCKS[self.block]]
 
     @property
     def window_tokens(self) -> int:
@@ -85,6 +95,16 @@ class BackboneSpec:
     embed_norm: bool
     drop_path: float
     init: str = "conv_default"
+    stem: str = "patch"
+    downsample: str = "merge"
+
+    @property
+    def attention_heads(self) -> list[int | None]:
+        return [stage.spec.heads if stage.spec.block == "attention" else None for stage in self.stages]
+
+    @property
+    def parts(self) -> list[Entry]:
+        return [STEMS[self.stem], DOWNSAMPLES[self.downsample], *(p for stage in self.stages for p in stage.spec.parts)]
 
     @property
     def class_token(self) -> bool:

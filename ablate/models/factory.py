@@ -1,0 +1,82 @@
+"""A user's own class or function as a family of models."""
+
+import json
+from dataclasses import dataclass, field
+from inspect import Parameter
+from typing import Any, Self
+
+from torch import nn
+
+from ablate.errors import InvalidSettings, suggest
+from ablate.models.checkpoints import State, without_prefix
+from ablate.models.family import DataShape, Description
+from ablate.models.outside import Outside, for_input_channels, with_own_layers
+from ablate.registry import FACTORIES, Entry
+from ablate.study.factories import GIVEN, default_arguments, parameters_of
+from ablate.study.model import ModelSpec
+
+BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+@dataclass(frozen=True)
+class Factory(Outside):
+    reference: str = field(compare=False)  # as the study spells it
+    entry: Entry
+    family = "factory"
+
+    @classmethod
+    def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
+        if not model.factory or model.factory not in FACTORIES:
+            raise InvalidSettings([("model.factory", f"{model.factory} is not loaded")])
+        entry, defaults = FACTORIES[model.factory], default_arguments(model.factory)
+        if problems := _argument_problems(entry, model):
+            raise InvalidSettings(problems)
+        # With the defaults written out, the model stays what it was if the code's defaults change.
+        args = defaults | {name: value for name, value in model.args.items() if not _is_default(name, value, defaults)}
+        arguments = json.dumps(args, sort_keys=True)
+        return cls(":".join(entry.origin or ()), arguments, shape, shape.seen_by(model), model.factory, entry)
+
+    def _changed(self) -> dict[str, Any]:
+        defaults = default_arguments(self.reference)
+        return {name: value for name, value in self.args.items() if not _is_default(name, value, defaults)}
+
+    def _create(self) -> nn.Module:
+        parameters, args = parameters_of(self.entry), self._changed()
+        for name, value in args.items():  # YAML has no tuples
+            if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
+                args[name] = tuple(value)
+        assert callable(self.entry.factory)
+        return self.entry.factory(**{name: v for name, v in self.from_data.items() if name in parameters} | args)
+
+    def _adapted(self, net: nn.Module, state: State) -> State:
+        """The head is the last layer with an output for each class."""
+        layers = {name: layer for name, layer in net.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+        heads = [name for name, layer in layers.items() if len(layer.weight) == self.shape.classes]
+        first = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d)][:1]
+        return with_own_layers(net, for_input_channels(net, without_prefix(net, state), first), heads[-1:])
+
+    def describe(self) -> Description:
+        return self._description(self.name.rpartition(":")[2].rpartition(".")[2], self._changed())
+
+    def settings(self, model: ModelSpec) -> dict[str, Any]:
+        return super().settings(model) | {"args": self.args}
+
+
+def _is_default(name: str, value: Any, defaults: dict[str, Any]) -> bool:
+    return name in defaults and value == defaults[name] and isinstance(value, bool) == isinstance(defaults[name], bool)
+
+
+def _argument_problems(entry: Entry, model: ModelSpec) -> list[tuple[str, str]]:
+    parameters = parameters_of(entry).values()
+    named = {parameter.name: parameter for parameter in parameters if parameter.kind in BY_NAME}
+    is_open = any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters)
+    unknown = [
+        (f"model.args.{name}", f"{model.factory} takes no such argument; {suggest(name, named)}")
+        for name in model.args
+        if name not in named and not is_open
+    ]
+    return unknown or [
+        ("model.factory", f"{model.factory} needs `{name}`; give it under `model.args`")
+        for name, parameter in named.items()
+        if parameter.default is Parameter.empty and name not in (*model.args, *GIVEN)
+    ]

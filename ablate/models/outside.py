@@ -1,0 +1,140 @@
+"""What timm's models and users' own have in common: a callable and its arguments, known only by running it."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ablate.errors import InputError, InvalidSettings, cause_of
+from ablate.models.checkpoints import State, require_match
+from ablate.models.counting import count
+from ablate.models.family import Architecture, Counts, DataShape, Description
+from ablate.models.pretrained import Checkpoint
+from ablate.registry import FACTORIES
+from ablate.study.values import Size
+
+
+@dataclass(frozen=True)
+class Outside(Architecture):
+    name: str  # the same however the study spells it
+    arguments: str  # as JSON, so that the model can be hashed
+    shape: DataShape
+    input_size: Size
+    family: ClassVar[str]
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return json.loads(self.arguments)
+
+    @property
+    def from_data(self) -> dict[str, Any]:
+        height, width = self.input_size
+        size = height if height == width else self.input_size
+        return {"num_classes": self.shape.classes, "in_chans": self.shape.channels, "img_size": size}
+
+    @property
+    def uses_outside_code(self) -> bool:
+        return True
+
+    @abstractmethod
+    def _create(self) -> nn.Module: ...
+
+    @abstractmethod
+    def _adapted(self, net: nn.Module, state: State) -> State:
+        """A checkpoint's tensors, as far as they can be fitted to `net`, and those that `net` is to keep."""
+
+    def _build(self, pretrained: State | None) -> nn.Module:
+        if not isinstance(net := self._create(), nn.Module):
+            raise InputError(f"it returns {type(net).__name__}, and not a torch.nn.Module")
+        if any(map(nn.parameter.is_lazy, net.state_dict().values())):
+            with torch.no_grad():
+                net.eval()(self._images(1))
+            net.train()
+        if pretrained:
+            state = self._adapted(net, dict(pretrained))
+            require_match(net, state)
+            net.load_state_dict(state)
+        return net
+
+    def require_fit(self, checkpoint: Checkpoint) -> None:
+        with torch.random.fork_rng(devices=[]):
+            self._build(checkpoint.state)
+
+    def count(self) -> Counts:
+        if isinstance(counts := _counts_or_fault(self, FACTORIES.revision), str):
+            raise InvalidSettings([(f"model.{self.family}", counts)])
+        return counts
+
+    def _rehearse(self) -> Counts:
+        """Count one image, and take the gradient of two, as training will."""
+        with self._blamed("cannot be built"):
+            net = self._build(None)
+        size = "×".join(map(str, (self.shape.channels, *self.input_size)))
+        with self._blamed(f"does not run on images of {size}"):
+            counts, logits = count(net, self._images(1))
+            self._require_logits(logits, 1)
+        with self._blamed(f"does not train on images of {size}"), torch.enable_grad():
+            self._require_logits(logits := net.train()(self._images(2)), 2)
+            if not logits.requires_grad:
+                raise InputError("no gradient reaches any parameter")
+            logits.sum().backward()
+        return counts
+
+    def _images(self, batch: int) -> Tensor:
+        return torch.randn(batch, self.shape.channels, *self.input_size)
+
+    def _require_logits(self, output: Any, batch: int) -> None:
+        wanted = [batch, self.shape.classes]
+        if not isinstance(output, Tensor):
+            raise InputError(f"it returns {type(output).__name__}, and not one tensor of logits")
+        if list(output.shape) != wanted:
+            hint = "; take `num_classes`, or set the classes under `model.args`" * (output.shape[:-1] == (batch,))
+            raise InputError(f"it returns the shape {list(output.shape)}, and not [batch, classes], {wanted}{hint}")
+
+    @contextmanager
+    def _blamed(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise InputError(f"{self.name} {what}: {cause_of(error)}") from error
+
+    def identity(self) -> Any:
+        return {self.family: self.name, "args": self.args, **self.from_data}
+
+    def _description(self, title: str, shown: Collection[str]) -> Description:
+        parts = [f"{name}={value}".lower() for name, value in self.args.items() if name in shown]
+        parts += [f"{max(self.input_size)}px"] * (self.input_size != self.shape.image_size)
+        return Description("-".join([title, *parts]), {"model": title}, [])
+
+
+@lru_cache(maxsize=65_536)
+def _counts_or_fault(model: Outside, revision: int) -> Counts | str:
+    """`revision` is only part of the cache's key."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            return model._rehearse()
+    except InputError as error:
+        return str(error)
+
+
+def with_own_layers(net: nn.Module, state: State, layers: Collection[str]) -> State:
+    """`state`, in which these layers are as `net` has them."""
+    prefixes = tuple(f"{layer}." for layer in layers)
+    own = {name: tensor for name, tensor in net.state_dict().items() if name.startswith(prefixes)}
+    return {name: tensor for name, tensor in state.items() if not name.startswith(prefixes)} | own
+
+
+def for_input_channels(net: nn.Module, state: State, layers: Collection[str]) -> State:
+    """`state`, in which these convolutions give a grey image the response that it had, in one channel or in three."""
+    wanted, adapted = net.state_dict(), {}
+    for name in {f"{layer}.weight" for layer in layers} & wanted.keys() & state.keys():
+        weight = state[name]
+        if weight.ndim == wanted[name].ndim == 4 and {weight.shape[1], wanted[name].shape[1]} == {1, 3}:
+            adapted[name] = weight.sum(1, keepdim=True) if weight.shape[1] == 3 else weight.repeat(1, 3, 1, 1) / 3
+    return state | adapted

@@ -1,0 +1,112 @@
+"""timm's models as a family."""
+
+import json
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import timm
+import torch
+from timm.models import PretrainedCfg
+from torch import nn
+
+from ablate.errors import InputError, InvalidSettings, cause_of, closest
+from ablate.models.checkpoints import State, without_prefix
+from ablate.models.family import Counts, DataShape, Description
+from ablate.models.outside import Outside, for_input_channels, with_own_layers
+from ablate.models.pretrained import Checkpoint, heads_of
+from ablate.study.factories import GIVEN
+from ablate.study.model import ModelSpec
+
+# With these, timm would read a file or the network. So would any other argument that starts with `pretrained`.
+LOADING = ("pretrained", "checkpoint_path", "cache_dir")
+
+
+def name_problem(name: str) -> str | None:
+    architecture = name.partition(".")[0]
+    if not timm.is_model(architecture):
+        close = closest(architecture, timm.list_models())
+        return f"timm has no model {architecture!r}; " + (f"did you mean {close}?" if close else "see timm.list_models()")
+    try:
+        timm.get_pretrained_cfg(name)
+    except RuntimeError:
+        return f"timm has no weights {name!r}; it has: {', '.join(timm.list_pretrained(f'{architecture}.*')) or 'none'}"
+    return None
+
+
+def _config(name: str) -> PretrainedCfg:
+    return timm.get_pretrained_cfg(name) or PretrainedCfg()
+
+
+def _listed(layers: Any) -> list[str]:
+    return [layers] if isinstance(layers, str) else list(layers or ())
+
+
+@dataclass(frozen=True)
+class Timm(Outside):
+    pretrained: bool
+    family = "timm"
+
+    @classmethod
+    def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
+        assert model.timm
+        problems = [("model.timm", problem)] if (problem := name_problem(model.timm)) else []
+        for name in model.args:
+            if name in GIVEN:
+                problems.append((f"model.args.{name}", "follows from the data and from `model.input_size`"))
+            elif name.startswith(LOADING):
+                problems.append((f"model.args.{name}", "weights are given as `model.pretrained` or `model.weights`"))
+        if problems:
+            raise InvalidSettings(problems)
+        architecture = model.timm.partition(".")[0]
+        name = architecture if _config(model.timm).tag == _config(architecture).tag else model.timm
+        arguments = json.dumps({key: value for key, value in model.args.items() if value is not None}, sort_keys=True)
+        return cls(name, arguments, shape, shape.seen_by(model), model.pretrained)
+
+    def _create(self) -> nn.Module:
+        sized = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
+        return timm.create_model(self.name, **self.from_data | sized | self.args)
+
+    def _rehearse(self) -> Counts:
+        """From shapes alone where that works, as some of timm's models take many gigabytes."""
+        with suppress(InputError), torch.device("meta"):
+            return super()._rehearse()
+        return super()._rehearse()
+
+    def published_weights(self) -> str | None:
+        if not self.pretrained:
+            return None
+        config = _config(self.name)
+        if not config.hf_hub_id or config.hf_hub_filename:
+            advice = "choose another tag, or give a checkpoint as `weights`"
+            raise InvalidSettings([("model.pretrained", f"the hub has no timm weights for {self.name}; {advice}")])
+        return config.hf_hub_id if config.hf_hub_id.startswith("timm/") else f"hf-hub:{config.hf_hub_id}"
+
+    def _adapted(self, net: nn.Module, state: State) -> State:
+        """As timm's own loading, which is not used because it lets tensors go missing once the head is new."""
+        config, state = _config(self.name), without_prefix(net, state)
+        homes = (timm.models.model_entrypoint(self.name).__module__, type(net).__module__)
+        filters = [getattr(sys.modules[home], "checkpoint_filter_fn", None) for home in homes]
+        if adapt := next(filter(None, filters), None):  # it resizes position tables
+            try:
+                state = adapt(state, net)
+            except Exception as error:
+                raise InputError(f"the weights do not fit {self.name}: {cause_of(error)}") from error
+        keeps_head = self.pretrained and config.num_classes == self.shape.classes and not config.label_offset
+        state = for_input_channels(net, state, _listed(config.first_conv))
+        return with_own_layers(net, state, [] if keeps_head else _listed(config.classifier))
+
+    def require_fit(self, checkpoint: Checkpoint) -> None:
+        with torch.random.fork_rng(devices=[]):
+            checkpoint.require_heads(heads_of(self._build(checkpoint.state)))
+
+    def describe(self) -> Description:
+        return self._description(self.name.partition(".")[0] + "-pretrained" * self.pretrained, self.args)
+
+    def identity(self) -> Any:
+        return super().identity() | {"pretrained": self.pretrained}
+
+    def portable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return super().portable(settings) | {"pretrained": False}

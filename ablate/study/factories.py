@@ -1,0 +1,90 @@
+"""`model.factory`: finding the code that it names, and reading what that takes."""
+
+import inspect
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ablate.errors import InputError
+from ablate.registry import FACTORIES, Entry
+from ablate.study.helpers import find_helpers, imports_in
+from ablate.study.plugins import Plugin, find_module, register_factory
+
+PROGRAM = "__main__"
+GIVEN = ("num_classes", "in_chans", "img_size")  # timm's names for what follows from the data
+
+
+def checked_reference(reference: str) -> str:
+    if not re.fullmatch(r".+:[\w.<>]+", reference := reference.strip()):
+        raise ValueError(f"expected file.py:name or package.module:name, not {reference!r}")
+    return reference
+
+
+def reference_to(factory: Callable[..., Any], *, register: bool = False) -> str:
+    """For a class or a function that a program gives in place of its name."""
+    module, name = factory.__module__, getattr(factory, "__qualname__", f"<{id(factory)}>")
+    if register or "<" in name:  # a function's own class cannot be imported
+        FACTORIES[f"{module}:{name}"] = Entry(factory, "", origin=(module, name))
+    return f"{module}:{name}"
+
+
+def find_factories(
+    references: Iterable[str], folders: Sequence[Path], modules: Mapping[str, str] | None = None
+) -> list[Plugin]:
+    """The code to load for them. `modules` says under which name a run or an export keeps its copy of each."""
+    plugins = []
+    for reference in references:
+        place, _, name = reference.rpartition(":")
+        place = (modules or {}).get(reference, place)
+        if place == PROGRAM and "<" not in name:
+            register_factory(reference, sys.modules[PROGRAM])
+        elif "<" not in name:
+            if place.partition(".")[0] in sys.stdlib_module_names:
+                raise InputError(f"{place} has the name of one of Python's own modules; rename it")
+            found = _find_file(place, folders) if place.endswith(".py") else find_module(place, *folders)
+            plugins.append(replace(found, factory=reference))
+    return plugins
+
+
+def _find_file(place: str, folders: Sequence[Path]) -> Plugin:
+    """As a module of the package that it lies in, so that its imports work as they do in the user's own programs."""
+    paths = [(folder.resolve(), (folder / Path(place.replace("\\", "/")).expanduser()).resolve()) for folder in folders]
+    for folder, file in filter(lambda pair: pair[1].is_file(), paths):
+        top = next(parent for parent in file.parents if not (parent / "__init__.py").is_file())
+        # Without an __init__.py, it may import from the study's folder or from its own.
+        for root in [top] if top != file.parent or not file.is_relative_to(folder) else [folder, top]:
+            name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+            helpers = {helper.name: helper for helper in find_helpers([name], root)}
+            if name in helpers:
+                imported = [module for helper in helpers.values() for module in imports_in(helper.code)]
+                others = [helper for near in (folder, top) if near != root for helper in find_helpers(imported, near)]
+                together = {helper.name: helper for helper in others} | helpers
+                return Plugin(str(file), helpers[name].code, name, tuple(together.values()))
+        raise InputError(f"{file} cannot be imported under its name; rename it")
+    raise InputError(f"there is no file {paths[0][1]}")
+
+
+@lru_cache(maxsize=256)
+def parameters_of(entry: Entry) -> Mapping[str, inspect.Parameter]:
+    assert callable(entry.factory)
+    try:
+        return inspect.signature(entry.factory).parameters
+    except ValueError:  # compiled code
+        return {"args": inspect.Parameter("args", inspect.Parameter.VAR_KEYWORD)}
+
+
+def default_arguments(reference: str | None) -> dict[str, Any]:
+    """Those of a factory's defaults that a study file could hold."""
+    defaults = {}
+    for name, parameter in parameters_of(FACTORIES[reference]).items() if reference in FACTORIES else ():
+        try:
+            if name not in GIVEN:
+                defaults[name] = json.loads(json.dumps(parameter.default, allow_nan=False))
+        except (TypeError, ValueError):
+            continue
+    return defaults
