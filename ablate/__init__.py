@@ -9,9 +9,18 @@ if TYPE_CHECKING:
     from ablate.errors import AblateError, InputError
     from ablate.models.api import build_model, load_weights, measure
     from ablate.models.exported import load_model
-    from ablate.models.windowed.specs import BlockSpec
     from ablate.models.windowed.layers import build_act, build_norm
-    from ablate.registry import register_block, register_mixer, register_shift, register_act, register_downsample, register_mlp, register_norm, register_stem
+    from ablate.models.windowed.specs import BlockSpec
+    from ablate.registry import (
+        register_act,
+        register_block,
+        register_downsample,
+        register_mixer,
+        register_mlp,
+        register_norm,
+        register_shift,
+        register_stem,
+    )
     from ablate.samplers.cost_aware import CostAwareSampler
 
 _HOMES = {
@@ -52,14 +61,14 @@ __all__ = [
     "load_run",
     "load_weights",
     "measure",
-    "register_block",
     "register_act",
+    "register_block",
     "register_downsample",
+    "register_mixer",
     "register_mlp",
     "register_norm",
-    "register_stem",
-    "register_mixer",
     "register_shift",
+    "register_stem",
     "run_study",
 ]
 

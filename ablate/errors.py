@@ -1,12 +1,14 @@
 """The errors that users see. Each carries its exit status."""
 
 import difflib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import PurePath
 
 MOST_LISTED = 60
+PACKAGE = PurePath(__file__).parent
 
 
 class AblateError(Exception):
@@ -62,22 +64,18 @@ def suggest(word: object, known: Iterable[str]) -> str:
     return f"expected one of: {', '.join(names[:MOST_LISTED])}{more}" if names else "none is available"
 
 
-def is_installed(file: str) -> bool:
-    """Whether a source file is Python's or a library's, and so not the user's own."""
+def is_users(file: str) -> bool:
+    """Whether a source file is neither Python's, nor an installed library's, nor ours."""
     path = PurePath(file)
-    in_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return in_library or file.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib"))
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or file.startswith(("<frozen", "<string"))
+    return not (installed or path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(PACKAGE))
 
 
 def cause_of(error: BaseException) -> str:
     """An error from code that is not ours, with the last line of the user's that led to it, or else of a library's."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not PurePath(frame.filename).is_relative_to(PurePath(__file__).parent) and frame.filename != "<string>"
-    ]
-    own = [frame for frame in frames if not is_installed(frame.filename)]
-    frames = own or [frame for frame in frames if "torch" not in PurePath(frame.filename).parts]
+    frames = list(traceback.extract_tb(error.__traceback__))
+    of_libraries = [frame for frame in frames if re.search(r"-packages[/\\](?!(torch|ablate)\b)", frame.filename)]
+    frames = [frame for frame in frames if is_users(frame.filename)] or of_libraries
     where = f" ({PurePath(frames[-1].filename).name}, line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
     kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
     return f"{kind}{' '.join(str(error).split())[:500]}{where}"

@@ -144,9 +144,17 @@ STEMS = Registry(
 )
 DOWNSAMPLES = Registry(
     "downsample",
-    merge=Entry("ablate.models.windowed.downsampling:PatchMerging", "Swin's: join 2×2 tokens, norm, linear.", ignores=["act"]),
-    conv=Entry("ablate.models.windowed.downsampling:StridedConv", "ConvNeXt's: norm, 2×2 convolution of stride 2.", ignores=["act"]),
-    pool=Entry("ablate.models.windowed.downsampling:AveragePool", "The mean of 2×2 tokens, norm, linear.", ignores=["act"]),
+    merge=Entry(
+        "ablate.models.windowed.downsampling:PatchMerging", "Swin's: join 2×2 tokens, norm, linear.", ignores=["act"]
+    ),
+    conv=Entry(
+        "ablate.models.windowed.downsampling:StridedConv",
+        "ConvNeXt's: norm, 2×2 convolution of stride 2.",
+        ignores=["act"],
+    ),
+    pool=Entry(
+        "ablate.models.windowed.downsampling:AveragePool", "The mean of 2×2 tokens, norm, linear.", ignores=["act"]
+    ),
 )
 PARTS = (SHIFTS, NORMS, ACTS, MLPS, STEMS, DOWNSAMPLES, BLOCKS)
 # By the value of `model.factory`. Only what a user has named gets in, so a stored file alone can call nothing.
@@ -163,7 +171,13 @@ KINDS = {registry.kind: registry for registry in (*PARTS, FACTORIES, METRICS)}
 
 def declared_options() -> dict[str, Any]:
     """The plugins' own settings, with their defaults."""
-    return {name: value for kind in PARTS for entry in kind.values() if entry.options for name, value in entry.options.items()}
+    return {
+        name: value
+        for kind in PARTS
+        for entry in kind.values()
+        if entry.options
+        for name, value in entry.options.items()
+    }
 
 
 def register_block(

@@ -76,6 +76,7 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
         "metric": study.metric,
         "data": data,
         "stages": example.architecture.describe().stages,
+        "uncounted": sorted({name for candidate in candidates for name in candidate.counts.uncounted}),
         "flops_meaning": FLOPS_MEANING,
     }
     if timed:
@@ -137,7 +138,7 @@ def _show_models(facts: dict[str, Any]) -> None:
 
 def _remark(arm: dict[str, Any], arms: list[dict[str, Any]]) -> str:
     twin = next(other for other in arms if other["function_key"] == arm["function_key"])
-    remarks = ["baseline"] if arm["baseline"] else []
+    remarks = ["baseline"] if arm["baseline"] else [f"against {arm['against']}"] if arm["against"] else []
     if twin is not arm:
         remarks.append(f"the same {'model' if twin['key'] == arm['key'] else 'function'} as {twin['name']}")
     remarks += [f"{key} {value}" for key, value in arm["resized"].items()]

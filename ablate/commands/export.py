@@ -97,11 +97,13 @@ def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, s
     config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
     with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
         files, description = Path(scratch), config.model_dump_json(indent=1)
-        (files / WEIGHTS).write_bytes(safetensors.torch.save({k: v.clone() for k, v in net.state_dict().items()}))
+        (files / WEIGHTS).write_bytes(
+            safetensors.torch.save({k: v.contiguous().clone() for k, v in net.state_dict().items()})
+        )
         if onnx:
             notify(f"onnxruntime agrees with PyTorch within {write_onnx(net, config.preprocessing, files / ONNX):.1e}.")
-        for plugin in own_plugins(folder, snapshot.manifest) if config.plugins else ():
-            for name, code in plugin.files.items():
+        for plugin in own_plugins(folder, snapshot.manifest):
+            for name, code in plugin.files.items() if plugin.name in (*config.plugins, *config.factories) else ():
                 write_atomically(files / name, code)
         try:
             out.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ablate.console import notify, show
 from ablate.errors import InputError, suggest
-from ablate.registry import BLOCKS, METRICS, SHIFTS, normalise
+from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, METRICS, MLPS, NORMS, SHIFTS, STEMS, normalise
 from ablate.study.data import NAMED_SOURCES, OWN_SOURCES
 from ablate.study.presets import PRESETS
 from ablate.study.reading import read_document
@@ -25,9 +25,18 @@ def show_list() -> None:
         f"{p['first_heads']} heads in the first stage"
         for name, p in PRESETS.items()
     }
+    parts = {
+        "Blocks": BLOCKS,
+        "Shifts": SHIFTS,
+        "Norms": NORMS,
+        "MLPs": MLPS,
+        "Stems": STEMS,
+        "Downsampling": DOWNSAMPLES,
+    }
     groups = {
-        "Blocks": {name: entry.summary for name, entry in BLOCKS.items()},
-        "Shifts": {name: entry.summary for name, entry in SHIFTS.items()},
+        "Models": {"timm: NAME": "Any of timm.list_models().", "factory: FILE.py:NAME": "A class of your own."},
+        **{heading: {name: entry.summary for name, entry in kind.items()} for heading, kind in parts.items()},
+        "Activations": {", ".join(ACTS): ""},
         "Presets": presets,
         "Metrics": {name: entry.summary for name, entry in METRICS.items()},
         "Samplers": SAMPLERS,

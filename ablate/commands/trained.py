@@ -10,12 +10,15 @@ from ablate.models.family import Architecture, DataShape
 from ablate.plan.resuming import network_change
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, TrialRecord
+from ablate.study.factories import find_factories
 from ablate.study.model import recorded_model
 from ablate.study.plugins import Plugin, find_plugin, load_plugins
 
 
 def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:
-    return [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
+    """The run's copies of its plugins and factories."""
+    plugins = [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
+    return plugins + find_factories(manifest.factories, [folder.plugins], manifest.factories)
 
 
 def complete_trials(folder: RunFolder, snapshot: Snapshot) -> list[TrialRecord]:
@@ -35,12 +38,16 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
     architecture = _architecture(manifest, record)
     origin = record.model_dump(include={"trial", "accuracy", "flops", "params", "seed", "train"})
     origin |= {"metric": manifest.metric, "score": record.scores[manifest.metric]}
+    steps = manifest.data.model_dump() | {"input_size": architecture.input_size}
+    steps |= {} if record.model["normalise"] == "data" else record.model["normalise"]
+    factory = record.model.get("factory")
     return Config(
         format_version=FORMAT_VERSION,
         model=architecture.portable(record.model),
         classes=manifest.data.classes,
-        preprocessing=Preprocessing(**manifest.data.model_dump()),
+        preprocessing=Preprocessing(**steps),
         plugins=list(manifest.plugins) if architecture.uses_outside_code else [],
+        factories={factory: manifest.factories.get(factory, factory.rpartition(":")[0])} if factory else {},
         origin=origin | {"study": manifest.name, "data_fingerprint": manifest.data.fingerprint},
     )
 

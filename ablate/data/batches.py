@@ -1,6 +1,7 @@
 """Normalised batches on a device, for training and for evaluation."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from itertools import islice
 
 import numpy as np
@@ -29,13 +30,20 @@ class Batches:
         self.dataset = dataset
         self.device = torch.device(device)
         self.workers, self.rank, self.world_size = workers, rank, world_size
-        self._mean, self._std = (
-            send(255 * np.array(values).reshape(-1, 1, 1), self.device) for values in (dataset.mean, dataset.std)
-        )
+        self._mean, self._std = map(self._per_channel, (dataset.mean, dataset.std))
         self._resident: dict[Split, Tensor] = {}
         on_gpu = self.device.type == "cuda" and not dataset.streamed
         if on_gpu and dataset.nbytes <= GPU_SHARE * _free_bytes(self.device):
             self._resident = {split: _copy(split.images, self.device) for split in (dataset.train, dataset.val)}
+
+    def normalised_by(self, mean: list[float], std: list[float]) -> "Batches":
+        """With these in place of the data's own statistics. The two share their pixels."""
+        other = copy(self)
+        other._mean, other._std = map(self._per_channel, (mean, std))
+        return other
+
+    def _per_channel(self, values: list[float]) -> Tensor:
+        return send(255 * np.array(values).reshape(-1, 1, 1), self.device)
 
     def train(self, recipe: TrainSpec, seed: int, epoch: int) -> Iterator[tuple[Tensor, Tensor, int]]:
         """This rank's images and targets of each batch, and the batch's size over all ranks.
@@ -99,11 +107,11 @@ class Batches:
 
 def _copy(pixels: np.ndarray, device: torch.device) -> Tensor:
     """In pieces, because torch cannot wrap a read-only array and a whole copy on the host would double it."""
-    copy = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
+    held = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
     rows = max(1, COPY_BYTES // pixels[0].nbytes)
     for start in range(0, len(pixels), rows):
-        copy[start : start + rows] = torch.from_numpy(pixels[start : start + rows].copy())
-    return copy
+        held[start : start + rows] = torch.from_numpy(pixels[start : start + rows].copy())
+    return held
 
 
 def _free_bytes(device: torch.device) -> float:

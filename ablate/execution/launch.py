@@ -64,7 +64,7 @@ class Launch:
 
     def _run_loop(self, store: Store, scheduler: Scheduler, storage: Storage, outputs: Outputs, done: int) -> None:
         study = self.planner.study
-        pretrained = {name: state for name, (state, _) in self.planner.weights.items()}
+        pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
         context = Context(self.dataset, self.test, pretrained, storage, study.spec.resources.compile)
         with self.executor.started(context, study):
             policy = self.policy(scheduler)

@@ -138,8 +138,10 @@ class Loop:
 
     def _out_of_memory(self, attempt: _Attempt, reason: str) -> bool:
         record = attempt.task.record
-        if not (larger := enlarged(attempt.resources, record.train["batch_size"])):
-            return self._end(attempt, "failed", reason=reason)
+        whole = self._planner.recorded(record).counts.batch_norm
+        if not (larger := enlarged(attempt.resources, 1 if whole else record.train["batch_size"])):
+            why = "; BatchNorm would learn otherwise from a batch in parts, so lower train.batch_size"
+            return self._end(attempt, "failed", reason=reason + why * whole)
         more_gpu = larger.gpus > attempt.resources.gpus
         how = f"{larger.gpus:g} of a GPU" if more_gpu else f"each batch in {larger.micro_batches} passes"
         notify(f"{record.name} ran out of memory, and is retried with {how}.")

@@ -65,11 +65,10 @@ class Display:
         self._shares.pop(record.trial, None)
         if record.trial in self._rows:
             self._bars.remove_task(self._rows.pop(record.trial))
-        what = f" ({record.arm}, seed {record.seed})" if record.arm else ""
         score = percent(record.scores.get(self._metric))
         result = f"{score} at {quantity(record.flops)} FLOPs in {duration(record.seconds)}"
         outcome = result if record.status == "complete" else f"{record.status}: {record.reason}"
-        self._line(f"{record.name}{what}: {outcome}{self._outlook()}")
+        self._line(f"{record.name}: {outcome}{self._outlook()}")
 
     def _line(self, text: str) -> None:
         self._last_line = time.monotonic()

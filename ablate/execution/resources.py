@@ -120,10 +120,10 @@ def policy_for(
         raise study.document.error(error.problems) from None
 
 
-def enlarged(resources: Resources, batch_size: int) -> Resources | None:
+def enlarged(resources: Resources, most_passes: int) -> Resources | None:
     """After running out of memory: more of the card, or else smaller passes at the same effective batch."""
     if 0 < resources.gpus < 1:
         return replace(resources, gpus=min(2 * resources.gpus, 1.0))
-    if resources.micro_batches * resources.processes < batch_size:
+    if resources.micro_batches * resources.processes < most_passes:
         return replace(resources, micro_batches=2 * resources.micro_batches)
     return None

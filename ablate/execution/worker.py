@@ -14,6 +14,7 @@ import torch
 from ablate.analysis.metrics import all_scores, predictions_from
 from ablate.data.batches import Batches
 from ablate.data.splits import Split
+from ablate.errors import is_users
 from ablate.execution.executor import Context, Event
 from ablate.execution.resources import Resources
 from ablate.execution.storage import StorageError, Torn, checkpoint_name, predictions_name, weights_name
@@ -33,7 +34,8 @@ from ablate.training.trainer import Diverged, Execution, Trainer
 def failure(trial: int, error: BaseException) -> Event:
     if isinstance(error, StorageError):
         return Event(trial, "storage_failed", message=str(error))
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = list(traceback.extract_tb(error.__traceback__))
+    frames = [frame for frame in frames if is_users(frame.filename)] or frames
     where = f" ({PurePath(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     message = f"{type(error).__name__}: {str(error).strip()[:500]}{where}"
     memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -79,11 +81,14 @@ class Worker:
         architecture = resolve(recorded_model(record.model), self._shape)
         if architecture.uses_outside_code and self.rank == 0:
             yield event("built", signature=self._signature(architecture))
+        batches = self._batches(device, workers=resources.loaders, world_size=resources.processes)
+        if (statistics := record.model["normalise"]) != "data":
+            batches = batches.normalised_by(**statistics)
         trainer = Trainer(
             architecture,
             TrainSpec(**record.train),
             record.seed,
-            self._batches(device, workers=resources.loaders, world_size=resources.processes),
+            batches,
             Execution(resources.micro_batches, context.compile, on_step),
             context.pretrained[name] if (name := record.model["weights"]) else None,
         )

@@ -87,7 +87,9 @@ def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
     params = sum(parameter.numel() for parameter in module.parameters())
     declared = [int(extra()) for part in module.modules() if callable(extra := getattr(part, "extra_flops", None))]
     flops, activations = counter.get_total_flops() // 2 + sum(declared), sum(map(Tensor.numel, kept.values()))
-    return Counts(flops, params, activations, () if declared else tuple(unknown.found), bool(batch_norms(module))), output
+    return Counts(
+        flops, params, activations, () if declared else tuple(unknown.found), bool(batch_norms(module))
+    ), output
 
 
 def uncounted_warning(names: Iterable[str]) -> str:

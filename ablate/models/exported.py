@@ -10,7 +10,7 @@ import safetensors.torch
 from pydantic import BaseModel
 from torch import nn
 
-from ablate.errors import InputError, is_installed
+from ablate.errors import InputError, is_users
 from ablate.models.checkpoints import require_match
 from ablate.models.families import architecture_of
 from ablate.registry import FACTORIES
@@ -26,7 +26,7 @@ class Preprocessing(BaseModel):
     """Resize, scale to 0..1, then subtract `mean` and divide by `std`."""
 
     image_size: tuple[int, int]
-    input_size: tuple[int, int] | None = None  # what the network then resizes to by itself, if that differs
+    input_size: tuple[int, int] | None = None  # what the network then resizes to, by itself
     channels: int
     resize: str  # in words, what the next three say
     fit: str = "crop"
@@ -56,7 +56,9 @@ def rebuild(config: Config, weights: Path) -> nn.Module:
     except InputError as error:
         if not config.plugins:
             raise
-        raise InputError(f"{error}\nThis model uses {', '.join(config.plugins)}: import that first, or pass trust_code=True.") from error
+        raise InputError(
+            f"{error}\nThis model uses {', '.join(config.plugins)}: import that first, or pass trust_code=True."
+        ) from error
     try:
         state = safetensors.torch.load_file(weights)
     except (OSError, safetensors.SafetensorError) as error:
@@ -72,11 +74,11 @@ def _load_code(config: Config, folder: Path) -> None:
 
 
 def _use_imported_class(reference: str, module_name: str) -> None:
-    """A config chooses what is called and with what, so it may name only a network of the user's own, imported already."""
+    """A config chooses what is called and with what, so it may name only a user's network, imported already."""
     module = sys.modules.get(module_name)
     with suppress(AttributeError):
         found = attrgetter(reference.rpartition(":")[2])(module)
-        is_own = found.__module__ == module_name and not is_installed(getattr(module, "__file__", None) or "")
+        is_own = found.__module__ == module_name and is_users(getattr(module, "__file__", None) or "")
         if module and is_own and isinstance(found, type) and issubclass(found, nn.Module):
             return register_factory(reference, module)
     if reference not in FACTORIES:

@@ -27,7 +27,7 @@ class Factory(Outside):
     @classmethod
     def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
         if not model.factory or model.factory not in FACTORIES:
-            raise InvalidSettings([("model.factory", f"{model.factory} is not loaded")])
+            raise InvalidSettings([("model.factory", f"{model.factory} is not loaded. Was it defined in a notebook?")])
         entry, defaults = FACTORIES[model.factory], default_arguments(model.factory)
         if problems := _argument_problems(entry, model):
             raise InvalidSettings(problems)

@@ -39,7 +39,9 @@ class Counts:
         return Counts(*sums, uncounted, self.batch_norm or other.batch_norm)
 
     def __mul__(self, times: int) -> "Counts":
-        return Counts(self.flops * times, self.params * times, self.activations * times, self.uncounted, self.batch_norm)
+        return Counts(
+            self.flops * times, self.params * times, self.activations * times, self.uncounted, self.batch_norm
+        )
 
 
 @dataclass(frozen=True)

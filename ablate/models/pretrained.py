@@ -1,6 +1,5 @@
 """A checkpoint with what its config says: how its images were normalised, and how many heads it has."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 from ablate.errors import InputError
-from ablate.models.checkpoints import FILE_NAMES, State, read_checkpoint, weights_file
+from ablate.models.checkpoints import FILE_NAMES, State, read_checkpoint, weights_digest, weights_file
 from ablate.study.normalisation import Statistics, checked_normalisation
 from ablate.study.study import HUB_NAME
 
@@ -30,24 +29,16 @@ class Checkpoint:
         return cls(str(source), read_checkpoint(source))
 
     @cached_property
-    def _path(self) -> Path:
-        return weights_file(self.source)
-
-    @cached_property
     def digest(self) -> str:
-        """Of the file, with the part of it that was chosen."""
-        with self._path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-        if "#" in Path(self.source).name and not Path(self.source).exists():
-            digest.update(self.source.rpartition("#")[2].encode())
-        return digest.hexdigest()
+        return weights_digest(self.source)
 
     @cached_property
     def _config(self) -> dict[str, Any]:
         if not Path(self.source).exists() and (hub := HUB_NAME.match(self.source)):
             return _hub_config(hub[1])
         # A config describes the weights of its folder, and not any other file that happens to lie there.
-        return _merged([self._path.with_name(name) for name in CONFIGS] if self._path.name in FILE_NAMES else [])
+        path = weights_file(self.source)
+        return _merged([path.with_name(name) for name in CONFIGS] if path.name in FILE_NAMES else [])
 
     @cached_property
     def normalisation(self) -> Statistics | None:

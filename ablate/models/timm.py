@@ -28,7 +28,9 @@ def name_problem(name: str) -> str | None:
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         close = closest(architecture, timm.list_models())
-        return f"timm has no model {architecture!r}; " + (f"did you mean {close}?" if close else "see timm.list_models()")
+        return f"timm has no model {architecture!r}; " + (
+            f"did you mean {close}?" if close else "see timm.list_models()"
+        )
     try:
         timm.get_pretrained_cfg(name)
     except RuntimeError:
@@ -66,7 +68,7 @@ class Timm(Outside):
         return cls(name, arguments, shape, shape.seen_by(model), model.pretrained)
 
     def _create(self) -> nn.Module:
-        sized = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
+        sized: dict[str, Any] = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
         return timm.create_model(self.name, **self.from_data | sized | self.args)
 
     def _rehearse(self) -> Counts:

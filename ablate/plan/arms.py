@@ -1,24 +1,25 @@
 """An ablation's arms, resized where `match` asks for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ablate.analysis.formatting import setting, short_names
+from ablate.console import notify
 from ablate.errors import InvalidSettings
 from ablate.models.family import Architecture
 from ablate.plan.candidate import Candidate
+from ablate.plan.matching import closest_size, require_resizable
 from ablate.plan.planner import Planner
-from ablate.registry import declared_options
 from ablate.store.records import Arm
-from ablate.study.model import MAX_WIDTH
 from ablate.study.problems import Problems
-from ablate.study.reading import value_at
+from ablate.study.reading import ALTERNATIVES, value_at
 from ablate.study.sections import AblationSpec
-from ablate.study.space import Space
-from ablate.study.study import Study
+from ablate.study.space import SELECTORS, Space
+from ablate.study.study import NAMING_THE_BACKBONE, Study, all_settings
 
 MAX_ARMS = 1000
+Changes = dict[str, Any]  # by dotted key
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class PlannedArm:
     changes: dict[str, Any]
     candidate: Candidate
     baseline: bool = False
+    against: str | None = None
     resized: dict[str, Any] = field(default_factory=dict)
     mismatch: float | None = None
     tuned_lr: float | None = None
@@ -40,6 +42,7 @@ class PlannedArm:
         return Arm(
             name=self.name,
             baseline=self.baseline,
+            against=self.against,
             factors=found.factors,
             key=found.key,
             function_key=found.function_key,
@@ -53,8 +56,7 @@ class PlannedArm:
 
 
 def baseline_factors(study: Study) -> dict[str, Any]:
-    sections = study.spec.model_dump(mode="json", include={"model", "train"})
-    sections["model"]["options"] = declared_options() | sections["model"]["options"]
+    sections = all_settings(study.spec.model.model_dump(mode="json"), study.spec.train)
     return {key: value_at(sections, key) for key in study.factors}
 
 
@@ -63,22 +65,19 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
     study, ablation = planner.study, planner.study.spec.ablation
     assert ablation
     _refuse_conflicts(study, ablation)
-    base, problems = baseline_factors(study), Problems()
-    short, arms = short_names(study.factors), []
-    named = {name: changes for name, changes in study.arms.items() if changes}
-    first = next((name for name, changes in study.arms.items() if not changes), None)
-    entries = [(first, {}), *named.items()] if study.arms else [(None, c) for c in ({}, *_changes(study, ablation))]
-    for name, changes in entries:
-        shown = {key: value for key, value in changes.items() if ablation.design == "grid" or value != base[key]}
-        label = name or ", ".join(f"{short[key]}={setting(value)}" for key, value in shown.items()) or "baseline"
+    arms, problems, cumulative = list[PlannedArm](), Problems(), ablation.design == "cumulative"
+    for name, own, changes in _entries(study, ablation):
         try:
-            arms.append(PlannedArm(label, changes, planner.candidate(changes), baseline=not changes))
+            against = arms[-1].name if cumulative and arms else None
+            arms.append(PlannedArm(name, changes, planner.candidate(changes), baseline=not own, against=against))
         except InvalidSettings as error:
-            where = f"ablation.arms.{name}." if name and changes else "space."
-            problems += [(where + k if k in changes else k, f"{why} (arm {label})") for k, why in error.problems]
+            where = f"ablation.arms.{name}." if study.arms else "space."
+            problems += [(where + k if k in own else k, f"{why} (arm {name})") for k, why in error.problems]
     if problems:
         raise study.document.error(problems)
-    arms = arms if first else _with_one_baseline(arms, ablation)
+    for key in unused_factors(study, arms):
+        notify(f"No arm varies {key}, as it applies to none of them. A grid crosses it with the factors that it needs.")
+    arms = arms if cumulative else _with_one_baseline(arms, ablation)
     if len(arms) < 2:
         raise study.document.error([("space", "every arm is the baseline, so there is nothing to compare")])
     if len({arm.name for arm in arms}) < len(arms):
@@ -99,6 +98,8 @@ def _refuse_conflicts(study: Study, ablation: AblationSpec) -> None:
         problems.append(("ablation.tune", "tuning picks train.lr, so it cannot also be a factor"))
     if len(plain := [name for name, changes in study.arms.items() if not changes]) > 1:
         problems.append((f"ablation.arms.{plain[1]}", f"changes nothing, and {plain[0]} is the baseline already"))
+    elif plain and ablation.design == "cumulative" and plain[0] != next(iter(study.arms)):
+        problems.append((f"ablation.arms.{plain[0]}", "changes nothing, so it names the baseline: put it first"))
     sizes = [Space((factor,)).size for factor in study.space.factors]
     if (count := study.space.size if ablation.design == "grid" else sum(sizes)) > MAX_ARMS:
         problems.append(("space", f"{count:,.0f} arms; the limit is {MAX_ARMS:,}"))
@@ -106,9 +107,38 @@ def _refuse_conflicts(study: Study, ablation: AblationSpec) -> None:
         raise study.document.error(problems)
 
 
-def _changes(study: Study, ablation: AblationSpec) -> Iterator[dict[str, Any]]:
+def _entries(study: Study, ablation: AblationSpec) -> Iterator[tuple[str, Changes, Changes]]:
+    """From the baseline on: each arm's name, its own changes, and all that sets it apart from the baseline."""
+    yield next((name for name, changes in study.arms.items() if not changes), "baseline"), {}, {}
+    base, short, cumulative = baseline_factors(study), short_names(study.factors), ablation.design == "cumulative"
     spaces = [study.space] if ablation.design == "grid" else [Space((factor,)) for factor in study.space.factors]
-    return (space.values(point) for space in spaces for point in space.points())
+    points = (("", space.values(point)) for space in spaces for point in space.points())
+    before: Changes = {}
+    seen = set()
+    for name, own in study.arms.items() or points:
+        changes = study.applicable(_on_top(study, before, own))
+        own = {key: value for key, value in own.items() if key in changes}
+        if not name:
+            shown = {key: v for key, v in own.items() if ablation.design == "grid" or v != (base | before)[key]}
+            if repr(changes) in seen or (cumulative and not shown):  # such as a level of a factor that does not apply
+                continue
+            name = ", ".join(f"{short[key]}={setting(value)}" for key, value in shown.items()) or "baseline"
+        if own:
+            seen.add(repr(changes))
+            before = changes if cumulative else {}
+            yield name, own, changes
+
+
+def _on_top(study: Study, before: Changes, own: Changes) -> Changes:
+    """A step that names another model keeps only the earlier changes to the recipe."""
+    left_outside = any(before.get(key) for key in SELECTORS) and own.keys() & NAMING_THE_BACKBONE
+    anew = bool(study.arms and (own.keys() & SELECTORS or left_outside))
+    replaced = {*own, *map(ALTERNATIVES.get, own)}
+    return {k: v for k, v in before.items() if k not in replaced and not (anew and k.startswith("model."))} | own
+
+
+def unused_factors(study: Study, arms: list[PlannedArm]) -> list[str]:
+    return [key for key in study.factors if not any(key in arm.changes for arm in arms)]
 
 
 def _with_one_baseline(arms: list[PlannedArm], ablation: AblationSpec) -> list[PlannedArm]:
@@ -129,37 +159,16 @@ def _matched(planner: Planner, arms: list[PlannedArm], measure: str) -> list[Pla
     def excess(candidate: Candidate) -> float:
         return float(getattr(candidate, measure) / target - 1)
 
+    require_resizable(planner.study, [arm.candidate for arm in arms])
     # Arms that compute the same function get the same size, or a gap between them would look like a finding.
     sizes: dict[Architecture, dict[str, Any]] = {}
     matched = []
     for arm in arms:
         if (function := arm.candidate.architecture.function()) not in sizes:
-            sizes[function] = _closest_size(planner, arm, excess)
+            sizes[function] = closest_size(planner, arm.changes, excess)
         candidate = planner.candidate(arm.changes | sizes[function])
         matched.append(replace(arm, candidate=candidate, resized=sizes[function], mismatch=excess(candidate)))
     return matched
-
-
-def _closest_size(planner: Planner, arm: PlannedArm, excess: Callable[[Candidate], float]) -> dict[str, Any]:
-    """The change to the family's resizable key that brings the arm closest to the baseline, if any does."""
-    key = arm.candidate.architecture.resizable
-    assert key
-    if key in planner.study.factors:
-        raise planner.study.document.error(
-            [("ablation.match", f"matching resizes {key}, so it cannot also be a factor")]
-        )
-    best, gap = {}, excess(arm.candidate)
-    start, growing = value_at({"model": arm.candidate.model.model_dump()}, key), gap < 0
-    for size in range(start + 1, MAX_WIDTH + 1) if growing else range(start - 1, 0, -1):
-        try:
-            resized = excess(planner.candidate(arm.changes | {key: size}))
-        except InvalidSettings:
-            continue
-        if abs(resized) < abs(gap):
-            best, gap = {key: size}, resized
-        if (resized >= 0) == growing:
-            break
-    return best
 
 
 def idle_arm_factors(study: Study, arms: list[PlannedArm]) -> list[str]:
@@ -172,4 +181,4 @@ def idle_arm_factors(study: Study, arms: list[PlannedArm]) -> list[str]:
         compared = [keys for keys in groups.values() if len(keys) > 1]
         return bool(compared) and all(len(set(keys)) == 1 for keys in compared)
 
-    return list(filter(idle, study.factors))
+    return [key for key in study.factors if idle(key) or key in unused_factors(study, arms)]

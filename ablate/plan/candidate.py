@@ -1,5 +1,6 @@
 """One model with its recipe: resolved, counted and named by what it computes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +12,13 @@ from ablate.store.records import Phase, TrialRecord
 from ablate.study.model import ModelSpec
 from ablate.study.train import TrainSpec
 
+LONGEST_LABEL = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
     factors: dict[str, Any]
-    model: ModelSpec
+    model: ModelSpec  # with `pretrained` and `normalise` settled: see `Planner`
     train: TrainSpec
     architecture: Architecture
     counts: Counts
@@ -32,7 +35,7 @@ class Candidate:
         return self._key_of(self.architecture.function())
 
     def _key_of(self, architecture: Architecture) -> str:
-        key = trial_key(architecture, self.train, self.weights_digest)
+        key = trial_key(architecture, self.train, self.weights_digest, self.model.normalise)
         return self.stored_keys.get(key, key)
 
     @property
@@ -45,10 +48,13 @@ class Candidate:
 
     def record(self, trial: int, seed: int, phase: Phase = "main", **fields: Any) -> TrialRecord:
         description = self.architecture.describe()
+        label, run = description.label, ""
+        if arm := fields.get("arm"):
+            label, run = arm, f"-lr{self.train.lr:g}" if phase == "tune" else f"-seed{seed}"
         return TrialRecord(
             trial=trial,
             phase=phase,
-            name=f"{trial:03d}-{description.label}",
+            name=f"{trial:03d}-{_as_name(label)}{run}",
             key=self.key,
             function_key=self.function_key,
             seed=seed,
@@ -61,3 +67,8 @@ class Candidate:
             params=self.params,
             **fields,
         )
+
+
+def _as_name(label: str) -> str:
+    """Ray names a folder after a trial."""
+    return re.sub(r"[^\w.=+-]+", "_", label)[:LONGEST_LABEL].strip("_")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from typing import Any
 
 from ablate.models.family import Architecture
 from ablate.study.defaults import BEFORE_IT_EXISTED, present_defaults
@@ -14,11 +15,13 @@ ALWAYS_IN_KEY = {
 }
 
 
-def trial_key(architecture: Architecture, train: TrainSpec, weights_digest: str | None) -> str:
+def trial_key(architecture: Architecture, train: TrainSpec, weights_digest: str | None, normalise: Any) -> str:
     recipe = {
         name: value
         for name, value in train.model_dump(mode="json").items()
         if name in ALWAYS_IN_KEY or value != BEFORE_IT_EXISTED.get(key := f"train.{name}", present_defaults()[key])
     }
+    if normalise != BEFORE_IT_EXISTED["model.normalise"]:
+        recipe["normalise"] = normalise
     text = json.dumps([architecture.identity(), recipe, weights_digest], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.errors import InputError
-from ablate.models.families import file_problems
+from ablate.models.families import file_problems, name_problems
 from ablate.store.folder import RunFolder
 from ablate.study.reading import Document, StudyInput, read_document
 from ablate.study.study import Study, build_study
@@ -40,7 +40,7 @@ def study_of_run(folder: RunFolder, assignments: Sequence[str] = ()) -> Study:
     manifest = folder.manifest()
     sections = {key: manifest.study[key] for key in ("name", "data", "resources")}
     document = _read(sections | {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest)}, assignments)
-    return build_study(document, Path(manifest.study_folder), [folder.plugins], None, file_problems)
+    return build_study(document, Path(manifest.study_folder), [folder.plugins], None, file_problems, manifest.factories)
 
 
 def is_own_copy(folder: RunFolder, document: Document) -> bool:
@@ -58,8 +58,13 @@ def _read(source: StudyInput, assignments: Sequence[str]) -> Document:
 def _build(document: Document, defaults: Mapping[str, Any] | None) -> Study:
     here = document.path.parent if document.path else Path.cwd()
     if (run := RunFolder(here)).is_run() and is_own_copy(run, document):
-        return build_study(document, Path(run.manifest().study_folder), [here, run.plugins], defaults, file_problems)
-    return build_study(document, here, [here], defaults, file_problems)
+        manifest, places = run.manifest(), [here, run.plugins]
+        study = build_study(document, Path(manifest.study_folder), places, defaults, file_problems, manifest.factories)
+    else:
+        study = build_study(document, here, [here], defaults, file_problems)
+    if problems := name_problems(study):
+        raise document.error(problems)
+    return study
 
 
 def _other_owner(folder: RunFolder, document: Document) -> Path | None:

@@ -36,7 +36,8 @@ def new_manifest(study: Study, dataset: Dataset) -> Manifest:
         metric=study.metric,
         factors=study.factors,
         data=DataSummary(source=study.spec.data.origin, **data),
-        plugins={plugin.name: code_digest(plugin.code) for plugin in study.plugins},
+        plugins={plugin.name: code_digest(plugin.code) for plugin in study.plugins if not plugin.factory},
+        factories=study.factories,
         helpers={h.relative_path: code_digest(h.code) for plugin in study.plugins for h in plugin.helpers},
     )
 
@@ -78,7 +79,7 @@ def write_run(
 ) -> Store:
     """The caller holds the folder's lock."""
     study, own_copy = planner.study, is_own_copy(folder, planner.study.document)
-    weights = {name: digest for name, (_, digest) in planner.weights.items()}
+    weights = {name: checkpoint.digest for name, checkpoint in planner.weights.items()}
     kept: dict[str, object] = {"weights": weights, "location": folder.location()}
     if old:
         fields = ("id", "location", "launches", "test_fingerprint", *["study_file"] * own_copy)
@@ -95,7 +96,9 @@ def write_run(
         for name, code in plugin.files.items():
             write_atomically(folder.plugins / name, code)
     if not own_copy:  # else the user is editing it
-        copies = [plugin.module or f"{folder.plugins.name}/{plugin.name}" for plugin in study.plugins]
+        copies = [
+            plugin.module or f"{folder.plugins.name}/{plugin.name}" for plugin in study.plugins if not plugin.factory
+        ]
         content = {"name": study.spec.name} | study.document.content | ({"plugins": copies} if copies else {})
         write_atomically(folder.study_file, to_yaml(content))
     return Store(folder)

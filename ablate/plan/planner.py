@@ -1,25 +1,26 @@
 """Turns a study's settings into candidates, or says why they make none."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import torch
-
 from ablate.analysis.costs import Counted
+from ablate.console import notify
 from ablate.errors import InputError, InvalidSettings
-from ablate.models.checkpoints import State, read_checkpoint, weights_digest
+from ablate.models.counting import uncounted_warning
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
+from ablate.models.pretrained import Checkpoint
 from ablate.plan.candidate import Candidate
 from ablate.plan.identity import trial_key
-from ablate.registry import declared_options
 from ablate.store.records import TrialRecord
 from ablate.study.model import ModelSpec, recorded_model
+from ablate.study.normalisation import IMAGENET, for_channels
 from ablate.study.reading import value_at
 from ablate.study.space import Point
-from ablate.study.study import Study
+from ablate.study.study import Study, all_settings
 from ablate.study.train import TrainSpec
 
 MAX_PARAMS = 5_000_000_000
@@ -35,7 +36,8 @@ class Rejection:
 class Planner:
     def __init__(self, study: Study, channels: int, classes: int) -> None:
         self.study, self.shape = study, DataShape(study.spec.data.size, channels, classes)
-        self.weights: dict[str, tuple[State, str]] = {}  # by the value of `model.weights`, with the file's digest
+        self.weights: dict[str, Checkpoint] = {}  # by the value of `model.weights`
+        self._said: set[str] = set()
         self._stored_keys: dict[str, str] = {}
         self._at = lru_cache(maxsize=30_000)(self._judge)
         self._weights_fault = lru_cache(maxsize=30_000)(self._fit_weights)
@@ -49,7 +51,7 @@ class Planner:
             weights = record.model["weights"]
             if (architecture := self.architecture_of(record)) and (not weights or weights in digests):
                 for part, stored in ((architecture, record.key), (architecture.function(), record.function_key)):
-                    key = trial_key(part, TrainSpec(**record.train), digests.get(weights))
+                    key = trial_key(part, TrainSpec(**record.train), digests.get(weights), record.model["normalise"])
                     if key == stored or key not in self._stored_keys:
                         self._stored_keys[key] = stored
 
@@ -62,11 +64,12 @@ class Planner:
 
     def candidate(self, changes: Mapping[str, Any]) -> Candidate:
         """The study's model and recipe with dotted keys overridden. Raises InvalidSettings."""
-        model, train = self.study.configure(changes)
+        idle = self.study.idle_at(changes)
+        model, train = self.study.configure({key: value for key, value in changes.items() if key not in idle})
         architecture = resolve(model, self.shape)
-        built = {"model": architecture.settings(model), "train": train.model_dump(mode="json")}
-        built["model"]["options"] = declared_options() | built["model"]["options"]
-        return self._counted({key: value_at(built, key) for key in self.study.factors}, model, train, architecture)
+        built = all_settings(architecture.settings(model), train)
+        factors = {key: None if key in idle else value_at(built, key) for key in self.study.factors}
+        return self._counted(factors, model, train, architecture)
 
     def recorded(self, record: TrialRecord) -> Candidate:
         try:
@@ -103,32 +106,62 @@ class Planner:
         counts = architecture.count()
         if counts.params > MAX_PARAMS:
             raise InvalidSettings([("model", f"{counts.params:,} parameters; the limit is {MAX_PARAMS:,}")])
-        if model.weights and (fault := self._weights_fault(model.weights, architecture)):
-            raise InvalidSettings([("model.weights", fault)])
-        digest = self.weights[model.weights][1] if model.weights else None
+        if counts.batch_norm and train.batch_size == 1:
+            raise InvalidSettings([("train.batch_size", "a model with BatchNorm needs batches of 2 images or more")])
+        if counts.uncounted:
+            self._say_once(uncounted_warning(counts.uncounted))
+        weights = model.weights or architecture.published_weights()
+        if weights and (fault := self._weights_fault(weights, architecture)):
+            raise InvalidSettings([("model.weights" if model.weights else "model.pretrained", fault)])
+        # The record says what these two came to, so that no worker and no export has to ask a checkpoint.
+        model = model.model_copy(
+            update={"weights": weights, "normalise": self._normalisation(model.normalise, weights)}
+        )
+        digest = self.weights[weights].digest if weights else None
         return Candidate(factors, model, train, architecture, counts, digest, self._stored_keys)
 
-    def load_weights(self, name: str) -> tuple[State, str]:
+    def _normalisation(self, setting: Any, weights: str | None) -> Any:
+        """`data`, or a mean and a deviation for each channel."""
+        if setting == "auto" and weights and not self.weights[weights].normalisation:
+            self._say_once(
+                f"No config says how the images of {weights} were normalised, so this data's statistics are used. "
+                "Set model.normalise to choose."
+            )
+        if setting == "auto":
+            setting = (weights and self.weights[weights].normalisation) or "data"
+        statistics = IMAGENET if setting == "imagenet" else setting
+        return "data" if setting == "data" else for_channels(statistics, self.shape.channels)
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            notify(text)
+
+    def load_weights(self, name: str) -> Checkpoint:
         if name not in self.weights:
             try:
-                state = read_checkpoint(source := self.study.weights_source(name))
+                self.weights[name] = Checkpoint.read(self.study.weights_source(name))
             except InputError as error:
-                varied = any(factor.key == "model.weights" for factor in self.study.space.factors)
-                raise self.study.document.error([(f"{'space.' * varied}model.weights", str(error))]) from error
-            self.weights[name] = state, weights_digest(source)
+                places = [place for place, value in self.study.values_of("model.weights") if value == name]
+                raise self.study.document.error([(next(iter(places), "model.pretrained"), str(error))]) from error
         return self.weights[name]
 
     def load_all_weights(self) -> None:
-        """Also those that only a later point of the space would ask for."""
-        for dimension in self.study.space.dimensions:
-            for name in filter(None, dimension.levels) if dimension.name == "model.weights" else ():
-                self.load_weights(name)
+        """Also those that only a later point of a search would ask for: workers get them all at the start."""
+        levels = {dimension.name: dimension.levels for dimension in self.study.space.dimensions}
+        for name in filter(None, levels.get("model.weights", ())):
+            self.load_weights(name)
+        switched_on = {"model.pretrained": True} if True in levels.get("model.pretrained", ()) else {}
+        for _, name in self.study.values_of("model.timm") if self.study.spec.search else ():
+            with suppress(InvalidSettings):  # its points are left out
+                model, _ = self.study.configure({"model.timm": name} | switched_on)
+                if not model.weights and (published := resolve(model, self.shape).published_weights()):
+                    self.load_weights(published)
 
     def _fit_weights(self, name: str, architecture: Architecture) -> str | None:
-        state, _ = self.load_weights(name)
+        checkpoint = self.load_weights(name)
         try:
-            with torch.device("meta"):
-                architecture.build(state)
+            architecture.require_fit(checkpoint)
         except InputError as error:
             return str(error)
         return None

@@ -16,7 +16,7 @@ from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, Signature, TrialRecord
 from ablate.study.defaults import present_defaults
 from ablate.study.plugins import code_digest, find_plugin, load_plugins
-from ablate.study.reading import ALTERNATIVES, flatten
+from ablate.study.reading import ALTERNATIVES, OPEN_SECTIONS, flatten
 from ablate.study.study import Study
 
 
@@ -54,7 +54,7 @@ def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str) -> li
 
 
 def weights_changes(old: Manifest, planner: Planner) -> list[str]:
-    changed = [name for name, (_, digest) in planner.weights.items() if old.weights.get(name, digest) != digest]
+    changed = [name for name, now in planner.weights.items() if old.weights.get(name, now.digest) != now.digest]
     return [f"model.weights: {name} has changed" for name in changed]
 
 
@@ -71,12 +71,12 @@ def _setting_changes(old: Manifest, records: list[TrialRecord], study: Study) ->
         model, train = study.configure({key: before[key] for key in sorted(varied) if before.get(key) is not None})
         followed = _settings({"model": model.model_dump(mode="json"), "train": train.model_dump(mode="json")})
         after |= {key: value for key, value in followed.items() if value == before.get(key)}
-    varied |= {f"{key.partition('.')[0]}.{ALTERNATIVES.get(key.partition('.')[2])}" for key in varied}
+    varied |= {ALTERNATIVES[key] for key in varied & ALTERNATIVES.keys()}
     changes = []
     for key in {**before, **after}:
         was, now = before.get(key, present_defaults().get(key)), after.get(key)
-        if key in varied or was == now or (key.startswith("model.options.") and None in (was, now)):
-            continue  # an option that comes or goes may leave the network as it was
+        if key in varied or was == now or (key.startswith(OPEN_SECTIONS) and None in (was, now)):
+            continue  # an option or an argument that comes or goes may leave the network as it was
         if all(factor_value(record, key) != hashable(now) for record in records):
             changes.append(f"{key}: was {setting(was)}, now {setting(now)}")
     return changes
@@ -131,7 +131,7 @@ def with_signatures(folder: RunFolder, snapshot: Snapshot, planner: Planner) -> 
             then.append(present[name])
     signed, sign = {}, cache(signature_of)
     try:
-        load_plugins(then)
+        load_plugins([*then, *(plugin for plugin in planner.study.plugins if plugin.factory)])
         for record in filter(lacks, unsigned):
             candidate = planner.recorded(record)
             known = {

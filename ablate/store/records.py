@@ -150,7 +150,8 @@ class Manifest(Stored):
     factors: list[str]  # dotted keys
     data: DataSummary
     plugins: dict[str, str] = {}  # name -> SHA-256 of its code
-    helpers: dict[str, str] = {}  # the same for the files that they import
+    factories: dict[str, str] = {}  # each value of `model.factory` -> its module, in plugins/ or installed
+    helpers: dict[str, str] = {}  # SHA-256 of each file that plugins import, and of a factory's files
     weights: dict[str, str] = {}  # each value of `model.weights` -> SHA-256 of its file
     arms: list[Arm] = []
     seeds: list[int] = []  # those that an ablation asks of any arm

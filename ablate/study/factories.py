@@ -80,8 +80,8 @@ def parameters_of(entry: Entry) -> Mapping[str, inspect.Parameter]:
 
 def default_arguments(reference: str | None) -> dict[str, Any]:
     """Those of a factory's defaults that a study file could hold."""
-    defaults = {}
-    for name, parameter in parameters_of(FACTORIES[reference]).items() if reference in FACTORIES else ():
+    defaults, entry = {}, FACTORIES.get(reference or "")
+    for name, parameter in parameters_of(entry).items() if entry else ():
         try:
             if name not in GIVEN:
                 defaults[name] = json.loads(json.dumps(parameter.default, allow_nan=False))

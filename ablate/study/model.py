@@ -174,7 +174,9 @@ class ModelSpec(Section):
         if not value or not FAMILY_KEYS.keys() <= known.keys() or takes(family := family_of(known), key):
             return value
         if owners := [f"`model.{owner}`" for owner, keys in FAMILY_KEYS.items() if key in keys]:
-            raise ValueError(f"needs {' or '.join(owners)}" + "; give a checkpoint as `weights`" * (key == "pretrained"))
+            raise ValueError(
+                f"needs {' or '.join(owners)}" + "; give a checkpoint as `weights`" * (key == "pretrained")
+            )
         raise ValueError(f"is a key of the windowed backbone; a {family} model takes its settings under `model.args`")
 
     @model_serializer(mode="wrap")

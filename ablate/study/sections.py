@@ -9,7 +9,19 @@ from ablate.registry import METRICS, spelt_as
 from ablate.study.data import DataSpec
 from ablate.study.model import ModelSpec
 from ablate.study.train import Positive, TrainSpec
-from ablate.study.values import Duration, Quantity, Section, Seed, as_tuple, checked_by, of_type, one_or_list, real, whole, word
+from ablate.study.values import (
+    Duration,
+    Quantity,
+    Section,
+    Seed,
+    as_tuple,
+    checked_by,
+    of_type,
+    one_or_list,
+    real,
+    whole,
+    word,
+)
 
 SAMPLERS = {
     "cost_aware": "Models the score alone, and uses the FLOPs that are known beforehand.",

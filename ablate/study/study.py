@@ -28,12 +28,11 @@ HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
 NAMING_THE_BACKBONE = ("model.preset", "model.block")  # so an arm that sets one leaves a timm or factory baseline
 
 
-def all_settings(model: ModelSpec, train: TrainSpec) -> dict[str, Any]:
+def all_settings(model: Mapping[str, Any], train: TrainSpec) -> dict[str, Any]:
     """Both sections, with the defaults that the user's own code declares."""
-    section = model.model_dump(mode="json")
-    defaults = {"options": declared_options(), "args": default_arguments(model.factory)}
-    section |= {key: values | section[key] for key, values in defaults.items() if key in section}
-    return {"model": section, "train": train.model_dump(mode="json")}
+    defaults = {"options": declared_options(), "args": default_arguments(model.get("factory"))}
+    declared = {key: values | model[key] for key, values in defaults.items() if key in model}
+    return {"model": {**model, **declared}, "train": train.model_dump(mode="json")}
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,11 @@ class Study:
     def filled_in(self) -> dict[str, Any]:
         return self.spec.model_dump(mode="json", exclude={"search" if self.spec.ablation else "ablation"})
 
+    @property
+    def factories(self) -> dict[str, str]:
+        """The module that each value of `model.factory` was found as."""
+        return {plugin.factory: plugin.module for plugin in self.plugins if plugin.factory and plugin.module}
+
     def values_of(self, key: str) -> list[tuple[str, Any]]:
         return _values_of(key, self.document.content, self.space, self.arms)
 
@@ -69,6 +73,11 @@ class Study:
             sections = with_value(sections, key, value)
         sections = with_run_defaults(sections, self.run_defaults)
         return validated(ModelSpec, sections["model"], "model"), validated(TrainSpec, sections["train"], "train")
+
+    def names_a_model(self, changes: Mapping[str, Any]) -> bool:
+        """Whether changes choose the model itself, and not only its settings."""
+        selected = self._selected(changes)
+        return any(changes.get(key) for key in SELECTORS) or family_of(selected) != self.spec.model.family
 
     def _selected(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """The values of `timm` and `factory` after the changes."""
@@ -105,7 +114,10 @@ class Study:
         return {key: value for key, value in changes.items() if key not in idle}
 
     def _value(self, key: str, changes: Mapping[str, Any]) -> Any:
-        return changes[key] if key in changes else value_at(all_settings(*self.configure(changes)), key)
+        if key in changes:
+            return changes[key]
+        model, train = self.configure(changes)
+        return value_at(all_settings(model.model_dump(mode="json"), train), key)
 
     def weights_source(self, weights: str) -> str:
         """A hub name as it is, or a file's absolute path."""
@@ -277,7 +289,7 @@ def _design_problems(spec: StudySpec, space: Space) -> Problems:
 
 def _condition_problems(spec: StudySpec, space: Space) -> Problems:
     """A misspelt argument in a `when` would turn its factor off without a word."""
-    arguments = all_settings(spec.model, spec.train)["model"].get("args", {})
+    arguments = all_settings(spec.model.model_dump(), spec.train)["model"].get("args", {})
     known = [*(f"model.args.{name}" for name in arguments), *(factor.key for factor in space.factors)]
     return [
         (f"space.{factor.key}.when", f"{key} has no value here; {suggest(key, known)}")

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ablate.data.batches import Batches
 from ablate.data.draws import share
 from ablate.data.splits import Split
+from ablate.models.batch_norm import SharedStatistics, batch_norms
 from ablate.models.checkpoints import State
 from ablate.models.family import Architecture
 from ablate.study.train import TrainSpec
@@ -36,7 +37,7 @@ class Diverged(Exception):
 class Execution:
     """How a trial is run. None of it changes what is learnt, beyond rounding."""
 
-    micro_batches: int = 1
+    micro_batches: int = 1  # a model with BatchNorm takes its batch in one pass all the same
     compile: str = "auto"
     on_step: Callable[[], None] = lambda: None
 
@@ -63,8 +64,12 @@ class Trainer:
         seed_everything(seed)
         self.net = architecture.build(pretrained).to(self.device)
         self.forward: Any = self.net
+        self._has_batch_norm = bool(batch_norms(self.net))
         if self.world_size > 1:
-            self.forward = DistributedDataParallel(self.net, gradient_as_bucket_view=True)
+            self._statistics = SharedStatistics(self.net)
+            self.forward = DistributedDataParallel(
+                self.net, gradient_as_bucket_view=True, find_unused_parameters=architecture.uses_outside_code
+            )
         self.parameters = list(self.net.parameters())
         self.steps_per_epoch = recipe.steps_per_epoch(len(batches.dataset.train))
         self.optimizer = make_optimizer(self.net, recipe, self.steps_per_epoch)
@@ -84,15 +89,15 @@ class Trainer:
         seed_everything(self.seed, self.epoch + 1, self.batches.rank)
         self.net.train()
         loss = torch.zeros((), device=self.device)
-        first = self.epoch * self.steps_per_epoch
+        first, images = self.epoch * self.steps_per_epoch, 0
         for step, batch in enumerate(self.batches.train(self.recipe, self.seed, self.epoch), first):
             self.schedule.step_update(step)
             loss += self.step(*batch)
+            images += batch[-1] if self._learns_from(batch[-1]) else 0
             self.execution.on_step()
             if self._may_compile:
                 self._compile_if_it_pays(step)
         self.epoch += 1
-        images = min(len(self.batches.dataset.train), self.steps_per_epoch * self.recipe.batch_size)
         mean = self._summed(loss).item() / images
         if not math.isfinite(mean):
             raise Diverged(f"the training loss was {mean} in epoch {self.epoch}")
@@ -100,16 +105,19 @@ class Trainer:
 
     def step(self, images: Tensor, targets: Tensor, batch_size: int) -> Tensor:
         """One update from this process's share of a batch of `batch_size`. Returns the share's summed loss."""
-        weight = 1.0
+        weight, total = 1.0, torch.zeros((), device=self.device)
+        if not self._learns_from(batch_size):
+            return total
         if not len(images):  # a short last batch can leave a process nothing, and the others wait for its gradient
             images, targets, weight = (
                 images.new_zeros(1, *images.shape[1:]),
                 targets.new_zeros(1, *targets.shape[1:]),
                 0,
             )
-        count = self.execution.micro_batches
+        if self.world_size > 1:
+            self._statistics.weight = weight
+        count = 1 if self._has_batch_norm else self.execution.micro_batches
         parts = list(zip(images.chunk(count), targets.chunk(count), strict=True))
-        total = torch.zeros((), device=self.device)
         for index, (inputs, labels) in enumerate(parts, 1):
             with self.forward.no_sync() if self.world_size > 1 and index < len(parts) else nullcontext():
                 with self._autocast():
@@ -129,7 +137,7 @@ class Trainer:
     def predict(self, split: Split) -> np.ndarray:
         """The logits of every image, [N, classes], in each process."""
         self.net.eval()
-        if self.world_size > 1:  # a plugin's running statistics are saved from the first process
+        if self.world_size > 1:  # running statistics are saved from the first process
             for buffer in (self.net.get_buffer(n) for n, _ in self.net.named_buffers() if n in self.net.state_dict()):
                 dist.broadcast(buffer, 0)
         logits = torch.zeros(len(split), len(self.batches.dataset.classes), device=self.device)
@@ -155,6 +163,10 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # empty if the earlier epochs ran on a device that needs no loss scaling
             self.scaler.load_state_dict(state["scaler"])
+
+    def _learns_from(self, batch_size: int) -> bool:
+        """BatchNorm has no statistics to take from a last batch of one image. It is another image in each epoch."""
+        return batch_size > 1 or not self._has_batch_norm
 
     def _balancing_weights(self) -> Tensor:
         """Their mean over the training images is 1."""

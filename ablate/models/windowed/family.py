@@ -104,12 +104,19 @@ class Windowed(Architecture):
         unshifted = {"shift": "none"} if all(spec.shift == "none" for spec in specs) else {}
         used = {kind: [getattr(spec, kind) for spec in specs] for kind in ("act", "mlp")}
         parts = {kind: names[0] if len(set(names)) == 1 else names for kind, names in used.items()}
-        return super().portable(settings) | {"options": options, "downsample": self.backbone.downsample} | parts | unshifted
+        return (
+            super().portable(settings)
+            | {"options": options, "downsample": self.backbone.downsample}
+            | parts
+            | unshifted
+        )
 
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        values = ((field, getattr(value, field.name)) for field in fields(value) if field.name != "stage")  # its place says it
+        values = (
+            (field, getattr(value, field.name)) for field in fields(value) if field.name != "stage"
+        )  # its place says it
         return {f.name: _plain(part) for f, part in values if f.name in ALWAYS_IN_IDENTITY or part != f.default}
     if isinstance(value, tuple):
         return list(map(_plain, value))

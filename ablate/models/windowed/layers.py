@@ -60,7 +60,8 @@ def timm_act(spec: BlockSpec) -> nn.Module:
     from timm.layers import create_act_layer, set_layer_config
 
     with set_layer_config(exportable=True):
-        return create_act_layer(spec.act)
+        act: nn.Module = create_act_layer(spec.act)
+    return act
 
 
 def layer_scale(spec: BlockSpec) -> nn.Module | None:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ablate.errors import InvalidSettings
 from ablate.models.family import DataShape
 from ablate.models.windowed.specs import BackboneSpec, BlockSpec, Options, Size, Stage
-from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, NORMS, STEMS
+from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, STEMS
 from ablate.study.data import DataSpec
 from ablate.study.model import MAX_WIDTH, PER_STAGE, WINDOWED, ModelSpec, family_of
 from ablate.study.problems import Problems
@@ -80,7 +80,7 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
     ignores = {*BLOCKS[block].ignores, *MLPS[mlp].ignores}
     # The stem takes its norm and activation from the first stage, and a downsampling from the stage before it.
     around = [STEMS[model.stem]] * (index == 0) + [DOWNSAMPLES[model.downsample]] * (index + 1 < len(model.depths))
-    plugins = [part for part in (NORMS[norm], BLOCKS[block]) if not part.built_in]
+    plugins = [] if BLOCKS[block].built_in else [BLOCKS[block]]
     if "act" in ignores and all("act" in part.ignores for part in [*around, *plugins]):
         act = "gelu"
     where = f"width {width} in stage {index + 1}"

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ablate.models.windowed.attention import Attention
-from ablate.models.windowed.backbone import Backbone, Head, PatchEmbedding, PatchMerging
+from ablate.models.windowed.backbone import Backbone, Head, PatchEmbedding
 from ablate.models.windowed.block import Mlp
+from ablate.models.windowed.downsampling import Downsample
 from ablate.models.windowed.spatial_mlp import SpatialMlp
 from ablate.models.windowed.specs import BlockSpec
+from ablate.models.windowed.stems import Patches
 
 QUIET = 1 / 3  # the gain of attention's queries, keys and output, and the deviation of absolute positions
 FAINT = 0.1  # the gain of the spatial MLP, and of a patch's mean colour
@@ -63,7 +65,7 @@ def scaled(net: Backbone) -> None:
         if isinstance(module, SpatialMlp):
             module.weight.normal_(std=FAINT / math.sqrt(module.weight.shape[-1]))
             module.bias.zero_()
-        elif isinstance(module, Mlp | PatchMerging | Head):
+        elif isinstance(module, Mlp | Downsample | Head):
             for layer in module.children():
                 if isinstance(layer, nn.Linear):
                     _orthogonal(layer.weight)
@@ -76,7 +78,8 @@ def _orthogonal(weight: Tensor, gain: float = 1.0) -> None:
 
 
 def _embedding(embedding: PatchEmbedding) -> None:
-    if embedding.patch > 1:  # most of a patch's variance is in its mean colour, which would drown the edges
+    # Most of a patch's variance is in its mean colour, which would drown the edges.
+    if isinstance(embedding.proj, Patches) and embedding.proj.stride != (1, 1):
         filters = embedding.proj.weight
         filters.sub_(filters.mean((2, 3), keepdim=True), alpha=1 - FAINT)
     if embedding.positions is not None:
