@@ -15,7 +15,7 @@ from ablate.models.family import Architecture, Counts
 from ablate.models.pretrained import Checkpoint
 from ablate.models.windowed.backbone import Backbone
 from ablate.models.windowed.weights import translate
-from ablate.study.factories import checked_reference, find_factories, reference_to
+from ablate.study.factories import checked_reference, find_factories, registered_reference
 from ablate.study.plugins import add_plugins
 
 
@@ -24,7 +24,7 @@ def _resolved(model: Mapping[str, Any], image_size: int | tuple[int, int], chann
     if isinstance(model, Mapping) and (factory := model.get("factory")):
         try:
             if callable(factory):
-                model = dict(model) | {"factory": reference_to(factory, register=True)}
+                model = dict(model) | {"factory": registered_reference(factory)}
             else:
                 add_plugins(find_factories([checked_reference(str(factory))], [Path.cwd()]))
         except ValueError as error:

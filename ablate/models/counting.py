@@ -37,8 +37,8 @@ UNCOUNTED_BY_TORCH = {
 }
 # torch's operations that can do many multiply-accumulates for each value that they read.
 HEAVY = re.compile(
-    r"fft|linalg_(?!vector_norm|cross)|[cp]dist|euclidean|rnn|lstm|gru|linear$|conv(?!ert)|attention|transformer"
-    r"|mm(_|$)|matmul|sparse|cholesky|solve|qr|svd|inverse|einsum|dot$"
+    r"fft|linalg_(?!vector_norm|cross)|[cp]dist|euclidean|rnn|lstm|gru|linear(?<!_bilinear)$|conv(?!ert)|attention"
+    r"|transformer|mm(_|$)|matmul|sparse|cholesky|solve(?<!resolve)|svd|inverse|dot$"
 )
 EXPANSION = 8  # an elementwise result so much larger than its inputs is a matrix product written out by hand
 

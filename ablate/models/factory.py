@@ -21,7 +21,7 @@ BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 @dataclass(frozen=True)
 class Factory(Outside):
     reference: str = field(compare=False)  # as the study spells it
-    entry: Entry
+    call: Any
     family = "factory"
 
     @classmethod
@@ -34,19 +34,18 @@ class Factory(Outside):
         # With the defaults written out, the model stays what it was if the code's defaults change.
         args = defaults | {name: value for name, value in model.args.items() if not _is_default(name, value, defaults)}
         arguments = json.dumps(args, sort_keys=True)
-        return cls(":".join(entry.origin or ()), arguments, shape, shape.seen_by(model), model.factory, entry)
+        return cls(":".join(entry.origin or ()), arguments, shape, shape.seen_by(model), model.factory, entry.factory)
 
     def _changed(self) -> dict[str, Any]:
         defaults = default_arguments(self.reference)
         return {name: value for name, value in self.args.items() if not _is_default(name, value, defaults)}
 
     def _create(self) -> nn.Module:
-        parameters, args = parameters_of(self.entry), self._changed()
+        parameters, args = parameters_of(self.call), self._changed()
         for name, value in args.items():  # YAML has no tuples
             if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
                 args[name] = tuple(value)
-        assert callable(self.entry.factory)
-        return self.entry.factory(**{name: v for name, v in self.from_data.items() if name in parameters} | args)
+        return self.call(**{name: v for name, v in self.from_data.items() if name in parameters} | args)
 
     def _adapted(self, net: nn.Module, state: State) -> State:
         """The head is the last layer with an output for each class."""
@@ -67,7 +66,7 @@ def _is_default(name: str, value: Any, defaults: dict[str, Any]) -> bool:
 
 
 def _argument_problems(entry: Entry, model: ModelSpec) -> list[tuple[str, str]]:
-    parameters = parameters_of(entry).values()
+    parameters = parameters_of(entry.factory).values()
     named = {parameter.name: parameter for parameter in parameters if parameter.kind in BY_NAME}
     is_open = any(parameter.kind == Parameter.VAR_KEYWORD for parameter in parameters)
     unknown = [

@@ -20,17 +20,25 @@ GIVEN = ("num_classes", "in_chans", "img_size")  # timm's names for what follows
 
 
 def checked_reference(reference: str) -> str:
-    if not re.fullmatch(r".+:[\w.<>]+", reference := reference.strip()):
+    if not re.fullmatch(r".+:[\w.]+", reference := reference.strip()):
         raise ValueError(f"expected file.py:name or package.module:name, not {reference!r}")
     return reference
 
 
-def reference_to(factory: Callable[..., Any], *, register: bool = False) -> str:
-    """For a class or a function that a program gives in place of its name."""
-    module, name = factory.__module__, getattr(factory, "__qualname__", f"<{id(factory)}>")
-    if register or "<" in name:  # a function's own class cannot be imported
-        FACTORIES[f"{module}:{name}"] = Entry(factory, "", origin=(module, name))
-    return f"{module}:{name}"
+def reference_to(factory: Callable[..., Any]) -> str:
+    """For a class or a function that a study in Python gives in place of its name."""
+    if "<" in (name := getattr(factory, "__qualname__", "<")):
+        raise InputError(
+            f"{factory!r} has no name for a run to record; define it at the top level of a file or notebook"
+        )
+    return f"{factory.__module__}:{name}"
+
+
+def registered_reference(factory: Callable[..., Any]) -> str:
+    """For any callable, in this process and until the next of its name."""
+    origin = factory.__module__, re.sub(r"[<>]", "", getattr(factory, "__qualname__", type(factory).__name__))
+    FACTORIES[":".join(origin)] = Entry(factory, "", origin=origin)
+    return ":".join(origin)
 
 
 def find_factories(
@@ -39,13 +47,12 @@ def find_factories(
     """The code to load for them. `modules` says under which name a run or an export keeps its copy of each."""
     plugins = []
     for reference in references:
-        place, _, name = reference.rpartition(":")
-        place = (modules or {}).get(reference, place)
-        if place == PROGRAM and "<" not in name:
+        place = (modules or {}).get(reference, reference.rpartition(":")[0])
+        if place == PROGRAM:
             register_factory(reference, sys.modules[PROGRAM])
-        elif "<" not in name:
-            if place.partition(".")[0] in sys.stdlib_module_names:
-                raise InputError(f"{place} has the name of one of Python's own modules; rename it")
+        elif not place.endswith(".py") and place.partition(".")[0] in sys.stdlib_module_names:
+            raise InputError(f"{place} has the name of one of Python's own modules; rename it")
+        else:
             found = _find_file(place, folders) if place.endswith(".py") else find_module(place, *folders)
             plugins.append(replace(found, factory=reference))
     return plugins
@@ -70,10 +77,9 @@ def _find_file(place: str, folders: Sequence[Path]) -> Plugin:
 
 
 @lru_cache(maxsize=256)
-def parameters_of(entry: Entry) -> Mapping[str, inspect.Parameter]:
-    assert callable(entry.factory)
+def parameters_of(factory: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(entry.factory).parameters
+        return inspect.signature(factory).parameters
     except ValueError:  # compiled code
         return {"args": inspect.Parameter("args", inspect.Parameter.VAR_KEYWORD)}
 
@@ -81,7 +87,7 @@ def parameters_of(entry: Entry) -> Mapping[str, inspect.Parameter]:
 def default_arguments(reference: str | None) -> dict[str, Any]:
     """Those of a factory's defaults that a study file could hold."""
     defaults, entry = {}, FACTORIES.get(reference or "")
-    for name, parameter in parameters_of(entry).items() if entry else ():
+    for name, parameter in parameters_of(entry.factory).items() if entry else ():
         try:
             if name not in GIVEN:
                 defaults[name] = json.loads(json.dumps(parameter.default, allow_nan=False))

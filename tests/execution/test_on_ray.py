@@ -16,6 +16,7 @@ from ablate.execution.ray.session import ray_session
 from ablate.execution.resources import Machine
 from ablate.store.folder import RunFolder
 from tests.execution.test_changed_code import project  # noqa: F401
+from tests.execution.test_own_models import NET, lab  # noqa: F401
 from tests.studies import ROOT, TINY, command, files_of, records, study, without_timings
 
 TROUBLES = str(ROOT / "tests" / "execution" / "troubles.py")
@@ -52,6 +53,23 @@ pixels = (torch.tensor(data["val_images"])[:, None] / 255 - net.preprocessing["m
 print((net(pixels).argmax(1).numpy() == data["val_labels"]).mean())"""
     output = subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "model", capture_output=True, check=True)
     assert float(output.stdout) == run.trials["accuracy"][3]
+
+
+def test_a_users_class_is_ablated_exported_and_reloaded_in_a_new_process(lab, images, tmp_path, capsys):  # noqa: F811
+    overrides = [f"model={{factory: {NET}}}", "ablation.arms={wide: {model.args.width: 12}}"]
+    run = ablate.run_study(lab, tmp_path / "run", overrides=[*overrides, "resources.max_concurrent=1"])
+    assert list(run.trials["model.args.width"]) == [8, 12] and run.trials["accuracy"].min() > 0.4
+    command(capsys, "export", run.path, "--out", tmp_path / "model", "--trial", 1)
+    script = f"""
+import ablate, numpy, torch, lab.nets
+data = numpy.load({str(images)!r})
+for trust in (False, True):
+    net = ablate.load_model({str(tmp_path / "model")!r}, trust_code=trust)
+    (mean,), (std,) = net.preprocessing["mean"], net.preprocessing["std"]
+    logits = net((torch.tensor(data["val_images"])[:, None] / 255 - mean) / std)
+    print((logits.argmax(1).numpy() == data["val_labels"]).mean())"""
+    output = subprocess.run([sys.executable, "-c", script], cwd=lab.parent, capture_output=True, check=True)
+    assert list(map(float, output.stdout.split())) == [run.trials["accuracy"][1]] * 2
 
 
 def test_a_grid_gives_the_same_records_and_weights_on_ray_and_in_this_process(project):  # noqa: F811

@@ -1,0 +1,209 @@
+"""timm's models and users' own: counted, checked, and started from checkpoints."""
+
+import json
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ablate
+from ablate.models.families import architecture_of
+from ablate.plan.loading import load_study
+from tests.studies import planner_for
+
+# Millions of parameters and billions of multiply-accumulates at 224 px, as timm's own benchmark results list them.
+# timm's profiler adds a few operations for each normalised value, which is why its figures are never the lower ones.
+PUBLISHED = {
+    "resnet34": (21.8, 3.67),
+    "seresnet18": (11.78, 1.82),
+    "regnetx_016": (9.19, 1.62),
+    "repvgg_a0": (9.11, 1.52),
+    "dla34": (15.74, 3.07),
+    "mobilenetv1_100": (4.23, 0.58),
+    "convnext_pico": (9.05, 1.37),
+    "vit_small_patch16_224": (22.05, 4.61),
+    "pit_s_224": (23.46, 2.88),
+    "levit_256": (18.89, 1.13),
+    "mixer_s16_224": (18.53, 3.79),
+    "resmlp_12_224": (15.35, 3.01),
+}
+NET = """\
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, num_classes, in_chans=3, width=4, sizes=(1, 2), side=16, extra=False):
+        super().__init__()
+        self.sizes, self.extra = (0,) + sizes, extra
+        self.conv, self.fc = nn.Conv2d(in_chans, width, 1), nn.Linear(width * side * side, num_classes)
+
+    def forward(self, x):
+        logits = self.fc(self.conv(x).flatten(1))
+        return (logits, x) if self.extra and self.training else logits
+
+def fixed():
+    return Net(1000, 1)
+"""
+VIT = {"embed_dim": 8, "depth": 1, "num_heads": 2, "patch_size": 4}
+OURS = {"preset": "vit_tiny_16", "embed_dim": 8, "depths": [1], "heads": 2, "patch_size": 4, "mlp_ratio": 3}
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    (tmp_path / "nets.py").write_text(NET)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("name", "flops"), [("resnet18", 1_814_073_344), ("convnext_tiny", 4_455_531_264)])
+def test_the_count_is_exact(name, flops):
+    assert ablate.measure({"timm": name}, 224, 3, 1000).flops == flops
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_count_agrees_with_timms_published_figures(name):
+    cost, (params, flops) = ablate.measure({"timm": name}), PUBLISHED[name]
+    assert (round(cost.params / 1e6, 2), cost.uncounted) == (params, ())
+    assert cost.flops / 1e9 == pytest.approx(flops, rel=0.02)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.fc, self.function = nn.Linear(64, 2), function
+
+    def forward(self, x):
+        return self.fc(self.function(x[:, 0]).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: torch.fft.fft2(x).real, "fft"),
+        (lambda x: torch.cdist(x, x, p=1), "cdist"),
+        (lambda x: F.bilinear(x, x, torch.ones(8, 8, 8)), "trilinear"),
+        (lambda x: (x[:, :, None] * x[:, None]).sum(-1), "broadcast"),
+        (lambda x: torch.linalg.inv(x), "linalg"),
+    ],
+)
+def test_work_that_is_not_counted_is_named(function, name):
+    with pytest.warns(UserWarning, match=name):
+        cost = ablate.measure({"factory": lambda: Apply(function)}, 8, 1, 2)
+    assert cost.flops == 128 and name in cost.uncounted[0]
+
+
+def test_a_module_can_declare_its_work():
+    class Declared(Apply):
+        def extra_flops(self):
+            return 1000
+
+    cost = ablate.measure({"factory": lambda: Declared(lambda x: torch.fft.fft2(x).real)}, 8, 1, 2)
+    assert (cost.flops, cost.uncounted) == (1128, ())
+
+
+def test_a_factory_gets_what_its_signature_names(here):
+    net = ablate.build_model({"factory": "nets.py:Net", "args": {"width": 5, "sizes": [7]}}, 16, 1, 3)
+    assert (type(net).__name__, net.conv.weight.shape[:2], net.fc.out_features, net.sizes) == ("Net", (5, 1), 3, (0, 7))
+    assert ablate.measure({"factory": "nets:Net"}, 16, 1, 3).flops == 256 * 4 + 256 * 4 * 3
+    same = [{"factory": "nets:Net"}, {"factory": "nets.py:Net", "args": {"width": 4, "sizes": [1, 2]}}]
+    assert architecture_of(same[0], 16, 1, 3) == architecture_of(same[1], 16, 1, 3)
+
+
+def test_lazy_layers_and_installed_factories_work():
+    assert ablate.measure({"factory": lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(2))}, 4, 1, 2).params == 34
+    section = {"factory": "torchvision.models:squeezenet1_1", "args": {"num_classes": 2}}
+    assert ablate.build_model(section, 32, 3, 2)(torch.randn(1, 3, 32, 32)).shape == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"args": {"side": 8}}, r"model.factory: .*does not run on images of 1×16×16: .*\(nets.py, line 10: logits = "),
+        ({"args": {"width": -1}}, r"cannot be built: .*nets.py, line 7"),
+        ({"args": {"extra": True}}, "does not train .*returns tuple"),
+        ({"args": {"widht": 1}}, "model.args.widht: .*did you mean width"),
+        ({"factory": "nets.py:fixed"}, r"\[1, 1000\], and not \[batch, classes\]"),
+        ({"factory": "nets.py:Nett"}, "did you mean Net"),
+        ({"factory": "absent.py:Net"}, "there is no file"),
+        ({"factory": "os:system"}, "Python's own modules"),
+        ({"norm": "rms"}, "model.norm: is a key of the windowed backbone"),
+        ({"pretrained": True}, "model.pretrained: needs `model.timm`"),
+        ({"timm": "resnet18"}, "not both"),
+        ({"factory": None, "timm": "resnet81"}, "did you mean resnet18"),
+        ({"factory": None, "timm": "test_vit", "args": {"checkpoint_path": "x"}}, "model.args.checkpoint_path"),
+        ({"factory": None, "timm": "test_vit", "args": {"dpeth": 1}}, "cannot be built: TypeError.*dpeth"),
+    ],
+)
+def test_a_fault_is_named_in_one_line(here, model, message):
+    with pytest.raises(ablate.InputError, match=message) as error:
+        planner_for({"data": {"image_size": 16}, "model": {"factory": "nets.py:Net"} | model}).candidate({})
+    assert "\n" not in str(error.value)
+
+
+def test_a_misspelt_timm_model_is_no_point_to_leave_out():
+    with pytest.raises(ablate.InputError, match=r"space.model.timm: .*did you mean convnext_atto"):
+        load_study({"space": {"model.timm": {"choice": ["resnet18", "convnext_ato"]}}})
+
+
+def test_the_input_size_is_what_any_family_sees():
+    for section in ({}, {"timm": "test_vit", "args": VIT}):
+        assert ablate.measure(section | {"input_size": 16}, 40) == ablate.measure(section, 16)
+        net, images = ablate.build_model(section | {"input_size": 16}, 40).eval(), torch.randn(2, 3, 40, 40)
+        torch.testing.assert_close(net(images), net(F.interpolate(images, 16, mode="bilinear", antialias=True)))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A small ViT, as timm saves one for the hub."""
+    net = timm.create_model("test_vit", img_size=16, num_classes=5, **VIT, init_values=None).eval()
+    safetensors.torch.save_file(net.state_dict(), tmp_path / "model.safetensors")
+    config = {"architecture": "test_vit", "model_args": VIT, "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return net, str(tmp_path)
+
+
+def test_a_checkpoint_brings_its_normalisation_unless_the_study_says_otherwise(saved):
+    planner = planner_for({"data": {"image_size": 16}, "model": OURS | {"weights": saved[1]}})
+    own, data = planner.candidate({}), planner.candidate({"model.normalise": "data"})
+    assert (own.model.normalise, data.model.normalise) == ({"mean": [0.5], "std": [0.25]}, "data")
+    assert data.key != own.key == planner.candidate({"model.normalise": {"mean": 0.5, "std": 0.25}}).key
+
+
+def test_heads_that_contradict_the_config_are_refused(saved):
+    message = "config says heads: 2, and the model has 4"
+    as_timms = {"timm": "test_vit", "args": VIT | {"num_heads": 4, "init_values": 0}}
+    for model in (OURS | {"heads": 4}, as_timms):
+        with pytest.raises(ablate.InputError, match=message):
+            planner_for({"data": {"image_size": 16}, "model": model | {"weights": saved[1]}}).candidate({})
+    with pytest.raises(ablate.InputError, match=message):
+        ablate.load_weights(ablate.build_model(OURS | {"heads": 4}, 16, 3, 5), saved[1])
+
+
+def test_a_timm_model_takes_weights_for_other_images_but_never_half_of_them(saved):
+    section = {"timm": "test_vit", "args": VIT | {"init_values": 0}, "weights": saved[1]}
+    net, grey = ablate.build_model(section, 16, 1, 5).eval(), torch.randn(2, 1, 16, 16)
+    torch.testing.assert_close(net.forward_features(grey), saved[0].forward_features(grey.repeat(1, 3, 1, 1)))
+    assert not torch.equal(net.head.weight, saved[0].head.weight)
+    assert ablate.build_model(section, 24, 3, 2).pos_embed.shape == (1, 37, 8)
+    with pytest.raises(ablate.InputError, match=r"missing from the checkpoint: blocks\.1"):
+        ablate.build_model(section | {"args": section["args"] | {"depth": 2}}, 16, 3, 2)
+
+
+def test_a_factory_takes_weights_with_a_new_head(here):
+    source = ablate.build_model({"factory": "nets.py:Net"}, 16, 3, 5)
+    torch.save({"state_dict": {f"model.{name}": tensor for name, tensor in source.state_dict().items()}}, "last.pth")
+    net = ablate.build_model({"factory": "nets.py:Net", "weights": "last.pth"}, 16, 3, 2)
+    assert torch.equal(net.conv.weight, source.conv.weight) and net.fc.out_features == 2
+
+
+def test_pretrained_is_timms_own_network_with_its_normalisation():
+    try:
+        theirs = timm.create_model("resnet18", pretrained=True).eval()
+    except Exception:
+        pytest.skip("needs the Hugging Face hub")
+    section, images = {"timm": "resnet18", "pretrained": True}, torch.randn(1, 3, 64, 64)
+    assert torch.equal(ablate.build_model(section, 64).eval()(images), theirs(images))
+    planned = planner_for({"model": section}, channels=3).candidate({}).model
+    assert planned.normalise == {part: list(theirs.pretrained_cfg[part]) for part in ("mean", "std")}
