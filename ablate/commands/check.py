@@ -15,7 +15,7 @@ from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.plan.scoring import with_scoring
-from ablate.plan.survey import SAMPLED, idle_factors, survey
+from ablate.plan.survey import idle_factors, survey
 from ablate.study.study import Study
 
 LISTED = 8
@@ -28,6 +28,7 @@ def _search(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
     facts = {
         "distinct": len(found.found) if found.whole else None,
         "trials": min(search.trials, len(found.found)) if found.whole else search.trials,
+        "drawn": found.drawn,
         "repeats": found.repeats,
         "left_out": left_out,
         "idle_factors": idle_factors(planner, found),
@@ -126,7 +127,7 @@ def _show_models(facts: dict[str, Any]) -> None:
     count = "Too many models to count; among those tried" if distinct is None else counted(distinct, "distinct model")
     flops, params = (" to ".join(dict.fromkeys(map(quantity, facts[key].values()))) for key in ("flops", "params"))
     show(f"\n{count}: {flops} FLOPs, {params} parameters")
-    among = f" of {SAMPLED:,} drawn" if distinct is None else ""
+    among = f" of {facts['drawn']:,} drawn" if distinct is None else ""
     if facts.get("repeats"):
         show(f"  the same model as another, at {counted(facts['repeats'], 'point')}{among}")
     for fault in facts.get("left_out", ())[:LISTED]:

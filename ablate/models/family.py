@@ -100,6 +100,9 @@ class Architecture(ABC):
     def uses_outside_code(self) -> bool:
         """Whether code that is not ablate's, and so may change under a run, has a part in the network."""
 
+    def rehearse(self) -> None:  # noqa: B027 - our own models need none
+        """Raises InvalidSettings if the model runs and would not train. It costs several times what counting does."""
+
     def resizable(self, model: ModelSpec) -> str | None:
         """The dotted key that `ablation.match` changes, unless the study names one."""
         return None

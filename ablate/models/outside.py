@@ -2,11 +2,11 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from ablate.models.family import Architecture, Counts, DataShape, Description
 from ablate.models.pretrained import Checkpoint
 from ablate.registry import FACTORIES
 from ablate.study.values import Size
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -67,24 +69,33 @@ class Outside(Architecture):
             self._build(checkpoint.state)
 
     def count(self) -> Counts:
-        if isinstance(counts := _counts_or_fault(self, FACTORIES.revision), str):
-            raise InvalidSettings([(f"model.{self.family}", counts)])
+        if isinstance(counts := _counts_or_fault(self, FACTORIES.revision), InvalidSettings):
+            raise InvalidSettings(counts.problems)
         return counts
 
-    def _rehearse(self) -> Counts:
-        """Count one image, and take the gradient of two, as training will."""
-        with self._blamed("cannot be built"):
-            net = self._build(None)
-        size = "×".join(map(str, (self.shape.channels, *self.input_size)))
-        with self._blamed(f"does not run on images of {size}"):
-            counts, logits = count(net, self._images(1))
-            self._require_logits(logits, 1)
-        with self._blamed(f"does not train on images of {size}"), torch.enable_grad():
-            self._require_logits(logits := net.train()(self._images(2)), 2)
-            if not logits.requires_grad:
-                raise InputError("no gradient reaches any parameter")
-            logits.sum().backward()
+    def rehearse(self) -> None:
+        self._tried(self._take_gradient, "train")
+
+    def _tried(self, action: Callable[[nn.Module], Result], verb: str) -> Result:
+        """What `action` gives for a new network. Raises InvalidSettings."""
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+            with self._blamed("cannot be built"):
+                net = self._build(None)
+            with self._blamed(
+                f"does not {verb} on images of {self.shape.channels}×{'×'.join(map(str, self.input_size))}"
+            ):
+                return action(net)
+
+    def _count(self, net: nn.Module) -> Counts:
+        counts, logits = count(net, self._images(1))
+        self._require_logits(logits, 1)
         return counts
+
+    def _take_gradient(self, net: nn.Module) -> None:
+        self._require_logits(logits := net.train()(self._images(2)), 2)
+        if not logits.requires_grad:
+            raise InputError("no gradient reaches any parameter")
+        logits.sum().backward()
 
     def _images(self, batch: int) -> Tensor:
         return torch.randn(batch, self.shape.channels, *self.input_size)
@@ -102,25 +113,28 @@ class Outside(Architecture):
         try:
             yield
         except Exception as error:
-            raise InputError(f"{self.name} {what}: {cause_of(error)}") from error
+            raise InvalidSettings([(f"model.{self.family}", f"{self.name} {what}: {cause_of(error)}")]) from error
 
     def identity(self) -> Any:
         return {self.family: self.name, "args": self.args, **self.from_data}
 
     def _description(self, title: str, shown: Collection[str]) -> Description:
-        parts = [f"{name}={value}".lower() for name, value in self.args.items() if name in shown]
+        parts = [
+            f"{name}={f'{value:.3g}' if isinstance(value, float) else value}".lower()
+            for name, value in self.args.items()
+            if name in shown
+        ]
         parts += [f"{max(self.input_size)}px"] * (self.input_size != self.shape.image_size)
         return Description("-".join([title, *parts]), {"model": title}, [])
 
 
 @lru_cache(maxsize=65_536)
-def _counts_or_fault(model: Outside, revision: int) -> Counts | str:
+def _counts_or_fault(model: Outside, revision: int) -> Counts | InvalidSettings:
     """`revision` is only part of the cache's key."""
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            return model._rehearse()
-    except InputError as error:
-        return str(error)
+        return model._tried(model._count, "run")
+    except InvalidSettings as error:
+        return InvalidSettings(error.problems)  # without its traceback, which holds the network
 
 
 def with_own_layers(net: nn.Module, state: State, layers: Collection[str]) -> State:

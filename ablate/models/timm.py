@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,8 +14,8 @@ from torch import nn
 
 from ablate.errors import InputError, InvalidSettings, cause_of, closest
 from ablate.models.checkpoints import State, without_prefix
-from ablate.models.family import Counts, DataShape, Description
-from ablate.models.outside import Outside, for_input_channels, with_own_layers
+from ablate.models.family import DataShape, Description
+from ablate.models.outside import Outside, Result, for_input_channels, with_own_layers
 from ablate.models.pretrained import Checkpoint, heads_of
 from ablate.study.factories import GIVEN
 from ablate.study.model import ModelSpec
@@ -71,11 +71,11 @@ class Timm(Outside):
         sized: dict[str, Any] = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
         return timm.create_model(self.name, **self.from_data | sized | self.args)
 
-    def _rehearse(self) -> Counts:
+    def _tried(self, action: Callable[[nn.Module], Result], verb: str) -> Result:
         """From shapes alone where that works, as some of timm's models take many gigabytes."""
-        with suppress(InputError), torch.device("meta"):
-            return super()._rehearse()
-        return super()._rehearse()
+        with suppress(InvalidSettings), torch.device("meta"):
+            return super()._tried(action, verb)
+        return super()._tried(action, verb)
 
     def published_weights(self) -> str | None:
         if not self.pretrained:

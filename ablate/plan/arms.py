@@ -70,6 +70,7 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
         try:
             against = arms[-1].name if cumulative and arms else None
             arms.append(PlannedArm(name, changes, planner.candidate(changes), baseline=not own, against=against))
+            arms[-1].candidate.architecture.rehearse()
         except InvalidSettings as error:
             where = f"ablation.arms.{name}." if study.arms else "space."
             problems += [(where + k if k in own else k, f"{why} (arm {name})") for k, why in error.problems]

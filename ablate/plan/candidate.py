@@ -71,4 +71,6 @@ class Candidate:
 
 def _as_name(label: str) -> str:
     """Ray names a folder after a trial."""
-    return re.sub(r"[^\w.=+-]+", "_", label)[:LONGEST_LABEL].strip("_")
+    name = re.sub(r"[^\w.=+-]+", "_", label).strip("_")
+    # Never within a value, which would then read as another.
+    return name if len(name) <= LONGEST_LABEL else re.sub(r"[-_][^-_]*$", "", name[: LONGEST_LABEL + 1])

@@ -7,13 +7,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, product
 
+from ablate.errors import InvalidSettings
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner, Rejection
+from ablate.study.model import WINDOWED
 from ablate.study.space import Factor, Point, Space
 
 COUNTABLE = 20_000  # points
 SAMPLED = 1000
 DESCENT_STEPS = 30
+MOST_BUILT = 200  # timm's models and users' own, which must each be built whole to be counted
+REHEARSED = 8
 
 
 @dataclass
@@ -21,6 +25,7 @@ class Survey:
     found: dict[str, tuple[Point, Candidate]] = field(default_factory=dict)  # by key
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)
     repeats: int = 0
+    drawn: int = 0  # the points that `left_out` and `repeats` are of
     whole: bool = False  # every point was looked at
 
     @property
@@ -36,25 +41,41 @@ def scattered(space: Space, rng: random.Random, draws: int = SAMPLED) -> Iterato
 
 
 def survey(planner: Planner, enough: float = math.inf) -> Survey:
-    """Look until `enough` distinct models are found. Raises if the space holds none."""
+    """Look until `enough` distinct models are found. Raises if the space holds none, or one that would not train."""
+    result = _look(planner, enough)
+    try:
+        for architecture in islice(dict.fromkeys(c.architecture for c in result.candidates if _is_built(c)), REHEARSED):
+            architecture.rehearse()
+    except InvalidSettings as error:
+        raise planner.study.document.error(error.problems) from None
+    return result
+
+
+def _is_built(candidate: Candidate) -> bool:
+    return candidate.model.family != WINDOWED
+
+
+def _look(planner: Planner, enough: float) -> Survey:
     space, result = planner.study.space, Survey()
     valid: list[tuple[Point, Candidate]] = []
+    built = set()
 
     def visit(point: Point) -> Candidate | Rejection:
         outcome = planner.at(point)
         if candidate := outcome.candidate if isinstance(outcome, Rejection) else outcome:
             valid.append((point, candidate))
+            built.update([candidate.architecture] * _is_built(candidate))
         if isinstance(outcome, Candidate):
             result.found.setdefault(outcome.key, (point, outcome))
         return outcome
 
     for point in scattered(space, random.Random(0)):
-        known = len(result.found)
+        known, result.drawn = len(result.found), result.drawn + 1
         if isinstance(outcome := visit(point), Rejection):
             result.left_out[outcome.key, outcome.reason] += 1
         elif len(result.found) == known:
             result.repeats += 1
-        if len(result.found) > enough:
+        if len(result.found) > enough or (result.found and len(built) > MOST_BUILT):
             return result
     result.whole = space.size <= COUNTABLE
     if valid and not result.whole:  # random draws rarely reach the ends of a large space

@@ -12,6 +12,7 @@ from torch import nn
 import ablate
 from ablate.models.families import architecture_of
 from ablate.plan.loading import load_study
+from ablate.plan.survey import survey
 from tests.studies import planner_for
 
 # Millions of parameters and billions of multiply-accumulates at 224 px, as timm's own benchmark results list them.
@@ -138,7 +139,7 @@ def test_lazy_layers_and_installed_factories_work():
 )
 def test_a_fault_is_named_in_one_line(here, model, message):
     with pytest.raises(ablate.InputError, match=message) as error:
-        planner_for({"data": {"image_size": 16}, "model": {"factory": "nets.py:Net"} | model}).candidate({})
+        survey(planner_for({"data": {"image_size": 16}, "model": {"factory": "nets.py:Net"} | model}))
     assert "\n" not in str(error.value)
 
 
