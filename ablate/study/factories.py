@@ -13,9 +13,8 @@ from typing import Any
 from ablate.errors import InputError
 from ablate.registry import FACTORIES, Entry
 from ablate.study.helpers import find_helpers, imports_in
-from ablate.study.plugins import Plugin, find_module, register_factory
+from ablate.study.plugins import PROGRAM, Plugin, find_module, register_factory
 
-PROGRAM = "__main__"
 GIVEN = ("num_classes", "in_chans", "img_size")  # timm's names for what follows from the data
 
 

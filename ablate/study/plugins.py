@@ -16,6 +16,7 @@ from ablate.errors import InputError, suggest
 from ablate.registry import FACTORIES, KINDS, Entry
 from ablate.study.helpers import Helper, HelperImporter, find_helpers, imports_in
 
+PROGRAM = "__main__"
 Entries = dict[tuple[str, str], Entry]  # by kind and name
 
 
@@ -169,5 +170,8 @@ def registered_by_the_program() -> Entries:
     """What a script or a notebook registered itself. Workers get these pickled, as they cannot import them."""
     from_plugins = _loaded.added if _loaded else {}
     return {
-        key: entry for key, entry in _entries().items() if not entry.built_in and entry is not from_plugins.get(key)
+        (kind, name): entry
+        for (kind, name), entry in _entries().items()
+        if not entry.built_in and entry is not from_plugins.get((kind, name))
+        if kind != FACTORIES.kind or name.startswith(f"{PROGRAM}:")  # any other of a study's comes as a plugin
     }

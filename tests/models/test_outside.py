@@ -1,6 +1,7 @@
 """timm's models and users' own: counted, checked, and started from checkpoints."""
 
 import json
+import re
 
 import pytest
 import safetensors.torch
@@ -13,7 +14,8 @@ import ablate
 from ablate.models.families import architecture_of
 from ablate.plan.loading import load_study
 from ablate.plan.survey import survey
-from tests.studies import planner_for
+from tests.execution.made_up import pretend_run
+from tests.studies import planner_for, study
 
 # Millions of parameters and billions of multiply-accumulates at 224 px, as timm's own benchmark results list them.
 # timm's profiler adds a few operations for each normalised value, which is why its figures are never the lower ones.
@@ -170,6 +172,16 @@ def test_a_checkpoint_brings_its_normalisation_unless_the_study_says_otherwise(s
     own, data = planner.candidate({}), planner.candidate({"model.normalise": "data"})
     assert (own.model.normalise, data.model.normalise) == ({"mean": [0.5], "std": [0.25]}, "data")
     assert data.key != own.key == planner.candidate({"model.normalise": {"mean": 0.5, "std": 0.25}}).key
+
+
+def test_a_run_from_before_that_keeps_the_datas_normalisation(saved, images, tmp_path):
+    content, out = study(images, ablation={"arms": {"flip": {"train.flip": True}}, "seeds": 1}), tmp_path / "run"
+    content["model"] = OURS | {"weights": saved[1]}
+    old = pretend_run(content, out, overrides=["model.normalise=data"]).records
+    for file in (out / "run.json", *out.glob("trials/*.json")):
+        file.write_text(re.sub(r'"(model\.)?normalise": "\w+",', "", file.read_text()))
+    new = pretend_run(content, out, overrides=["ablation.seeds=2"]).records
+    assert new[:2] == old and [(r.key, r.model["normalise"]) for r in new[2:]] == [(r.key, "data") for r in old]
 
 
 def test_heads_that_contradict_the_config_are_refused(saved):

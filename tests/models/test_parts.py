@@ -131,6 +131,8 @@ def test_the_conv_stem_gives_a_token_for_each_patch_and_skips_no_pixel(size, pat
             "act": st.sampled_from(list(ACTS)),
             "mlp": st.sampled_from(["plain", "swiglu", "glu", "none"]),
             "layer_scale": st.sampled_from([None, 1e-5]),
+            "init": st.sampled_from(["scaled", "published"]),
+            "embed_norm": st.booleans(),
             "stem": st.sampled_from(list(STEMS)),
             "downsample": st.sampled_from(list(DOWNSAMPLES)),
             "input_size": st.sampled_from([None, 9, [4, 12]]),

@@ -56,6 +56,12 @@ def test_a_grid_has_an_arm_for_each_network():
     assert arms["args.conv=false"].baseline and "args.conv=true, args.kernel=1" in arms
 
 
+def test_a_grid_with_conditions_is_reported(images, tmp_path):
+    pretend_run(study(images, space=SPACE, ablation={"design": "grid", "seeds": 2}) | {"model": MINE}, tmp_path / "run")
+    run = ablate.load_run(tmp_path / "run")
+    assert len(run.table) == 6 and run.figures
+
+
 def test_one_at_a_time_varies_what_applies_to_the_baseline(capsys):
     with_conv = arms_of(MINE | {"args": {"conv": True}}, {}, space=SPACE)
     assert list(with_conv) == ["baseline", "args.dilation=2", "args.conv=false", "args.kernel=1", "args.kernel=5"]
