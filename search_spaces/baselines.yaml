@@ -5,7 +5,7 @@ model: {patch_size: 4, depths: [2, 2], window_size: 4, mlp_ratio: 2}
 train: {epochs: 2, batch_size: 64}
 space:
   # Where a timm model is chosen, the backbone's factors do not apply.
-  model.timm: {choice: [null, resnet10t, convnext_atto, lcnet_050]}
+  model.timm: {choice: [null, lcnet_050, mobilenetv3_small_050]}
   model.block: {choice: [attention, conv]}
-  model.embed_dim: {choice: [12, 24, 40]}
-search: {trials: 9}
+  model.embed_dim: {choice: [12, 24]}
+search: {trials: 6}
