@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 TINY = {"block": "spatial_mlp", "patch_size": 4, "embed_dim": 8, "depths": [2], "heads": 2, "window_size": 2}
 FIRST_RECIPE = {  # the defaults of the first release
     "model": {"init": "conv_default"},
-    "train": {"optimizer": "adamw", "lr": 5e-3, "weight_decay": 0.05, "lamb_clip": 1},
+    "train": {"optimizer": "adamw", "lr": 5e-3, "weight_decay": 0.05, "lamb_clip": 1, "class_weights": "none"},
 }
 
 

@@ -162,9 +162,9 @@ def test_of_two_networks_the_user_chooses(tmp_path, content):
 
 def test_a_study_starts_from_the_part_that_it_names(tmp_path):
     path, planner = saved(tmp_path, SAVED["timm's ema"]), planner_for({})
-    (averaged, digest), (raw, other) = (planner.load_weights(f"{path}{part}") for part in ("", "#state_dict"))
-    assert torch.equal(averaged["norm.bias"], STATE["norm.bias"]) and torch.equal(raw["norm.bias"], RAW["norm.bias"])
-    assert digest != other
+    averaged, raw = (planner.load_weights(f"{path}{part}") for part in ("", "#state_dict"))
+    assert torch.equal(averaged.state["norm.bias"], STATE["norm.bias"])
+    assert torch.equal(raw.state["norm.bias"], RAW["norm.bias"]) and averaged.digest != raw.digest
 
 
 DEEP_HEAD = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 5), nn.ReLU(), nn.Linear(5, 7)).state_dict()
