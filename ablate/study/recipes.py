@@ -13,16 +13,28 @@ FROM_SCRATCH: dict[str, Any] = {
     "adamw": {"lr": 5e-3, "weight_decay": 0.05},
     "adam": {"lr": 5e-3, "weight_decay": 0.0},
     "sgd": {"lr": 0.1, "weight_decay": 1e-4},
-    "lamb": {"lr": 2e-2, "weight_decay": 0.05},
-    "lion": {"lr": 1e-3, "weight_decay": 0.25},
+    "lamb": {"lr": 1e-2, "weight_decay": 0.05},
+    "lion": {"lr": 2e-3, "weight_decay": 0.25},
     "nadamw": {"lr": 5e-3, "weight_decay": 0.05},
-    "adan": {"lr": 1e-2, "weight_decay": 0.02},
+    "adan": {"lr": 2e-2, "weight_decay": 0.02},
     "adafactor": {"lr": 5e-3, "weight_decay": 0.05},
-    "rmsprop": {"lr": 3e-4, "weight_decay": 0.0},
-    "muon": {"lr": 2e-2, "weight_decay": 0.05},
+    "rmsprop": {"lr": 6e-4, "weight_decay": 0.0},
+    "muon": {"lr": 1e-2, "weight_decay": 0.05},
 }
-FINE_TUNING = {"optimizer": "adamw"} | {
-    name: FROM_SCRATCH[name] | {"lr": FROM_SCRATCH[name]["lr"] / 50} for name in OPTIMIZERS
+# A rate that spares the pretrained layers is too low for the new head.
+FINE_TUNING: dict[str, Any] = {
+    "optimizer": "adamw",
+    "scaled_muon": {"lr": 1e-3, "weight_decay": 0.05, "head_lr_factor": 5},
+    "adamw": {"lr": 3e-4, "weight_decay": 0.05, "head_lr_factor": 20},
+    "adam": {"lr": 3e-4, "weight_decay": 0.0, "head_lr_factor": 20},
+    "sgd": {"lr": 6e-3, "weight_decay": 1e-4, "head_lr_factor": 20},
+    "lamb": {"lr": 3e-3, "weight_decay": 0.05, "head_lr_factor": 20},
+    "lion": {"lr": 1e-4, "weight_decay": 0.25, "head_lr_factor": 20},
+    "nadamw": {"lr": 3e-4, "weight_decay": 0.05, "head_lr_factor": 20},
+    "adan": {"lr": 1e-3, "weight_decay": 0.02, "head_lr_factor": 20},
+    "adafactor": {"lr": 3e-4, "weight_decay": 0.05, "head_lr_factor": 20},
+    "rmsprop": {"lr": 4e-5, "weight_decay": 0.0, "head_lr_factor": 20},
+    "muon": {"lr": 6e-4, "weight_decay": 0.05, "head_lr_factor": 20},
 }
 RECIPES = {"from_scratch": FROM_SCRATCH, "fine_tuning": FINE_TUNING}
 

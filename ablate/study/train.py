@@ -25,6 +25,8 @@ class TrainSpec(Section):
     """Leave out each epoch's short last batch."""
     lr: Positive = 5e-3
     """The peak learning rate. Each optimiser has its own default, and a lower one for fine-tuning."""
+    head_lr_factor: Positive = 1.0
+    """The last layer's rate over `lr`. By default higher in fine-tuning, where that layer is new."""
     optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "scaled_muon"
     """`scaled_muon`, or timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or
     `muon`."""

@@ -15,12 +15,29 @@ FUSED = ("adamw", "adam")  # fused SGD never sets its momentum if the loss scale
 
 
 def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> torch.optim.Optimizer:
+    optimizer = _optimizer(net, recipe, steps_per_epoch)
+    if recipe.head_lr_factor != 1:
+        _set_head_apart(optimizer, net, recipe.head_lr_factor)
+    return optimizer
+
+
+def _optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> torch.optim.Optimizer:
     if recipe.optimizer == "scaled_muon":
         return ScaledMuon(net, lr=recipe.lr, weight_decay=recipe.weight_decay, steps=recipe.epochs * steps_per_epoch)
     options: dict[str, Any] = {"fused": True} if recipe.optimizer in FUSED else {}
     if recipe.optimizer == "lamb":
         options["max_grad_norm"] = recipe.lamb_clip or None
     return create_optimizer_v2(net, recipe.optimizer, lr=recipe.lr, weight_decay=recipe.weight_decay, **options)
+
+
+def _set_head_apart(optimizer: torch.optim.Optimizer, net: nn.Module, factor: float) -> None:
+    """The head is the last layer with a matrix. The schedule multiplies a group's rate by its `lr_scale`."""
+    layers = [layer for layer in net.modules() if any(p.ndim > 1 for p in layer.parameters(recurse=False))]
+    head = {parameter for layer in layers[-1:] for parameter in layer.parameters(recurse=False)}
+    for group in list(optimizer.param_groups):
+        if own := [parameter for parameter in group["params"] if parameter in head]:
+            group["params"] = [parameter for parameter in group["params"] if parameter not in head]
+            optimizer.add_param_group(group | {"params": own, "lr_scale": factor})
 
 
 def make_schedule(optimizer: torch.optim.Optimizer, recipe: TrainSpec, steps_per_epoch: int) -> Scheduler:

@@ -1,0 +1,71 @@
+"""The settings that decide how many steps are taken, and how large they are."""
+
+import pytest
+import torch
+from torch import nn
+
+from ablate.data.batches import Batches
+from ablate.data.dataset import open_dataset
+from ablate.models.families import architecture_of
+from ablate.study.data import DataSpec
+from ablate.study.train import OPTIMIZERS, TrainSpec
+from ablate.training.optimisation import make_optimizer, make_schedule
+from ablate.training.trainer import Execution, Trainer
+from tests.studies import TINY
+
+
+@pytest.fixture(scope="module")
+def batches(images):
+    return Batches(open_dataset(DataSpec(source=str(images), image_size=16)), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "drop_last", "sizes"),
+    [(150, False, [150, 150, 100]), (150, True, [150, 150]), (200, True, [200, 200]), (999, True, [400])],
+)
+def test_drop_last_leaves_out_a_short_batch_unless_it_is_the_only_one(batches, batch_size, drop_last, sizes):
+    recipe = TrainSpec(epochs=2, batch_size=batch_size, drop_last=drop_last, lr=1e-9, warmup=0)
+    assert [len(images) for images, _, _ in batches.train(recipe, 0, 0)] == sizes
+    rates = []
+    execution = Execution(on_step=lambda: rates.append(trainer.optimizer.param_groups[0]["lr"] / recipe.lr))
+    trainer = Trainer(architecture_of(TINY | {"init": "published"}, 16, 1, 10), recipe, 0, batches, execution)
+    losses = [trainer.train_epoch() for _ in range(2)]
+    assert losses == pytest.approx([2.303] * 2, abs=0.02), "a mean over the images seen, of a model that guesses"
+    assert rates == pytest.approx([1 - step / (2 * len(sizes)) for step in range(2 * len(sizes))])
+
+
+@pytest.mark.parametrize(("settings", "norm"), [({}, 20), ({"lamb_clip": 1}, 1), ({"lamb_clip": 5}, 5)])
+def test_lamb_clips_only_when_told_to(settings, norm):
+    layer = nn.Linear(2, 2, bias=False)
+    layer.weight.grad = torch.full((2, 2), 10.0)
+    optimizer = make_optimizer(layer, TrainSpec(optimizer="lamb", clip_grad=0, **settings), 1)
+    optimizer.step()
+    assert optimizer.state[layer.weight]["exp_avg"].norm().item() == pytest.approx((1 - 0.9) * norm)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_head_alone_goes_further_by_its_factor(optimizer):
+    def moves(factor):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4), nn.LayerNorm(4))
+        recipe = TrainSpec(optimizer=optimizer, lr=1e-3, weight_decay=0, head_lr_factor=factor)
+        before, stepper = [p.detach().clone() for p in net.parameters()], make_optimizer(net, recipe, 10)
+        make_schedule(stepper, recipe, 10).step_update(9)
+        (net(torch.randn(5, 6)) * torch.randn(5, 4)).sum().backward()
+        stepper.step()
+        return torch.stack([(p.detach() - start).norm() for p, start in zip(net.parameters(), before, strict=True)])
+
+    assert (moves(7) / moves(1)).tolist() == pytest.approx([1, 1, 7, 7, 1, 1], rel=0.01)
+
+
+def test_a_default_attention_trial_resumes_bit_for_bit(batches, tmp_path):
+    """Its optimiser has groups at several rates, which a checkpoint must keep apart."""
+    architecture = architecture_of({"embed_dim": 8, "position": "both"}, 16, 1, 10)
+    recipe = TrainSpec(epochs=2, batch_size=128, head_lr_factor=3)
+    steady, resumed = (Trainer(architecture, recipe, 0, batches) for _ in range(2))
+    steady.train_epoch()
+    torch.save(steady.state(), tmp_path / "state")
+    resumed.restore(torch.load(tmp_path / "state", weights_only=True))
+    assert resumed.train_epoch() == steady.train_epoch()
+    torch.testing.assert_close(resumed.net.state_dict(), steady.net.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(*(t.optimizer.state_dict()["state"] for t in (resumed, steady)), atol=0, rtol=0)
