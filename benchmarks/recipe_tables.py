@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import timm
 
+from ablate.data.batches import Batches
 from ablate.plan.loading import load_study
 from ablate.plan.planner import Planner
 from ablate.plan.survey import survey
 from ablate.study.recipes import FROM_SCRATCH
 from ablate.study.train import OPTIMIZERS
-from ablate.data.batches import Batches
 from benchmarks.recipe_runs import Section, digits, header, images, mean, row, trial
 
 BLOCKS = ("attention", "spatial_mlp")
@@ -45,9 +45,9 @@ def accuracy(folder: str) -> None:
 def small_data(folder: str) -> None:
     header("Data", "Model", "Default", "Old recipe")
     models = {block: small(block, 24) for block in BLOCKS} | {"ViT": small("attention", 24) | VIT}
-    sets = {"Digits": digits(), f"5% of {Path(folder).name}": images(folder, fraction=0.05)}
-    for (name, data), (title, model) in product(sets.items(), models.items()):
-        row(name, title, over_seeds(data, model, {}), over_seeds(data, model | OLD_START, OLD_TRAIN))
+    sets = [("Digits", digits(), SEEDS), (f"5% of {Path(folder).name}", images(folder, fraction=0.05), (100,))]
+    for (name, data, seeds), (title, model) in product(sets, models.items()):
+        row(name, title, over_seeds(data, model, {}, seeds), over_seeds(data, model | OLD_START, OLD_TRAIN, seeds))
 
 
 def widths(folder: str) -> None:
