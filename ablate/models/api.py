@@ -44,7 +44,7 @@ def build_model(
     architecture = _resolved(model, image_size, channels, classes)
     if not (source := model.get("weights") or architecture.published_weights()):
         return architecture.build()
-    architecture.require_fit(checkpoint := Checkpoint.read(source))
+    architecture.require_fit(checkpoint := Checkpoint.read(source, model.get("ema", True)))
     return architecture.build(checkpoint.state)
 
 

@@ -25,8 +25,8 @@ class Checkpoint:
     state: State
 
     @classmethod
-    def read(cls, source: str | Path) -> "Checkpoint":
-        return cls(str(source), read_checkpoint(source))
+    def read(cls, source: str | Path, ema: bool = True) -> "Checkpoint":
+        return cls(str(source), read_checkpoint(source, ema=ema))
 
     @cached_property
     def digest(self) -> str:

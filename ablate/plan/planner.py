@@ -140,7 +140,7 @@ class Planner:
     def load_weights(self, name: str) -> Checkpoint:
         if name not in self.weights:
             try:
-                self.weights[name] = Checkpoint.read(self.study.weights_source(name))
+                self.weights[name] = Checkpoint.read(self.study.weights_source(name), self.study.spec.model.ema)
             except InputError as error:
                 places = [place for place, value in self.study.values_of("model.weights") if value == name]
                 raise self.study.document.error([(next(iter(places), "model.pretrained"), str(error))]) from error

@@ -26,6 +26,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"model.input_size": None, "model.normalise": "data", "model.widths": None, "model.layer_scale": None},
     **{"model.norm": "layer", "model.act": "gelu", "model.mlp": "plain"},
     **{"model.stem": "patch", "model.downsample": "merge", "ablation.resize": None},
+    **{"model.ema": False, "train.head_lr_factor": 1.0},
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
 }
 

@@ -28,7 +28,7 @@ from ablate.study.values import Section, Share, as_tuple, of_type, one_or_list, 
 WINDOWED = "windowed"
 # The key that selects a family, with the keys that it brings. Those that are not here or shared are the backbone's.
 FAMILY_KEYS = {"timm": ("timm", "pretrained", "args"), "factory": ("factory", "args")}
-SHARED_KEYS = ("weights", "normalise", "input_size")
+SHARED_KEYS = ("weights", "ema", "normalise", "input_size")
 PER_STAGE = ("block", "shift", "heads", "head_dim", "window_size", "mlp_ratio", "norm", "act", "mlp")
 MAX_STAGES = 8
 MAX_DEPTH = 256
@@ -142,6 +142,8 @@ class ModelSpec(Section):
     with PyTorch's `Conv1d` start for the spatial MLP."""
     weights: str | None = Field(None, min_length=1)
     """Start from a checkpoint file, or a timm model on the Hugging Face hub (`timm/NAME`), with a new head."""
+    ema: bool = True
+    """Take a checkpoint's EMA weights where it has them. It holds for the whole study."""
     options: dict[str, Annotated[Any, AfterValidator(_option_value)]] = Field({})
     """The settings that plugins declare. Under `space`, name one as `model.options.NAME`."""
 

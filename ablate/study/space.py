@@ -210,7 +210,7 @@ def is_of_one_family(key: str) -> bool:
 
 def variable_keys() -> list[str]:
     options = sorted(declared_options())
-    keys = [f"model.{key}" for key in ModelSpec.model_fields if f"model.{key}" not in OPEN_SECTIONS]
+    keys = [f"model.{key}" for key in ModelSpec.model_fields if f"model.{key}" not in (*OPEN_SECTIONS, "model.ema")]
     return keys + [f"model.options.{name}" for name in options] + [f"train.{key}" for key in TrainSpec.model_fields]
 
 
@@ -234,6 +234,8 @@ def checked_value(key: str, value: Any) -> Any:
 
 
 def require_variable(key: str) -> None:
+    if key == "model.ema":
+        raise ValueError("cannot vary; to compare a checkpoint's parts, vary model.weights, as in last.pth#state_dict")
     if key not in (known := variable_keys()) and not re.fullmatch(r"model\.args(\.\w+)+", key):
         if key.startswith(("data.", "search.", "resources.")):
             raise ValueError("only keys of `model` and `train` can vary")

@@ -1,5 +1,6 @@
 """Real studies on one shared local Ray, which has two logical GPUs."""
 
+from sklearn import metrics
 import json
 import os
 import subprocess
@@ -151,7 +152,7 @@ def test_streamed_files_train_as_cached_ones_do(images, tmp_path):
     assert without_timings(runs[0].path) == without_timings(runs[1].path)
 
 
-def test_two_workers_train_the_weights_that_one_does(images, tmp_path):
+def test_two_workers_train_the_weights_that_one_does_and_score_as_scikit_learn(images, tmp_path):
     # 400 images in batches of 133 leave a last batch of one, so that a worker gets nothing.
     train = {"batch_size": 133, "optimizer": "sgd", "lr": 0.05}
     for workers in (1, 2):
@@ -162,3 +163,20 @@ def test_two_workers_train_the_weights_that_one_does(images, tmp_path):
     curves = [records(tmp_path / name)[0].curve for name in "12"]
     assert [epoch.accuracy for epoch in curves[0]] == [epoch.accuracy for epoch in curves[1]]
     assert curves[1][0].loss == pytest.approx(curves[0][0].loss, abs=1e-5)
+
+    net = ablate.build_model(content["model"], 16, 1, 10).eval()
+    net.load_state_dict(two)
+    run, data = ablate.load_run(tmp_path / "2"), np.load(images)
+    summary, labels = run.snapshot.manifest.data, data["val_labels"]
+    with torch.no_grad():
+        shares = net((torch.tensor(data["val_images"])[:, None] / 255 - summary.mean[0]) / summary.std[0]).softmax(1)
+    predicted = shares.argmax(1).numpy()
+    assert run.predictions(0).predicted.tolist() == [summary.classes[at] for at in predicted]
+    assert records(run.path)[0].scores == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(labels, predicted),
+            "balanced_accuracy": metrics.balanced_accuracy_score(labels, predicted),
+            "macro_f1": metrics.f1_score(labels, predicted, average="macro"),
+            "auc": metrics.roc_auc_score(labels, shares, multi_class="ovr"),
+        }
+    )

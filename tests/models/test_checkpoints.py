@@ -1,5 +1,6 @@
 """Checkpoints as people save them, against the logits of the code that saved them."""
 
+from ablate.study.defaults import defaults_to_record, with_run_defaults
 import argparse
 import collections
 import dataclasses
@@ -165,6 +166,16 @@ def test_a_study_starts_from_the_part_that_it_names(tmp_path):
     averaged, raw = (planner.load_weights(f"{path}{part}") for part in ("", "#state_dict"))
     assert torch.equal(averaged.state["norm.bias"], STATE["norm.bias"])
     assert torch.equal(raw.state["norm.bias"], RAW["norm.bias"]) and averaged.digest != raw.digest
+
+
+def test_a_run_from_before_ema_weights_were_used_keeps_the_ordinary_ones(tmp_path):
+    path = str(saved(tmp_path, SAVED["timm's ema"]))
+    older = {key: value for key, value in defaults_to_record().items() if key != "model.ema"}
+    for defaults, state in ((older, RAW), (defaults_to_record(), STATE)):
+        planner = planner_for(with_run_defaults({}, defaults))
+        assert torch.equal(planner.load_weights(path).state["norm.bias"], state["norm.bias"])
+    with pytest.raises(InputError, match="cannot vary"):
+        planner_for({"space": {"model.ema": {"choice": [True, False]}}})
 
 
 DEEP_HEAD = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 5), nn.ReLU(), nn.Linear(5, 7)).state_dict()
