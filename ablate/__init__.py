@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from ablate.api import Run, load_run, run_study
     from ablate.errors import AblateError, InputError
     from ablate.models.api import build_model, load_weights, measure
-    from ablate.models.exported import load_model
     from ablate.models.windowed.layers import build_act, build_norm
     from ablate.models.windowed.specs import BlockSpec
     from ablate.registry import (
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
         register_stem,
     )
     from ablate.samplers.cost_aware import CostAwareSampler
+    from ablate.training.inference import load_model
 
 _HOMES = {
     "AblateError": "errors",
@@ -33,7 +33,7 @@ _HOMES = {
     "build_model": "models.api",
     "build_norm": "models.windowed.layers",
     "compare": "analysis.compare",
-    "load_model": "models.exported",
+    "load_model": "training.inference",
     "load_run": "api",
     "load_weights": "models.api",
     "measure": "models.api",

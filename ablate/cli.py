@@ -33,6 +33,12 @@ InProcess = Annotated[
 CostName = Annotated[
     str | None, typer.Option("--cost", metavar="COST", help="flops, params or latency.  [default: the study's]")
 ]
+Trial = Annotated[int | None, typer.Option(metavar="N", help="This trial, and not the best.")]
+MaxFlops = Annotated[str | None, typer.Option(metavar="X", help="As in 3M or 4.5G.")]
+MaxParams = Annotated[str | None, typer.Option(metavar="X", help="As in 50k.")]
+MaxLatency = Annotated[str | None, typer.Option(metavar="MS", help="Median milliseconds in the last `ablate latency`.")]
+Onnx = Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in onnxruntime.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
 WIDTHS = "column or page of a two-column paper, or a length such as 12cm."
 
 
@@ -175,7 +181,17 @@ def figure(
 def confirm(
     run: RunPath,
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="Fresh seeds for each model.")] = 5,
-    overrides: Overrides = None,
+    trials: Annotated[
+        list[int] | None, typer.Option("--trial", metavar="N", help="Only this trial, or its arm. Repeat it for more.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change `resources`, `logging` or where the data lies, as in data.source=moved/.",
+        ),
+    ] = None,
     address: Address = None,
     in_process: InProcess = False,
 ) -> None:
@@ -188,7 +204,8 @@ def confirm(
     from ablate.commands.results import show_result
     from ablate.execution import runner
 
-    runner.confirm(folder, seeds, overrides or (), runner.make_executor(address, in_process), write_report)
+    executor = runner.make_executor(address, in_process)
+    runner.confirm(folder, seeds, overrides or (), executor, write_report, trials or ())
     show_result(run)
 
 
@@ -197,7 +214,7 @@ def latency(
     run: RunPath,
     batch_size: Annotated[int, typer.Option(min=1, max=65536)] = 1,
     threads: Annotated[int, typer.Option(min=1, max=1024, help="CPU threads.")] = 1,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")] = None,
+    device: Device = None,
 ) -> None:
     """Time each complete model on this device, and add the result to the run."""
     from ablate.commands.latency import measure_run
@@ -209,18 +226,64 @@ def latency(
 def export(
     run: RunPath,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    trial: Annotated[int | None, typer.Option(metavar="N", help="This trial, and not the best.")] = None,
-    max_flops: Annotated[str | None, typer.Option(metavar="X", help="As in 3M or 4.5G.")] = None,
-    max_params: Annotated[str | None, typer.Option(metavar="X", help="As in 50k.")] = None,
-    max_latency: Annotated[
-        str | None, typer.Option(metavar="MS", help="Median milliseconds in the last `ablate latency`.")
-    ] = None,
-    onnx: Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in onnxruntime.")] = False,
+    trial: Trial = None,
+    max_flops: MaxFlops = None,
+    max_params: MaxParams = None,
+    max_latency: MaxLatency = None,
+    onnx: Onnx = False,
 ) -> None:
     """Write out the best complete model that fits."""
     from ablate.commands.export import export_run
 
     export_run(run, out, trial, {"flops": max_flops, "params": max_params, "latency": max_latency}, onnx)
+
+
+@app.command()
+def retrain(
+    run: RunPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the new run and its export. Again, it resumes.")],
+    trial: Trial = None,
+    max_flops: MaxFlops = None,
+    max_params: MaxParams = None,
+    max_latency: MaxLatency = None,
+    overrides: Overrides = None,
+    all_data: Annotated[bool, typer.Option("--all-data", help="Train on the validation split too.")] = False,
+    onnx: Onnx = False,
+    address: Address = None,
+    in_process: InProcess = False,
+) -> None:
+    """Train the model that `export` would choose for three times as long, and export it."""
+    from ablate.api import write_report
+    from ablate.commands.retrain import retrain
+    from ablate.execution.runner import make_executor
+
+    retrain(
+        run,
+        out,
+        make_executor(address, in_process),
+        write_report,
+        trial=trial,
+        budgets={"flops": max_flops, "params": max_params, "latency": max_latency},
+        assignments=overrides or (),
+        all_data=all_data,
+        onnx=onnx,
+    )
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `export` or `retrain` wrote.")],
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Files, or folders to look through.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="It gets the columns path, label and probability.")],
+    device: Device = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the export's copy of the model's factory or plugins.")
+    ] = False,
+) -> None:
+    """Label images with an exported model."""
+    from ablate.commands.predict import predict
+
+    predict(model, images, out, device, trust_code)
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -237,5 +300,5 @@ def main(arguments: list[str] | None = None) -> None:
         notify(f"error: {error}")
         sys.exit(error.exit_status)
     except Interrupted as stop:
-        notify("Interrupted." + " The same command carries on." * (arguments[0] in ("run", "confirm")))
+        notify("Interrupted." + " The same command carries on." * (arguments[0] in ("run", "confirm", "retrain")))
         sys.exit(stop.exit_status)

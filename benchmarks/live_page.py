@@ -1,6 +1,6 @@
 """How soon the live page shows a running search of 2,000 made-up trials, and what an update costs the server.
 
-    python -m benchmarks.live_page
+python -m benchmarks.live_page
 """
 
 import tempfile
@@ -48,7 +48,9 @@ def main() -> None:
             with timed("The rest of the page"):
                 page.wait_for_selector("#runs", state="attached")
             with timed("An epoch, with the wait for it"):
-                folder.write_record(last.model_copy(update={"status": "running", "scores": {}, "curve": last.curve[:2]}))
+                folder.write_record(
+                    last.model_copy(update={"status": "running", "scores": {}, "curve": last.curve[:2]})
+                )
                 page.wait_for_selector("#activity >> text=epoch 3 of 4")
             with timed("A trial, with the wait for it"):
                 folder.write_record(last)

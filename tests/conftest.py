@@ -6,6 +6,7 @@ from hypothesis import settings
 from ablate.registry import KINDS
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are so small that more threads only wait on each other
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 

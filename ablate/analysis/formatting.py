@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any
 
+SEEN_IN_TRAINING = "The validation images were trained on, so their score says nothing of new images."
 FLOPS_MEANING = "FLOPs are multiply-accumulates of matrix products and convolutions for one image."
 MISSING = "–"
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")

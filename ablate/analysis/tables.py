@@ -8,11 +8,12 @@ from typing import Any
 from ablate.analysis import arms
 from ablate.analysis.budgets import cost_named
 from ablate.analysis.classes import confusion_of
-from ablate.analysis.confirmation import confirmations
+from ablate.analysis.confirmation import Confirmation, confirmations
 from ablate.analysis.costs import Cost, Counted
 from ablate.analysis.formatting import (
     FLOPS_MEANING,
     MISSING,
+    SEEN_IN_TRAINING,
     counted,
     gap_with_interval,
     listed,
@@ -101,8 +102,10 @@ def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
             f"that cover {covered}. Nothing was chosen or ordered by the test split."
         )
         notes += _lost_trials(snapshot, "confirm", "; run ablate confirm again")
-    elif keys and not is_ablation:
+    elif keys and not is_ablation and snapshot.manifest.factors:
         notes.append(Note("Each score is of one seed, and a search's winners are partly lucky", "see ablate confirm"))
+    notes += [] if is_ablation else _confirmed_off_the_front(snapshot, confirmed, keys)
+    notes += [SEEN_IN_TRAINING] * snapshot.manifest.trained_on_val
     if outside := sum(record.phase == "main" for record in snapshot.records) - len(in_study(snapshot)):
         notes.append(
             Note("", f"Kept on disk, and not shown: {counted(outside, 'trial')} outside the present study file")
@@ -113,6 +116,16 @@ def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
     firsts = {record.key: record.trial for record in reversed(in_study(snapshot))}
     models = [firsts.get(key) for key in keys] if is_ablation else [row["trial"] for row in values]
     return replace(make_table(title, columns, notes, values), models=models)
+
+
+def _confirmed_off_the_front(snapshot: Snapshot, confirmed: dict[str, Confirmation], front: list[str]) -> list[str]:
+    alpha, notes = rules_of(snapshot.manifest).alpha, []
+    for record in in_study(snapshot):
+        if record.key not in front and (found := confirmed.get(record.key)) and found.validation.n:
+            samples = {"fresh validation": found.validation, "test": found.test}
+            words = (f"{name} {with_interval(s.mean, *s.interval(alpha))}" for name, s in samples.items() if s.n)
+            notes.append(f"Off the front, trial {record.trial} has {' and '.join(words)}.")
+    return notes
 
 
 def level(alpha: float) -> str:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from ablate.errors import InputError
 from ablate.store.folder import Snapshot
 from ablate.store.records import Phase, TrialRecord
 from ablate.study.reading import value_at
@@ -27,6 +28,15 @@ def in_study(snapshot: Snapshot, phase: Phase = "main") -> list[TrialRecord]:
     arms = sorted((arm for arm in manifest.arms if not arm.pending), key=lambda arm: not arm.baseline)
     labels = {arm.key: {"arm": arm.name, "factors": arm.factors} for arm in reversed(arms)}
     return [record.model_copy(update=labels[record.key]) for record in records if record.key in labels]
+
+
+def complete_trial(snapshot: Snapshot, trial: int) -> TrialRecord:
+    """One that the user has named."""
+    record = next((record for record in in_study(snapshot) if record.trial == trial), None)
+    if not record or record.status != "complete":
+        state = record.status if record else "not in the study"
+        raise InputError(f"trial {trial} is {state}; only a complete one can be chosen")
+    return record
 
 
 def by_key(records: Iterable[TrialRecord]) -> defaultdict[str, list[TrialRecord]]:

@@ -1,7 +1,7 @@
 """`ablate export`: choose a model by budget, and write it out."""
 
+import filecmp
 import math
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +10,12 @@ import safetensors.torch
 
 from ablate.analysis.classes import confusion_of
 from ablate.analysis.costs import Cost, costs
-from ablate.analysis.formatting import FLOPS_MEANING, listed, percent, quantity
+from ablate.analysis.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, listed, percent, quantity
 from ablate.analysis.front import choices
 from ablate.analysis.inference import trouble
 from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.results import Result, no_better_than_guessing, results_of
-from ablate.analysis.trials import in_study
+from ablate.analysis.trials import complete_trial
 from ablate.commands.results import read_run
 from ablate.commands.trained import complete_trials, config_of, own_plugins, trained_model
 from ablate.console import notify, show
@@ -80,20 +80,28 @@ def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
     return max((trial for trial in best.trials if trial.status == "complete"), key=lambda trial: trial.scores[metric])
 
 
-def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool) -> None:
+def chosen_trial(
+    folder: RunFolder, trial: int | None, budgets: Mapping[str, str | None]
+) -> tuple[Snapshot, TrialRecord]:
+    """The trial that is named, or else the best within the budgets. Also loads the run's plugins."""
     limits = {measure: _limit(measure, text) for measure, text in budgets.items() if text is not None}
     if trial is not None and limits:
         raise InputError("give --trial or a budget, not both")
+    snapshot = read_run(folder.path)
+    complete_trials(folder, snapshot)
+    return snapshot, choose(snapshot, limits) if trial is None else complete_trial(snapshot, trial)
+
+
+def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder, so it is left alone")
     if onnx:
         require_onnx()
-    folder, snapshot = RunFolder(path), read_run(path)
-    records = complete_trials(folder, snapshot)
-    if trial is not None and not (records := [record for record in records if record.trial == trial]):
-        status = next((f"is {r.status}" for r in in_study(snapshot) if r.trial == trial), None)
-        raise InputError(f"trial {trial} {status or 'is not in the study'}; only a complete one can be exported")
-    record = choose(snapshot, limits) if trial is None else records[0]
+    folder = RunFolder(path)
+    write_export(folder, *chosen_trial(folder, trial, budgets), out, onnx)
+
+
+def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out: Path, onnx: bool) -> None:
     config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
     with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
         files, description = Path(scratch), config.model_dump_json(indent=1)
@@ -106,13 +114,15 @@ def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, s
             for name, code in plugin.files.items() if plugin.name in (*config.plugins, *config.factories) else ():
                 write_atomically(files / name, code)
         try:
-            out.mkdir(parents=True, exist_ok=True)
-            for file in files.iterdir():
-                (shutil.copytree if file.is_dir() else shutil.copy)(file, out / file.name)
-            (out / CONFIG).write_text(description, "utf-8")
+            if (out / ONNX).exists() and not filecmp.cmp(out / WEIGHTS, files / WEIGHTS, shallow=False):
+                (out / ONNX).unlink()  # of an earlier retraining into this folder
+            for file in filter(Path.is_file, files.rglob("*")):
+                write_atomically(out / file.relative_to(files), file.read_bytes())
+            write_atomically(out / CONFIG, description)
         except OSError as error:
             raise RunFailed(f"cannot write {out}: {error.strerror}") from error
     size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
     score = f"{percent(config.origin['score'], 2)} {metric_of(snapshot.manifest).noun} on validation"
-    notify(f"Trial {record.trial} ({record.name}): {score}, {size}.\n{FLOPS_MEANING}")
+    notify(f"Trial {record.trial} ({record.name}): {score}, {size}.")
+    notify("\n".join([*[SEEN_IN_TRAINING] * snapshot.manifest.trained_on_val, FLOPS_MEANING]))
     show(str(out))

@@ -14,19 +14,19 @@ from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
 from ablate.store.folder import RunFolder
 from ablate.store.records import Latency, Timing
-from ablate.training.device import best_device, configure_process, device_name, usable_gpus
+from ablate.training.device import configure_process, device_called, device_name
 from ablate.training.timing import call_seconds
 
 
-def _device(name: str | None) -> torch.device:
-    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(usable_gpus()))]
-    if name and name.lower() not in known:
-        raise InputError(f"--device {name}: this machine has {', '.join(known)}")
-    return torch.device(name.lower()) if name else best_device()
+def chosen_device(name: str | None) -> torch.device:
+    try:
+        return device_called(name)
+    except ValueError as error:
+        raise InputError(f"--device {name}: {error}") from None
 
 
 def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | None) -> None:
-    folder, device = RunFolder(path), _device(device_asked)
+    folder, device = RunFolder(path), chosen_device(device_asked)
     snapshot = read_run(path)
     data, metric, timings, rows = snapshot.manifest.data, metric_of(snapshot.manifest), {}, []
     records = list({record.key: record for record in reversed(complete_trials(folder, snapshot))}.values())

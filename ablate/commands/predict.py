@@ -9,6 +9,7 @@ from scipy.special import softmax
 from ablate.analysis.formatting import counted, listed, percent
 from ablate.analysis.metrics import FACTS, all_scores, predictions_from
 from ablate.analysis.rendering import to_csv
+from ablate.commands.latency import chosen_device
 from ablate.console import notify, show
 from ablate.data.images import is_image
 from ablate.data.listing import files_under
@@ -16,7 +17,6 @@ from ablate.data.source import tidy
 from ablate.errors import InputError, RunFailed
 from ablate.models.exported import read_config
 from ablate.store.files import write_atomically
-from ablate.training.device import device_named
 from ablate.training.inference import load_model, logits_of
 
 
@@ -42,9 +42,17 @@ def _labels(files: list[str], classes: list[str]) -> list[int] | None:
 def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, trust_code: bool) -> None:
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise InputError(f"--out {out}: expected a file that ends in .csv")
-    config, files, on = read_config(model), _image_files(paths), device_named(device)
+    config, files, on = read_config(model), _image_files(paths), chosen_device(device)
     labels = _labels(files, config.classes)
-    net = load_model(model, trust_code=trust_code)
+    try:
+        net = load_model(model, trust_code=trust_code)
+    except InputError as error:
+        if trust_code or not (config.plugins or config.factories):
+            raise
+        code = listed([*config.plugins, *config.factories])
+        raise InputError(
+            f"this model needs {code}, and no code is run unasked. If you trust it, add --trust-code."
+        ) from error
     rows: list[list[str | float | None]] = []
     faults, known = [], []
     for at, result in enumerate(logits_of(net, files, on, config.origin.get("train", {}))):
@@ -52,7 +60,9 @@ def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, t
             faults.append(str(result))
             rows.append([files[at], None, None])
         else:
-            rows.append([files[at], config.classes[result.argmax()], round(float(softmax(result.astype(float)).max()), 6)])
+            rows.append(
+                [files[at], config.classes[result.argmax()], round(float(softmax(result.astype(float)).max()), 6)]
+            )
             known += [(labels[at], result)] if labels else []
     write_atomically(out.expanduser(), to_csv(["path", "label", "probability"], rows).encode(errors="surrogateescape"))
     if known:

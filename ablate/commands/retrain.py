@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ablate.analysis.formatting import counted
-from ablate.analysis.trials import in_study
 from ablate.commands.export import chosen_trial, write_export
+from ablate.commands.trained import complete_trials
 from ablate.console import notify
 from ablate.errors import InputError
 from ablate.execution import runner
@@ -54,9 +54,11 @@ def retrain(
         raise InputError(f"{out} is the run of another study, so it is left alone. Choose another --out.")
     assignments = [*assignments, *["data.train_on_val=true"] * all_data]
     study = study_of_run(source, assignments, sections, old.defaults if old else None)
+    if (fraction := study.spec.data.fraction) < 1:
+        notify(f"The study has data.fraction: {fraction:g}. To train on the rest too, add --set data.fraction=1.")
     data = "training and validation together" if study.spec.data.train_on_val else "the training split"
     length = f"{counted(study.spec.train.epochs, 'epoch')} (it had {record.train['epochs']})"
     notify(f"Retraining trial {record.trial} ({record.name}) for {length}, on {data}.")
     runner.run(study, folder, executor, write_report, retry_failed=True)
     result = folder.read()
-    write_export(folder, result, next(r for r in in_study(result) if r.status == "complete"), out, onnx)
+    write_export(folder, result, complete_trials(folder, result)[0], folder.path, onnx)

@@ -37,7 +37,11 @@ def _architecture(manifest: Manifest, record: TrialRecord) -> Architecture:
 def config_of(manifest: Manifest, record: TrialRecord) -> Config:
     architecture = _architecture(manifest, record)
     origin = record.model_dump(include={"trial", "accuracy", "flops", "params", "seed", "train"})
-    origin |= {"metric": manifest.metric, "score": record.scores[manifest.metric]}
+    origin |= {
+        "metric": manifest.metric,
+        "score": record.scores[manifest.metric],
+        "trained_on_val": manifest.trained_on_val,
+    }
     steps = manifest.data.model_dump() | {"input_size": architecture.input_size}
     steps |= {} if record.model["normalise"] == "data" else record.model["normalise"]
     factory = record.model.get("factory")

@@ -30,7 +30,7 @@ class Batches:
         self.dataset = dataset
         self.device = torch.device(device)
         self.workers, self.rank, self.world_size = workers, rank, world_size
-        self._mean, self._std = map(self._per_channel, (dataset.mean, dataset.std))
+        self._mean, self._std = per_channel(dataset.mean, self.device), per_channel(dataset.std, self.device)
         self._resident: dict[Split, Tensor] = {}
         on_gpu = self.device.type == "cuda" and not dataset.streamed
         if on_gpu and dataset.nbytes <= GPU_SHARE * _free_bytes(self.device):
@@ -39,11 +39,8 @@ class Batches:
     def normalised_by(self, mean: list[float], std: list[float]) -> "Batches":
         """With these in place of the data's own statistics. The two share their pixels."""
         other = copy(self)
-        other._mean, other._std = map(self._per_channel, (mean, std))
+        other._mean, other._std = per_channel(mean, self.device), per_channel(std, self.device)
         return other
-
-    def _per_channel(self, values: list[float]) -> Tensor:
-        return send(255 * np.array(values).reshape(-1, 1, 1), self.device)
 
     def train(self, recipe: TrainSpec, seed: int, epoch: int) -> Iterator[tuple[Tensor, Tensor, int]]:
         """This rank's images and targets of each batch, and the batch's size over all ranks.
@@ -74,7 +71,7 @@ class Batches:
         own = np.arange(len(split))[share(len(split), self.rank, self.world_size)]
         batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
         for rows, pixels in zip(batches, self._pixels(split, [(rows, None) for rows in batches]), strict=True):
-            yield self._normalise(pixels), send(split.labels[rows], self.device)
+            yield normalised(pixels, self._mean, self._std), send(split.labels[rows], self.device)
 
     def _pixels(self, split: Split, requests: Iterable[Request]) -> Iterator[Tensor]:
         if split in self._resident:
@@ -94,15 +91,21 @@ class Batches:
             pixels = augment.flip(pixels, step)
         if recipe.randaugment:
             pixels = randaugment(pixels, recipe.randaugment, self._mean, step)
-        images = self._normalise(pixels)
+        images = normalised(pixels, self._mean, self._std)
         if recipe.erasing:
             images = augment.erase(images, recipe.erasing, step)
         if recipe.mixup or recipe.cutmix:
             return augment.mix(images, targets, len(self.dataset.classes), recipe.mixup, recipe.cutmix, step)
         return images, targets
 
-    def _normalise(self, pixels: Tensor) -> Tensor:
-        return pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(self._mean).div_(self._std)
+
+def per_channel(statistic: list[float], device: torch.device) -> Tensor:
+    """A mean or a deviation of pixels scaled to 0..1, as [C, 1, 1] in 8-bit levels."""
+    return send(255 * np.array(statistic).reshape(-1, 1, 1), device)
+
+
+def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    return pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
 
 def _copy(pixels: np.ndarray, device: torch.device) -> Tensor:

@@ -160,6 +160,13 @@ def _open(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, Coun
     if absent := sorted(set(range(len(train.classes))) - set(validation.labels.tolist())):
         notify(f"No validation images of: {some([train.classes[label] for label in absent])}.")
 
+    if spec.train_on_val:
+        seen = validation
+        if spec.eval_crop != 1 and not seen.streamed:  # as training images, they keep their edges
+            scan = _scan(val, "val", spec, spec.channels, room, train_scan.preparation, notify)
+            seen = _split(val, scan, channels, rows.group, numbers).take(kept)
+        training = training.followed_by(seen)
+
     shapes = np.concatenate([train_scan.records["size"], val_scan.records["size"][kept]])
     fingerprint = _fingerprint(train.classes, preparation, shapes, training, validation)
     dataset = Dataset(train.classes, preparation, mean, std, fingerprint, training, validation, rows.group, numbers)

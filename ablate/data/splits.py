@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -29,6 +30,16 @@ class Split:
             return self
         groups = None if self.groups is None else self.groups[rows]
         return Split(self.images[rows], self.labels[rows], self.digests[rows], self.streamed, groups)
+
+    def followed_by(self, other: "Split") -> "Split":
+        ours, theirs = ((images.shape[1:], images.dtype.type) for images in (self.images, other.images))
+        if ours == theirs:
+            images = np.concatenate([self.images, other.images])
+        else:  # streamed originals of two sizes or kinds
+            images = np.fromiter(chain(self.images, other.images), object, len(self) + len(other))
+        groups = None if self.groups is None or other.groups is None else np.concatenate([self.groups, other.groups])
+        labels, digests = np.concatenate([self.labels, other.labels]), np.concatenate([self.digests, other.digests])
+        return Split(images, labels, digests, self.streamed, groups)
 
 
 def stratified(labels: np.ndarray, share: float, rng: np.random.Generator, *, least: int, spare: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from ablate.errors import RunFailed
+from ablate.schedulers.scheduler import Scheduler
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder
 from ablate.store.heartbeat import HEARTBEAT, Heartbeat
@@ -18,13 +19,15 @@ BEAT_SECONDS = 10  # at the latest
 class HeartbeatWriter:
     """From a thread, since the loop can wait for a whole epoch. A beat that cannot be written stops nothing."""
 
-    def __init__(self, folder: RunFolder, done: int, total: int) -> None:
-        self.progress: Callable[[], dict[str, Any]] = lambda: {"done": done, "total": total}
+    def __init__(self, folder: RunFolder, scheduler: Scheduler) -> None:
+        at_start = {"done": sum(record.status != "running" for record in scheduler.trials()), "total": scheduler.total}
+        self.progress: Callable[[], dict[str, Any]] = lambda: at_start
         self.stopped: str | None = None  # why the launch ends with trials left, short of an exception
         self._file, self._ending = folder.path / HEARTBEAT, threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
+        self._write()  # at once, for the report that a launch starts with
 
-    def write(self) -> None:
+    def _write(self) -> None:
         with suppress(RunFailed, OSError):
             write_atomically(self._file, Heartbeat(**self.progress(), stopped=self.stopped).model_dump_json(indent=1))
 
@@ -32,7 +35,7 @@ class HeartbeatWriter:
         told, due = self.progress(), time.monotonic() + BEAT_SECONDS
         while not self._ending.wait(CHECK_SECONDS):
             if (now := self.progress()) != told or time.monotonic() > due:
-                self.write()
+                self._write()
                 told, due = now, time.monotonic() + BEAT_SECONDS
 
     def __enter__(self) -> Self:
@@ -45,6 +48,6 @@ class HeartbeatWriter:
         if error:
             self.stopped = "Stopped by an error" if isinstance(error, Exception) else "Interrupted"
         if self.stopped:
-            return self.write()
+            return self._write()
         with suppress(OSError):
             self._file.unlink()

@@ -13,6 +13,8 @@ from ablate.data.splits import Split
 from ablate.errors import RunFailed
 from ablate.execution.environment import environment
 from ablate.execution.executor import Context, Executor
+from ablate.execution.heartbeat import HeartbeatWriter
+from ablate.execution.loggers.feed import logging_to
 from ablate.execution.loop import Loop
 from ablate.execution.outputs import Outputs, WriteReport
 from ablate.execution.progress import Display
@@ -44,9 +46,12 @@ class Launch:
         done = sum(record.ended for record in scheduler.trials())
         # Without a cluster, the S3 client too is kept from asking a metadata address for credentials.
         asks = self.executor.on_cluster or "AWS_EC2_METADATA_DISABLED" in os.environ
+        heartbeat = HeartbeatWriter(store.folder, scheduler)
         with (
             environment({} if asks else {"AWS_EC2_METADATA_DISABLED": "true"}),
             Outputs(store, self.write_report) as outputs,
+            logging_to(self.planner.study.spec.logging, store),
+            heartbeat,
         ):
             storage = open_storage(self.planner.study, store)
             storage.keep_only(store.records.values())  # a checkpoint with no record may be of other data or code
@@ -55,14 +60,22 @@ class Launch:
                     return notify(f"All {done:,} trials are done already." if done > 1 else "It is done already.")
                 if done:
                     notify(f"Resuming: {done} of {scheduler.total} trials are done.")
-                self._run_loop(store, scheduler, storage, outputs, done)
+                self._run_loop(store, scheduler, storage, outputs, heartbeat, done)
             except RunFailed as error:
                 advice = "No finished trial is lost: mend this, and the same command carries on."
                 raise RunFailed(f"{error}\n{advice}") from error
             finally:
                 storage.keep_only(store.records.values())
 
-    def _run_loop(self, store: Store, scheduler: Scheduler, storage: Storage, outputs: Outputs, done: int) -> None:
+    def _run_loop(
+        self,
+        store: Store,
+        scheduler: Scheduler,
+        storage: Storage,
+        outputs: Outputs,
+        heartbeat: HeartbeatWriter,
+        done: int,
+    ) -> None:
         study = self.planner.study
         pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
         context = Context(self.dataset, self.test, pretrained, storage, study.spec.resources.compile)
@@ -71,9 +84,11 @@ class Launch:
             self._announce(store, policy)
             time_limit = study.spec.search.time_limit if study.spec.search else None
             with Display(scheduler.total, done, store.manifest.metric) as display:
+                heartbeat.progress = lambda: display.facts() | {"ray_dashboard": self.executor.dashboard}
                 loop = Loop(scheduler, self.planner, policy, store, storage, outputs, display, time_limit)
                 loop.run(self.executor)
         if loop.out_of_time and display.done < scheduler.total:
+            heartbeat.stopped = "Stopped at its time limit"
             notify("The time limit is reached. The same command carries on.")
 
     def _announce(self, store: Store, policy: ResourcePolicy) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from types import TracebackType
+from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
@@ -24,6 +25,7 @@ class Display:
         self._rows: dict[int, TaskID] = {}
         self._shares: dict[int, float] = {}  # of each running trial's epochs
         self._first: tuple[float, float] | None = None  # the time and the progress when training began
+        self._seconds_left: float | None = None
         self._last_line = time.monotonic()
 
     def __enter__(self) -> "Display":
@@ -34,13 +36,23 @@ class Display:
         if not self._bars.disable:
             self._bars.stop()
 
+    def facts(self) -> dict[str, Any]:
+        """For the heartbeat, which asks from its own thread."""
+        return {
+            "done": self.done,
+            "total": self.total,
+            "training": tuple(self._shares),
+            "seconds_left": self._seconds_left,
+        }
+
     def _outlook(self) -> str:
         progress = self.done + sum(self._shares.values())
         since, before = self._first = self._first or (time.monotonic(), progress)
         self._bars.update(self._study, total=self.total, completed=progress)
         if progress <= before or progress >= self.total:
+            self._seconds_left = None
             return ""
-        left = (time.monotonic() - since) / (progress - before) * (self.total - progress)
+        left = self._seconds_left = (time.monotonic() - since) / (progress - before) * (self.total - progress)
         self._bars.update(self._study, note=f"{self.done}/{self.total}, about {duration(left)} left")
         return f"; about {duration(left)} left"
 

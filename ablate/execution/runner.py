@@ -7,7 +7,7 @@ from dataclasses import replace
 from ablate.analysis.arms import why_nothing_compares
 from ablate.analysis.formatting import counted
 from ablate.analysis.front import front_trials
-from ablate.analysis.trials import in_study
+from ablate.analysis.trials import complete_trial, in_study
 from ablate.console import notify
 from ablate.data.dataset import open_dataset, open_test
 from ablate.data.factory import factory_datasets
@@ -124,17 +124,25 @@ def _of_arms(
 
 
 def confirm(
-    folder: RunFolder, seeds: int, assignments: Sequence[str], executor: Executor, write_report: WriteReport
+    folder: RunFolder,
+    seeds: int,
+    assignments: Sequence[str],
+    executor: Executor,
+    write_report: WriteReport,
+    trials: Sequence[int] = (),
 ) -> None:
-    """Retrain the front, or an ablation's arms, on fresh seeds. They are chosen before the test split is opened."""
-    if others := [text for text in assignments if not text.startswith(("data.", "resources."))]:
-        raise InputError(f"--set {others[0]}: a confirmation can change only `resources`, and where the data lies")
+    """Retrain `trials`, or the front or the arms, on fresh seeds. They are chosen before the test split is opened."""
+    if others := [text for text in assignments if not text.startswith(("data.", "resources.", "logging"))]:
+        raise InputError(
+            f"--set {others[0]}: a confirmation can change only `resources`, `logging`, and where the data lies"
+        )
     folder.manifest()
     with folder.locked():
         snapshot = folder.read()
         manifest = snapshot.manifest
         complete = {record.key: record for record in in_study(snapshot) if record.status == "complete"}
         chosen = [complete[arm.key] for arm in manifest.arms if arm.key in complete] or front_trials(snapshot)
+        chosen = [complete_trial(snapshot, trial) for trial in trials] or chosen
         if not chosen:
             raise InputError(f"{folder.path} has no complete trial to confirm")
         study = study_of_run(folder, assignments)

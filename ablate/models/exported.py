@@ -88,14 +88,7 @@ def _use_imported_class(reference: str, module_name: str) -> None:
         )
 
 
-def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
-    """What `ablate export` wrote, in eval mode, with `.classes` and `.preprocessing`.
-
-    No code in the folder is run, unless `trust_code` allows it: a factory's or a plugin's, which the export holds.
-
-    >>> net = load_model("exported/")
-    >>> net.classes[net(images).argmax()]
-    """
+def read_config(folder: str | Path) -> Config:
     path = Path(folder).expanduser() / CONFIG
     try:
         text = path.read_bytes()
@@ -107,11 +100,13 @@ def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
         raise InputError(
             f"{path} has format version {version}, and this ablate reads up to {FORMAT_VERSION}. Upgrade it."
         )
+    return config
+
+
+def load_network(config: Config, folder: Path, trust_code: bool) -> nn.Module:
     if trust_code:
-        _load_code(config, path.parent)
+        _load_code(config, folder)
     else:
         for reference, module_name in config.factories.items():
             _use_imported_class(reference, module_name)
-    net: Any = rebuild(config, path.with_name(WEIGHTS))
-    net.classes, net.preprocessing = config.classes, config.preprocessing.model_dump()
-    return net
+    return rebuild(config, folder / WEIGHTS)

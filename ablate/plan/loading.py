@@ -12,6 +12,8 @@ from ablate.store.folder import RunFolder
 from ablate.study.reading import Document, StudyInput, read_document
 from ablate.study.study import Study, build_study
 
+KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
+
 
 def load_study(source: StudyInput, assignments: Sequence[str] = ()) -> Study:
     """A study on its own, with today's defaults."""
@@ -35,12 +37,18 @@ def study_for_run(
     return study, folder
 
 
-def study_of_run(folder: RunFolder, assignments: Sequence[str] = ()) -> Study:
-    """A run's data, resources and own copies of its plugins. Its models and recipes are in its records."""
+def study_of_run(
+    folder: RunFolder,
+    assignments: Sequence[str] = (),
+    sections: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Study:
+    """A run's data, resources, loggers and own copies of its plugins, with any other `sections`."""
     manifest = folder.manifest()
-    sections = {key: manifest.study[key] for key in ("name", "data", "resources")}
-    document = _read(sections | {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest)}, assignments)
-    return build_study(document, Path(manifest.study_folder), [folder.plugins], None, file_problems, manifest.factories)
+    content = {key: part for key, part in manifest.study.items() if key in KEPT}
+    content |= {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest), **(sections or {})}
+    document, paths_from = _read(content, assignments), Path(manifest.study_folder)
+    return build_study(document, paths_from, [folder.plugins], defaults, file_problems, manifest.factories)
 
 
 def is_own_copy(folder: RunFolder, document: Document) -> bool:

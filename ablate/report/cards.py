@@ -50,7 +50,8 @@ def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None 
     guess, among = guessing_score(snapshot.manifest), sum(result.sample.n > 0 for result in models)
     for model in (model for model in models if only is None or model.id in only):
         record = model.record
-        confusion, waits = confusion_of(snapshot, model.trials), model.sample.n and model.status in ("complete", "running") and model.sample.unfinished
+        confusion = confusion_of(snapshot, model.trials)
+        waits = model.sample.n and model.status in ("complete", "running") and model.sample.unfinished
         facts = [
             ("Status", "unfinished" if waits else status_word(model.status, alive)),
             *(("Reason", r) for r in dict.fromkeys(t.reason for t in model.trials) if r),

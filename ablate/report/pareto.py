@@ -21,7 +21,9 @@ def _hovers(scatter: Scatter, points: list[Point]) -> list[str]:
     cost, names = scatter.cost, short_names(list(points[0].model.factors))
     return [
         style.plain(
-            model.name + f" ({model.status.replace('running', 'unfinished')})" * point.is_hollow + f" of {point.run}" * (len(scatter.line_colours) > 1),
+            model.name
+            + f" ({model.status.replace('running', 'unfinished')})" * point.is_hollow
+            + f" of {point.run}" * (len(scatter.line_colours) > 1),
             f"{scatter.metric.title} {with_interval(model.score, *model.interval)}",
             f"{quantity(model.record.flops)} FLOPs, {quantity(model.record.params)} parameters",
             *[f"Latency {cost.text(point.price)}"] * cost.is_latency,

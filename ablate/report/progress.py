@@ -49,7 +49,8 @@ def summary(snapshot: Snapshot, alive: bool) -> str:
     manifest = snapshot.manifest
     what = "Search" if manifest.kind == "search" else f"Ablation of {counted(len(manifest.arms), 'arm')}"
     spent = duration(sum(record.seconds for record in snapshot.records))
-    return f"{what} on {manifest.data.source} · {tally(snapshot, alive)} · {spent} of training"
+    seen = ", trained on its validation images too" * manifest.trained_on_val
+    return f"{what} on {manifest.data.source}{seen} · {tally(snapshot, alive)} · {spent} of training"
 
 
 def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[Training]:

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import filelock
 
@@ -17,6 +17,7 @@ from ablate.store.predictions import PredictionFiles
 from ablate.store.records import FORMAT_VERSION, Latency, Location, Manifest, Stored, TrialRecord
 
 Kind = TypeVar("Kind", bound=Stored)
+Reader = Callable[[Path, Any], Any]  # as `read_versioned`
 LOCK = ".lock"
 UPGRADES = {Manifest: upgraded_manifest, TrialRecord: upgraded_record}
 
@@ -53,6 +54,7 @@ class RunFolder:
         self.csv_file = self.path / "trials.csv"
         self.report_file = self.path / "report.html"
         self.plugins = self.path / "plugins"
+        self.logs = self.path / "logs"
 
     @property
     def predictions(self) -> PredictionFiles:
@@ -75,18 +77,19 @@ class RunFolder:
     def is_run(self) -> bool:
         return self.manifest_file.is_file()
 
-    def manifest(self) -> Manifest:
+    def manifest(self, read: Reader = read_versioned) -> Manifest:
         if not self.is_run():
             raise InputError(f"{self.path} is not a run folder: it has no {self.manifest_file.name}")
-        if manifest := read_versioned(self.manifest_file, Manifest):
+        if manifest := read(self.manifest_file, Manifest):
             return manifest
         raise InputError(f"{self.manifest_file} is damaged, or was not written by ablate. Nothing was changed.")
 
-    def read(self) -> Snapshot:
-        manifest = self.manifest()
-        records = {path: read_versioned(path, TrialRecord) for path in self.path.glob("trials/[0-9]*.json")}
+    def read(self, read: Reader = read_versioned) -> Snapshot:
+        """A `read` of the caller's can spare the files that it has read before."""
+        manifest = self.manifest(read)
+        records = {path: read(path, TrialRecord) for path in self.path.glob("trials/[0-9]*.json")}
         records = {path: r if r and path == self.record_file(r.trial) else None for path, r in records.items()}
-        latencies = {path: read_versioned(path, Latency) for path in self.path.glob("latency/[!.]*.json")}
+        latencies = {path: read(path, Latency) for path in self.path.glob("latency/[!.]*.json")}
         return Snapshot(
             manifest,
             sorted(filter(None, records.values()), key=lambda record: record.trial),

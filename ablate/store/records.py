@@ -160,6 +160,10 @@ class Manifest(Stored):
     test_fingerprint: str | None = None  # of the last confirmation. Those on another test split are not shown.
     launches: list[LaunchRecord] = []
 
+    @property
+    def trained_on_val(self) -> bool:
+        return bool(self.study.get("data", {}).get("train_on_val"))
+
 
 class Timing(Stored):
     median_ms: float  # per batch

@@ -1,6 +1,7 @@
 """A run folder as the one process that holds its lock sees it. Every change to a trial goes through here."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ablate.console import notify
@@ -14,6 +15,7 @@ class Store:
         snapshot = folder.read()
         self.folder, self.manifest, self._latencies = folder, snapshot.manifest, snapshot.latencies
         self.records = {record.trial: record for record in snapshot.records}
+        self.listeners: list[Callable[[TrialRecord], None]] = []  # told of each record that is saved
         for path in snapshot.damaged:
             aside = path.with_name(f"{path.name}.{time.time_ns()}.damaged")
             path.rename(aside)
@@ -28,6 +30,8 @@ class Store:
 
     def save(self, record: TrialRecord) -> None:
         self.folder.write_record(record)
+        for listener in self.listeners:
+            listener(record)
         self.records[record.trial] = record
 
     def amend_manifest(self, **changes: Any) -> None:

@@ -114,6 +114,8 @@ class DataSpec(Section):
     """The share of the training images held out where the source has no validation split."""
     fraction: Annotated[float, of_type(real(gt=0, le=1))] = 1.0
     """Train on this stratified share of the training split."""
+    train_on_val: bool = False
+    """Train on the validation split too, as `ablate retrain --all-data` does. Only for a study of one model."""
     seed: Seed = 0
     """Seeds the held-out split and `fraction`. Trials' seeds never change the split."""
     cache_bytes: Quantity = 2_000_000_000

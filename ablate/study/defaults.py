@@ -19,7 +19,7 @@ ALWAYS_PRESENT = ("data", "model", "train")
 # without the setting is read with this value, so an entry never changes. Without an entry, the default stands in.
 BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"data.factory": None, "data.images": None, "data.exclude": [], "data.group": "none", "data.layout": "literal"},
-    **{"data.fit": "crop", "data.eval_crop": 1.0, "data.pixel_range": "full"},
+    **{"data.fit": "crop", "data.eval_crop": 1.0, "data.pixel_range": "full", "data.train_on_val": False},
     "data.columns": dict.fromkeys(["path", "label", "split", "train", "val", "test"]),
     **{"model.init": "conv_default", "train.drop_last": False, "train.lamb_clip": 1.0},
     **{"model.timm": None, "model.factory": None, "model.args": {}, "model.pretrained": False},

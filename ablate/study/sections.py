@@ -30,6 +30,7 @@ SAMPLERS = {
     "gp": "Optuna's Gaussian process sampler.",
     "random": "Optuna's random sampler.",
 }
+LOGGERS = ("tensorboard", "mlflow", "wandb")
 MAX_SEEDS = 1000
 RATE_STEP = 2  # between the learning rates of `tune: auto`
 
@@ -167,6 +168,18 @@ def _listed(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
+def _logger_names(value: Any) -> Any:
+    names = [] if str(value).lower() in ("none", "false", "off") else _listed(value)
+    return ["wandb" if str(name).lower() == "w&b" else name for name in names] if isinstance(names, list) else names
+
+
+Loggers = Annotated[
+    tuple[Annotated[str, of_type(word(*LOGGERS))], ...],
+    BeforeValidator(_logger_names, json_schema_input_type=word(*LOGGERS) | list[word(*LOGGERS)]),  # type: ignore[misc]
+    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
+]
+
+
 class StudySpec(Section):
     name: Annotated[str, BeforeValidator(_text)] = Field("study", min_length=1, max_length=200)
     """Names the report and the run folder. By default the file's stem."""
@@ -189,3 +202,5 @@ class StudySpec(Section):
     """Compare arms over several seeds, in place of `search`."""
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
     """What each trial runs on."""
+    logging: Loggers = ()
+    """Send each trial's curves and settings to `tensorboard`, `mlflow` or `wandb`."""

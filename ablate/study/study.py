@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +161,8 @@ def build_study(
     except ValidationError as error:
         problems += explain(error, StudySpec)
     else:
-        problems += _design_problems(spec, space) + _condition_problems(spec, space)
+        problems += _design_problems(spec, space) + _condition_problems(spec, space) + _leak_problems(spec)
+        problems += _logger_problems(spec)
     problems += model_problems(content, set() if content.get("ablation") is not None else varied, problems)
     if problems:
         raise document.error(problems)
@@ -297,6 +299,17 @@ def _condition_problems(spec: StudySpec, space: Space) -> Problems:
         for key in (condition.key for condition in factor.when)
         if key.startswith("model.args.") and key not in known and key.count(".") == 2 and not space.mixes_families
     ]
+
+
+def _leak_problems(spec: StudySpec) -> Problems:
+    why = "leaves no unseen images to compare models on, so it is for one model alone; see `ablate retrain`"
+    return [("data.train_on_val", why)] if spec.data.train_on_val and (spec.space or spec.ablation) else []
+
+
+def _logger_problems(spec: StudySpec) -> Problems:
+    """TensorBoard's files are written by a library that comes with Ray."""
+    missing = [name for name in spec.logging if name != "tensorboard" and not find_spec(name)]
+    return [("logging", f"{name} is not installed; run: pip install 'ablate[{name}]'") for name in missing]
 
 
 def json_schema() -> str:

@@ -42,6 +42,8 @@ def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
     """
     config = read_config(folder)
     net: Any = load_network(config, Path(folder).expanduser(), trust_code)
+    if any(hasattr(net, name) for name in ("classes", "preprocessing", "preprocess")):
+        net = nn.Sequential(net).eval()  # a user's network may need its own attribute of that name
     net.classes, net.preprocessing = config.classes, config.preprocessing.model_dump()
     net.preprocess = Preprocess(config.preprocessing)
     return net

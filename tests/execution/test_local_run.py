@@ -1,40 +1,18 @@
 """The main command as a user starts it: what it prints, and that it stays on this machine."""
 
-import http.server
 import ipaddress
 import os
 import re
 import subprocess
-import threading
 import urllib.error
 import urllib.request
 
 import psutil
-import pytest
+from playwright.sync_api import expect
 
 from tests.browser import chromium, dashboard, page, plotted, wait_for_models  # noqa: F401
+from tests.proxy import proxy  # noqa: F401
 from tests.studies import ROOT, records, start, study, wait_for, write_study
-
-
-@pytest.fixture
-def proxy():
-    """Records what is asked of it, and passes nothing on."""
-    asked = []
-
-    class Recorder(http.server.BaseHTTPRequestHandler):
-        def record(self):
-            asked.append(self.path)
-            self.send_error(502)
-
-        do_GET = do_POST = do_PUT = do_CONNECT = record
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recorder) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", asked
-        server.shutdown()
 
 
 def is_loopback(host):
@@ -50,7 +28,7 @@ def status_of(url, token=None):
         return error.code
 
 
-def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, page, tmp_path):  # noqa: F811
+def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, chromium, page, tmp_path):  # noqa: F811
     address, asked = proxy
     (home := tmp_path / "home").mkdir()
     # Shows that a request from one of Ray's processes would be recorded.
@@ -85,10 +63,15 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, page, tmp
         assert status_of(f"{url}/api/jobs/", token) == 200
 
         with dashboard(out, page):
-            page.wait_for_selector(f'a[href="{url}"]')
+            expect(page.locator("#activity")).to_contain_text(re.compile(r"Running: [01] of 2 trials done"))
+            expect(page.locator(".training")).to_contain_text(re.compile(r"troubled\S+\s+epoch 2 of 2"))
+            with chromium.new_page() as other:  # Ray's page has errors of its own until it gets its token
+                other.goto(link := page.get_attribute("#activity a", "href"), wait_until="domcontentloaded")
+                assert (link, other.title()) == (url, "Ray Dashboard")
             assert len(plotted(page)) < 2
             (tmp_path / "open").touch()
             wait_for_models(page, 2, seconds=120)
+            expect(page.locator("#activity")).to_have_count(0)
         output = process.communicate(timeout=120)[0]
     finally:
         process.kill()

@@ -1,6 +1,5 @@
 """Real studies on one shared local Ray, which has two logical GPUs."""
 
-from sklearn import metrics
 import json
 import os
 import subprocess
@@ -11,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 from PIL import Image
+from sklearn import metrics
 
 import ablate
 from ablate.execution.ray.session import ray_session

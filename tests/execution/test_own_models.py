@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import ablate
 from ablate.study.plugins import load_plugins
@@ -89,6 +90,27 @@ def test_the_class_is_judged_by_what_it_computes(lab, exported):
     layers.write_text(PACKAGE["layers.py"].replace("ReLU", "GELU"))
     with pytest.raises(ablate.InputError, match="has changed: its outputs differ"):
         resume()
+
+
+def test_it_retrains_from_the_runs_copy_and_predicts_once_trusted(lab, exported, tmp_path, capsys):
+    shutil.rmtree(lab.parent)
+    for _ in range(2):
+        command(capsys, "retrain", tmp_path / "run", "--out", tmp_path / "longer", "--in-process")
+        load_plugins([])
+    Image.new("L", (20, 20)).save(tmp_path / "a.png")
+    predict = ["predict", tmp_path / "longer", tmp_path / "a.png", "--out", tmp_path / "a.csv"]
+    assert "--trust-code" in command(capsys, *predict, status=2)
+    command(capsys, *predict, "--trust-code")
+    assert len((tmp_path / "a.csv").read_text().splitlines()) == 2
+
+
+def test_a_network_keeps_its_own_preprocess(exported):
+    nets = (folder := exported[0]) / "lab" / "nets.py"
+    own = "self.preprocess(x)))\n\n    def preprocess(self, x):\n        return 0 * x\n"
+    nets.write_text(nets.read_text().replace("x))\n", own))
+    net = ablate.load_model(folder, trust_code=True)
+    black, white = (net.preprocess(Image.new("L", (9, 9), level))[None] for level in (0, 255))
+    assert not torch.equal(black, white) and torch.equal(net(black), net(white))
 
 
 def test_an_export_runs_no_code_unasked(exported):

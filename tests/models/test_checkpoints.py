@@ -1,6 +1,5 @@
 """Checkpoints as people save them, against the logits of the code that saved them."""
 
-from ablate.study.defaults import defaults_to_record, with_run_defaults
 import argparse
 import collections
 import dataclasses
@@ -26,6 +25,7 @@ from ablate.errors import InputError
 from ablate.models.api import build_model, load_weights
 from ablate.models.checkpoints import read_checkpoint, unwrapped, weights_digest, without_prefix
 from ablate.models.windowed.weights import adapt
+from ablate.study.defaults import defaults_to_record, with_run_defaults
 from tests.studies import ROOT, planner_for
 
 SWIN = {"embed_dim": 8, "depths": [2, 2], "heads": [1, 2], "window_size": 2}

@@ -36,8 +36,7 @@ class Ledger(BaseModel):
 class Feed:
     def __init__(self, name: str, logger: Logger) -> None:
         self._name, self._logger, self._file = name, logger, logger.folder / "sent.json"
-        # A destination within the run folder moves with it.
-        self._ledger = Ledger(destination=logger.destination.replace(str(logger.folder), "."))
+        self._ledger = Ledger(destination=logger.outside)
         with suppress(OSError, ValueError):
             if (stored := Ledger.model_validate_json(self._file.read_bytes())).destination == self._ledger.destination:
                 self._ledger = stored

@@ -15,7 +15,8 @@ class Logger(ABC):
     Making one imports its library and reaches no server. Its other methods are called from a thread of its own.
     """
 
-    destination: str  # for the user, and to tell when the trials must be sent anew
+    destination: str  # for the user
+    outside = ""  # the destination, unless it is in the run folder and moves with it. A new one gets every trial anew.
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest

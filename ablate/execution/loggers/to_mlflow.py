@@ -13,6 +13,12 @@ from ablate.store.records import Epoch, Manifest, TrialRecord
 STATUSES = {"running": "RUNNING", "paused": "SCHEDULED", "complete": "FINISHED", "stopped": "KILLED"}
 
 
+def _database_uri(file: Path) -> str:
+    from sqlalchemy import URL  # which knows how its own version spells a `?` or a `%` in a path
+
+    return URL.create("sqlite", database=str(file)).render_as_string()
+
+
 class MLflowLogger(Logger):
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
@@ -22,8 +28,9 @@ class MLflowLogger(Logger):
         import mlflow
 
         self._mlflow, self._is_own = mlflow, not mlflow.is_tracking_uri_set()
-        self._uri = f"sqlite:///{folder / 'mlflow.db'}" if self._is_own else mlflow.get_tracking_uri()
+        self._uri = _database_uri(folder / "mlflow.db") if self._is_own else mlflow.get_tracking_uri()
         self.destination = re.sub(r"(?<=://)[^/]*@", "", self._uri)  # without a password
+        self.outside = "" if self._is_own else self.destination
         self._open: set[str] = set()
 
     @cached_property
