@@ -170,7 +170,7 @@ def export(
     max_flops: Annotated[str | None, typer.Option(metavar="X", help="As in 3M or 4.5G.")] = None,
     max_params: Annotated[str | None, typer.Option(metavar="X", help="As in 50k.")] = None,
     max_latency: Annotated[
-        str | None, typer.Option(metavar="MS", help="Median milliseconds in the last `ablate latency`.")
+        str | None, typer.Option(metavar="MS", help="Median milliseconds, as the search or else the last `ablate latency` timed.")
     ] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in onnxruntime.")] = False,
 ) -> None:

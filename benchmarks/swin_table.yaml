@@ -1,8 +1,8 @@
 # The grid behind swin_table.csv: 160 Swin and Swin-MLP models, each trained once.
 #   ablate run benchmarks/swin_table.yaml && python -m benchmarks.record_table runs/swin_table
 data: {source: fashion_mnist_sample, image_size: 32, fraction: 0.4}
-model: {shift: mask, heads: [2, 4], init: conv_default}
-train: {epochs: 6, batch_size: 64, optimizer: adamw, lr: 5e-3, weight_decay: 0.05}
+model: {shift: mask, heads: [2, 4]}
+train: {epochs: 6, batch_size: 64}
 space:
   model.block: {choice: [spatial_mlp, attention]}
   model.patch_size: {choice: [4, 8]}
@@ -10,4 +10,4 @@ space:
   model.depths: {choice: [[1, 1], [2, 2]]}
   model.window_size: {choice: [2, 4]}
   model.mlp_ratio: {choice: [1, 4]}
-search: {trials: 160, sampler: random, early_stopping: false}
+search: {trials: 160, sampler: random}

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,15 @@ BUDGETS = 200
 
 @dataclass(frozen=True, eq=False)
 class TabularBenchmark:
-    """A full grid of models, each trained several times. Accuracies are in points, 0 to 100."""
+    """Models, each trained the same number of times. Accuracies are in points, 0 to 100."""
 
     name: str
     factors: list[str]
     models: list[tuple[Any, ...]]  # one value per factor
     flops: np.ndarray  # [models]
     curves: np.ndarray  # [models, runs, epochs]
+    costs: dict[str, np.ndarray] = field(default_factory=dict)  # others than FLOPs, by their column
+    lines: np.ndarray | None = None  # [models, runs]: the row of each run in the file
 
     @cached_property
     def distributions(self) -> dict[str, BaseDistribution]:
@@ -38,20 +40,22 @@ class TabularBenchmark:
     def _rows(self) -> dict[tuple[Any, ...], int]:
         return {model: row for row, model in enumerate(self.models)}
 
-    def row(self, params: Mapping[str, Any]) -> int:
-        return self._rows[tuple(params[factor] for factor in self.factors)]
+    def row(self, params: Mapping[str, Any]) -> int | None:
+        """None for a combination that the table lacks."""
+        return self._rows.get(tuple(params[factor] for factor in self.factors))
 
-    def cost(self, params: Mapping[str, Any]) -> float:
-        return float(self.flops[self.row(params)])
+    def cost(self, params: Mapping[str, Any]) -> float | None:
+        return None if (row := self.row(params)) is None else float(self.flops[row])
 
-    def regret(self, tried: Iterable[int]) -> float:
-        """How far the best of the rows `tried` is below the table's best, averaged over log-spaced FLOPs budgets."""
-        budgets = np.geomspace(np.percentile(self.flops, 1), self.flops.max(), BUDGETS)
+    def regret(self, tried: Iterable[int], cost: str = "flops") -> float:
+        """How far the best of the rows `tried` is below the table's best, averaged over log-spaced budgets."""
+        prices = self.costs.get(cost, self.flops)
+        budgets = np.geomspace(np.percentile(prices, 1), prices.max(), BUDGETS)
 
         def best_within_budgets(rows: np.ndarray) -> np.ndarray:
-            rows = rows[np.argsort(self.flops[rows])]
+            rows = rows[np.argsort(prices[rows])]
             best = np.maximum.accumulate(np.r_[self.mean_accuracy.min(), self.mean_accuracy[rows]])
-            return best[np.searchsorted(self.flops[rows], budgets, side="right")]
+            return best[np.searchsorted(prices[rows], budgets, side="right")]
 
         possible = best_within_budgets(np.arange(len(self.models)))
         return float(np.mean(possible - best_within_budgets(np.fromiter(tried, dtype=int))))
@@ -80,21 +84,22 @@ def _read_nas_bench_macro(path: Path) -> TabularBenchmark:
 
 
 def _read_curves(path: Path) -> TabularBenchmark:
-    """One row per model and seed: the factors, then `seed`, `flops`, `params` and `epoch_1` onwards (0 to 1)."""
+    """One row per model and seed: the factors, then `seed`, `flops`, any other costs and `epoch_1` onwards (0 to 1)."""
     frame = pd.read_csv(path, keep_default_na=False)
     factors = list(frame.columns[: frame.columns.get_loc("seed")])
     epochs = [column for column in frame.columns if column.startswith("epoch_")]
-    frame = frame.sort_values([*factors, "seed"])
-    models = frame.drop_duplicates(factors)
-    seeds = frame["seed"].nunique()
-    if len(frame) != frame[factors].nunique().prod() * seeds or frame.duplicated([*factors, "seed"]).any():
-        raise ValueError(f"{path} must have exactly one row for every combination of factors and seed")
+    frame = frame.iloc[frame.groupby(factors, sort=False).ngroup().argsort(kind="stable")]
+    models, runs = frame.drop_duplicates(factors), frame.groupby(factors).size()
+    if runs.nunique() > 1 or frame.duplicated([*factors, "seed"]).any():
+        raise ValueError(f"{path} must have exactly one row for each model and seed, and as many seeds for every model")
     return TabularBenchmark(
-        path.stem,
+        path.name.partition(".")[0],
         factors,
         list(models[factors].itertuples(index=False, name=None)),
         models["flops"].to_numpy(float),
-        100 * frame[epochs].to_numpy(float).reshape(len(models), seeds, len(epochs)),
+        100 * frame[epochs].to_numpy(float).reshape(len(models), -1, len(epochs)),
+        {name: models[name].to_numpy(float) for name in frame.columns.drop([*factors, "seed", "flops", *epochs])},
+        frame.index.to_numpy().reshape(len(models), -1),
     )
 
 

@@ -36,7 +36,6 @@ class Cost:
 
 FLOPS = Cost("FLOPs", "FLOPs (multiply-accumulates per image)", FLOPS_MEANING, lambda model: model.flops)
 PARAMS = Cost("Parameters", "Parameters", "Parameters are the model's learned numbers.", lambda model: model.params)
-STUDY_COST = FLOPS  # what a search weighs the score against, and what a run's own front is drawn over
 
 
 def _latency_cost(latency: Latency) -> Cost:
@@ -53,3 +52,15 @@ def _latency_cost(latency: Latency) -> Cost:
 def costs(snapshot: Snapshot) -> list[Cost]:
     """FLOPs, parameters, and each latency measurement on its own, the newest first."""
     return [FLOPS, PARAMS, *map(_latency_cost, reversed(snapshot.latencies))]
+
+
+def study_latency(snapshot: Snapshot) -> Cost | None:
+    """As a search with `cost: latency` or `max_latency` measures it."""
+    found = (latency for latency in snapshot.latencies if latency.conditions == snapshot.manifest.timed_on)
+    return next(map(_latency_cost, found), None)
+
+
+def study_cost(snapshot: Snapshot) -> Cost:
+    """What a search weighs the score against, and what a run's own front is drawn over."""
+    name = (snapshot.manifest.study.get("search") or {}).get("cost")
+    return PARAMS if name == "params" else (name == "latency" and study_latency(snapshot)) or FLOPS

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import moocore
 import numpy as np
 
-from ablate.analysis.costs import STUDY_COST, Cost
+from ablate.analysis.costs import Cost, study_cost
 from ablate.analysis.results import Result, results_of
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord
@@ -26,7 +26,7 @@ def front_by(cost: Cost, results: Iterable[Result]) -> Priced:
 
 def front_trials(snapshot: Snapshot) -> list[TrialRecord]:
     """The complete trials on the run's own front, the cheapest first. Of an ablation: all those of the arms on it."""
-    front = front_by(STUDY_COST, results_of(snapshot))
+    front = front_by(study_cost(snapshot), results_of(snapshot))
     return [trial for _, result in front for trial in result.trials if trial.status == "complete"]
 
 
@@ -43,8 +43,9 @@ def front_progress(snapshot: Snapshot) -> list[tuple[float, float, int]]:
 
     The hypervolume is in log cost and score, from just past the dearest and the worst complete trials.
     """
-    ended = sorted((r for r in results_of(snapshot) if r.record.ended), key=lambda r: r.record.finished or 0)
-    points = {r.id: (math.log(STUDY_COST.of(r.record) or 1), -r.score) for r in ended if r.status == "complete"}
+    cost = study_cost(snapshot)
+    ended = sorted((r for r in results_of(snapshot) if r.record.curve), key=lambda r: r.record.finished or math.inf)
+    points = {r.id: (math.log(cost.of(r.record) or 1), -r.score) for r in ended if r.status == "complete"}
     if not points:
         return []
     corner = [max(values) + (0.1 * (max(values) - min(values)) or 1) for values in zip(*points.values(), strict=True)]
@@ -53,7 +54,7 @@ def front_progress(snapshot: Snapshot) -> list[tuple[float, float, int]]:
     spent = 0.0
     for result in ended:
         spent += result.record.seconds
-        front = [kept for _, kept in front_by(STUDY_COST, [*front, result])]
+        front = [kept for _, kept in front_by(cost, [*front, result])]
         if any(kept is result for kept in front):
             steps.append((spent, moocore.hypervolume([points[r.id] for r in front], ref=corner), result.id))
     return [(seconds, volume / steps[-1][1], trial) for seconds, volume, trial in steps]

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import fdtrc
 
 from ablate.analysis.arms import COST_ONLY
-from ablate.analysis.costs import STUDY_COST
+from ablate.analysis.costs import study_cost
 from ablate.analysis.formatting import setting
 from ablate.analysis.looks import DEFAULT_ALPHA
 from ablate.analysis.trials import factor_value, in_study
@@ -28,7 +28,7 @@ MOST_CATEGORIES = 4  # a number with more values than this is fitted as a curve
 class Importance:
     factor: str
     verdict: str
-    share: float = math.nan  # of the variation that FLOPs, and the factors listed before it that matter, leave
+    share: float = math.nan  # of the variation that cost, and the factors listed before it that matter, leave
     p: float = math.nan
     best: str | None = None
 
@@ -87,7 +87,7 @@ def _test(factor: str, columns: np.ndarray, labels: list[str], known: np.ndarray
     if spare < FEWEST_SPARE_TRIALS:
         return Importance(factor, TOO_FEW)
     if spare == spare_before:
-        return Importance(factor, "cannot be told apart from FLOPs or other factors")
+        return Importance(factor, "cannot be told apart from cost or other factors")
     unexplained, left = float(before @ before), max(float(after @ after), 1e-12)
     if unexplained < 1e-9:
         return Importance(factor, UNCLEAR, 0.0, 1.0)
@@ -99,11 +99,10 @@ def _test(factor: str, columns: np.ndarray, labels: list[str], known: np.ndarray
 
 def factor_importance(snapshot: Snapshot) -> list[Importance]:
     """The factors that matter, in the order found, and then the others."""
+    cost = study_cost(snapshot)
     complete = [record for record in in_study(snapshot) if record.status == "complete"]
     # Twins on one seed are one experiment, not two.
-    trials = list(
-        {(r.function_key, r.seed): r for r in sorted(complete, key=lambda r: -(STUDY_COST.of(r) or 0))}.values()
-    )
+    trials = list({(r.function_key, r.seed): r for r in sorted(complete, key=lambda r: -(cost.of(r) or 0))}.values())
     untested, waiting = [], {}
     for factor in snapshot.manifest.factors:
         values = [factor_value(record, factor) for record in trials]
@@ -119,7 +118,7 @@ def factor_importance(snapshot: Snapshot) -> list[Importance]:
 
     # Ranks, since one collapsed run must not dominate.
     target = pd.Series([record.scores[snapshot.manifest.metric] for record in trials]).rank().to_numpy()
-    known = plain = _cost_curve(np.log([STUDY_COST.of(record) or 1 for record in trials]))
+    known = plain = _cost_curve(np.log([cost.of(record) or 1 for record in trials]))
     found: list[Importance] = []
     while True:
         tests = [_test(factor, *encoded, known, target) for factor, encoded in waiting.items()]

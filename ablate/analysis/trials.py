@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from ablate.analysis.costs import study_latency
 from ablate.store.folder import Snapshot
 from ablate.store.records import Phase, TrialRecord
 from ablate.study.reading import value_at
@@ -21,7 +22,9 @@ def in_study(snapshot: Snapshot, phase: Phase = "main") -> list[TrialRecord]:
     if phase == "tune":
         return records
     if manifest.kind == "search":
-        moved = manifest.moved
+        moved, limit = manifest.moved, (manifest.study.get("search") or {}).get("max_latency")
+        if limit and (latency := study_latency(snapshot)):  # `ablate latency` may have timed them again since
+            records = [record for record in records if (latency.of(record) or 0) <= limit]
         return [r.model_copy(update={"factors": moved[r.trial]}) if r.trial in moved else r for r in records]
     # Of arms that share their trials, the baseline or else the first names them.
     arms = sorted((arm for arm in manifest.arms if not arm.pending), key=lambda arm: not arm.baseline)

@@ -16,6 +16,7 @@ from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.plan.scoring import with_scoring
 from ablate.plan.survey import idle_factors, survey
+from ablate.study.sections import MAX_TRIALS
 from ablate.study.study import Study
 
 LISTED = 8
@@ -27,7 +28,8 @@ def _search(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
     left_out = [{"key": key, "reason": why, "points": count} for (key, why), count in found.left_out.most_common()]
     facts = {
         "distinct": len(found.found) if found.whole else None,
-        "trials": min(search.trials, len(found.found)) if found.whole else search.trials,
+        "trials": min(search.most_trials, len(found.found)) if found.whole else search.most_trials,
+        "budget": search.budget,
         "drawn": found.drawn,
         "repeats": found.repeats,
         "left_out": left_out,
@@ -88,10 +90,7 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
         sys.stdout.write(json.dumps(facts) + "\n")
         return
     kind = "a search" if study.spec.search else "an ablation"
-    show(
-        f"{study.spec.name}: {kind} of {counted(facts['trials'], 'trial')}"
-        + " or more" * facts.get("may_add_trials", 0)
-    )
+    show(f"{study.spec.name}: {kind} of {_extent(facts)}")
     _show_data(study, data)
     _show_models(facts)
     if cells := stage_cells(facts["stages"]):
@@ -100,6 +99,13 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
     if timed:
         show(f"\nEstimated time on this machine: {duration(facts['seconds'])}, without start-up or early stopping")
     show(f"\n{FLOPS_MEANING}")
+
+
+def _extent(facts: dict[str, Any]) -> str:
+    trials = counted(facts["trials"], "trial")
+    if budget := facts.get("budget"):
+        return f"{duration(budget)} of training" + f", and {trials} at most" * (facts["trials"] < MAX_TRIALS)
+    return trials + " or more" * facts.get("may_add_trials", 0)
 
 
 def _cell(size: tuple[int, ...]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 
 from ablate.analysis.classes import confusion_of
-from ablate.analysis.costs import Cost, costs
+from ablate.analysis.costs import Cost, costs, study_cost, study_latency
 from ablate.analysis.formatting import FLOPS_MEANING, listed, percent, quantity
 from ablate.analysis.front import choices
 from ablate.analysis.inference import trouble
@@ -41,6 +41,8 @@ def _limit(measure: str, text: str) -> float:
 
 def _measures(snapshot: Snapshot, models: list[Result], with_latency: bool) -> dict[str, Cost]:
     measures = dict(zip(("flops", "params", "latency"), costs(snapshot), strict=False))
+    if latency := study_latency(snapshot):
+        measures["latency"] = latency
     if with_latency:
         if "latency" not in measures or any(measures["latency"].of(model.record) is None for model in models):
             raise InputError("--max-latency needs a timing of every complete model; run `ablate latency` first")
@@ -75,7 +77,7 @@ def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
         needs = " and ".join(words.get(name) or measures[name].text(measures[name].of(closest)) for name in limits)
         raise InputError(f"no complete model fits; the closest is trial {closest.trial}, at {needs}")
     metric = snapshot.manifest.metric
-    _, best = choices(measures[next(iter(limits), "flops")], fitting)[-1]
+    _, best = choices(measures[next(iter(limits))] if limits else study_cost(snapshot), fitting)[-1]
     _remark_on(snapshot, best, [result for result in results_of(snapshot) if excess(result) <= 1])
     return max((trial for trial in best.trials if trial.status == "complete"), key=lambda trial: trial.scores[metric])
 

@@ -3,7 +3,6 @@
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
@@ -13,16 +12,16 @@ from ablate.commands.trained import complete_trials, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
 from ablate.store.folder import RunFolder
-from ablate.store.records import Latency, Timing
-from ablate.training.device import best_device, configure_process, device_name, usable_gpus
-from ablate.training.timing import call_seconds
+from ablate.store.records import Latency
+from ablate.training.device import configure_process, device_called, device_name
+from ablate.training.timing import timing_of
 
 
 def _device(name: str | None) -> torch.device:
-    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(usable_gpus()))]
-    if name and name.lower() not in known:
-        raise InputError(f"--device {name}: this machine has {', '.join(known)}")
-    return torch.device(name.lower()) if name else best_device()
+    try:
+        return device_called(name)
+    except ValueError as error:
+        raise InputError(f"--device {name}: {error}") from None
 
 
 def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | None) -> None:
@@ -36,17 +35,17 @@ def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | N
         for index, record in enumerate(sorted(records, key=lambda record: record.flops), 1):
             notify(f"[{index}/{len(records)}] {record.name}")
             try:
-                seconds = call_seconds(trained_model(folder, snapshot.manifest, record).to(device), images)
+                timings[record.key] = timing = timing_of(
+                    trained_model(folder, snapshot.manifest, record).to(device), images
+                )
             except torch.OutOfMemoryError:
                 raise RunFailed(f"{record.name} does not fit in memory at batch {batch_size}") from None
-            median, p95 = 1000 * np.percentile(seconds, [50, 95])
-            timings[record.key] = Timing(median_ms=median, p95_ms=p95, images_per_second=batch_size / seconds.mean())
-            figures = [f"{median:.3f}", f"{p95:.3f}", f"{batch_size / seconds.mean():,.0f}"]
+            figures = [f"{timing.median_ms:.3f}", f"{timing.p95_ms:.3f}", f"{timing.images_per_second:,.0f}"]
             rows.append([record.name, percent(record.scores[metric.name]), quantity(record.flops), *figures])
         name = device_name(device)
-        folder.write_latency(
-            Latency(device=name, batch_size=batch_size, threads=threads, measured=time.time(), timings=timings)
-        )
+        latency = Latency(device=name, batch_size=batch_size, threads=threads, measured=0, timings={})
+        latency = next((stored for stored in snapshot.latencies if stored.conditions == latency.conditions), latency)
+        folder.write_latency(latency.with_timings(timings, time.time()))
         report = rewrite(path)
     show(f"Latency on {name}, batch {batch_size}, threads {threads}, fp32")
     show_table(["Trial", metric.title, "FLOPs", "Median ms", "95th percentile ms", "Images/s"], rows, range(1, 6))

@@ -61,4 +61,5 @@ def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candid
     # Trials that share a card slow each other by an unknown amount, so they are counted as taking turns.
     alone = replace(resources, gpus=math.ceil(resources.gpus))
     at_once = min(slots(alone, [machine]), study.spec.resources.max_concurrent or trials)
-    return each / resources.processes * math.ceil(trials / at_once)
+    budget = study.spec.search.budget if study.spec.search else None
+    return min(each / resources.processes * math.ceil(trials / at_once), (budget or math.inf) / at_once)

@@ -41,7 +41,7 @@ class Launch:
 
     def train(self, store: Store, scheduler: Scheduler) -> None:
         """All that is left. The executor is not started if nothing is."""
-        done = sum(record.ended for record in scheduler.trials())
+        done = [record.trial for record in scheduler.trials() if record.status != "running"]
         # Without a cluster, the S3 client too is kept from asking a metadata address for credentials.
         asks = self.executor.on_cluster or "AWS_EC2_METADATA_DISABLED" in os.environ
         with (
@@ -51,10 +51,10 @@ class Launch:
             storage = open_storage(self.planner.study, store)
             storage.keep_only(store.records.values())  # a checkpoint with no record may be of other data or code
             try:
-                if done >= scheduler.total:
-                    return notify(f"All {done:,} trials are done already." if done > 1 else "It is done already.")
+                if not scheduler.has_work():
+                    return notify(f"All {len(done):,} trials are done already." if len(done) > 1 else "It is done already.")
                 if done:
-                    notify(f"Resuming: {done} of {scheduler.total} trials are done.")
+                    notify(f"Resuming: {len(done)} of {scheduler.total} trials are done.")
                 self._run_loop(store, scheduler, storage, outputs, done)
             except RunFailed as error:
                 advice = "No finished trial is lost: mend this, and the same command carries on."
@@ -62,7 +62,9 @@ class Launch:
             finally:
                 storage.keep_only(store.records.values())
 
-    def _run_loop(self, store: Store, scheduler: Scheduler, storage: Storage, outputs: Outputs, done: int) -> None:
+    def _run_loop(
+        self, store: Store, scheduler: Scheduler, storage: Storage, outputs: Outputs, done: list[int]
+    ) -> None:
         study = self.planner.study
         pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
         context = Context(self.dataset, self.test, pretrained, storage, study.spec.resources.compile)
@@ -73,7 +75,7 @@ class Launch:
             with Display(scheduler.total, done, store.manifest.metric) as display:
                 loop = Loop(scheduler, self.planner, policy, store, storage, outputs, display, time_limit)
                 loop.run(self.executor)
-        if loop.out_of_time and display.done < scheduler.total:
+        if loop.out_of_time and scheduler.has_work():
             notify("The time limit is reached. The same command carries on.")
 
     def _announce(self, store: Store, policy: ResourcePolicy) -> None:

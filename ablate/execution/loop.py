@@ -95,11 +95,13 @@ class Loop:
                     notify(event.message)
             case "epoch":
                 attempt.crashes = 0 if len(curve) > len(record.curve) else attempt.crashes
-                record = self._update(attempt, curve=curve)
-                if len(curve) < record.train["epochs"] and (reason := self._scheduler.reason_to_stop(record)):
-                    return self._end(attempt, "stopped", reason=reason, scores=curve[-1].scores)
+                self._update(attempt, curve=curve)
             case "paused":
-                self._scheduler.observe(self._update(attempt, status="paused", curve=curve))
+                self._scheduler.observe(record := self._update(attempt, status="paused", curve=curve))
+                self._display.total = self._scheduler.total
+                self._display.ended(record)
+                for hopeless, reason in self._scheduler.given_up():
+                    self._finish(hopeless, "stopped", reason=reason, scores=hopeless.curve[-1].scores)
                 return True
             case "complete":
                 folder = self._store.folder
@@ -167,7 +169,11 @@ class Loop:
         return record
 
     def _end(self, attempt: _Attempt, status: Status, **changes: Any) -> bool:
-        record = attempt.task.record.model_copy(update=changes | {"status": status, "finished": time.time()})
+        self._finish(attempt.task.record, status, **changes)
+        return True
+
+    def _finish(self, record: TrialRecord, status: Status, **changes: Any) -> None:
+        record = record.model_copy(update=changes | {"status": status, "finished": time.time()})
         self._store.save(record)
         self._storage.delete(weights_name(record))
         self._storage.delete(predictions_name(record))
@@ -180,7 +186,6 @@ class Loop:
         self._display.ended(record)
         if status == "failed":
             self._give_up_if_all_fail_alike(record)
-        return True
 
     def _give_up_if_all_fail_alike(self, last: TrialRecord) -> None:
         records = [self._store.records.get(record.trial, record) for record in self._scheduler.trials()]

@@ -1,6 +1,7 @@
 """Live progress: a line for each trial that ends, and bars on a terminal."""
 
 import time
+from collections.abc import Iterable
 from types import TracebackType
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -14,17 +15,22 @@ MAX_BARS = 12
 
 
 class Display:
-    def __init__(self, total: int, done: int, metric: str) -> None:
-        self.total, self.done, self._metric = total, done, metric
+    def __init__(self, total: int, done: Iterable[int], metric: str) -> None:
+        """`done` are the trials that have ended or are paused."""
+        self.total, self._done, self._metric = total, set(done), metric
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}")
         self._bars = Progress(
             *columns, console=messages, transient=True, refresh_per_second=2, disable=not messages.is_terminal
         )
-        self._study = self._bars.add_task("study", total=total, completed=done, note="starting workers")
+        self._study = self._bars.add_task("study", total=total, completed=self.done, note="starting workers")
         self._rows: dict[int, TaskID] = {}
         self._shares: dict[int, float] = {}  # of each running trial's epochs
         self._first: tuple[float, float] | None = None  # the time and the progress when training began
         self._last_line = time.monotonic()
+
+    @property
+    def done(self) -> int:
+        return len(self._done)
 
     def __enter__(self) -> "Display":
         self._bars.start()
@@ -45,6 +51,7 @@ class Display:
         return f"; about {duration(left)} left"
 
     def running(self, record: TrialRecord) -> None:
+        self._done.discard(record.trial)
         epochs, share = record.train["epochs"], len(record.curve) / record.train["epochs"]
         if record.trial not in self._shares and self._first:  # epochs of an earlier launch took none of our time
             self._first = self._first[0], self._first[1] + share
@@ -61,13 +68,15 @@ class Display:
             self._line(f"{record.name}: {note}{outlook}")
 
     def ended(self, record: TrialRecord) -> None:
-        self.done += 1
+        self._done.add(record.trial)
         self._shares.pop(record.trial, None)
         if record.trial in self._rows:
             self._bars.remove_task(self._rows.pop(record.trial))
         score = percent(record.scores.get(self._metric))
         result = f"{score} at {quantity(record.flops)} FLOPs in {duration(record.seconds)}"
         outcome = result if record.status == "complete" else f"{record.status}: {record.reason}"
+        if record.status == "paused":
+            outcome = f"paused at {percent(record.curve[-1].scores[self._metric])} after epoch {len(record.curve)}"
         self._line(f"{record.name}: {outcome}{self._outlook()}")
 
     def _line(self, text: str) -> None:

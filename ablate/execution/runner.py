@@ -5,17 +5,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ablate.analysis.arms import why_nothing_compares
-from ablate.analysis.formatting import counted
+from ablate.analysis.formatting import counted, duration
 from ablate.analysis.front import front_trials
 from ablate.analysis.trials import in_study
 from ablate.console import notify
 from ablate.data.dataset import open_dataset, open_test
 from ablate.data.factory import factory_datasets
 from ablate.data.given import Given
-from ablate.errors import InputError, RunFailed
+from ablate.errors import InputError, InvalidSettings, RunFailed
 from ablate.execution.executor import Executor
 from ablate.execution.launch import Launch
 from ablate.execution.outputs import WriteReport
+from ablate.execution.stopwatch import Stopwatch
 from ablate.plan import resuming
 from ablate.plan.arms import PlannedArm, plan_arms
 from ablate.plan.loading import study_of_run
@@ -28,8 +29,9 @@ from ablate.schedulers.confirmation import ConfirmationScheduler
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.predictions import Truth
-from ablate.store.records import TrialRecord
+from ablate.store.records import Latency, TrialRecord
 from ablate.store.store import Store
+from ablate.study.sections import SearchSpec
 from ablate.study.study import Study
 
 SURVEYED = 64  # models of a space too large to count, before a search starts
@@ -76,8 +78,9 @@ def run(
         planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
         planner.load_all_weights()
+        stopwatch = None
         if study.spec.search:
-            scheduler = _search(records, planner, manifest.metric)
+            scheduler, stopwatch = _search(records, planner, manifest.metric, old.latencies if old else [])
             in_use = scheduler.trials()
         else:
             arms = plan_arms(planner)
@@ -89,26 +92,47 @@ def run(
         if not old:
             held.enter_context(folder.locked(new=True))
         store = write_run(folder, old, manifest.model_copy(update=scheduler.plan()), records, planner)
+        if stopwatch:
+            stopwatch.save = store.save_latency
+            store.save_latency(stopwatch.latency)
+            store.amend_manifest(timed_on=stopwatch.latency.conditions)
         val = launch.dataset.val
         folder.predictions.write_truth(manifest.data.fingerprint, Truth(val.labels, val.groups))
         launch.train(store, scheduler)
-    if study.spec.search and scheduler.total < (asked := study.spec.search.trials):
-        distinct = counted(scheduler.total, "distinct model")
-        notify(f"The space is exhausted: it has {distinct}, fewer than the {asked} trials.")
+    if (search := study.spec.search) and not scheduler.has_work():
+        _say_why_it_ended(search, scheduler.trials())
     _require_result(store, in_study(store.snapshot()), scheduler)
     if study.spec.ablation and (reasons := why_nothing_compares(store.snapshot())):
         raise RunFailed("\n  ".join([f"no comparison was possible; see {folder.report_file}", *reasons[:5]]))
 
 
-def _search(records: list[TrialRecord], planner: Planner, metric: str) -> Scheduler:
-    from ablate.schedulers.search import SearchScheduler  # an ablation needs no Optuna
+def _say_why_it_ended(search: SearchSpec, trials: list[TrialRecord]) -> None:
+    if search.budget:
+        notify(
+            f"Training has taken {duration(sum(r.seconds for r in trials))} of the budget of {duration(search.budget)}."
+        )
+    elif len(trials) < search.most_trials:
+        distinct = counted(len(trials), "distinct model")
+        notify(f"The space is exhausted: it has {distinct}, fewer than the {search.most_trials} trials.")
 
-    study = planner.study
-    assert study.spec.search
-    found = survey(planner, min(study.spec.search.trials, COUNTABLE if study.space.size <= COUNTABLE else SURVEYED))
+
+def _search(
+    records: list[TrialRecord], planner: Planner, metric: str, latencies: list[Latency]
+) -> tuple[Scheduler, Stopwatch | None]:
+    from ablate.schedulers.models import PlannedModels  # an ablation needs no Optuna
+    from ablate.schedulers.search import SearchScheduler
+
+    study, search = planner.study, planner.study.spec.search
+    assert search
+    enough = max(search.trials or 0, SURVEYED) if study.space.size <= COUNTABLE else SURVEYED
+    found = survey(planner, enough)
     for (key, reason), points in found.left_out.most_common(3) if found.whole else ():
         notify(f"Left out, at {counted(points, 'point')}: {key}: {reason}.")
-    return SearchScheduler(records, planner, found, metric)
+    try:
+        stopwatch = Stopwatch(search, latencies) if search.is_timed else None
+        return SearchScheduler(records, search, PlannedModels(planner, found, records), metric, stopwatch), stopwatch
+    except InvalidSettings as error:
+        raise study.document.error(error.problems) from None
 
 
 def _of_arms(

@@ -3,14 +3,11 @@
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler, GPSampler, NSGAIISampler, RandomSampler, TPESampler
 
-from ablate.analysis.costs import STUDY_COST
-from ablate.plan.candidate import Candidate
-from ablate.plan.planner import Planner
 from ablate.study.sections import SearchSpec
-from ablate.study.space import Choice, Dimension, Point, Space
+from ablate.study.space import Choice, Dimension, Space
 
 # After so many repeats or invalid points in a row, any unseen model is taken. The GP would only repeat itself.
-ATTEMPTS = {"cost_aware": 3, "tpe": 20, "nsga2": 50, "gp": 2, "random": 200}
+ATTEMPTS = {"tpe": 20, "nsga2": 50, "gp": 2, "random": 200}
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:
@@ -24,23 +21,14 @@ def distributions(space: Space) -> dict[str, BaseDistribution]:
     return {dimension.name: _distribution(dimension) for dimension in space.dimensions}
 
 
-def make_sampler(search: SearchSpec, planner: Planner, taken: int) -> BaseSampler:
-    """`taken` counts the trials so far: with the same seed, a reopened sampler would replay its draws."""
-    seed = (search.seed + 7919 * taken) % 2**32
-    startup = min(10, max(4, search.trials // 4))
-    match search.sampler:
-        case "tpe":
-            return TPESampler(seed=seed, n_startup_trials=startup)
-        case "gp":
-            return GPSampler(seed=seed, n_startup_trials=startup)
-        case "nsga2":
-            return NSGAIISampler(seed=seed, population_size=min(20, max(4, search.trials // 4)))
-        case "random":
-            return RandomSampler(seed=seed)
-    from ablate.samplers.cost_aware import CostAwareSampler
-
-    def cost(point: Point) -> float | None:
-        return STUDY_COST.of(found) if isinstance(found := planner.at(point), Candidate) else None
-
-    space = distributions(planner.study.space)
-    return CostAwareSampler(space, cost, search.seed, identity=lambda point: planner.at(point).key)
+def make_sampler(search: SearchSpec, taken: int, results: int) -> BaseSampler:
+    """For the next model, after `taken` ones: with the same seed, a reopened sampler would replay its draws."""
+    seed, few = (search.seed + 7919 * taken) % 2**32, max(4, search.most_trials // 4)
+    if search.sampler == "nsga2":
+        return NSGAIISampler(seed=seed, population_size=min(20, few))
+    # Their own random start would also count the points that were rejected.
+    if search.sampler == "random" or results < min(10, few):
+        return RandomSampler(seed=seed)
+    if search.sampler == "tpe":
+        return TPESampler(seed=seed, n_startup_trials=0, multivariate=True)
+    return GPSampler(seed=seed, n_startup_trials=0)

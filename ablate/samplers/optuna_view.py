@@ -7,7 +7,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from ablate.analysis.costs import STUDY_COST
+from ablate.analysis.costs import study_cost
 from ablate.analysis.trials import factor_value, in_study
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord
@@ -16,15 +16,10 @@ from ablate.study.space import Point, encode
 DIRECTIONS = [StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE]
 
 
-def objectives(record: TrialRecord, metric: str) -> list[float] | None:
-    return [record.scores[metric], STUDY_COST.of(record) or 0] if record.status == "complete" else None
-
-
 def frozen_trial(
-    record: TrialRecord, metric: str, point: Point, distributions: dict[str, BaseDistribution]
+    record: TrialRecord, values: list[float] | None, point: Point, distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
     """Only a complete trial has values. The rest are pruned: TPE would go on suggesting a point that failed."""
-    values = objectives(record, metric)
     return optuna.trial.create_trial(
         state=TrialState.COMPLETE if values else TrialState.PRUNED,
         values=values,
@@ -46,11 +41,12 @@ def _spanning(values: list[Any]) -> BaseDistribution:
 def optuna_study(snapshot: Snapshot) -> optuna.Study:
     """Its parameters are the factors, each over the values that the trials took."""
     records, keys = [r for r in in_study(snapshot) if r.ended], snapshot.manifest.factors
+    metric, cost = snapshot.manifest.metric, study_cost(snapshot)
     points = [{key: encode(factor_value(record, key)) for key in keys} for record in records]
     distributions = {key: _spanning([point[key] for point in points]) for key in keys if points}
     study = optuna.create_study(study_name=snapshot.manifest.name, directions=DIRECTIONS)
     study.add_trials(
-        frozen_trial(r, snapshot.manifest.metric, point, distributions)
+        frozen_trial(r, [r.scores[metric], cost.of(r) or 0] if r.status == "complete" else None, point, distributions)
         for r, point in zip(records, points, strict=True)
     )
     return study

@@ -46,9 +46,13 @@ class Scheduler(ABC):
         """A task is over: its trial has ended, or is paused."""
         self.records[record.trial] = record
 
-    def reason_to_stop(self, record: TrialRecord) -> str | None:
-        """Asked after each epoch but the trial's last."""
-        return None
+    def has_work(self) -> bool:
+        """Asked while no task runs."""
+        return sum(record.ended for record in self.trials()) < self.total
+
+    def given_up(self) -> list[tuple[TrialRecord, str]]:
+        """Paused trials that it will never take up again, with the reason. Asked when one has been paused."""
+        return []
 
     def plan(self) -> dict[str, Any]:
         """The manifest's fields that tell a reader which records answer the study."""

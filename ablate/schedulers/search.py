@@ -1,105 +1,242 @@
-"""What to train next in a search: Optuna's ask and tell, over a study rebuilt from the records."""
+"""What to train next in a search, and for how long. See docs/sampler.md."""
 
-import random
+import math
 from collections import deque
 from collections.abc import Iterable
-from itertools import chain
+from functools import lru_cache
 from typing import Any
 
-import optuna
-from optuna.trial import TrialState
+import numpy as np
 
+from ablate.errors import InvalidSettings
 from ablate.plan.candidate import Candidate
-from ablate.plan.placement import place_trials
-from ablate.plan.planner import Planner
-from ablate.plan.survey import Survey, scattered
-from ablate.samplers.choosing import ATTEMPTS, distributions, make_sampler
-from ablate.samplers.optuna_view import DIRECTIONS, frozen_trial, objectives
+from ablate.samplers.cost_aware.chooser import Allowance, Chooser
+from ablate.samplers.cost_aware.encoding import Encoding, Vector
+from ablate.samplers.cost_aware.history import Outcome, Tried
+from ablate.samplers.cost_aware.pool import Pool
+from ablate.samplers.cost_aware.sampler import one_thread
+from ablate.schedulers.models import Models
+from ablate.schedulers.prices import Prices, Stopwatch, epoch_seconds
+from ablate.schedulers.proposals import Proposals
 from ablate.schedulers.scheduler import Scheduler, Task
-from ablate.schedulers.stopping import reason_to_stop
 from ablate.store.records import TrialRecord
-from ablate.study.space import Point
+from ablate.study.sections import SearchSpec
+
+RUNGS = (1 / 15, 1 / 4)  # the shares of its epochs after which a trial can be paused
+LEAST_CHANCE = 0.05  # of reaching the front, for a paused trial to go on where there is no budget to weigh it against
+MOST_PAUSED = 64  # each keeps a checkpoint
+FIRST_TIMED, TIMED_TOGETHER = 24, 8
+GOOD_ENOUGH = 0.7  # of the best worth: a model that is timed already spares the wait for all running trials to end
+
+OUTCOMES = {
+    "complete": Outcome.SCORED,
+    "running": Outcome.PENDING,
+    "paused": Outcome.PAUSED,
+    "stopped": Outcome.STOPPED,
+}
 
 
 class SearchScheduler(Scheduler):
-    def __init__(self, records: Iterable[TrialRecord], planner: Planner, survey: Survey, metric: str) -> None:
+    def __init__(
+        self,
+        records: Iterable[TrialRecord],
+        search: SearchSpec,
+        models: Models,
+        metric: str,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        """Raises InvalidSettings if no model is fast enough."""
         super().__init__(records)
-        search = planner.study.spec.search
-        assert search
-        self._planner, self._survey, self._search, self._metric = planner, survey, search, metric
-        self._placed = place_trials(planner, survey, self.records.values())
-        self._inside = list(self._placed)
+        self._search, self._models, self._metric = search, models, metric
+        self._encoding = encoding = Encoding(models.distributions)
+        self._at = lru_cache(maxsize=30_000)(self._candidate)
+        self._prices = Prices(search, encoding, self._at, stopwatch)
         self._taken = {record.key for record in self.records.values() if record.phase == "main"}
-        self._unfinished = deque(record for record in self.trials() if not record.ended)
-        self.expected = survey.candidates
-        available = len(self._placed) + len(survey.found.keys() - self._taken) if survey.whole else search.trials
-        self.total = max(min(search.trials, available), len(self._placed))
+        self._points = {trial: encoding.point(placed.point) for trial, placed in models.placed.items()}
+        self._time_a_sample()
+        self._points = {t: point for t, point in self._points.items() if self._prices.fits(self.records[t], margin=1)}
+        self.expected = [placed.candidate for placed in models.known]
 
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._distributions = distributions(planner.study.space)
-        self._study = optuna.create_study(
-            directions=DIRECTIONS, sampler=make_sampler(search, planner, len(self._taken))
-        )
-        self._asked: dict[int, optuna.Trial] = {}
+        untaken = sum(candidate.key not in self._taken for candidate in self.expected)
+        available = len(self._points) + untaken if models.all_known else math.inf
+        self._most = min(search.most_trials, available)
+        longest = max(candidate.train.epochs for candidate in self.expected)
+        shares = {max(round(share * longest), 1): share for share in RUNGS} if search.pauses else {}
+        self._shares = [share for epochs, share in shares.items() if epochs < longest]
+        listed = [encoding.point(placed.point) for placed in models.known] if models.all_known else []
+        pool = Pool(encoding, self._flops_at, lambda params: self._at(encoding.point(params)).key, listed)
+        self._chooser = Chooser(encoding, pool, len(self._shares) + 1, self._prices)
+        self._proposals = None if search.sampler == "cost_aware" else Proposals(search, models)
+        self._proposed: deque[Vector] = deque()
+
+        self._history: dict[int, Tried] = {}
+        self._running: dict[int, int] = {}  # the epoch that each task runs until
+        self._unfinished = deque(record for record in self.trials() if record.status == "running")
+        self._chances: dict[int, float] = {}  # of paused trials
+        self._choice: list[int | Vector | None] = []  # holds the next one, once it is made
+        self._has_learnt, self.total = False, self._expected_total()
         for record in self.trials():
             self.observe(record)
 
+    def _candidate(self, point: Vector) -> Candidate:
+        candidate = self._models.at(self._encoding.params(point))
+        # A stored trial stays in the study when an edit to its code takes it out of the limits.
+        return candidate or next(self._models.placed[t].candidate for t, p in self._points.items() if p == point)
+
+    def _flops_at(self, params: dict[str, Any]) -> float | None:
+        return max(candidate.flops, 1) if (candidate := self._models.at(params)) else None
+
+    def _time_a_sample(self) -> None:
+        cheapest = sorted(self._models.known, key=lambda placed: placed.candidate.flops)[:TIMED_TOGETHER]
+        sample = [*cheapest, *self._models.known[:FIRST_TIMED]]
+        self._prices.time([*self._points.values(), *(self._encoding.point(placed.point) for placed in sample)])
+        if not self._points and not any(self._prices.fits(placed.candidate) for placed in sample):
+            fastest = min(self._prices.latency(placed.candidate) for placed in sample)
+            raise InvalidSettings([("search.max_latency", f"no model fits; the fastest found takes {fastest:.3g} ms")])
+
     def trials(self) -> list[TrialRecord]:
-        return [self.records[trial] for trial in self._inside]
+        return [self.records[trial] for trial in self._points]
 
     def plan(self) -> dict[str, Any]:
-        inside = set(self._inside)
-        outside = [trial for trial, record in self.records.items() if record.phase == "main" and trial not in inside]
-        factors = {trial: placed.candidate.factors for trial, placed in self._placed.items()}
+        outside = [t for t, record in self.records.items() if record.phase == "main" and t not in self._points]
+        factors = {trial: placed.candidate.factors for trial, placed in self._models.placed.items()}
         moved = {trial: now for trial, now in factors.items() if now != self.records[trial].factors}
         return {"outside": sorted(outside), "moved": moved}
 
+    def has_work(self) -> bool:
+        return bool(self._unfinished) or self._next_choice() is not None
+
     def next_task(self) -> Task | None:
         if self._unfinished:
-            return Task.whole(self._unfinished.popleft())
-        if len(self._inside) >= self.total:
+            return self._hand_out(self._unfinished.popleft())
+        if (choice := self._next_choice()) is None:
             return None
-        if self._search.sampler == "random":  # so that an interruption changes none of its picks
-            self._study.sampler = make_sampler(self._search, self._planner, len(self._taken))
-        for _ in range(ATTEMPTS[self._search.sampler]):
-            trial = self._study.ask(self._distributions)
-            if candidate := self._unseen(trial.params):
-                return self._take(trial, candidate)
-            self._study.tell(trial, state=TrialState.PRUNED)
-        for point in self._spare_points():
-            if candidate := self._unseen(point):
-                self._study.enqueue_trial(point)
-                return self._take(self._study.ask(self._distributions), candidate)
-        self.total = len(self._inside)
-        return None
-
-    def _unseen(self, point: Point) -> Candidate | None:
-        found = self._planner.at(point)
-        return found if isinstance(found, Candidate) and found.key not in self._taken else None
-
-    def _spare_points(self) -> Iterable[Point]:
-        space, known = self._planner.study.space, [point for point, _ in self._survey.found.values()]
-        nearby = (neighbour for point in known for neighbour in space.neighbours(point))
-        return chain(scattered(space, random.Random(f"{self._search.seed} {len(self._taken)}")), known, nearby)
-
-    def _take(self, trial: optuna.Trial, candidate: Candidate) -> Task:
-        record = self._new_record(candidate, self._search.seed)
+        if isinstance(choice, int):
+            return self._hand_out(self.records[choice])
+        record = self._new_record(self._at(choice), self._search.seed)
         self._taken.add(record.key)
-        self._inside.append(record.trial)
-        self._asked[record.trial] = trial
-        return Task.whole(record)
+        self._points[record.trial] = choice
+        if self._proposed:
+            self._proposed.popleft()
+        return self._hand_out(record)
+
+    def _hand_out(self, record: TrialRecord) -> Task:
+        *rungs, last = self._rungs(record.train["epochs"])
+        self._learn()
+        ahead = [] if self._chooser.wants_whole_trials else [epoch for epoch in rungs if epoch > len(record.curve)]
+        until = min([*ahead, last])
+        self._running[record.trial] = until
+        self._note(record.model_copy(update={"status": "running"}))
+        return Task(record, until)
 
     def observe(self, record: TrialRecord) -> None:
         super().observe(record)
-        if not record.ended:
-            return
-        if trial := self._asked.pop(record.trial, None):
-            trial.set_user_attr("stopped", record.status == "stopped")
-            values = objectives(record, self._metric)
-            self._study.tell(trial, values, state=None if values else TrialState.PRUNED)
-        else:
-            point = self._placed[record.trial].point
-            self._study.add_trial(frozen_trial(record, self._metric, point, self._distributions))
+        self._running.pop(record.trial, None)
+        self._note(record)
+        if self._proposals and record.ended:
+            values = [record.scores[self._metric], self._prices.of(record)] if record.status == "complete" else None
+            self._proposals.tell(record, self._encoding.params(self._points[record.trial]), values)
 
-    def reason_to_stop(self, record: TrialRecord) -> str | None:
-        return reason_to_stop(record, self.trials(), self._metric) if self._search.early_stopping else None
+    def given_up(self) -> list[tuple[TrialRecord, str]]:
+        paused = [t for t, tried in self._history.items() if tried.outcome is Outcome.PAUSED]
+        hopeless = sorted(paused, key=lambda trial: self._chances.get(trial, 1))[: max(len(paused) - MOST_PAUSED, 0)]
+        return [(self.records[t], f"{MOST_PAUSED} paused trials were likelier to reach the front") for t in hopeless]
+
+    def _rungs(self, epochs: int) -> list[int]:
+        return [*(max(round(share * epochs), 1) for share in self._shares), epochs]
+
+    def _note(self, record: TrialRecord) -> None:
+        outcome, scores = OUTCOMES.get(record.status, Outcome.FAILED), [e.scores[self._metric] for e in record.curve]
+        rungs = self._rungs(record.train["epochs"])
+        if outcome is Outcome.SCORED:
+            accuracies = [*(scores[:epoch][-1] for epoch in rungs[:-1]), record.scores[self._metric]]
+        else:
+            accuracies = [scores[epoch - 1] for epoch in rungs[:-1] if epoch <= len(scores)]
+        point, log_flops = self._points[record.trial], math.log(max(record.flops, 1))
+        kept = () if outcome is Outcome.FAILED else tuple(accuracies)
+        self._history[record.trial] = Tried(point, outcome, kept, log_flops, True, record.key)
+        self._choice, self._has_learnt = [], False
+        self.total = self._expected_total()
+
+    def _expected_total(self) -> int:
+        started, spent = len(self._points), sum(record.seconds for record in self.trials())
+        if not self._search.budget:
+            return max(int(self._most), started)
+        return max(int(min(started * self._search.budget / spent if spent else started + 1, self._most)), started)
+
+    def _allowance(self) -> Allowance | None:
+        if not (budget := self._search.budget):
+            return None
+        known = epoch_seconds(self.trials())
+        pace = known or (lambda flops: flops * 1e-30)  # in proportion, and all within the budget
+
+        def efforts(points: np.ndarray, log_flops: np.ndarray) -> np.ndarray:
+            epochs = np.array([self._at(point).train.epochs for point in map(tuple, points.tolist())])[:, None]
+            rungs = np.column_stack([np.maximum(np.rint(epochs * self._shares), 1), epochs])
+            return pace(np.exp(log_flops))[:, None] * rungs
+
+        running = [(self.records[trial], until) for trial, until in self._running.items()]
+        promised = sum(float(pace(np.array(r.flops))) * (until - len(r.curve)) for r, until in running)
+        return Allowance(budget - promised - sum(record.seconds for record in self.trials()), budget, efforts)
+
+    def _learn(self) -> None:
+        if not self._has_learnt:
+            self._has_learnt, self._time = True, self._allowance()
+            state = [self._search.seed, len(self._taken), sum(len(t.accuracies) for t in self._history.values())]
+            self._chooser.learn(list(self._history.values()), np.random.default_rng(state), self._time)
+
+    def _next_choice(self) -> int | Vector | None:
+        """A paused trial or a new point. None if there is nothing, at least until a task ends."""
+        while not self._choice:
+            with one_thread():
+                self._choose()
+        return self._choice[0]
+
+    def _choose(self) -> None:
+        """Make the choice, or else time the models that it depends on."""
+        self._learn()
+        options: dict[int | Vector, float] = {**self._paused_worths()}
+        if len(self._points) < self._most and math.inf not in options.values():
+            options.update(self._proposal(self._proposals) if self._proposals else self._best_points())
+        ranked = sorted(options, key=options.__getitem__, reverse=True)
+        untimed = [point for point in ranked if isinstance(point, tuple) and self._prices.needs_timing(point)]
+        choice = next((option for option in ranked if option not in untimed), None)
+        if not untimed or (
+            choice is not None and (choice == ranked[0] or options[choice] >= GOOD_ENOUGH * options[ranked[0]])
+        ):
+            self._choice = [choice]
+        elif self._running:  # which would distort the timing
+            self._choice = [None]
+        else:
+            self._prices.time([*untimed[:TIMED_TOGETHER], *self._proposed])
+            self._has_learnt = False
+
+    def _paused_worths(self) -> dict[Any, float]:
+        """Of the trials that may go on. Where it cannot be weighed against a new model's, a likely one comes first."""
+        trial_at = {point: trial for trial, point in self._points.items()}
+        paused = {trial_at[point]: prospect for point, prospect in self._chooser.paused().items()}
+        self._chances = {trial: prospect.chance for trial, prospect in paused.items()}
+        worths = {trial: prospect.worth for trial, prospect in paused.items() if not math.isnan(prospect.worth)}
+        if self._time and not self._proposals:
+            return worths
+        likely = [trial for trial in worths if self._chances[trial] >= LEAST_CHANCE or not self._shares]
+        return {max(likely, key=worths.__getitem__): math.inf} if likely else {}
+
+    def _best_points(self) -> dict[Any, float]:
+        climb = self._chooser.new_points(self._encoding.point({}), self._taken, self._prices.timed)
+        return climb.leaders(4 * TIMED_TOGETHER if self._search.is_timed else 1)
+
+    def _proposal(self, proposals: Proposals) -> dict[Any, float]:
+        while self._proposed and not self._admits(self._proposed[0]):
+            self._taken.add(key := self._at(self._proposed.popleft()).key)
+            proposals.reject(key)
+        for _ in range(0 if self._proposed else TIMED_TOGETHER if self._search.is_timed else 1):
+            if (params := proposals.propose(self._taken, lambda p: self._admits(self._encoding.point(p)))) is not None:
+                self._proposed.append(self._encoding.point(params))
+        return {self._proposed[0]: 1.0} if self._proposed else {}
+
+    def _admits(self, point: Vector) -> bool:
+        one = np.array([point]), np.log([max(self._at(point).flops, 1)])
+        return bool(
+            self._prices.admits(*one)[0] and (not self._time or self._time.efforts(*one)[0, -1] <= self._time.left)
+        )

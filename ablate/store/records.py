@@ -158,6 +158,7 @@ class Manifest(Stored):
     outside: list[int] = []  # trials that the study file no longer holds
     moved: dict[int, dict[str, Any]] = {}  # the factors of each trial that it holds under other values
     test_fingerprint: str | None = None  # of the last confirmation. Those on another test split are not shown.
+    timed_on: tuple[str, int, int] | None = None  # the `conditions` of the latency that a search goes by
     launches: list[LaunchRecord] = []
 
 
@@ -168,7 +169,7 @@ class Timing(Stored):
 
 
 class Latency(Stored):
-    """One `ablate latency` measurement. Timings from different ones are never mixed."""
+    """What a search or `ablate latency` has timed under one set of conditions. Those of others are never mixed in."""
 
     format_version: int = FORMAT_VERSION
     device: str
@@ -176,3 +177,10 @@ class Latency(Stored):
     threads: int
     measured: float  # Unix time
     timings: dict[str, Timing]  # by the trials' `key`
+
+    @property
+    def conditions(self) -> tuple[str, int, int]:
+        return self.device, self.batch_size, self.threads
+
+    def with_timings(self, timings: dict[str, Timing], measured: float) -> "Latency":
+        return self.model_copy(update={"timings": self.timings | timings, "measured": measured})

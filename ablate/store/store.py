@@ -6,7 +6,7 @@ from typing import Any
 from ablate.console import notify
 from ablate.store.files import PARTIAL_SUFFIX
 from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import TrialRecord
+from ablate.store.records import Latency, TrialRecord
 
 
 class Store:
@@ -29,6 +29,10 @@ class Store:
     def save(self, record: TrialRecord) -> None:
         self.folder.write_record(record)
         self.records[record.trial] = record
+
+    def save_latency(self, latency: Latency) -> None:
+        self.folder.write_latency(latency)
+        self._latencies = [*(other for other in self._latencies if other.conditions != latency.conditions), latency]
 
     def amend_manifest(self, **changes: Any) -> None:
         if any(getattr(self.manifest, name) != value for name, value in changes.items()):

@@ -11,6 +11,7 @@ from ablate.study.model import ModelSpec
 from ablate.study.train import Positive, TrainSpec
 from ablate.study.values import (
     Duration,
+    Milliseconds,
     Quantity,
     Section,
     Seed,
@@ -24,19 +25,28 @@ from ablate.study.values import (
 )
 
 SAMPLERS = {
-    "cost_aware": "Models the score alone, and uses the FLOPs that are known beforehand.",
+    "cost_aware": "Models the score alone, and uses the cost that is known beforehand.",
     "tpe": "Optuna's tree-structured Parzen estimator.",
     "nsga2": "Optuna's NSGA-II, with a population sized to the budget.",
     "gp": "Optuna's Gaussian process sampler.",
     "random": "Optuna's random sampler.",
 }
 MAX_SEEDS = 1000
+MAX_TRIALS = 100_000
 RATE_STEP = 2  # between the learning rates of `tune: auto`
 
 
+def _switch(value: Any) -> Any:
+    return "auto" if str(value).lower() == "auto" else TypeAdapter(bool).validate_python(value)
+
+
 class SearchSpec(Section):
-    trials: Annotated[int, of_type(whole(1, 100_000))] = 16
-    """Distinct models to train, counting those of earlier launches."""
+    trials: Annotated[int, of_type(whole(1, MAX_TRIALS))] | None = None
+    """Distinct models to train, counting those of earlier launches. By default 16, or as many as `budget` allows."""
+    budget: Duration | None = None
+    """The training time of all trials together, over all launches (`90s`, `30m`, `2h`)."""
+    cost: Annotated[str, of_type(word("flops", "params", "latency"))] = "flops"
+    """What the front is over: `flops`, `params` or `latency`."""
     sampler: Annotated[str, of_type(word(*SAMPLERS))] = "cost_aware"
     """What picks the next model: `cost_aware`, `tpe`, `nsga2`, `gp` or `random`."""
     seed: Seed = 0
@@ -47,10 +57,32 @@ class SearchSpec(Section):
     """Costlier models take no trial."""
     max_params: Quantity | None = None
     """Larger models take no trial."""
+    max_latency: Milliseconds | None = None
+    """Slower models take no trial. Write `2.5ms` or `800us`; a bare number is in milliseconds."""
+    latency_device: str | None = None
+    """Where latency is measured: `cpu`, `cuda` or `cuda:N` of the launching machine. By default a GPU if it has one."""
+    latency_batch_size: Annotated[int, of_type(whole(1, 65_536))] = 1
+    """Latency is the median time for a batch of this size."""
+    latency_threads: Annotated[int, of_type(whole(1, 1024))] = 1
+    """The CPU threads that latency is measured with."""
     time_limit: Duration | None = None
     """Start no trial after so long in one launch (`90s`, `30m`, `2h`). Trials under way are finished."""
-    early_stopping: bool = False
-    """Stop a trial that is unlikely to reach the front."""
+    early_stopping: Annotated[Any, checked_by(_switch, bool | word("auto"))] = "auto"
+    """Pause trials that are unlikely to reach the front. `auto` does with a `budget` and the default sampler."""
+
+    @property
+    def most_trials(self) -> int:
+        return self.trials or (MAX_TRIALS if self.budget else 16)
+
+    @property
+    def is_timed(self) -> bool:
+        return self.cost == "latency" or self.max_latency is not None
+
+    @property
+    def pauses(self) -> bool:
+        if self.early_stopping == "auto":  # where only trials are counted, a whole one costs no more than a short one
+            return self.sampler == "cost_aware" and self.budget is not None
+        return bool(self.early_stopping)
 
     @model_validator(mode="after")
     def _ordered(self) -> "SearchSpec":

@@ -50,6 +50,16 @@ def _duration(value: Any) -> Any:
     return sum(float(amount) * SECONDS[unit] for amount, unit in re.findall(part, text))
 
 
+def parse_milliseconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _number(value)
+    units = {"": 1, "ms": 1, "s": 1e3, "us": 1e-3, "µs": 1e-3, "μs": 1e-3}
+    match = re.fullmatch(rf"({NUMBER})\s*(\w*)", _number(value.strip().lower()))
+    if not match or match[2] not in units:
+        raise ValueError(f"expected a time such as 2.5ms or 800us, not {value!r}")
+    return float(match[1]) * units[match[2]]
+
+
 def whole(low: int, high: int) -> Any:
     return Annotated[int, Field(ge=low, le=high), BeforeValidator(_number)]
 
@@ -116,3 +126,4 @@ Quantity = Annotated[int, Field(gt=0), BeforeValidator(parse_quantity, json_sche
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_duration, json_schema_input_type=float | str)]
 Seed = Annotated[int, of_type(whole(0, 2**31 - 1))]
 Share = Annotated[float, of_type(real(ge=0, lt=1))]
+Milliseconds = Annotated[float, Field(gt=0), BeforeValidator(parse_milliseconds, json_schema_input_type=float | str)]

@@ -17,6 +17,14 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def device_called(name: str | None) -> torch.device:
+    """By default the best. Raises ValueError."""
+    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(usable_gpus()))]
+    if name and name.lower() not in known:
+        raise ValueError(f"this machine has {', '.join(known)}")
+    return torch.device(name.lower()) if name else best_device()
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))

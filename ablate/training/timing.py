@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ablate.store.records import Timing
+
 WARM_UP = (3, 0.1)  # at least so many calls, and so many seconds
 MEASURED = (30, 0.5)
 
 
 @torch.no_grad()
-def call_seconds(net: nn.Module, images: Tensor) -> np.ndarray:
-    """Each call's seconds, after a warm-up."""
-
+def timing_of(net: nn.Module, images: Tensor) -> Timing:
     def run(calls: int, seconds: float) -> np.ndarray:
         times = [time.perf_counter()]
         while len(times) <= calls or times[-1] - times[0] < seconds:
@@ -24,4 +24,6 @@ def call_seconds(net: nn.Module, images: Tensor) -> np.ndarray:
         return np.diff(times)
 
     run(*WARM_UP)
-    return run(*MEASURED)
+    seconds = run(*MEASURED)
+    median, p95 = 1000 * np.percentile(seconds, [50, 95])
+    return Timing(median_ms=median, p95_ms=p95, images_per_second=len(images) / seconds.mean())

@@ -15,6 +15,7 @@ from ablate.samplers.cost_aware.pool import Pool
 class Outcome(enum.Enum):
     SCORED = enum.auto()
     PENDING = enum.auto()
+    PAUSED = enum.auto()
     STOPPED = enum.auto()  # early, for being no better than the front at its cost
     FAILED = enum.auto()  # or diverged, or pruned for another reason
 
@@ -22,7 +23,7 @@ class Outcome(enum.Enum):
 class Tried(NamedTuple):
     point: Vector
     outcome: Outcome
-    accuracy: float  # NaN unless scored
+    accuracies: tuple[float, ...]  # at each rung that it has reached; if scored, the last is the final one
     log_cost: float  # NaN if unknown
     inside: bool  # a feasible point of today's space
     identity: Hashable  # None unless inside
@@ -64,7 +65,14 @@ class History:
         accuracy, cost = trial.values if outcome is Outcome.SCORED else (math.nan, math.nan)
         if not inside and 0 < cost < math.inf:
             log_cost = math.log(cost)
-        return Tried(point, outcome, accuracy, log_cost, inside, self._pool.identity(point) if inside else None)
+        return Tried(
+            point,
+            outcome,
+            (accuracy,) * (outcome is Outcome.SCORED),
+            log_cost,
+            inside,
+            self._pool.identity(point) if inside else None,
+        )
 
 
 def _outcome(trial: FrozenTrial) -> Outcome:

@@ -11,23 +11,29 @@ _VARIANCES = [0.3, 0.3, 0.7, 0.03]
 _VARIANCE_SPREADS = [1.2, 1.2, 1.2, 1.8]  # prior standard deviations of their logarithms
 _RELEVANCE_SPREAD = 1.0
 _ITERATIONS = 12
+SLOPE, SLOPE_VARIANCE = 0.7, 0.1  # the prior of a score's slope on the score at the rung before
+_LEFT_BY_THE_SLOPE = 0.3  # of the prior variances
 
 
 class AccuracyKernel(Kernel):
     """A Matérn 5/2 term for interactions + a linear term for main effects + a smooth trend in log cost + noise.
 
-    `groups` gives the parameter of each feature column; the last column is log cost. The first two terms share one
+    The first input is the score at the rung before, which has a linear term of its own. `groups` gives the parameter
+    of each other column; the last is log cost. The first two terms share one
     relevance per parameter. With one per column, as scikit-learn's own kernels have, a few dozen trials overfit.
     `log_scales` holds the logarithms of the four variances, then of the relevances.
     """
 
-    def __init__(self, groups: np.ndarray, log_scales: np.ndarray) -> None:
+    def __init__(self, groups: np.ndarray, log_scales: np.ndarray, follows: bool = False) -> None:
         self.groups = groups
+        self.follows = follows
         self.log_scales = log_scales
 
     @classmethod
-    def prior(cls, groups: np.ndarray) -> "AccuracyKernel":
-        return cls(groups, np.r_[np.log(_VARIANCES), np.zeros(groups[-1] + 1)])
+    def prior(cls, groups: np.ndarray, follows: bool = False) -> "AccuracyKernel":
+        """`follows` is for a process that has a rung before it."""
+        variances = np.multiply(_VARIANCES, _LEFT_BY_THE_SLOPE if follows else 1)
+        return cls(groups, np.r_[np.log(variances), np.zeros(groups[-1] + 1)], follows)
 
     @property
     def theta(self) -> np.ndarray:
@@ -39,7 +45,7 @@ class AccuracyKernel(Kernel):
 
     @property
     def bounds(self) -> np.ndarray:
-        return self.prior(self.groups).log_scales[:, None] + [-6.0, 5.0]
+        return self.prior(self.groups, self.follows).log_scales[:, None] + [-6.0, 5.0]
 
     @property
     def noise(self) -> float:
@@ -50,12 +56,13 @@ class AccuracyKernel(Kernel):
 
     def _weighted(self, features: np.ndarray) -> np.ndarray:
         relevances = np.exp(self.log_scales[4:])
-        return features * np.sqrt(relevances / len(relevances))[self.groups]
+        return features[:, 1:] * np.sqrt(relevances / len(relevances))[self.groups]
 
     def diag(self, X: np.ndarray) -> np.ndarray:
         """Leaves out the noise, so that predictions are of a model's mean accuracy over seeds."""
         interactions, main_effects, trend = np.exp(self.log_scales[:3])
-        return interactions + trend + 1 + main_effects * np.square(self._weighted(X)).sum(axis=1)
+        linear = main_effects * np.square(self._weighted(X)).sum(axis=1) + SLOPE_VARIANCE * X[:, 0] ** 2
+        return interactions + trend + 1 + linear
 
     def __call__(
         self, X: np.ndarray, Y: np.ndarray | None = None, eval_gradient: bool = False
@@ -73,7 +80,8 @@ class AccuracyKernel(Kernel):
         ]
         if Y is None:
             terms.append(noise * np.eye(len(X)))
-        covariance = sum(terms, start=np.ones_like(products))  # the 1 is for the unknown mean
+        # The 1 is for the unknown mean.
+        covariance = sum(terms, start=1 + SLOPE_VARIANCE * np.outer(X[:, 0], other[:, 0]))
         if not eval_gradient:
             return covariance
         slope = -5 / 6 * decay * (1 + distance)  # of the Matérn term, by squared distance
@@ -87,7 +95,7 @@ class AccuracyKernel(Kernel):
         self, objective: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, bounds: np.ndarray
     ) -> tuple[np.ndarray, float]:
         """An `optimizer` for GaussianProcessRegressor that adds log-normal priors to the likelihood."""
-        centres = self.prior(self.groups).log_scales
+        centres = self.prior(self.groups, self.follows).log_scales
         spreads = np.r_[_VARIANCE_SPREADS, np.full(len(centres) - 4, _RELEVANCE_SPREAD)]
 
         def with_prior(theta: np.ndarray) -> tuple[float, np.ndarray]:

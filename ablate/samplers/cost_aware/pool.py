@@ -1,7 +1,7 @@
 """Feasible points worth scoring, found with few calls to the user's `cost`."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,11 @@ _CACHED = 100_000
 class Pool:
     """Draws points of a space, and remembers what each costs and which model it is."""
 
-    def __init__(self, encoding: Encoding, cost: CostFunction, identity: Identity | None) -> None:
+    def __init__(
+        self, encoding: Encoding, cost: CostFunction, identity: Identity | None, listed: Sequence[Vector] = ()
+    ) -> None:
+        """`listed` holds every feasible point, where they are known: random draws could miss them."""
+        self._listed = listed
         self._encoding = encoding
         self._cost = cost
         self._identity = identity
@@ -60,24 +64,26 @@ class Pool:
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """Random feasible points, most of them priced for an earlier suggestion. There may be none."""
-        listed = self._encoding.size <= _LISTED
-        if listed and not self._kept:
+        if not self._kept and self._listed:
+            self._kept = self.feasible(rng.permutation(np.array(self._listed))[:_POOL])
+        elif not self._kept and self._encoding.size <= _LISTED:
             self._kept = self.feasible(self._encoding.grid())
-        elif not listed:
+        elif not self._listed and self._encoding.size > _LISTED:
             self._kept |= self.feasible(self._encoding.random(_DRAWS if self._kept else _FIRST_DRAWS, rng))
             self._kept = dict(list(self._kept.items())[-_POOL:])
         pool = list(self._kept)
-        chosen = rng.permutation(len(pool))[: None if listed else _SCORED_FROM_POOL]
+        chosen = rng.permutation(len(pool))[: None if len(pool) <= _LISTED else _SCORED_FROM_POOL]
         return np.array([pool[index] for index in chosen])
 
-    def typical_log_costs(self) -> np.ndarray:
-        """A sample of the log costs of feasible points."""
-        return np.fromiter(self._kept.values(), dtype=float)
+    def typical(self) -> tuple[np.ndarray, np.ndarray]:
+        """A fair sample of feasible points, and their log costs."""
+        points = np.array(list(self._kept)).reshape(len(self._kept), len(self._encoding.point({})))
+        return points, np.fromiter(self._kept.values(), dtype=float)
 
     def scan(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
         """Batches of points, for when the usual draws hold nothing new: all of the space, if it can be listed."""
-        if self._encoding.size <= _SCAN:
-            points = rng.permutation(self._encoding.grid())
+        if self._listed or self._encoding.size <= _SCAN:
+            points = rng.permutation(np.array(self._listed) if self._listed else self._encoding.grid())
         else:
             # A limit on cost leaves a corner of the space, where uniform draws seldom land.
             points = self._encoding.random(_SCAN, rng, power=rng.choice([1, 1, 4, 16, 1 / 4], (_SCAN, 1)))

@@ -1,0 +1,48 @@
+"""Timing a search's models before they are trained, in the process that launched it."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from ablate.analysis.formatting import counted
+from ablate.console import notify
+from ablate.errors import InvalidSettings
+from ablate.models.family import Architecture
+from ablate.plan.candidate import Candidate
+from ablate.store.records import Latency, Timing
+from ablate.study.sections import SearchSpec
+from ablate.training.device import configure_process, device_called, device_name
+from ablate.training.timing import timing_of
+
+
+class Stopwatch:
+    def __init__(self, search: SearchSpec, stored: Iterable[Latency]) -> None:
+        try:
+            self._device = device_called(search.latency_device)
+        except ValueError as error:
+            raise InvalidSettings([("search.latency_device", str(error))]) from None
+        conditions = {"batch_size": search.latency_batch_size, "threads": search.latency_threads}
+        fresh = Latency(device=device_name(self._device), measured=time.time(), timings={}, **conditions)
+        self.latency = next((latency for latency in stored if latency.conditions == fresh.conditions), fresh)
+        self.save: Callable[[Latency], None] = lambda latency: None  # until the run folder is written
+        self._by_network: dict[Architecture, Timing] = {}  # so that recipes of one network get one latency
+
+    def milliseconds(self, key: str) -> float | None:
+        return timing.median_ms if (timing := self.latency.timings.get(key)) else None
+
+    def time(self, candidates: Sequence[Candidate]) -> None:
+        if untimed := list(dict.fromkeys(c.architecture for c in candidates if c.architecture not in self._by_network)):
+            notify(f"Timing {counted(len(untimed), 'model')} on {self.latency.device}.")
+        threads = torch.get_num_threads()
+        configure_process(self.latency.threads)
+        try:
+            for network in untimed:
+                size = self.latency.batch_size, network.shape.channels, *network.shape.image_size
+                images = torch.randn(size, device=self._device)
+                self._by_network[network] = timing_of(network.build().eval().to(self._device), images)
+        finally:
+            torch.set_num_threads(threads)
+        if timings := {candidate.key: self._by_network[candidate.architecture] for candidate in candidates}:
+            self.latency = self.latency.with_timings(timings, time.time())
+            self.save(self.latency)
