@@ -1,4 +1,4 @@
-"""Replay samplers on tables of trained models, or time a suggestion.
+"""Replay samplers in a plain Optuna study, on tables of trained models, or time a suggestion.
 
 python -m benchmarks.samplers regret nas-bench-macro_cifar10.json cells scaled flat --plot regret.html
 python -m benchmarks.samplers time
@@ -36,21 +36,12 @@ SAMPLERS: dict[str, Callable[[TabularBenchmark, int], BaseSampler]] = {
 }
 
 
-def replay(
-    table: TabularBenchmark,
-    sampler: BaseSampler,
-    trials: int,
-    seed: int,
-    stops: Callable[[int, np.ndarray], bool] | None = None,
-) -> list[int]:
-    """The distinct rows that `sampler` tries, in order. A trial sees one recorded run at random; repeats are free.
-
-    `stops(row, curve)` is called once for each row, with that run's curve, and says whether it is stopped early.
-    """
+def replay(table: TabularBenchmark, sampler: BaseSampler, trials: int, seed: int) -> list[int]:
+    """The distinct rows that `sampler` tries, in order. Repeats are free, and so are points that the table lacks."""
     rng = np.random.default_rng(seed)
     runs = rng.integers(table.curves.shape[1], size=len(table.models))
     study = optuna.create_study(directions=DIRECTIONS, sampler=sampler)
-    results: dict[int, list[float] | None] = {}
+    results: dict[int, list[float]] = {}
     repeats = 0
     while len(results) < min(trials, len(table.models)):
         if repeats == FREE_REPEATS:
@@ -58,16 +49,11 @@ def replay(
             study.enqueue_trial(dict(zip(table.factors, table.models[untried], strict=True)))
         trial = study.ask(table.distributions)
         row = table.row(trial.params)
-        repeats = repeats + 1 if row in results else 0
-        if not repeats:
-            curve = table.curves[row, runs[row]]
-            stopped = stops is not None and stops(row, curve)
-            trial.set_user_attr("stopped", stopped)
-            results[row] = None if stopped else [curve[-1], table.flops[row]]
-        if results[row] is None:
+        repeats = repeats + 1 if row is None or row in results else 0
+        if row is None:
             study.tell(trial, state=TrialState.PRUNED)
         else:
-            study.tell(trial, results[row])
+            study.tell(trial, results.setdefault(row, [table.curves[row, runs[row], -1], table.flops[row]]))
     return list(results)
 
 

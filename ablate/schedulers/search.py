@@ -20,7 +20,7 @@ from ablate.schedulers.prices import Prices, Stopwatch, epoch_seconds
 from ablate.schedulers.proposals import Proposals
 from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.records import TrialRecord
-from ablate.study.sections import SearchSpec
+from ablate.study.sections import USUAL_TRIALS, SearchSpec
 
 RUNGS = (1 / 15, 1 / 4)  # the shares of its epochs after which a trial can be paused
 LEAST_CHANCE = 0.05  # of reaching the front, for a paused trial to go on where there is no budget to weigh it against
@@ -162,7 +162,7 @@ class SearchScheduler(Scheduler):
         started, spent = len(self._points), sum(record.seconds for record in self.trials())
         if not self._search.budget:
             return max(int(self._most), started)
-        return max(int(min(started * self._search.budget / spent if spent else started + 1, self._most)), started)
+        return max(int(min(started * self._search.budget / spent if spent else USUAL_TRIALS, self._most)), started)
 
     def _allowance(self) -> Allowance | None:
         if not (budget := self._search.budget):

@@ -32,7 +32,7 @@ SAMPLERS = {
     "random": "Optuna's random sampler.",
 }
 MAX_SEEDS = 1000
-MAX_TRIALS = 100_000
+USUAL_TRIALS, MAX_TRIALS = 16, 100_000
 RATE_STEP = 2  # between the learning rates of `tune: auto`
 
 
@@ -72,7 +72,7 @@ class SearchSpec(Section):
 
     @property
     def most_trials(self) -> int:
-        return self.trials or (MAX_TRIALS if self.budget else 16)
+        return self.trials or (MAX_TRIALS if self.budget else USUAL_TRIALS)
 
     @property
     def is_timed(self) -> bool:

@@ -64,17 +64,6 @@ def test_repeats_are_free_even_for_a_sampler_that_only_repeats(curves_file):
     assert sorted(replay(table, stuck, trials=10, seed=0)) == list(range(6))
 
 
-def test_each_trial_is_offered_for_stopping_with_one_recorded_run(curves_file):
-    table, offered = load_table(curves_file), []
-
-    def stops(row, curve):
-        offered.append(row)
-        assert curve.tolist() in table.curves[row].tolist()
-        return row % 2 == 0
-
-    assert replay(table, SAMPLERS["cost_aware"](table, 0), 6, 0, stops) == offered
-
-
 @pytest.mark.parametrize("kind", ["cells", "scaled"])
 def test_cost_aware_beats_tpe(kind):
     table = load_table(f"{kind}:7")

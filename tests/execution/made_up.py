@@ -7,7 +7,7 @@ from ablate.execution import runner
 from ablate.execution.executor import Event
 from ablate.execution.inline import InlineExecutor
 from ablate.execution.resources import Machine
-from ablate.execution.storage import predictions_name, weights_name
+from ablate.execution.storage import checkpoint_name, predictions_name, weights_name
 from ablate.plan.loading import study_for_run
 from ablate.registry import METRICS
 from ablate.store.folder import RunFolder
@@ -66,7 +66,12 @@ class MadeUp(InlineExecutor):
         yield Event(task.record.trial, "started")
         self.storage.write(weights_name(task.record), b"weights")
         self.storage.write(predictions_name(task.record), self.predictions(task.record))
-        yield from self.behaviour(task.record, resources)
+        self.storage.write(checkpoint_name(task.record), b"state")
+        for event in self.behaviour(task.record, resources):
+            yield event
+            if len(event.curve or ()) == task.until < task.record.train["epochs"]:
+                yield Event(event.trial, "paused", event.curve)
+                return
 
 
 def run_on(executor, content, out, *, overrides=(), retry_failed=False):

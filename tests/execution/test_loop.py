@@ -172,28 +172,6 @@ def test_a_full_disk_stops_the_launch_and_costs_no_trial(search, tmp_path):
     assert [record.status for record in pretend_run(search(), tmp_path).records] == ["complete"] * 4
 
 
-def test_early_stopping_survives_a_resume_and_keeps_stopped_trials_off_the_front(search, tmp_path):
-    def larger_is_worse(record, resources):
-        return learning(record, 0.9 - record.flops / 1e6)
-
-    content = search(trials=DISTINCT, early_stopping=True)
-    with pytest.raises(RunFailed):
-        pretend_run(
-            content,
-            tmp_path / "resumed",
-            halting_in(7, lambda r, _: larger_is_worse(r, _) if r.trial < 7 else ends(r, "alive")),
-            at_once=1,
-        )
-    for name in ("resumed", "whole"):
-        pretend_run(content, tmp_path / name, larger_is_worse, at_once=1)
-    assert without_timings(tmp_path / "resumed") == without_timings(tmp_path / "whole")
-    run = ablate.load_run(tmp_path / "whole")
-    stopped = run.trials[run.trials["status"] == "stopped"]
-    assert len(stopped) >= 5 and not stopped["pareto"].any() and (stopped["epochs"] == 1).all()
-    assert all(trial.values is None for trial in run.optuna_study.trials if trial.user_attrs["stopped"])
-    assert run.front["flops"].min() == run.trials["flops"].min()
-
-
 def ablation(images, **settings):
     space = {"model.block": {"choice": ["spatial_mlp", "pooling"]}, "model.shift": {"choice": ["mask", "pad"]}}
     return study(images, space=space, ablation={"seeds": 2} | settings)
