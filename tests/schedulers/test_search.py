@@ -73,7 +73,7 @@ def test_paused_trials_are_finished_once_the_study_no_longer_pauses(content, tmp
 
 def test_only_so_many_paused_trials_keep_a_checkpoint(content, tmp_path, monkeypatch):
     def counting(record, resources):
-        kept.append(len(list(tmp_path.glob("checkpoints/**/*.pt"))))
+        kept.append(len(list(tmp_path.glob("checkpoints/**/*.checkpoint"))))
         return by_size(record, resources)
 
     kept = []
@@ -117,7 +117,7 @@ def test_kills_lose_nothing_and_a_trial_that_paused_equals_one_that_never_did(im
         ended |= {record.trial: record for record in records(out) if record.ended}
     found = run_on(InlineExecutor(), file, out).records
     assert len(found) == 10 and all(found[trial] == record for trial, record in ended.items())
-    assert len(list(out.glob("checkpoints/**/*.pt"))) == sum(record.status == "paused" for record in found) > 0
+    assert len(list(out.glob("checkpoints/**/*.checkpoint"))) == sum(record.status == "paused" for record in found) > 0
     finished, calm = (
         {r.key: RunFolder(folder).weights_file(r.trial).read_bytes() for r in run_on(InlineExecutor(), whole, folder).records}
         for folder in (out, tmp_path / "calm")
