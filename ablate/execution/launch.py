@@ -43,7 +43,7 @@ class Launch:
 
     def train(self, store: Store, scheduler: Scheduler) -> None:
         """All that is left. The executor is not started if nothing is."""
-        done = sum(record.ended for record in scheduler.trials())
+        done = [record.trial for record in scheduler.trials() if record.status != "running"]
         # Without a cluster, the S3 client too is kept from asking a metadata address for credentials.
         asks = self.executor.on_cluster or "AWS_EC2_METADATA_DISABLED" in os.environ
         heartbeat = HeartbeatWriter(store.folder, scheduler)
@@ -56,10 +56,10 @@ class Launch:
             storage = open_storage(self.planner.study, store)
             storage.keep_only(store.records.values())  # a checkpoint with no record may be of other data or code
             try:
-                if done >= scheduler.total:
-                    return notify(f"All {done:,} trials are done already." if done > 1 else "It is done already.")
+                if not scheduler.has_work():
+                    return notify(f"All {len(done):,} trials are done already." if len(done) > 1 else "It is done already.")
                 if done:
-                    notify(f"Resuming: {done} of {scheduler.total} trials are done.")
+                    notify(f"Resuming: {len(done)} of {scheduler.total} trials are done.")
                 self._run_loop(store, scheduler, storage, outputs, heartbeat, done)
             except RunFailed as error:
                 advice = "No finished trial is lost: mend this, and the same command carries on."
@@ -74,7 +74,7 @@ class Launch:
         storage: Storage,
         outputs: Outputs,
         heartbeat: HeartbeatWriter,
-        done: int,
+        done: list[int],
     ) -> None:
         study = self.planner.study
         pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
@@ -87,7 +87,7 @@ class Launch:
                 heartbeat.progress = lambda: display.facts() | {"ray_dashboard": self.executor.dashboard}
                 loop = Loop(scheduler, self.planner, policy, store, storage, outputs, display, time_limit)
                 loop.run(self.executor)
-        if loop.out_of_time and display.done < scheduler.total:
+        if loop.out_of_time and scheduler.has_work():
             heartbeat.stopped = "Stopped at its time limit"
             notify("The time limit is reached. The same command carries on.")
 
