@@ -36,7 +36,7 @@ CostName = Annotated[
 Trial = Annotated[int | None, typer.Option(metavar="N", help="This trial, and not the best.")]
 MaxFlops = Annotated[str | None, typer.Option(metavar="X", help="As in 3M or 4.5G.")]
 MaxParams = Annotated[str | None, typer.Option(metavar="X", help="As in 50k.")]
-MaxLatency = Annotated[str | None, typer.Option(metavar="MS", help="Median milliseconds in the last `ablate latency`.")]
+MaxLatency = Annotated[str | None, typer.Option(metavar="MS", help="As the search or else `ablate latency` timed it.")]
 Onnx = Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in onnxruntime.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
 WIDTHS = "column or page of a two-column paper, or a length such as 12cm."

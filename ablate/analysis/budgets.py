@@ -2,7 +2,7 @@
 
 import re
 
-from ablate.analysis.costs import PARAMS, STUDY_COST, Cost, costs
+from ablate.analysis.costs import PARAMS, Cost, costs, study_cost, study_latency
 from ablate.errors import InputError, suggest
 from ablate.store.folder import Snapshot
 
@@ -13,12 +13,12 @@ def cost_key(cost: Cost) -> str:
 
 
 def cost_named(snapshot: Snapshot, key: str | None = None) -> Cost:
-    """`latency` is the newest measurement. With no key, the cost that the study itself weighs."""
+    """`latency` is the search's own, or else the newest. With no key, the cost that the study itself weighs."""
     if not key:
-        return STUDY_COST
+        return study_cost(snapshot)
     known = {cost_key(cost): cost for cost in costs(snapshot)}
     timed = [cost for cost in known.values() if cost.is_latency]
-    known = ({"latency": timed[0]} if timed else {}) | known
+    known = ({"latency": study_latency(snapshot) or timed[0]} if timed else {}) | known
     if key.lower() in known:
         return known[key.lower()]
     if key.lower().startswith("latency") and not timed:

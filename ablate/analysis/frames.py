@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from ablate.analysis.costs import study_latency
 from ablate.analysis.front import front_trials
 from ablate.analysis.rendering import to_csv
 from ablate.analysis.trials import factor_value, in_study
@@ -26,18 +27,19 @@ COLUMNS = {
 def _columns_and_rows(snapshot: Snapshot) -> tuple[list[str], list[list[Any]]]:
     manifest = snapshot.manifest
     front = {record.trial for record in front_trials(snapshot)}
-    has_arms = manifest.kind == "ablation"
+    has_arms, latency = manifest.kind == "ablation", study_latency(snapshot)
     rows = [
         [
             *(r.trial, r.status, r.accuracy, r.scores.get(manifest.metric), r.flops, r.params, r.seed),
             *(len(r.curve), round(r.seconds, 3), r.trial in front),
+            *([latency.of(r)] if latency else []),
             *([r.arm] if has_arms else []),
             *(factor_value(r, key) for key in manifest.factors),
             r.reason,
         ]
         for r in in_study(snapshot)
     ]
-    return [*COLUMNS, *(["arm"] if has_arms else []), *manifest.factors, "reason"], rows
+    return [*COLUMNS, *["latency_ms"] * bool(latency), *["arm"] * has_arms, *manifest.factors, "reason"], rows
 
 
 def trials_frame(snapshot: Snapshot) -> pd.DataFrame:

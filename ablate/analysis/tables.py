@@ -9,7 +9,7 @@ from ablate.analysis import arms
 from ablate.analysis.budgets import cost_named
 from ablate.analysis.classes import confusion_of
 from ablate.analysis.confirmation import Confirmation, confirmations
-from ablate.analysis.costs import Cost, Counted
+from ablate.analysis.costs import Cost, Counted, study_latency
 from ablate.analysis.formatting import (
     FLOPS_MEANING,
     MISSING,
@@ -78,10 +78,13 @@ def model_ids(snapshot: Snapshot) -> dict[int, int]:
 
 
 def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
-    """A search's front is over `cost`, by default the study's own. A latency gets a column."""
+    """A search's front is over `cost`, by default the study's own. A latency gets a column, as does one that
+    limits the search.
+    """
     cost = cost or cost_named(snapshot)
+    latency = cost if cost.is_latency else study_latency(snapshot)
     is_ablation = snapshot.manifest.kind == "ablation"
-    title, keys, columns, values, notes = _arms(snapshot, cost) if is_ablation else _front(snapshot, cost)
+    title, keys, columns, values, notes = _arms(snapshot, latency) if is_ablation else _front(snapshot, cost, latency)
     if (confirmed := confirmations(snapshot)).keys() & set(keys):
         alpha, nothing = rules_of(snapshot.manifest).alpha, Sample(())
         validation = [confirmed[key].validation if key in confirmed else nothing for key in keys]
@@ -112,7 +115,7 @@ def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
         )
     if snapshot.damaged:
         notes.append(damage_note(snapshot))
-    notes += [Note(FLOPS_MEANING, column="FLOPs"), *[Note(cost.meaning, column="Latency")] * cost.is_latency]
+    notes += [Note(FLOPS_MEANING, column="FLOPs"), *([Note(latency.meaning, column="Latency")] if latency else [])]
     firsts = {record.key: record.trial for record in reversed(in_study(snapshot))}
     models = [firsts.get(key) for key in keys] if is_ablation else [row["trial"] for row in values]
     return replace(make_table(title, columns, notes, values), models=models)
@@ -200,15 +203,15 @@ Parts = tuple[
 ]  # title, keys, columns, values, notes
 
 
-def _cost_columns(models: Sequence[Counted], cost: Cost) -> list[Column]:
+def _cost_columns(models: Sequence[Counted], latency: Cost | None) -> list[Column]:
     return [
         Column("FLOPs", [quantity(model.flops) for model in models]),
         Column("Params", [quantity(model.params) for model in models]),
-        *([Column("Latency", [cost.text(cost.of(model)) for model in models])] if cost.is_latency else []),
+        *([Column("Latency", [latency.text(latency.of(model)) for model in models])] if latency else []),
     ]
 
 
-def _front(snapshot: Snapshot, cost: Cost) -> Parts:
+def _front(snapshot: Snapshot, cost: Cost, latency: Cost | None) -> Parts:
     results = [result for _, result in front_by(cost, results_of(snapshot))]
     front, trials, factors = [result.record for result in results], in_study(snapshot), snapshot.manifest.factors
     metric = metric_of(snapshot.manifest)
@@ -216,7 +219,7 @@ def _front(snapshot: Snapshot, cost: Cost) -> Parts:
     values = [
         {"trial": record.trial, "accuracy": record.accuracy, "score": record.scores[metric.name]}
         | {"flops": record.flops, "params": record.params}
-        | ({"latency_ms": cost.of(record)} if cost.is_latency else {})
+        | ({"latency_ms": latency.of(record)} if latency else {})
         | {key: factor_value(record, key) for key in factors}
         | ({"beats_guessing": record.key not in marked} if guessing else {})
         for record in front
@@ -224,7 +227,7 @@ def _front(snapshot: Snapshot, cost: Cost) -> Parts:
     columns = [
         Column("Trial", [str(record.trial) for record in front]),
         Column(metric.title, [percent(r.scores[metric.name], 2) + MARK * (r.key in marked) for r in front]),
-        *_cost_columns(front, cost),
+        *_cost_columns(front, latency),
         *(Column(name, [setting(row[key]) for row in values], False) for key, name in short_names(factors).items()),
     ]
     complete = sum(record.status == "complete" for record in trials)
@@ -237,6 +240,9 @@ def _front(snapshot: Snapshot, cost: Cost) -> Parts:
         *guessing,
         *twin_notes((f"trial {record.trial}", record.function_key) for record in front),
     ]
+    if paused := sum(record.status == "paused" for record in trials):
+        what = f"{counted(paused, 'trial')} {'are' if paused > 1 else 'is'} paused, and so on no front"
+        notes.append(Note(what, "a larger search.budget or search.trials takes up those that may reach it"))
     return f"Pareto front of {snapshot.manifest.name}", [record.key for record in front], columns, values, notes
 
 
@@ -284,7 +290,7 @@ def _remarks(result: arms.ArmResult, samples: dict[str, Sample]) -> list[Note]:
     return [note for note in remarks if note.text or note.advice]
 
 
-def _arms(snapshot: Snapshot, cost: Cost) -> Parts:
+def _arms(snapshot: Snapshot, latency: Cost | None) -> Parts:
     manifest, results = snapshot.manifest, arms.arm_results(snapshot)
     design, metric = arms.design(manifest), metric_of(manifest)
     marked, guessing = _guessing(snapshot, results_of(snapshot))
@@ -298,7 +304,7 @@ def _arms(snapshot: Snapshot, cost: Cost) -> Parts:
         Column("Seeds", [arms.seeds_text(r.sample) for r in results]),
         Column("Difference", gaps),
         Column("Verdict", [r.finding.verdict for r in results], False),
-        *_cost_columns([r.arm for r in results], cost),
+        *_cost_columns([r.arm for r in results], latency),
     ]
     notes: list[Note | str] = [_method_note(snapshot, results, rules_of(manifest)), *guessing]
     if arms.compares_by_length(manifest):
@@ -328,8 +334,8 @@ def _arms(snapshot: Snapshot, cost: Cost) -> Parts:
             f"The study is not finished: {counted(waiting, 'trial')} to go. A verdict waits for all its seeds."
         )
     keys, values = ["" if r.arm.pending else r.arm.key for r in results], list(map(arms.arm_row, results))
-    for row, result in zip(values, results, strict=True) if cost.is_latency else ():
-        row["latency_ms"] = cost.of(result.arm)
+    if latency:
+        values = [row | {"latency_ms": latency.of(r.arm)} for row, r in zip(values, results, strict=True)]
     for row, result in zip(values, results, strict=True) if guessing else ():
         row["beats_guessing"] = result.arm.key not in marked if result.sample.n else None
     return f"Ablation {manifest.name}", keys, columns, values, notes

@@ -57,7 +57,9 @@ class Launch:
             storage.keep_only(store.records.values())  # a checkpoint with no record may be of other data or code
             try:
                 if not scheduler.has_work():
-                    return notify(f"All {len(done):,} trials are done already." if len(done) > 1 else "It is done already.")
+                    return notify(
+                        f"All {len(done):,} trials are done already." if len(done) > 1 else "It is done already."
+                    )
                 if done:
                     notify(f"Resuming: {len(done)} of {scheduler.total} trials are done.")
                 self._run_loop(store, scheduler, storage, outputs, heartbeat, done)

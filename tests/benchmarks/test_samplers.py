@@ -4,7 +4,7 @@ import numpy as np
 import optuna
 import pytest
 
-from benchmarks.samplers import SAMPLERS, main, median_regret, replay, suggestion_seconds
+from benchmarks.samplers import main, median_regret, replay, suggestion_seconds
 from benchmarks.tables import load_table
 
 

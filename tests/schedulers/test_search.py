@@ -14,8 +14,7 @@ from ablate.execution.inline import InlineExecutor
 from ablate.schedulers import proposals, search
 from ablate.store.folder import RunFolder
 from ablate.store.records import Timing
-from tests.execution.made_up import by_size, confirm_on, learning, pretend_run, run_on
-from tests.execution.made_up import MadeUp
+from tests.execution.made_up import MadeUp, by_size, confirm_on, learning, pretend_run, run_on
 from tests.studies import command, records, start, study, wait_for, write_study
 
 SPACE = {
@@ -119,7 +118,10 @@ def test_kills_lose_nothing_and_a_trial_that_paused_equals_one_that_never_did(im
     assert len(found) == 10 and all(found[trial] == record for trial, record in ended.items())
     assert len(list(out.glob("checkpoints/**/*.checkpoint"))) == sum(record.status == "paused" for record in found) > 0
     finished, calm = (
-        {r.key: RunFolder(folder).weights_file(r.trial).read_bytes() for r in run_on(InlineExecutor(), whole, folder).records}
+        {
+            r.key: RunFolder(folder).weights_file(r.trial).read_bytes()
+            for r in run_on(InlineExecutor(), whole, folder).records
+        }
         for folder in (out, tmp_path / "calm")
     )
     assert finished == calm
@@ -167,15 +169,15 @@ def test_a_latency_search_times_alone_and_keeps_its_limit(content, sampler, time
     pretend_run(content(1, trials=20, **settings), tmp_path / "run")
     run = ablate.load_run(tmp_path / "run")
     assert timed and not any(timed)
-    assert len(run.trials) == 20 and run.trials["latency"].tolist() == [d[0] for d in run.trials["model.depths"]]
-    assert run.trials["latency"].max() == 2
-    assert set(run.front["score"]) == set(run.trials.groupby("latency")["score"].max())
+    assert len(run.trials) == 20 and run.trials["latency_ms"].tolist() == [d[0] for d in run.trials["model.depths"]]
+    assert run.trials["latency_ms"].max() == 2
+    assert set(run.front["score"]) == set(run.trials.groupby("latency_ms")["score"].max())
     assert "2 ms" in command(capsys, "table", run.path)
     before = len(timed)
     pretend_run(content(1, trials=20, **settings), tmp_path / "run")
     assert len(timed) == before, "timings are kept"
     pretend_run(content(1, trials=2, **settings | {"max_latency": 1.5}), tmp_path / "run")
-    assert set(ablate.load_run(tmp_path / "run").trials["latency"]) == {1}
+    assert set(ablate.load_run(tmp_path / "run").trials["latency_ms"]) == {1}
 
 
 def test_a_latency_that_no_model_meets_is_refused_before_anything_is_written(content, timed, tmp_path):

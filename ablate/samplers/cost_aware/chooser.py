@@ -1,10 +1,10 @@
 """What is most worth training next: a new model, or more of a paused one. See docs/sampler.md."""
 
-from functools import partial
-from itertools import compress
 import math
 from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -58,7 +58,7 @@ class Prospect:
 
 
 class Chooser:
-    """Call `learn` before each choice. Worth is the expected gain of the front or, with an allowance, that a second.
+    """Call `learn` before each choice. Worth is the expected gain of the front (per second, with an allowance).
 
     With an allowance and several rungs it begins by scouting: a second chooser searches as if training ended at the
     first rung. Then it opens by finishing a few of those leaders, which shows what the first rung is worth.
@@ -74,7 +74,8 @@ class Chooser:
         self._known = [tried for tried in history if not math.isnan(tried.log_cost)]
         self._paused = np.flatnonzero([tried.outcome is Outcome.PAUSED for tried in self._known])
         self._is_opening = sum(tried.outcome is Outcome.SCORED for tried in self._known) < _OPENING
-        self._is_scouting, self._front = False, np.zeros(0)
+        self._is_scouting = False
+        self._front: np.ndarray = np.zeros(0)
         if self._scout and allowance and self._is_opening:
             self._scout.learn(list(map(_as_if_ended, history)), rng, allowance)
             spent = allowance.efforts(*arrays(self._known))[:, 0].sum() if self._known else 0
