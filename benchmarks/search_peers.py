@@ -73,16 +73,18 @@ def qlognehvi(table: TabularBenchmark, seed: int) -> Iterator[int]:
     """BoTorch's, with a Gaussian process of the accuracy and the log cost as a known objective: the rows in order."""
     import torch
     from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
+    from botorch.acquisition.multi_objective.objective import GenericMCMultiOutputObjective
     from botorch.fit import fit_gpytorch_mll
-    from botorch.models import ModelList, SingleTaskGP
-    from botorch.models.deterministic import GenericDeterministicModel
-    from botorch.sampling import ListSampler, SobolQMCNormalSampler
-    from botorch.sampling.stochastic_samplers import StochasticSampler
+    from botorch.models import SingleTaskGP
+    from botorch.sampling import SobolQMCNormalSampler
     from gpytorch.mlls import ExactMarginalLogLikelihood
+
+    def with_cheapness(samples: torch.Tensor, X: torch.Tensor) -> torch.Tensor:
+        return torch.cat([samples, -X[..., -1:].expand_as(samples)], dim=-1)
 
     torch.manual_seed(seed)
     features, scores = torch.tensor(_features(table)), torch.tensor(_curves(table, seed)[:, -1:])
-    rng, cheapness = np.random.default_rng(seed), GenericDeterministicModel(lambda points: -points[..., -1:])
+    rng, objective = np.random.default_rng(seed), GenericMCMultiOutputObjective(with_cheapness)
     tried = rng.permutation(len(features))[:FIRST_RANDOM].tolist()
     yield from tried
     while len(untried := np.setdiff1d(np.arange(len(features)), tried)):
@@ -93,10 +95,10 @@ def qlognehvi(table: TabularBenchmark, seed: int) -> Iterator[int]:
         with warnings.catch_warnings(action="ignore"):
             process = SingleTaskGP(features[tried], scores[tried])
             fit_gpytorch_mll(ExactMarginalLogLikelihood(process.likelihood, process))
-            sampler = ListSampler(SobolQMCNormalSampler(torch.Size([32])), StochasticSampler(torch.Size([32])))
+            sampler = SobolQMCNormalSampler(torch.Size([32]))
             worst = [float(scores[tried].min() - 0.1 * scores[tried].std()), -1.03]
             gain = qLogNoisyExpectedHypervolumeImprovement(
-                ModelList(process, cheapness), worst, features[tried], sampler, prune_baseline=True, cache_root=False
+                process, worst, features[tried], sampler, objective, prune_baseline=True
             )
             with torch.no_grad():
                 tried.append(int(untried[gain(features[untried, None]).argmax()]))

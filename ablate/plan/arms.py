@@ -78,7 +78,8 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
         raise study.document.error(problems)
     for key in unused_factors(study, arms):
         notify(f"No arm varies {key}, as it applies to none of them. A grid crosses it with the factors that it needs.")
-    arms = arms if cumulative else _with_one_baseline(arms, ablation)
+    is_named = not all(study.arms.values())
+    arms = arms if cumulative or is_named else _with_one_baseline(arms, ablation)
     if len(arms) < 2:
         raise study.document.error([("space", "every arm is the baseline, so there is nothing to compare")])
     if len({arm.name for arm in arms}) < len(arms):

@@ -22,7 +22,7 @@ from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.records import TrialRecord
 from ablate.study.sections import USUAL_TRIALS, SearchSpec
 
-RUNGS = (1 / 15, 1 / 4)  # the shares of its epochs after which a trial can be paused
+RUNGS = (1 / 10, 1 / 3)  # the shares of its epochs after which a trial can be paused
 LEAST_CHANCE = 0.05  # of reaching the front, for a paused trial to go on where there is no budget to weigh it against
 MOST_PAUSED = 64  # each keeps a checkpoint
 FIRST_TIMED, TIMED_TOGETHER = 24, 8

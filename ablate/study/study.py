@@ -73,7 +73,11 @@ class Study:
         for key, value in changes.items():
             sections = with_value(sections, key, value)
         sections = with_run_defaults(sections, self.run_defaults)
-        return validated(ModelSpec, sections["model"], "model"), validated(TrainSpec, sections["train"], "train")
+        model = validated(ModelSpec, sections["model"], "model")
+        train = validated(TrainSpec, sections["train"], "train")
+        if train.class_weights == "auto":
+            train = train.model_copy(update={"class_weights": self.auto_weights})
+        return model, train
 
     def names_a_model(self, changes: Mapping[str, Any]) -> bool:
         """Whether changes choose the model itself, and not only its settings."""

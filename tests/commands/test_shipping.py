@@ -21,7 +21,7 @@ from tests.execution.made_up import learning, pretend_run
 from tests.studies import ROOT, command, files_of, records, study, without_timings, write_study
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
-CLASSES = ["=top", "trousers, long", "pull över", "dress"]
+CLASSES = ["top", "=trousers, long", "pull över", "dress"]
 DATA = {"image_size": 16, "fit": "pad", "eval_crop": 0.8}
 
 
@@ -57,7 +57,9 @@ def pictures(images, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(pictures, tmp_path_factory):
-    content = study(pictures, data=DATA, model={"normalise": "imagenet"}, search={"sampler": "random"})
+    content = study(
+        pictures, data=DATA, model={"normalise": "imagenet"}, train={"batch_size": 8}, search={"sampler": "random"}
+    )
     content["space"] = {"model.embed_dim": {"choice": [2, 16]}}
     return ablate.run_study(content, tmp_path_factory.mktemp("run"), in_process=True)
 
@@ -76,7 +78,7 @@ def test_predict_on_the_validation_folder_gives_the_recorded_score(run, pictures
     cli("predict", "model", pictures / "val", "--out", "answers.csv")
     rows, trial = rows_of(tmp_path / "answers.csv"), origin_of(tmp_path / "model")["trial"]
     assert list(rows[0]) == ["path", "label", "probability"]
-    assert "'=top" in {row["label"] for row in rows}, "a spreadsheet must not run a class's name"
+    assert "'=trousers, long" in {row["label"] for row in rows}, "a spreadsheet must not run a class's name"
     truth, said = [row["path"].split("/")[-2] for row in rows], [row["label"].lstrip("'") for row in rows]
     assert accuracy_score(truth, said) == run.trials["accuracy"][trial] > 0.5
     recorded = run.predictions(trial)

@@ -185,7 +185,9 @@ def test_a_notebook_cell_replaces_its_own_block_and_an_edit_to_it_is_noticed(ima
 
 def test_a_plugin_that_was_fixed_is_trained_and_counted_anew(project):
     edit(project / "mine.py", "        return self", "        assert not self.training\n        return self")
-    baseline, failed = run(project)
+    with pytest.raises(RunFailed, match="no comparison was possible"):
+        run(project)
+    baseline, failed = records(project.parent / "run")
     edit(project / "mine.py", "        assert not self.training\n", "")
     edit(project / "parts" / "sizes.py", "1", "2")
     kept, fixed = run(project)

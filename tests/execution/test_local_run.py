@@ -8,11 +8,14 @@ import urllib.error
 import urllib.request
 
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser import chromium, dashboard, page, plotted, wait_for_models  # noqa: F401
 from tests.proxy import proxy  # noqa: F401
 from tests.studies import ROOT, records, start, study, wait_for, write_study
+
+pytestmark = pytest.mark.xdist_group("ray")  # one Ray at a time
 
 
 def is_loopback(host):
@@ -63,7 +66,7 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, chromium,
         assert status_of(f"{url}/api/jobs/", token) == 200
 
         with dashboard(out, page):
-            expect(page.locator("#activity")).to_contain_text(re.compile(r"Running: [01] of 2 trials done"))
+            expect(page.locator("#activity")).to_contain_text(re.compile(r"Running:\s+[01] of 2 trials done"))
             expect(page.locator(".training")).to_contain_text(re.compile(r"troubled\S+\s+epoch 2 of 2"))
             with chromium.new_page() as other:  # Ray's page has errors of its own until it gets its token
                 other.goto(link := page.get_attribute("#activity a", "href"), wait_until="domcontentloaded")

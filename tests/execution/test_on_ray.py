@@ -20,6 +20,8 @@ from tests.execution.test_changed_code import project  # noqa: F401
 from tests.execution.test_own_models import NET, lab  # noqa: F401
 from tests.studies import ROOT, TINY, command, files_of, records, study, without_timings
 
+pytestmark = pytest.mark.xdist_group("ray")  # one Ray at a time
+
 TROUBLES = str(ROOT / "tests" / "execution" / "troubles.py")
 ON_CPUS = {"gpus_per_trial": 0}
 

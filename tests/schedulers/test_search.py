@@ -134,7 +134,7 @@ def test_tpe_is_multivariate_and_rejected_points_use_none_of_its_random_start(co
 
     made, make_sampler = [], proposals.make_sampler
     monkeypatch.setattr(proposals, "make_sampler", noting)
-    pretend_run(content(1, sampler="tpe", trials=12, max_flops="20k"), tmp_path, at_once=1)
+    pretend_run(content(1, sampler="tpe", trials=40, max_flops="20k"), tmp_path, at_once=1)
     assert [type(sampler) for sampler in made[:11]] == [RandomSampler] * 10 + [TPESampler]
     assert made[10]._multivariate
 
@@ -145,7 +145,7 @@ def test_the_front_and_confirm_follow_parameters(content, tmp_path):
     pairs = set(zip(trials.params, trials.score, strict=True))
     front = {(p, s) for p, s in pairs if not any(q <= p and t >= s for q, t in pairs - {(p, s)})}
     assert trials["pareto"].tolist() == [pair in front for pair in zip(trials.params, trials.score, strict=True)]
-    assert 1 < len(front) < 24
+    assert 1 < len(front) < len(trials)
     confirmed = [record for record in confirm_on(MadeUp(), tmp_path, 1).records if record.phase == "confirm"]
     assert sorted(record.params for record in confirmed) == sorted(trials.params[trials.pareto])
 

@@ -1,7 +1,7 @@
 """TensorBoard's event files, a folder for each trial."""
 
 import re
-import uuid
+import time
 from pathlib import Path
 
 from tensorboardX import SummaryWriter
@@ -19,8 +19,8 @@ class TensorBoardLogger(Logger):
 
     def _writer(self, run: str) -> SummaryWriter:
         if run not in self._writers:
-            # Without a suffix, a writer that opens within the same second would replace the last one's file.
-            suffix = f".{uuid.uuid4().hex[:8]}"
+            # Files are named by the second and read in the order of their names, and two can open within one.
+            suffix = f".{time.time_ns()}"
             self._writers[run] = SummaryWriter(str(self.folder / run), filename_suffix=suffix, flush_secs=5)
         return self._writers[run]
 

@@ -16,7 +16,8 @@ from ablate.samplers.cost_aware.history import Outcome, Tried
 from ablate.samplers.cost_aware.pool import Pool
 from ablate.samplers.cost_aware.surrogate import Forecast, Surrogate, arrays
 
-SCOUTING = 0.2  # the share of the time that goes to short trainings before any is finished
+SCOUTING = 0.2  # the most of the time that goes to short trainings before any is finished
+SCOUTED = 32  # and the most such trainings
 _OPENING = 3  # scored trials before the surrogate takes over
 _OPENING_COST_RANGE = 4  # against about 1 for all the parameters together
 _FRONT_NEIGHBOURS = 192
@@ -79,7 +80,8 @@ class Chooser:
         if self._scout and allowance and self._is_opening:
             self._scout.learn(list(map(_as_if_ended, history)), rng, allowance)
             spent = allowance.efforts(*arrays(self._known))[:, 0].sum() if self._known else 0
-            self._is_scouting = self._scout._is_opening or spent < SCOUTING * allowance.total
+            has_room = spent < SCOUTING * allowance.total and len(history) < SCOUTED
+            self._is_scouting = self._scout._is_opening or has_room
             self._front = self._scout._front
         if not self._known:
             return

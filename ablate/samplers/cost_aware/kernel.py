@@ -12,28 +12,24 @@ _VARIANCE_SPREADS = [1.2, 1.2, 1.2, 1.8]  # prior standard deviations of their l
 _RELEVANCE_SPREAD = 1.0
 _ITERATIONS = 12
 SLOPE, SLOPE_VARIANCE = 0.7, 0.1  # the prior of a score's slope on the score at the rung before
-_LEFT_BY_THE_SLOPE = 0.3  # of the prior variances
 
 
 class AccuracyKernel(Kernel):
     """A Matérn 5/2 term for interactions + a linear term for main effects + a smooth trend in log cost + noise.
 
     The first input is the score at the rung before, which has a linear term of its own. `groups` gives the parameter
-    of each other column; the last is log cost. The first two terms share one
-    relevance per parameter. With one per column, as scikit-learn's own kernels have, a few dozen trials overfit.
+    of each other column; the last is log cost. The first two terms share one relevance per parameter. With one per
+    column, as scikit-learn's own kernels have, a few dozen trials overfit.
     `log_scales` holds the logarithms of the four variances, then of the relevances.
     """
 
-    def __init__(self, groups: np.ndarray, log_scales: np.ndarray, follows: bool = False) -> None:
+    def __init__(self, groups: np.ndarray, log_scales: np.ndarray) -> None:
         self.groups = groups
-        self.follows = follows
         self.log_scales = log_scales
 
     @classmethod
-    def prior(cls, groups: np.ndarray, follows: bool = False) -> "AccuracyKernel":
-        """`follows` is for a process that has a rung before it."""
-        variances = np.multiply(_VARIANCES, _LEFT_BY_THE_SLOPE if follows else 1)
-        return cls(groups, np.r_[np.log(variances), np.zeros(groups[-1] + 1)], follows)
+    def prior(cls, groups: np.ndarray) -> "AccuracyKernel":
+        return cls(groups, np.r_[np.log(_VARIANCES), np.zeros(groups[-1] + 1)])
 
     @property
     def theta(self) -> np.ndarray:
@@ -45,7 +41,7 @@ class AccuracyKernel(Kernel):
 
     @property
     def bounds(self) -> np.ndarray:
-        return self.prior(self.groups, self.follows).log_scales[:, None] + [-6.0, 5.0]
+        return self.prior(self.groups).log_scales[:, None] + [-6.0, 5.0]
 
     @property
     def noise(self) -> float:
@@ -95,7 +91,7 @@ class AccuracyKernel(Kernel):
         self, objective: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, bounds: np.ndarray
     ) -> tuple[np.ndarray, float]:
         """An `optimizer` for GaussianProcessRegressor that adds log-normal priors to the likelihood."""
-        centres = self.prior(self.groups, self.follows).log_scales
+        centres = self.prior(self.groups).log_scales
         spreads = np.r_[_VARIANCE_SPREADS, np.full(len(centres) - 4, _RELEVANCE_SPREAD)]
 
         def with_prior(theta: np.ndarray) -> tuple[float, np.ndarray]:

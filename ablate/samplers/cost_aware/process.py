@@ -41,8 +41,8 @@ class Process:
     The slope and the size of the other two terms are fitted. They say how far the rung before can be trusted.
     """
 
-    def __init__(self, groups: np.ndarray, follows: bool) -> None:
-        self.kernel, self._tuned_at = AccuracyKernel.prior(groups, follows), 0
+    def __init__(self, groups: np.ndarray) -> None:
+        self.kernel, self._tuned_at = AccuracyKernel.prior(groups), 0
 
     def fit(
         self,

@@ -52,7 +52,7 @@ class Surrogate:
         self._encoding, self._place = encoding, place
         widths = [block.shape[1] for block in encoding.features(np.array([encoding.point({})]))]
         self._groups = np.repeat(np.arange(len(widths) + 1), [*widths, 1])
-        self._processes = [Process(self._groups, follows=rung > 0) for rung in range(rungs)]
+        self._processes = [Process(self._groups) for _ in range(rungs)]
 
     def fit(self, history: Sequence[Tried], scale: Budgets, budgets: Budgets, rng: np.random.Generator) -> np.ndarray:
         """Learn from trials of known cost, at least one of them scored. Returns the points of the front.
