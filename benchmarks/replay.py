@@ -74,11 +74,14 @@ def recorded_runs(table: TabularBenchmark, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(table.curves.shape[1], size=len(table.models))
 
 
-def replay(table: TabularBenchmark, seed: int, latency: str | None = None, **settings: Any) -> Trained:
-    """`settings` are those of a study's `search`. `latency` names the column to take as the cost."""
+def tasks(table: TabularBenchmark, seed: int, latency: str | None = None, **settings: Any) -> Iterator[tuple[int, int]]:
+    """Each row that is trained, and until which epoch.
+
+    `settings` are those of a study's `search`. `latency` names the column to take as the cost.
+    """
     models, runs, epochs = TableModels(table, seed, latency), recorded_runs(table, seed), table.curves.shape[2]
     search = SearchSpec(seed=seed, **({"cost": "latency"} if latency else {}) | settings)
-    scheduler, trained = SearchScheduler([], search, models, "accuracy", models if latency else None), {}
+    scheduler = SearchScheduler([], search, models, "accuracy", models if latency else None)
     first = min(table.flops) / table.flops.mean()  # the first trial starts before any time is known
     while first <= (search.budget or first) and (task := scheduler.next_task()):
         row = int(task.record.key)
@@ -88,8 +91,11 @@ def replay(table: TabularBenchmark, seed: int, latency: str | None = None, **set
         scheduler.observe(task.record.model_copy(update=ending | {"curve": curve}))
         for record, _ in scheduler.given_up():
             scheduler.observe(record.model_copy(update={"status": "stopped"}))
-        trained[row] = task.until
-    return trained
+        yield row, task.until
+
+
+def replay(table: TabularBenchmark, seed: int, latency: str | None = None, **settings: Any) -> Trained:
+    return dict(tasks(table, seed, latency, **settings))
 
 
 def finished(table: TabularBenchmark, trained: Trained) -> list[int]:

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from ablate.study.sections import MAX_TRIALS
 from benchmarks import search_peers
-from benchmarks.replay import Trained, finished, replay
+from benchmarks.replay import Trained, finished, replay, tasks
 from benchmarks.tables import TabularBenchmark, load_table
 
 
@@ -33,14 +34,17 @@ def _ours(**settings: Any) -> Callable[..., Trained]:
     return lambda table, seed, **limits: replay(table, seed, **limits | settings)
 
 
-def _twice(table: TabularBenchmark, seed: int, budget: float, **others: Any) -> Trained:
-    return replay(table, seed, budget=2 * budget, early_stopping=False, **others)
+def _by_trials(table: TabularBenchmark, seed: int, budget: float, **_: Any) -> Trained:
+    """The search as it goes without a budget, cut off when that much is spent."""
+    rows = (row for row, _ in tasks(table, seed, trials=min(len(table.models), MAX_TRIALS)))
+    return search_peers.whole_trials(table, rows, None, budget)
 
 
 METHODS: dict[str, Callable[..., Trained]] = {
     "ours": _ours(),
     "whole": _ours(early_stopping=False),
-    "whole_twice": _twice,
+    "by_trials": _by_trials,
+    "by_trials_twice": lambda table, seed, budget, **_: _by_trials(table, seed, 2 * budget),
     "by_flops": _ours(latency=None),
     "qlognehvi": _botorch,
     "mo_asha": lambda table, seed, budget, **_: search_peers.mo_asha(table, seed, budget),
@@ -48,7 +52,7 @@ METHODS: dict[str, Callable[..., Trained]] = {
     "tpe": _ours(sampler="tpe"),
     "random": _ours(sampler="random"),
 }
-NEED_A_BUDGET = ("whole", "whole_twice", "mo_asha", "one_epoch")
+NEED_A_BUDGET = ("whole", "by_trials", "by_trials_twice", "mo_asha", "one_epoch")
 
 
 def regrets(table: TabularBenchmark, method: str, seeds: Sequence[int], **limits: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ data:
   image_size: 32
 model:
   patch_size: 4
-train: {epochs: 4, batch_size: 32, lr: 5e-3}
+train: {epochs: 4, batch_size: 32}
 space:
   model.block: {choice: [spatial_mlp, attention]}
   model.shift: {choice: [pad, mask, none]}
