@@ -108,9 +108,8 @@ def run(
 
 def _say_why_it_ended(search: SearchSpec, trials: list[TrialRecord]) -> None:
     if search.budget:
-        notify(
-            f"Training has taken {duration(sum(r.seconds for r in trials))} of the budget of {duration(search.budget)}."
-        )
+        spent = sum(record.seconds for record in trials)
+        notify(f"Training has taken {duration(spent)}, which is {spent / search.budget:.0%} of the budget.")
     elif len(trials) < search.most_trials:
         distinct = counted(len(trials), "distinct model")
         notify(f"The space is exhausted: it has {distinct}, fewer than the {search.most_trials} trials.")
