@@ -89,16 +89,18 @@ def _read_curves(path: Path) -> TabularBenchmark:
     factors = list(frame.columns[: frame.columns.get_loc("seed")])
     epochs = [column for column in frame.columns if column.startswith("epoch_")]
     frame = frame.iloc[frame.groupby(factors, sort=False).ngroup().argsort(kind="stable")]
-    models, runs = frame.drop_duplicates(factors), frame.groupby(factors).size()
-    if runs.nunique() > 1 or frame.duplicated([*factors, "seed"]).any():
-        raise ValueError(f"{path} must have exactly one row for each model and seed, and as many seeds for every model")
+    if frame.duplicated([*factors, "seed"]).any():
+        raise ValueError(f"{path} must have exactly one row for each model and seed")
+    runs = frame.groupby(factors, sort=False)
+    frame, models = runs.head(runs.size().min()), runs.head(1)  # as many seeds for every model
+    others = frame.drop(columns=[*factors, "seed", "flops", *epochs]).select_dtypes("number")
     return TabularBenchmark(
         path.name.partition(".")[0],
         factors,
         list(models[factors].itertuples(index=False, name=None)),
         models["flops"].to_numpy(float),
         100 * frame[epochs].to_numpy(float).reshape(len(models), -1, len(epochs)),
-        {name: models[name].to_numpy(float) for name in frame.columns.drop([*factors, "seed", "flops", *epochs])},
+        {name: models[name].to_numpy(float) for name in others},
         frame.index.to_numpy().reshape(len(models), -1),
     )
 

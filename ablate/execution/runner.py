@@ -101,7 +101,8 @@ def run(
         launch.train(store, scheduler)
     if (search := study.spec.search) and not scheduler.has_work():
         _say_why_it_ended(search, scheduler.trials())
-    _require_result(store, in_study(store.snapshot()), scheduler)
+    if not (scheduler.has_work() and any(record.status == "paused" for record in scheduler.trials())):  # out of time
+        _require_result(store, in_study(store.snapshot()), scheduler)
     if study.spec.ablation and (reasons := why_nothing_compares(store.snapshot())):
         raise RunFailed("\n  ".join([f"no comparison was possible; see {folder.report_file}", *reasons[:5]]))
 

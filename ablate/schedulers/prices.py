@@ -1,18 +1,16 @@
-"""A model's two prices: the cost that the front is over, and the time that training it takes."""
+"""The cost that a search's front is over, and its limit on latency."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
-from scipy.optimize import nnls
 from sklearn.linear_model import BayesianRidge
 
 from ablate.analysis.costs import Counted
 from ablate.plan.candidate import Candidate
 from ablate.samplers.cost_aware.chooser import Axis
 from ablate.samplers.cost_aware.encoding import Encoding, Vector
-from ablate.store.records import TrialRecord
 from ablate.study.sections import SearchSpec
 
 MARGIN = 0.95  # of `max_latency`: the next measurement will differ a little
@@ -87,18 +85,3 @@ class Prices(Axis):
         if not self._search.max_latency:
             return super().admits(points, log_costs)
         return self._log_latencies(points, log_costs, DOUBT) <= math.log(MARGIN * self._search.max_latency)
-
-
-def epoch_seconds(records: Iterable[TrialRecord]) -> Callable[[np.ndarray], np.ndarray] | None:
-    """From FLOPs, as a fixed part and one in proportion. None until an epoch has been timed."""
-    if not (timed := [(max(r.flops, 1), r.seconds / len(r.curve)) for r in records if r.seconds]):
-        return None
-    flops, seconds = np.transpose(timed)
-    columns = np.column_stack([np.full(len(flops), float(np.ptp(flops) > 0)), flops / flops.mean()])
-    fixed, slope = nnls(columns / seconds[:, None], np.ones(len(seconds)))[0]  # in relative error
-    # Among small models the time hardly follows the FLOPs. A much larger one must not be taken to be as quick.
-    largest = flops.argmax()
-    return lambda asked: np.maximum(
-        fixed + slope * asked / flops.mean(),
-        (asked > 2 * flops[largest]) * seconds[largest] * np.sqrt(asked / flops[largest]),
-    )

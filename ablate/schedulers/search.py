@@ -16,7 +16,8 @@ from ablate.samplers.cost_aware.history import Outcome, Tried
 from ablate.samplers.cost_aware.pool import Pool
 from ablate.samplers.cost_aware.sampler import one_thread
 from ablate.schedulers.models import Models
-from ablate.schedulers.prices import Prices, Stopwatch, epoch_seconds
+from ablate.schedulers.pace import Pace, epoch_seconds
+from ablate.schedulers.prices import MARGIN, Prices, Stopwatch
 from ablate.schedulers.proposals import Proposals
 from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.records import TrialRecord
@@ -92,7 +93,8 @@ class SearchScheduler(Scheduler):
         self._prices.time([*self._points.values(), *(self._encoding.point(placed.point) for placed in sample)])
         if not self._points and not any(self._prices.fits(placed.candidate) for placed in sample):
             fastest = min(self._prices.latency(placed.candidate) for placed in sample)
-            raise InvalidSettings([("search.max_latency", f"no model fits; the fastest found takes {fastest:.3g} ms")])
+            why = f"the fastest found takes {fastest:.3g} ms, and {1 - MARGIN:.0%} of the limit is kept in hand"
+            raise InvalidSettings([("search.max_latency", f"no model fits; {why}")])
 
     def trials(self) -> list[TrialRecord]:
         return [self.records[trial] for trial in self._points]
@@ -125,6 +127,8 @@ class SearchScheduler(Scheduler):
         self._learn()
         ahead = [] if self._chooser.wants_whole_trials else [epoch for epoch in rungs if epoch > len(record.curve)]
         until = min([*ahead, last])
+        if self._needs_a_pace:
+            until = rungs[0] if rungs else 1
         self._running[record.trial] = until
         self._note(record.model_copy(update={"status": "running"}))
         return Task(record, until)
@@ -164,20 +168,26 @@ class SearchScheduler(Scheduler):
             return max(int(self._most), started)
         return max(int(min(started * self._search.budget / spent if spent else USUAL_TRIALS, self._most)), started)
 
+    @property
+    def _needs_a_pace(self) -> bool:
+        """Nothing can be weighed against the budget until one short task has shown how long an epoch takes."""
+        return bool(self._search.budget) and not any(record.curve for record in self.trials())
+
     def _allowance(self) -> Allowance | None:
-        if not (budget := self._search.budget):
+        if not (budget := self._search.budget) or self._needs_a_pace:
             return None
-        known = epoch_seconds(self.trials())
-        pace = known or (lambda flops: flops * 1e-30)  # in proportion, and all within the budget
+        pace = Pace(self._encoding, {p: self.records[t] for t, p in self._points.items() if self.records[t].curve})
 
         def efforts(points: np.ndarray, log_flops: np.ndarray) -> np.ndarray:
             epochs = np.array([self._at(point).train.epochs for point in map(tuple, points.tolist())])[:, None]
             rungs = np.column_stack([np.maximum(np.rint(epochs * self._shares), 1), epochs])
-            return pace(np.exp(log_flops))[:, None] * rungs
+            return pace(points, np.exp(log_flops))[:, None] * rungs
 
-        running = [(self.records[trial], until) for trial, until in self._running.items()]
-        promised = sum(float(pace(np.array(r.flops))) * (until - len(r.curve)) for r, until in running)
-        return Allowance(budget - promised - sum(record.seconds for record in self.trials()), budget, efforts)
+        spent = sum(record.seconds for record in self.trials())
+        for trial, until in self._running.items():
+            record = self.records[trial]
+            spent += pace(np.array([self._points[trial]]), np.array([record.flops]))[0] * (until - len(record.curve))
+        return Allowance(budget - spent, budget, efforts)
 
     def _learn(self) -> None:
         if not self._has_learnt:
@@ -194,10 +204,14 @@ class SearchScheduler(Scheduler):
 
     def _choose(self) -> None:
         """Make the choice, or else time the models that it depends on."""
+        if self._needs_a_pace and self._running:
+            self._choice = [None]
+            return
         self._learn()
         options: dict[int | Vector, float] = {**self._paused_worths()}
-        if len(self._points) < self._most and math.inf not in options.values():
+        if len(self._points) < self._most and math.inf not in options.values() and not self._keeps_failing():
             options.update(self._proposal(self._proposals) if self._proposals else self._best_points())
+        options = options or self._last_resort()
         ranked = sorted(options, key=options.__getitem__, reverse=True)
         untimed = [point for point in ranked if isinstance(point, tuple) and self._prices.needs_timing(point)]
         choice = next((option for option in ranked if option not in untimed), None)
@@ -210,6 +224,19 @@ class SearchScheduler(Scheduler):
         else:
             self._prices.time([*untimed[:TIMED_TOGETHER], *self._proposed])
             self._has_learnt = False
+
+    def _keeps_failing(self) -> bool:
+        """A trial that ends before its first epoch spends nothing, so a budget alone would never end the search."""
+        latest = [tried.outcome for tried in self._history.values()][-USUAL_TRIALS:]
+        return not self._search.trials and latest == [Outcome.FAILED] * USUAL_TRIALS
+
+    def _last_resort(self) -> dict[Any, float]:
+        """A search that would end with no model finishes its quickest, even beyond the budget."""
+        outcomes = {trial: tried.outcome for trial, tried in self._history.items()}
+        paused = [self.records[trial] for trial, outcome in outcomes.items() if outcome is Outcome.PAUSED]
+        if not paused or {Outcome.SCORED, Outcome.PENDING} & set(outcomes.values()):
+            return {}
+        return {min(paused, key=lambda r: epoch_seconds(r) * (r.train["epochs"] - len(r.curve))).trial: math.inf}
 
     def _paused_worths(self) -> dict[Any, float]:
         """Of the trials that may go on. Where it cannot be weighed against a new model's, a likely one comes first."""
@@ -231,8 +258,9 @@ class SearchScheduler(Scheduler):
             self._taken.add(key := self._at(self._proposed.popleft()).key)
             proposals.reject(key)
         for _ in range(0 if self._proposed else TIMED_TOGETHER if self._search.is_timed else 1):
-            if (params := proposals.propose(self._taken, lambda p: self._admits(self._encoding.point(p)))) is not None:
-                self._proposed.append(self._encoding.point(params))
+            if (params := proposals.propose(self._taken, lambda p: self._admits(self._encoding.point(p)))) is None:
+                break
+            self._proposed.append(self._encoding.point(params))
         return {self._proposed[0]: 1.0} if self._proposed else {}
 
     def _admits(self, point: Vector) -> bool:

@@ -67,7 +67,7 @@ class SearchSpec(Section):
     latency_threads: Annotated[int, of_type(whole(1, 1024))] = 1
     """The CPU threads that latency is measured with."""
     time_limit: Duration | None = None
-    """Start no trial after so long in one launch (`90s`, `30m`, `2h`). Trials under way are finished."""
+    """Start no trial after so long in one launch (`90s`, `2h`). Those under way go on to their end or next pause."""
     early_stopping: Annotated[Any, checked_by(_switch, bool | word("auto"))] = "auto"
     """Pause trials that are unlikely to reach the front. `auto` does with a `budget` and the default sampler."""
 

@@ -30,8 +30,11 @@ def test_reads_learning_curves(curves_file):
     assert np.allclose(table.curves[table.row(params)], [[10, 36], [10, 38]])
 
 
-def test_refuses_a_table_with_a_run_missing(curves_file):
-    curves_file.write_text(curves_file.read_text().rpartition("\n")[0])
+def test_takes_as_many_runs_of_each_model_and_refuses_a_repeated_one(curves_file):
+    text, _, last = curves_file.read_text().rpartition("\n")
+    curves_file.write_text(text)
+    assert load_table(curves_file).curves.shape[1:] == (1, 2)
+    curves_file.write_text("\n".join([text, last, last]))
     with pytest.raises(ValueError, match="exactly one row"):
         load_table(curves_file)
 

@@ -27,7 +27,7 @@ def test_the_replay_names_rows_of_the_file_and_keeps_its_budget(file, capsys):
     replay.main([str(file), "--budget", "4", "--seed", "1", "--json"])
     rows, epochs = np.transpose(json.loads(capsys.readouterr().out))
     frame = pd.read_csv(file)
-    assert not frame.iloc[rows].duplicated(list("abc")).any() and 1 == epochs.min() < epochs.max() == 15
+    assert not frame.iloc[rows].duplicated(list("abc")).any() and 2 == epochs.min() < epochs.max() == 15
     assert 3 < frame.flops[rows] @ epochs / 15 / frame.flops.mean() <= 4
 
 

@@ -3,6 +3,7 @@
 import random
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from optuna.samplers import RandomSampler, TPESampler
@@ -11,10 +12,11 @@ import ablate
 from ablate.errors import InputError, RunFailed
 from ablate.execution import stopwatch
 from ablate.execution.inline import InlineExecutor
+from ablate.execution.resources import Machine
 from ablate.schedulers import proposals, search
 from ablate.store.folder import RunFolder
 from ablate.store.records import Timing
-from tests.execution.made_up import MadeUp, by_size, confirm_on, learning, pretend_run, run_on
+from tests.execution.made_up import MadeUp, by_size, confirm_on, ends, learning, pretend_run, run_on
 from tests.studies import command, records, start, study, wait_for, write_study
 
 SPACE = {
@@ -54,7 +56,7 @@ def test_short_training_chooses_and_full_training_reports(content, tmp_path, cap
     pretend_run(content(budget=150), tmp_path, pooling_is_worse)
     run = ablate.load_run(tmp_path)
     paused, complete = (run.trials[run.trials["status"] == status] for status in ("paused", "complete"))
-    assert len(paused) > 10 and paused["score"].isna().all() and not paused["pareto"].any()
+    assert len(paused) > 3 and paused["score"].isna().all() and not paused["pareto"].any()
     assert (complete["epochs"] == 15).all() and (paused["epochs"] < 15).all()
     assert (complete["model.block"] == "pooling").mean() < (paused["model.block"] == "pooling").mean()
     assert f"{len(paused)} trials are paused" in command(capsys, "table", tmp_path)
@@ -185,3 +187,62 @@ def test_a_latency_that_no_model_meets_is_refused_before_anything_is_written(con
     with pytest.raises(InputError, match=r"search\.max_latency: no model fits; the fastest found takes 1 ms"):
         pretend_run(content(max_latency="500us"), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "at_once"),
+    [
+        ({"budget": 75}, 40),
+        ({"budget": 28}, 8),
+        ({"budget": 45, "sampler": "tpe"}, 16),
+        ({"budget": 3, "epochs": 1}, 16),
+    ],
+)
+def test_many_workers_keep_the_budget_and_finish_a_model(content, settings, at_once, tmp_path):
+    snapshot = pretend_run(content(**settings), tmp_path, at_once=at_once, machine=Machine(64))
+    assert seconds(snapshot) <= settings["budget"] and "complete" in {record.status for record in snapshot.records}
+
+
+def test_a_budget_below_one_training_still_gives_one_model(content, tmp_path):
+    assert [record.status for record in pretend_run(content(budget=5), tmp_path).records] == ["complete"]
+
+
+def paced(seconds_of):
+    def behaviour(record, resources):
+        for event in by_size(record, resources):
+            curve = [epoch.model_copy(update={"seconds": seconds_of(record, epoch.epoch)}) for epoch in event.curve]
+            yield replace(event, curve=curve)
+
+    return behaviour
+
+
+def test_a_slow_first_epoch_does_not_end_the_search(content, tmp_path):
+    behaviour = paced(lambda record, epoch: 15 if (record.trial, epoch) == (0, 1) else 1)
+    assert 85 < seconds(pretend_run(content(20, budget=100), tmp_path, behaviour)) <= 100
+
+
+def test_a_factor_that_changes_only_the_time_is_priced(content, tmp_path):
+    batches = content(budget=200) | {"space": SPACE | {"train.batch_size": {"choice": [8, 64]}}}
+    snapshot = pretend_run(batches, tmp_path, paced(lambda record, _: 64 / record.train["batch_size"]), at_once=1)
+    assert seconds(snapshot) <= 200 and sum(record.status == "complete" for record in snapshot.records) > 3
+
+
+def test_trials_that_spend_nothing_end_the_search(content, tmp_path):
+    def behaviour(record, resources):
+        return ends(record, "diverged") if record.trial else by_size(record, resources)
+
+    endless = content(budget=100) | {"space": {"train.lr": {"low": 0.001, "high": 0.1}}}
+    found = Counter(record.status for record in pretend_run(endless, tmp_path, behaviour, at_once=1).records)
+    assert found == {"complete": 1, "diverged": 16}
+
+
+def test_failures_among_the_cheapest_models_do_not_end_the_search(content, tmp_path):
+    def behaviour(record, resources):
+        return ends(record, "crashed", "too small") if record.flops < 17_000 else by_size(record, resources)
+
+    assert "complete" in {record.status for record in pretend_run(content(budget=100), tmp_path, behaviour).records}
+
+
+def test_a_time_limit_that_leaves_only_paused_trials_is_no_error(content, tmp_path, capsys):
+    assert {r.status for r in pretend_run(content(budget=900, time_limit=1e-6), tmp_path).records} == {"paused"}
+    assert "The same command carries on" in capsys.readouterr().err

@@ -81,7 +81,7 @@ class Chooser:
             self._scout.learn(list(map(_as_if_ended, history)), rng, allowance)
             spent = allowance.efforts(*arrays(self._known))[:, 0].sum() if self._known else 0
             has_room = spent < SCOUTING * allowance.total and len(history) < SCOUTED
-            self._is_scouting = self._scout._is_opening or has_room
+            self._is_scouting = has_room or len(history) < _OPENING
             self._front = self._scout._front
         if not self._known:
             return
