@@ -28,6 +28,19 @@ class Effect:
     finding: Finding
 
 
+def _filled(cells: Cells, factors: int) -> Cells:
+    """An arm to which a factor does not apply stands for all of that factor's values."""
+    for position in range(factors):
+        levels = [level for level in dict.fromkeys(values[position] for values in cells) if level is not None]
+        filled: Cells = {}
+        for values, arm in cells.items():
+            others = [(*values[:position], level, *values[position + 1 :]) for level in levels]
+            is_idle = values[position] is None and not any(other in cells for other in others)
+            filled |= dict.fromkeys(others if is_idle else [values], arm)
+        cells = filled
+    return cells
+
+
 def _changes(cells: Cells, factors: int) -> Iterator[Change]:
     """From each factor's baseline value to each of its other values."""
     for position in range(factors):
@@ -41,7 +54,7 @@ def _weights(cells: Cells, changes: tuple[Change, ...]) -> dict[str, float] | No
     """The weight of each function in the effect of `changes`, averaged over the settings of the other factors.
 
     Arms that compute the same function share a weight, so a gap between them cancels. None if the grid has no
-    setting in which every needed arm exists.
+    setting in which every needed arm exists and every changed factor applies.
     """
     totals: Counter[str] = Counter()
     settings = 0
@@ -53,7 +66,7 @@ def _weights(cells: Cells, changes: tuple[Change, ...]) -> dict[str, float] | No
             moved = {position: after for (position, _, after), on in zip(changes, applied, strict=True) if on}
             values = tuple(moved.get(position, value) for position, value in enumerate(start))
             corners.append((values, (-1) ** applied.count(False)))
-        if all(values in cells for values, _ in corners):
+        if len({cells[values].name for values, _ in corners if values in cells}) == len(corners):
             settings += 1
             for values, sign in corners:
                 totals[cells[values].function_key] += sign
@@ -67,7 +80,7 @@ def _untested_effects(snapshot: Snapshot) -> tuple[list[Effect], dict[int, Contr
     if settings.get("design") != "grid" or len(factors) < 2:
         return [], {}
     arms, by_name, names = baseline_first(manifest), arm_samples(snapshot), list(short_names(factors).values())
-    cells = {tuple(hashable(arm.factors.get(key)) for key in factors): arm for arm in arms}
+    cells = _filled({tuple(hashable(arm.factors.get(key)) for key in factors): arm for arm in arms}, len(factors))
     samples = {arm.function_key: by_name[arm.name] for arm in reversed(arms)}  # the first twin speaks
     changes = list(_changes(cells, len(factors)))
     pairs = [(one, other) for one, other in combinations(changes, 2) if one[0] != other[0]]

@@ -99,10 +99,13 @@ def _blocks(table: Table, widths: list[float], room: float) -> list[list[int]]:
     return blocks
 
 
+PIECES = r"[a-z]{1,13}\b[-_=/,.]?|.{0,9}[-_=/,.]|.{1,10}"  # an ordinary word stays whole
+
+
 def _breakable(text: str) -> str:
     """For a cell or a note that wraps: a long name has no spaces to break at."""
     words = unicodedata.normalize("NFKC", one_line(text)).split(" ")
-    parts = (re.findall(r".{0,9}[_=/,.]|.{1,10}", word) if _width(word) > 0.8 * NARROWEST else [word] for word in words)
+    parts = (re.findall(PIECES, word) if _width(word) > 0.8 * NARROWEST else [word] for word in words)
     return " ".join(r"\hspace{0pt}".join(map(_escaped, pieces)) for pieces in parts)
 
 

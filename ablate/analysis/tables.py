@@ -144,13 +144,13 @@ def _covered(snapshot: Snapshot, with_images: list[bool]) -> str:
     return f"{both}, but seeds alone where a trial has no predictions"
 
 
-def _rare_class_note(snapshot: Snapshot) -> list[str]:
+def _rare_class_note(snapshot: Snapshot) -> list[Note]:
     data = snapshot.manifest.data
     count, name = min((pair for pair in zip(data.val_counts, data.classes, strict=False) if pair[0]), default=(FEW, ""))
     if count >= FEW or not metric_of(snapshot.manifest).by_class:
         return []
     images = counted(count, "validation image")
-    return [f"The class {name} has only {images} and counts as much as any other: more of it would help most."]
+    return [Note(f"The class {name} has only {images} and counts as much as any other", "more of it would help most")]
 
 
 def _lost_trials(snapshot: Snapshot, phase: Phase, way_out: str) -> list[Note]:
@@ -162,7 +162,7 @@ def _lost_trials(snapshot: Snapshot, phase: Phase, way_out: str) -> list[Note]:
     return notes
 
 
-def _guessing(snapshot: Snapshot, shown: list[Result]) -> tuple[set[str], list[str]]:
+def _guessing(snapshot: Snapshot, shown: list[Result]) -> tuple[set[str], list[Note | str]]:
     """The keys of the results to mark, and notes on guessing and on classes that the best result never predicts."""
     if (guess := guessing_score(snapshot.manifest)) is None or not shown:
         return set(), []
@@ -175,7 +175,7 @@ def _guessing(snapshot: Snapshot, shown: list[Result]) -> tuple[set[str], list[s
     best = max((result for result in shown if result.sample.n), key=lambda result: result.score, default=None)
     if best and (confusion := confusion_of(snapshot, best.trials)) and confusion.never_predicted:
         notes.append(f"{best.name} never predicts the class {listed(confusion.never_predicted)}.")
-    return marked, notes + _rare_class_note(snapshot)
+    return marked, [*notes, *_rare_class_note(snapshot)]
 
 
 def damage_note(snapshot: Snapshot) -> str:

@@ -20,11 +20,12 @@ from ablate.commands.results import read_run
 from ablate.commands.trained import complete_trials, config_of, own_plugins, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
-from ablate.models.exported import CONFIG, ONNX, WEIGHTS
+from ablate.models.exported import CONFIG, OF_THE_PROGRAM, ONNX, WEIGHTS
 from ablate.models.onnx_export import require_onnx, write_onnx
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
+from ablate.study.plugins import PROGRAM
 from ablate.study.values import parse_quantity
 
 
@@ -123,6 +124,8 @@ def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out
             write_atomically(out / CONFIG, description)
         except OSError as error:
             raise RunFailed(f"cannot write {out}: {error.strerror}") from error
+    if PROGRAM in config.factories.values():
+        notify(f"The model's class {OF_THE_PROGRAM}")
     size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
     score = f"{percent(config.origin['score'], 2)} {metric_of(snapshot.manifest).noun} on validation"
     notify(f"Trial {record.trial} ({record.name}): {score}, {size}.")

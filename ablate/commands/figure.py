@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ablate.analysis.formatting import setting, short_names
+from ablate.analysis.formatting import SEEN_IN_TRAINING, setting, short_names
 from ablate.analysis.widths import inches
 from ablate.commands.results import read_run
 from ablate.console import show
@@ -66,6 +66,8 @@ def write_figure(
         raise InputError(f"{searches[0]} is a search, and only an ablation has a forest")
     if kind == "forest" and (cost or label):
         raise InputError("--cost and --label are for the front; a forest has neither")
+    if seen := [name for name, snapshot in runs.items() if snapshot.manifest.trained_on_val]:
+        raise InputError(f"{seen[0]} has no score to draw. {SEEN_IN_TRAINING}")
     with paper.paper_style():
         if kind == "forest":
             figure = paper.forest_figure(runs, *size)

@@ -15,8 +15,9 @@ from ablate.data.images import is_image
 from ablate.data.listing import files_under
 from ablate.data.source import tidy
 from ablate.errors import InputError, RunFailed
-from ablate.models.exported import read_config
+from ablate.models.exported import OF_THE_PROGRAM, read_config
 from ablate.store.files import write_atomically
+from ablate.study.plugins import PROGRAM
 from ablate.training.inference import load_model, logits_of
 
 
@@ -47,6 +48,8 @@ def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, t
     try:
         net = load_model(model, trust_code=trust_code)
     except InputError as error:
+        if PROGRAM in config.factories.values():
+            raise InputError(f"this model's class {OF_THE_PROGRAM}") from error
         if trust_code or not (config.plugins or config.factories):
             raise
         code = listed([*config.plugins, *config.factories])
@@ -68,7 +71,8 @@ def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, t
     if known:
         truth, logits = map(np.array, zip(*known, strict=True))
         scores = all_scores(truth, predictions_from(truth, logits))
-        metrics = dict.fromkeys([config.origin.get("metric", "accuracy"), "accuracy"])
+        has_every_class = len(set(truth)) == len(config.classes)
+        metrics = dict.fromkeys([*[config.origin.get("metric", "accuracy")] * has_every_class, "accuracy"])
         words = ", ".join(f"{FACTS[name].noun} {percent(scores[name], 2)}" for name in metrics)
         notify(f"By the names of their folders, on {counted(len(truth), 'image')}: {words}.")
     show(str(out))

@@ -16,6 +16,7 @@ from ablate.models.onnx_export import require_onnx
 from ablate.plan.loading import study_of_run
 from ablate.store.folder import RunFolder
 from ablate.store.records import Manifest, TrialRecord
+from ablate.study.model import FAMILY_KEYS
 
 LONGER = 3  # times the epochs of the trial, unless they are set
 MOST_EPOCHS = 10_000
@@ -45,6 +46,8 @@ def retrain(
 ) -> None:
     if others := [text for text in assignments if not text.strip().startswith(SETTABLE)]:
         raise InputError(f"--set {others[0]}: retraining can set {', '.join(key.rstrip('.') for key in SETTABLE)}")
+    if others := [text for text in assignments if text.partition("=")[0].strip().removeprefix("model.") in FAMILY_KEYS]:
+        raise InputError(f"--set {others[0]}: retraining keeps the model's family; train another in a study of its own")
     if onnx:
         require_onnx()
     source, folder = RunFolder(path), RunFolder(out)

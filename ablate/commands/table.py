@@ -4,12 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ablate.analysis.budgets import cost_named
+from ablate.analysis.formatting import SEEN_IN_TRAINING
 from ablate.analysis.latex import label_for, to_latex
 from ablate.analysis.rendering import render
 from ablate.analysis.table import with_columns, with_fields
 from ablate.analysis.tables import result_table
 from ablate.analysis.widths import inches
 from ablate.commands.results import read_run
+from ablate.console import notify
 from ablate.errors import InputError
 from ablate.report.privacy import without_paths
 
@@ -33,4 +35,6 @@ def table_text(
         table = (with_fields if format == "csv" else with_columns)(table, columns.split(","))
     if format == "latex":
         return to_latex(table, label or label_for(snapshot.manifest.name), inches("--width", width) if width else None)
+    if format == "csv" and snapshot.manifest.trained_on_val:  # the other formats have it as a note
+        notify(SEEN_IN_TRAINING)
     return render(table, format)

@@ -52,6 +52,7 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
         preprocessing=Preprocessing(**steps),
         plugins=list(manifest.plugins) if architecture.uses_outside_code else [],
         factories={factory: manifest.factories.get(factory, factory.rpartition(":")[0])} if factory else {},
+        signature=record.signature.model_dump() if record.signature else None,
         origin=origin | {"study": manifest.name, "data_fingerprint": manifest.data.fingerprint},
     )
 

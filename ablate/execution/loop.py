@@ -16,11 +16,11 @@ from ablate.execution.progress import Display
 from ablate.execution.resources import ResourcePolicy, Resources, enlarged
 from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.plan.planner import Planner
-from ablate.plan.signature import difference
 from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.files import write_atomically
 from ablate.store.records import Signature, Status, TrialRecord
 from ablate.store.store import Store
+from ablate.training.signature import difference
 
 ALIKE_FAILURES = 4
 

@@ -20,7 +20,6 @@ from ablate.execution.resources import Resources
 from ablate.execution.storage import StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.models.families import resolve
 from ablate.models.family import DataShape
-from ablate.plan.signature import signature_of
 from ablate.schedulers.scheduler import Task
 from ablate.store.migrations import upgraded_curve
 from ablate.store.predictions import Predictions, encode
@@ -28,6 +27,7 @@ from ablate.store.records import FORMAT_VERSION, Epoch, TrialRecord
 from ablate.study.model import recorded_model
 from ablate.study.train import TrainSpec
 from ablate.training.device import configure_process, device_name
+from ablate.training.signature import signature_of
 from ablate.training.trainer import Diverged, Execution, Trainer
 
 

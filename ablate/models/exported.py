@@ -13,6 +13,7 @@ from torch import nn
 from ablate.errors import InputError, is_users
 from ablate.models.checkpoints import require_match
 from ablate.models.families import architecture_of
+from ablate.models.family import Architecture
 from ablate.registry import FACTORIES
 from ablate.study.defaults import completed
 from ablate.study.factories import find_factories
@@ -20,6 +21,7 @@ from ablate.study.plugins import add_plugins, find_plugin, register_factory
 
 FORMAT_VERSION = 2
 WEIGHTS, CONFIG, ONNX = "model.safetensors", "config.json", "model.onnx"
+OF_THE_PROGRAM = "was defined in a script or notebook, so the export lacks its code: define it, then call load_model."
 
 
 class Preprocessing(BaseModel):
@@ -46,13 +48,17 @@ class Config(Versioned):
     preprocessing: Preprocessing
     plugins: list[str] = []
     factories: dict[str, str] = {}  # the module, in the export's folder or installed, for `model.factory`
+    signature: dict[str, Any] | None = None  # what the network computes, where it uses code that is not ours
     origin: dict[str, Any] = {}
+
+    def architecture(self) -> Architecture:
+        steps = self.preprocessing
+        return architecture_of(completed("model", self.model), steps.image_size, steps.channels, len(self.classes))
 
 
 def rebuild(config: Config, weights: Path) -> nn.Module:
-    size, channels = config.preprocessing.image_size, config.preprocessing.channels
     try:
-        net = architecture_of(completed("model", config.model), size, channels, len(config.classes)).build()
+        net = config.architecture().build()
     except InputError as error:
         if not config.plugins:
             raise

@@ -11,13 +11,13 @@ from ablate.analysis.trials import factor_value, hashable
 from ablate.errors import InputError, InvalidSettings
 from ablate.models.family import Architecture
 from ablate.plan.planner import Planner
-from ablate.plan.signature import difference, signature_of
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, Signature, TrialRecord
 from ablate.study.defaults import present_defaults
 from ablate.study.plugins import code_digest, find_plugin, load_plugins
 from ablate.study.reading import ALTERNATIVES, OPEN_SECTIONS, flatten
 from ablate.study.study import Study
+from ablate.training.signature import difference, signature_of
 
 
 def refuse(folder: RunFolder, changes: Iterable[str]) -> None:

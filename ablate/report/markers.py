@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -11,6 +11,7 @@ from ablate.analysis.results import Result
 from ablate.analysis.trials import hashable
 from ablate.registry import KINDS
 from ablate.report.style import BLUE, GREY, PALETTE, SYMBOLS
+from ablate.study.model import FAMILY_KEYS
 
 MOST_NUMBERS = 6  # a number with more values than this is shown in three ranges
 UNSET = "not set"
@@ -28,7 +29,7 @@ class _Factor:
     name: str
     labels: list[str]  # for each model
     levels: list[str]  # in the legend's order
-    rank: int  # kinds first, then sizes with a few values, then ranges
+    rank: int  # the model first, then kinds, then sizes with a few values, then ranges
 
 
 def _is_number(value: Any) -> bool:
@@ -61,10 +62,17 @@ def _assign(factor: _Factor, looks: list[str]) -> dict[str, str]:
     return taken | dict(zip((level for level in factor.levels if level not in taken), cycle(spare)))
 
 
+def _which_model(models: list[Result]) -> _Factor:
+    names = [next(filter(None, map(model.record.model.get, FAMILY_KEYS)), "backbone") for model in models]
+    return replace(_factor("model", names), rank=-1)
+
+
 def markers(models: list[Result]) -> tuple[list[Marker], list[tuple[str, Marker]]]:
     """Each model's marker, and the legend. Colour goes to the first factor that varies, and symbol to the next."""
     names = short_names(list(models[0].factors)) if models else {}
-    factors = (_factor(name, [hashable(model.factors.get(key)) for model in models]) for key, name in names.items())
+    keys = [key for key in names if key.removeprefix("model.") not in FAMILY_KEYS]
+    factors = [_factor(names[key], [hashable(model.factors.get(key)) for model in models]) for key in keys]
+    factors.append(_which_model(models))
     varied = sorted((factor for factor in factors if len(factor.levels) > 1), key=lambda factor: factor.rank)
     if not varied:
         return [Marker()] * len(models), []

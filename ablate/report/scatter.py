@@ -116,7 +116,8 @@ def _fronts(runs: Mapping[str, Snapshot], cost: Cost) -> Scatter:
     points, legend = [], []
     for (run, snapshot), colour, symbol in zip(runs.items(), cycle(PALETTE), cycle(SYMBOLS)):
         if snapshot.manifest.data.fingerprint != manifest.data.fingerprint:
-            raise InputError(f"{first} and {run} used different data, so their fronts cannot be compared.")
+            how = "other images, splits or settings under `data`"
+            raise InputError(f"{first} and {run} used different data ({how}), so their fronts cannot be compared.")
         if snapshot.manifest.metric != manifest.metric:
             raise InputError(f"{first} and {run} have different metrics, so their fronts cannot be compared.")
         if not (own := next((each for each in costs(snapshot) if cost_key(each) == cost_key(cost)), None)):

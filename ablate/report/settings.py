@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import PurePath
 from typing import Any
 
 from ablate.report.privacy import HIDDEN
@@ -30,6 +31,8 @@ def _data(manifest: Manifest) -> dict[str, Any]:
     defaults, (height, width) = present_defaults(), manifest.data.image_size
     section = manifest.study.get("data", {})
     departing = {key: value for key, value in section.items() if value != defaults.get(f"data.{key}")}
+    if departing.get("root", "").endswith(f"/{PurePath(defaults['data.root']).name}"):  # recorded with its ~ filled in
+        del departing["root"]
     size = height if height == width else [height, width]
     return departing | {"image_size": size, "channels": manifest.data.channels}
 

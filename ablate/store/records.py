@@ -32,7 +32,7 @@ class Epoch(Scored):
 
 
 class Signature(Stored):
-    """What a network computes, in a few numbers. See `plan.signature`."""
+    """What a network computes, in a few numbers. See `training.signature`."""
 
     tensors: str  # a hash of the weights' names and shapes
     sketches: dict[str, list[float]]

@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from ablate.data.batches import normalised, per_channel
 from ablate.data.preparation import Preparation, prepare
 from ablate.errors import InputError
-from ablate.models.exported import Preprocessing, load_network, read_config
+from ablate.models.exported import Config, Preprocessing, load_network, read_config
+from ablate.store.records import Signature
+from ablate.study.plugins import PROGRAM
 from ablate.training.device import use_precision
+from ablate.training.signature import difference, signature_of
 
 
 class Preprocess:
@@ -25,6 +28,17 @@ class Preprocess:
     def __call__(self, image: str | Path | Image.Image) -> Tensor:
         """A path or a Pillow image to the float32 [C, H, W] that validation would have given, on the CPU."""
         return normalised(torch.tensor(prepare(image, self._preparation)), self._mean, self._std)
+
+
+def _require_same_outputs(config: Config) -> None:
+    """Code that was imported already may have been edited since, or be another model's of the same name."""
+    if not config.signature or not (code := [*config.plugins, *config.factories]):
+        return
+    then = Signature(**config.signature)
+    then = then.model_copy(update={"sketches": {k: v for k, v in then.sketches.items() if k == "outputs"}})
+    if difference(then, signature_of(config.architecture())):
+        advice = "" if PROGRAM in config.factories.values() else " Pass trust_code=True to use the export's own copy."
+        raise InputError(f"{', '.join(code)} in this process is not the code that the model was trained with.{advice}")
 
 
 def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
@@ -42,6 +56,8 @@ def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
     """
     config = read_config(folder)
     net: Any = load_network(config, Path(folder).expanduser(), trust_code)
+    if not trust_code or PROGRAM in config.factories.values():
+        _require_same_outputs(config)
     if any(hasattr(net, name) for name in ("classes", "preprocessing", "preprocess")):
         net = nn.Sequential(net).eval()  # a user's network may need its own attribute of that name
     net.classes, net.preprocessing = config.classes, config.preprocessing.model_dump()

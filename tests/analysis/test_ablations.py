@@ -96,3 +96,19 @@ def test_an_effect_waits_for_all_its_arms():
     snapshot = fake.grid(BLOCKS | {"model.embed_dim": [16, 24]}, lambda _, width: 0.7 + width / 300)
     del snapshot.records[-5:]
     assert {finding.verdict for finding in findings(snapshot).values()} == {"no verdict"}
+
+
+def test_a_factor_that_applies_only_sometimes_and_the_one_it_depends_on_have_effects():
+    gains = {(False, None): 0, (True, 3): 0.02, (True, 7): 0.06}
+    arms = {
+        f"{width} {conv} {kernel}": (
+            {"model.embed_dim": width, "model.conv": conv, "model.kernel": kernel},
+            [0.7 + gain + width / 800 + noise for noise in (0, 0.001)],
+        )
+        for width in (8, 16)
+        for (conv, kernel), gain in gains.items()
+    }
+    effects = grid_effects(fake.ablation(arms, design="grid"))
+    main = {effect.name: effect.finding.difference for effect in effects if not effect.is_interaction}
+    assert main == pytest.approx({"embed_dim: 8 → 16": 0.01, "conv: false → true": 0.04, "kernel: 3 → 7": 0.04})
+    assert [effect.finding.difference for effect in effects if effect.is_interaction] == pytest.approx([0, 0])

@@ -168,6 +168,7 @@ def test_all_data_trains_on_validation_too_and_says_so(run, pictures, cli, tmp_p
     assert ablate.load_run("all").snapshot.manifest.data.train_images == len(list(pictures.glob("*/*/*.png")))
     assert origin_of(tmp_path / "all")["trained_on_val"] and ablate.load_model("all").preprocessing["eval_crop"] == 0.8
     assert "validation images were trained on" in cli("table", "all")
+    assert "validation images were trained on" in cli("figure", "all", "--out", "all.pdf", status=2)
     leaky = study(pictures, data={"train_on_val": True}, space={"model.embed_dim": {"choice": [8, 16]}})
     assert "for one model alone" in cli("check", write_study(tmp_path / "leaky.yaml", leaky), status=2)
 

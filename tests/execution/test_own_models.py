@@ -126,3 +126,15 @@ def test_an_export_runs_no_code_unasked(exported):
             (folder / "config.json").write_text(json.dumps(config | changed | {"factories": factories}))
             with pytest.raises(ablate.InputError, match=r"no code is run unasked|is not loaded"):
                 ablate.load_model(folder)
+
+
+def test_imported_code_that_computes_something_else_is_refused(exported, tmp_path):
+    folder, _ = exported
+    other = shutil.copytree(folder, tmp_path / "other")
+    layers = other / "lab" / "layers.py"
+    layers.write_text(layers.read_text().replace("ReLU", "Tanh"))
+    ablate.load_model(folder, trust_code=True)
+    assert ablate.load_model(folder).classes
+    ablate.load_model(other, trust_code=True)
+    with pytest.raises(ablate.InputError, match="not the code that the model was trained with"):
+        ablate.load_model(folder)

@@ -4,11 +4,11 @@ import torch
 
 import ablate
 from ablate.models.families import architecture_of
-from ablate.plan.signature import difference, signature_of
 from ablate.store.folder import RunFolder
 from ablate.store.migrations import upgraded_manifest
 from ablate.study.defaults import BEFORE_IT_EXISTED, present_defaults
 from ablate.study.train import TrainSpec
+from ablate.training.signature import difference, signature_of
 from tests.execution.made_up import pretend_run
 from tests.studies import FIRST_RECIPE, TINY, planner_for, study
 

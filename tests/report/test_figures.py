@@ -84,6 +84,10 @@ def test_colour_and_symbol_follow_what_varies():
     assert len(legend_of(*({"model.act": f"act{n}", "train.flip": n < 3} for n in range(12)))[1]) == 12
     assert legend_of({"model.kernel": None}, {"model.kernel": 3})[0] == ["kernel: 3", "kernel: not set"]
     assert legend_of(fixed, fixed)[0] == []
+    unset = dict.fromkeys(["model.norm", "model.timm", "model.factory"])
+    mixed = [{"model.norm": "rms"}, {"model.timm": "resnet18"}, {"model.factory": "nets.py:Net"}]
+    names, _ = legend_of(*(unset | arm for arm in mixed))
+    assert names[:3] == ["model: backbone", "model: resnet18", "model: nets.py:Net"]
 
 
 def test_paused_trials_of_a_finished_search_are_neither_running_nor_interrupted():
