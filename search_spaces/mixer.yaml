@@ -1,6 +1,6 @@
 # Does the token mixer matter? Attention against the spatial MLP and two controls, at equal width.
 #   python -m ablate.run search_spaces/mixer.yaml
-# About 5 minutes on two CPU cores. Accuracies run from about 77% to 88%; see docs/ablations.md.
+# About 5 minutes on two CPU cores. Accuracies run from about 86% to 90%; see docs/ablations.md.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention

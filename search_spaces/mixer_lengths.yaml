@@ -1,6 +1,6 @@
 # The token mixers on all of Fashion-MNIST, at three training lengths.
 #   python -m ablate.run search_spaces/mixer_lengths.yaml
-# 23 minutes or less on two CPU cores, and a download. Accuracies run from about 80% to 90%.
+# 23 minutes or less on two CPU cores, and a download.
 data: {source: fashion_mnist, image_size: 32}
 model:
   block: attention

@@ -1,6 +1,6 @@
 # The token mixers again, each widened to attention's FLOPs.
 #   python -m ablate.run search_spaces/mixer_matched.yaml
-# 7 minutes or less on two CPU cores. Accuracies run from about 78% to 88%; see docs/ablations.md.
+# 7 minutes or less on two CPU cores.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention

@@ -1,6 +1,6 @@
 # Does the position encoding matter to window attention?
 #   python -m ablate.run search_spaces/position.yaml
-# About 5 minutes on two CPU cores. Every arm reaches about 81% to 82%.
+# About 5 minutes on two CPU cores.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention

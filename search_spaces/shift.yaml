@@ -1,6 +1,6 @@
 # Does shifting the windows matter? All four shifts, for attention and the spatial MLP.
 #   python -m ablate.run search_spaces/shift.yaml
-# 12 minutes or less on two CPU cores. Attention reaches about 81%, and the spatial MLP about 88%.
+# 12 minutes or less on two CPU cores.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention

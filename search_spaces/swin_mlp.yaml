@@ -1,6 +1,6 @@
 # Swin against Swin-MLP: which small model is best at each budget?
 #   python -m ablate.run search_spaces/swin_mlp.yaml
-# About 3 minutes on two CPU cores. The best model reaches about 88% on validation.
+# About 3 minutes on two CPU cores. The best model reaches about 91% on validation.
 name: swin_mlp
 data:
   source: fashion_mnist_sample

@@ -1,6 +1,6 @@
 # ViT against Swin, at equal FLOPs and each at its best learning rate.
 #   python -m ablate.run search_spaces/vit_vs_swin.yaml
-# 11 minutes or less on two CPU cores. Swin reaches about 82%, and ViT about 75%.
+# 11 minutes or less on two CPU cores.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention
