@@ -1,6 +1,6 @@
 # ViT against Swin, at equal FLOPs and each at its best learning rate.
 #   python -m ablate.run search_spaces/vit_vs_swin.yaml
-# 11 minutes or less on two CPU cores.
+# Its run time depends on how many rates each arm needs.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention
@@ -23,4 +23,4 @@ ablation:
       model.pool: token
   seeds: 5
   match: flops
-  tune: [2.5e-3, 5e-3, 1e-2, 2e-2]
+  tune: auto
