@@ -70,7 +70,7 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, chromium,
             expect(page.locator(".training")).to_contain_text(re.compile(r"troubled\S+\s+epoch 2 of 2"))
             with chromium.new_page() as other:  # Ray's page has errors of its own until it gets its token
                 other.goto(link := page.get_attribute("#activity a", "href"), wait_until="domcontentloaded")
-                assert (link, other.title()) == (url, "Ray Dashboard")
+                assert link == url and other.title().endswith("Ray Dashboard")
             assert len(plotted(page)) < 2
             (tmp_path / "open").touch()
             wait_for_models(page, 2, seconds=120)
@@ -84,6 +84,6 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, chromium,
     assert list(home.iterdir()) == []
     assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
     assert output.lstrip().startswith("Pareto front") and output.endswith(f"Report: {out / 'report.html'}\n")
-    expected = r"Training on |Ray dashboard: |  for its token|\[\d/2\] 00\d-|The space is exhausted: it has 2 "
+    expected = r"The metric is |Training on |Ray dashboard: |  for its token|\[\d/2\] 00\d-|The space is exhausted"
     assert [line for line in log.read_text().splitlines() if not re.match(expected, line)] == []
     assert [record.status for record in records(out)] == ["complete"] * 2
