@@ -8,8 +8,9 @@ from pathlib import Path
 
 import safetensors.torch
 
+from ablate.analysis.budgets import cost_named
 from ablate.analysis.classes import confusion_of
-from ablate.analysis.costs import Cost, costs, study_cost, study_latency
+from ablate.analysis.costs import Cost, study_cost
 from ablate.analysis.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, listed, percent, quantity
 from ablate.analysis.front import choices
 from ablate.analysis.inference import trouble
@@ -41,9 +42,8 @@ def _limit(measure: str, text: str) -> float:
 
 
 def _measures(snapshot: Snapshot, models: list[Result], with_latency: bool) -> dict[str, Cost]:
-    measures = dict(zip(("flops", "params", "latency"), costs(snapshot), strict=False))
-    if latency := study_latency(snapshot):
-        measures["latency"] = latency
+    names = ["flops", "params", *["latency"] * bool(snapshot.latencies)]
+    measures = {name: cost_named(snapshot, name) for name in names}
     if with_latency:
         if "latency" not in measures or any(measures["latency"].of(model.record) is None for model in models):
             raise InputError("--max-latency needs a timing of every complete model; run `ablate latency` first")

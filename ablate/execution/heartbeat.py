@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any, Self
 
 from ablate.errors import RunFailed
-from ablate.schedulers.scheduler import Scheduler
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder
 from ablate.store.heartbeat import HEARTBEAT, Heartbeat
@@ -19,9 +18,8 @@ BEAT_SECONDS = 10  # at the latest
 class HeartbeatWriter:
     """From a thread, since the loop can wait for a whole epoch. A beat that cannot be written stops nothing."""
 
-    def __init__(self, folder: RunFolder, scheduler: Scheduler) -> None:
-        at_start = {"done": sum(record.status != "running" for record in scheduler.trials()), "total": scheduler.total}
-        self.progress: Callable[[], dict[str, Any]] = lambda: at_start
+    def __init__(self, folder: RunFolder, done: int, total: int) -> None:
+        self.progress: Callable[[], dict[str, Any]] = lambda: {"done": done, "total": total}
         self.stopped: str | None = None  # why the launch ends with trials left, short of an exception
         self._file, self._ending = folder.path / HEARTBEAT, threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)

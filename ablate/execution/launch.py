@@ -46,7 +46,7 @@ class Launch:
         done = [record.trial for record in scheduler.trials() if record.status != "running"]
         # Without a cluster, the S3 client too is kept from asking a metadata address for credentials.
         asks = self.executor.on_cluster or "AWS_EC2_METADATA_DISABLED" in os.environ
-        heartbeat = HeartbeatWriter(store.folder, scheduler)
+        heartbeat = HeartbeatWriter(store.folder, len(done), scheduler.total)
         with (
             environment({} if asks else {"AWS_EC2_METADATA_DISABLED": "true"}),
             Outputs(store, self.write_report) as outputs,

@@ -75,9 +75,10 @@ class SearchScheduler(Scheduler):
         self._unfinished = deque(record for record in self.trials() if record.status == "running")
         self._chances: dict[int, float] = {}  # of paused trials
         self._choice: list[int | Vector | None] = []  # holds the next one, once it is made
-        self._has_learnt, self.total = False, self._expected_total()
+        self._has_learnt = False
         for record in self.trials():
-            self.observe(record)
+            self._note(record)
+        self.total = self._expected_total()
 
     def _candidate(self, point: Vector) -> Candidate:
         candidate = self._models.at(self._encoding.params(point))
@@ -131,15 +132,14 @@ class SearchScheduler(Scheduler):
             until = rungs[0] if rungs else 1
         self._running[record.trial] = until
         self._note(record.model_copy(update={"status": "running"}))
+        self.total = self._expected_total()
         return Task(record, until)
 
     def observe(self, record: TrialRecord) -> None:
         super().observe(record)
         self._running.pop(record.trial, None)
         self._note(record)
-        if self._proposals and record.ended:
-            values = [record.scores[self._metric], self._prices.of(record)] if record.status == "complete" else None
-            self._proposals.tell(record, self._encoding.params(self._points[record.trial]), values)
+        self.total = self._expected_total()
 
     def given_up(self) -> list[tuple[TrialRecord, str]]:
         paused = [t for t, tried in self._history.items() if tried.outcome is Outcome.PAUSED]
@@ -160,7 +160,9 @@ class SearchScheduler(Scheduler):
         kept = () if outcome is Outcome.FAILED else tuple(accuracies)
         self._history[record.trial] = Tried(point, outcome, kept, log_flops, True, record.key)
         self._choice, self._has_learnt = [], False
-        self.total = self._expected_total()
+        if self._proposals and record.ended:
+            values = [record.scores[self._metric], self._prices.of(record)] if record.status == "complete" else None
+            self._proposals.tell(record, self._encoding.params(self._points[record.trial]), values)
 
     def _expected_total(self) -> int:
         started, spent = len(self._points), sum(record.seconds for record in self.trials())
@@ -179,8 +181,7 @@ class SearchScheduler(Scheduler):
         pace = Pace(self._encoding, {p: self.records[t] for t, p in self._points.items() if self.records[t].curve})
 
         def efforts(points: np.ndarray, log_flops: np.ndarray) -> np.ndarray:
-            epochs = np.array([self._at(point).train.epochs for point in map(tuple, points.tolist())])[:, None]
-            rungs = np.column_stack([np.maximum(np.rint(epochs * self._shares), 1), epochs])
+            rungs = np.array([self._rungs(self._at(point).train.epochs) for point in map(tuple, points.tolist())])
             return pace(points, np.exp(log_flops))[:, None] * rungs
 
         spent = sum(record.seconds for record in self.trials())
