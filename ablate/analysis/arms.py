@@ -12,8 +12,8 @@ from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import arm_trials
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Manifest, TrialRecord
+from ablate.study.train import LENGTH
 
-LENGTH = "train.epochs"
 COST_ONLY = "cost only"
 RETRY = "; run again with --retry-failed"
 
@@ -50,7 +50,8 @@ def varied_factors(manifest: Manifest) -> list[str]:
 
 def compares_by_length(manifest: Manifest) -> bool:
     factors = varied_factors(manifest)
-    return design(manifest).get("design") == "grid" and LENGTH in factors and len(factors) > 1
+    is_crossed = design(manifest).get("design") in ("grid", "arms") and manifest.study.get("space")
+    return bool(is_crossed) and LENGTH in factors and len(factors) > 1
 
 
 def _references(manifest: Manifest) -> dict[str, Arm | None]:

@@ -17,6 +17,7 @@ from ablate.study.reading import ALTERNATIVES, value_at
 from ablate.study.sections import AblationSpec
 from ablate.study.space import SELECTORS, Space
 from ablate.study.study import NAMING_THE_BACKBONE, Study, all_settings
+from ablate.study.train import LENGTH
 
 MAX_ARMS = 1000
 Changes = dict[str, Any]  # by dotted key
@@ -76,10 +77,12 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
             problems += [(where + k if k in own else k, f"{why} (arm {name})") for k, why in error.problems]
     if problems:
         raise study.document.error(problems)
-    for key in unused_factors(study, arms):
+    for key in unused_factors(study, arms) if not study.arms else ():
         notify(f"No arm varies {key}, as it applies to none of them. A grid crosses it with the factors that it needs.")
     is_named = not all(study.arms.values())
     arms = arms if cumulative or is_named else _with_one_baseline(arms, ablation)
+    if study.arms and study.space.factors:
+        arms = _at_each_length(planner, arms)
     if len(arms) < 2:
         raise study.document.error([("space", "every arm is the baseline, so there is nothing to compare")])
     if len({arm.name for arm in arms}) < len(arms):
@@ -102,11 +105,33 @@ def _refuse_conflicts(study: Study, ablation: AblationSpec) -> None:
         problems.append((f"ablation.arms.{plain[1]}", f"changes nothing, and {plain[0]} is the baseline already"))
     elif plain and ablation.design == "cumulative" and plain[0] != next(iter(study.arms)):
         problems.append((f"ablation.arms.{plain[0]}", "changes nothing, so it names the baseline: put it first"))
-    sizes = [Space((factor,)).size for factor in study.space.factors]
-    if (count := study.space.size if ablation.design == "grid" else sum(sizes)) > MAX_ARMS:
-        problems.append(("space", f"{count:,.0f} arms; the limit is {MAX_ARMS:,}"))
+    if study.space.factors:
+        setting_it = [name for name, changes in study.arms.items() if LENGTH in changes]
+        problems += [(f"ablation.arms.{name}.{LENGTH}", "`space` gives every arm its lengths") for name in setting_it]
+    if (count := _count(study, ablation)) > MAX_ARMS:
+        problems.append(("ablation.arms" if study.arms else "space", f"{count:,.0f} arms; the limit is {MAX_ARMS:,}"))
     if problems:
         raise study.document.error(problems)
+
+
+def _count(study: Study, ablation: AblationSpec) -> float:
+    if study.arms:
+        return len(study.arms) * study.space.size
+    return study.space.size if ablation.design == "grid" else sum(Space((f,)).size for f in study.space.factors)
+
+
+def _at_each_length(planner: Planner, arms: list[PlannedArm]) -> list[PlannedArm]:
+    """Named arms, crossed with the lengths in `space`. The baseline is at the first."""
+    space, crossed = planner.study.space, list[PlannedArm]()
+    for length in map(space.values, space.points()):
+        for arm in arms:
+            name, changes = f"{arm.name}, epochs={length[LENGTH]}", arm.changes | length
+            try:
+                crossed.append(PlannedArm(name, changes, planner.candidate(changes), baseline=not crossed))
+            except InvalidSettings as error:
+                problems = [(f"space.{LENGTH}", f"{why} (arm {name})") for _, why in error.problems]
+                raise planner.study.document.error(problems) from None
+    return crossed
 
 
 def _entries(study: Study, ablation: AblationSpec) -> Iterator[tuple[str, Changes, Changes]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from ablate.analysis.arms import COST_ONLY, LENGTH, ArmResult, advice_text, varied_factors
+from ablate.analysis.arms import COST_ONLY, ArmResult, advice_text, varied_factors
 from ablate.analysis.effects import Effect
 from ablate.analysis.formatting import gap_with_interval, setting, short_names, signed
 from ablate.analysis.inference import Finding, trouble
@@ -14,6 +14,7 @@ from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
 from ablate.report import style
 from ablate.store.records import Manifest
+from ablate.study.train import LENGTH
 
 VERDICT_COLOURS = dict.fromkeys(("better", "positive"), style.BLUE)
 VERDICT_COLOURS |= dict.fromkeys(("worse", "negative"), style.VERMILION)

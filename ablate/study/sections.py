@@ -120,7 +120,8 @@ class AblationSpec(Section):
     """`one_at_a_time` or `grid` over the factors of `space`, or `arms`, which is the default where they are given.
     With `cumulative`, each arm keeps the changes of those before it, and is compared with the last."""
     arms: dict[str, dict[str, Any] | None] = Field({})
-    """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline."""
+    """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline.
+    Beside them, `space` may list values of `train.epochs`: every arm is then compared at each length."""
     seeds: Annotated[Any, of_type(word("auto", otherwise=whole(1, MAX_SEEDS)))] = 5
     """Every arm is trained with seeds 0, 1 and so on. `auto` starts with 3, and adds more where a question is open."""
     max_seeds: Annotated[int, of_type(whole(3, MAX_SEEDS))] = 20

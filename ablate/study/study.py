@@ -23,7 +23,7 @@ from ablate.study.problems import Problems, explain, validated
 from ablate.study.reading import ALTERNATIVES, Document, flatten, value_at, with_value
 from ablate.study.sections import StudySpec
 from ablate.study.space import SELECTORS, Space, checked_value, is_of_one_family, parse_space
-from ablate.study.train import TrainSpec
+from ablate.study.train import LENGTH, TrainSpec
 
 HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
 NAMING_THE_BACKBONE = ("model.preset", "model.block")  # so an arm that sets one leaves a timm or factory baseline
@@ -281,10 +281,13 @@ def _design_problems(spec: StudySpec, space: Space) -> Problems:
     if ablation.resize and not ablation.match:
         return [("ablation.resize", "names what `match` changes, so add `match: flops` or `match: params`")]
     if ablation.design == "arms" or ablation.arms:
-        if spec.space or ablation.design not in ("arms", "cumulative"):
-            return [("ablation.arms", "named arms take the place of `space`, and of the designs over it")]
-        return [] if ablation.arms else [("ablation.design", "this design needs `arms`")]
-    if not spec.space:
+        beside = [LENGTH] if ablation.design == "arms" else []
+        if ablation.design not in ("arms", "cumulative") or any(f.key not in beside for f in space.factors):
+            lengths = f"; beside `design: arms`, it may hold {LENGTH} alone" * bool(spec.space)
+            return [("ablation.arms", f"named arms take the place of `space`, and of the designs over it{lengths}")]
+        if not ablation.arms:
+            return [("ablation.design", "this design needs `arms`")]
+    elif not spec.space:
         return [("ablation", "nothing varies; add a `space`, or named `arms`")]
     return [
         (f"space.{factor.key}", "an ablation needs separate levels; use `choice`, or add a `step`")

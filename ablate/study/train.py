@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, model_validator
 from ablate.study.values import Section, Share, of_type, real, whole, word
 
 OPTIMIZERS = ("scaled_muon", "adamw", "adam", "sgd", "lamb", "lion", "nadamw", "adan", "adafactor", "rmsprop", "muon")
+LENGTH = "train.epochs"  # as a factor, it sets arms apart into comparisons at equal length
 Positive = Annotated[float, of_type(real(gt=0))]
 NonNegative = Annotated[float, of_type(real(ge=0))]
 

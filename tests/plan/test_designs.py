@@ -152,3 +152,32 @@ def test_matching_scales_widths_and_asks_for_a_key_where_it_has_none():
     assert second == 3 * first > 24 and abs(arm.mismatch) < 0.15
     with pytest.raises(ablate.InputError, match=r"resize: model\.args\.width"):
         arms_of(model, {"arms": {"mine": {"model.factory": MINE["factory"]}}, "match": "params"})
+
+
+LENGTHS = {"train.epochs": {"choice": [1, 2]}}
+
+
+def test_named_arms_are_compared_at_each_length(images, tmp_path):
+    arms = {"mlp": {}, "pooling": {"model.block": "pooling"}}
+    run = ablate.run_study(study(images, space=LENGTHS, ablation={"arms": arms, "seeds": 1}), "run", in_process=True)
+    table = run.table.set_index("arm")
+    assert table.reference.to_dict() == {f"{arm}, epochs={n}": f"mlp, epochs={n}" for n in (1, 2) for arm in arms}
+    assert [len(record.curve) for record in run.snapshot.records] == [1, 1, 2, 2]
+    gap = table["mean"]["pooling, epochs=2"] - table["mean"]["mlp, epochs=2"]
+    assert table.difference["pooling, epochs=2"] == pytest.approx(gap)
+
+
+@pytest.mark.parametrize(
+    ("ablation", "space", "words"),
+    [
+        ({"arms": {"a": {"train.epochs": 3}}}, LENGTHS, "gives every arm its lengths"),
+        ({"arms": {"a": {"train.warmup_epochs": 1}}}, LENGTHS, r"fewer than epochs.*arm a, epochs=1"),
+        ({"arms": {"a": {"train.flip": True}}, "design": "cumulative"}, LENGTHS, "take the place of `space`"),
+        ({"arms": {"a": {"train.flip": True}}}, {"train.lr": {"choice": [1, 2]}}, "may hold train.epochs alone"),
+        ({"arms": {f"a{n}": {"train.lr": n + 1} for n in range(1500)}}, {}, "1,500 arms; the limit is 1,000"),
+        ({"arms": {f"a{n}": {"train.lr": n + 1} for n in range(501)}}, LENGTHS, "1,002 arms; the limit is 1,000"),
+    ],
+)
+def test_named_arms_that_cannot_be_run_are_rejected(ablation, space, words):
+    with pytest.raises(ablate.InputError, match=words):
+        arms_of(TINY, ablation, space=space)
