@@ -20,11 +20,10 @@ class ClassFolders(Source):
     @cached_property
     def _listed(self) -> tuple[dict[str, list[str]], list[str], list[str]]:
         """The images in each class folder, the other files there, and the names of images outside any class."""
-        classes, skipped, loose = {}, [], []
-        for entry in entries(self.folder, self.spec.exclude):
-            if not entry.is_dir():
-                loose += [entry.name] * is_image(entry.name)
-                continue
+        found = entries(self.folder, self.spec.exclude)
+        loose = [entry.name for entry in found if not entry.is_dir() and is_image(entry.name)]
+        classes, skipped = {}, []
+        for entry in (entry for entry in found if entry.is_dir()):
             place = Path(entry, self.spec.images or "")
             if not place.is_dir() or not place.is_relative_to(entry):
                 raise InputError(
@@ -54,7 +53,7 @@ class ClassFolders(Source):
             return None
         if loose:
             self.notify(f"Not using images that are in no class folder of {self.folder}: {some(loose)}.")
-        start = len(str(self.folder / "x")) - 1
+        start = len(str(self.folder / "x")) - 1  # where the class's name starts in a path
         inside = {name: [path[start + len(name) + 1 :] for path in images] for name, images in classes.items()}
         if not self.spec.literal:
             refuse_ambiguous(self.folder, {name: files for name, files in inside.items() if files})

@@ -44,6 +44,8 @@ class Columns:
         """`classes` are those known from elsewhere. Without `splits`, every row is of one split."""
         self.sheet, self.spec = sheet, spec
         self.keys = list(map(squeezed, sheet.header))
+        # "Unnamed: 0" is the index that pandas writes.
+        self.with_header = [at for at, key in enumerate(self.keys) if key and key != "unnamed0"]
         self.values = cache(lambda at: set(sheet.column(at)))
         self.split: int | None = None
         self.flags: dict[str, int] = {}
@@ -62,7 +64,7 @@ class Columns:
 
     def _unused(self) -> list[int]:
         used = {self.path, self.split, *self.label, *self.flags.values()}
-        return [at for at, key in enumerate(self.keys) if key and key != "unnamed0" and at not in used]
+        return [at for at in self.with_header if at not in used]
 
     def _given(self, name: str, role: str) -> int:
         for names, wanted in ((self.sheet.header, name), (self.keys, squeezed(name))):
@@ -99,7 +101,7 @@ class Columns:
             return self._given(self.spec.columns.path, "path")
         if (at := self._first_of(PATHS)) is not None:
             return at
-        every = [at for at, key in enumerate(self.keys) if key and key != "unnamed0"] or [0]
+        every = self.with_header or [0]
         rows = self.sheet.rows[:: max(1, len(self.sheet.rows) // ROWS_PROBED)]
 
         def mostly(test: Callable[[str], bool], at: int) -> bool:
@@ -202,10 +204,10 @@ class Columns:
         }
         found = [at for at in named if len(named[at]) > 1]
         if not self.spec.literal:  # as in train and holdout; the unknown name is then refused with its line
-            found += [at for at in named if named[at] and self._divides(at, len(cells[at]))]
+            found += [at for at in named if named[at] and self._looks_like_a_split(at, len(cells[at]))]
         return found[0] if found else None
 
-    def _divides(self, at: int, values: int) -> bool:
+    def _looks_like_a_split(self, at: int, values: int) -> bool:
         """Whether a column that holds one split's name is no column of classes, where train is the vehicle."""
         if not self.label:
             return values == 2 and len(self._unused()) > 1

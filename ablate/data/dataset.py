@@ -76,7 +76,7 @@ class Dataset:
             os.fsdecode(path)
             for split in (self.train, self.val)
             if are_files(split.images)
-            for path in split.images[:: -(-len(split) // FILES_PROBED)]
+            for path in split.images[:: math.ceil(len(split) / FILES_PROBED)]
         ]
         return [path for path in paths if not os.access(path, os.R_OK)]
 
@@ -96,26 +96,22 @@ def open_test(spec: DataSpec, dataset: Dataset, notify: Notify = silent, *, give
 def describe(spec: DataSpec, notify: Notify = silent, *, given: Given | None = None) -> tuple[Dataset, dict[str, Any]]:
     """The data set, and what `ablate check` shows. Faults of the test split are reported and do not stop a search."""
     with open_source(spec, notify, given) as source:
-        return _describe(source, spec, notify)
-
-
-def _describe(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, dict[str, Any]]:
-    dataset, sizes, carved = _open(source, spec, notify)
-    splits = {"train": dataset.train, "val": dataset.val}
-    problems = []
-    try:
-        test, test_sizes = _open_test(source, spec, dataset, notify)
-        sizes += test_sizes
-        splits |= {"test": test} if test else {}
-    except InputError as error:
-        problems.append(str(error))
-        notify(f"The test split cannot be scored. {error}")
+        dataset, sizes, val_held_out = _open(source, spec, notify)
+        splits = {"train": dataset.train, "val": dataset.val}
+        problems = []
+        try:
+            test, test_sizes = _open_test(source, spec, dataset, notify)
+            sizes += test_sizes
+            splits |= {"test": test} if test else {}
+        except InputError as error:
+            problems.append(str(error))
+            notify(f"The test split cannot be scored. {error}")
     return dataset, {
         "classes": dataset.classes,
         **dataset.preparation.model_dump(mode="json"),
         "group": dataset.group,
         "streamed": dataset.streamed,
-        "val_held_out": carved,
+        "val_held_out": val_held_out,
         "splits": {name: _counts(split, dataset.classes) for name, split in splits.items()},
         "original_sizes": {
             "distinct": len(sizes),
@@ -155,7 +151,7 @@ def _open(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, Coun
     numbers: dict[str | int, int] = {}
     training = _split(train, train_scan, channels, rows.group, numbers)
     validation = _split(val, val_scan, channels, rows.group, numbers)
-    kept = _scored_rows(val, validation, [training], "validation", spec, notify, beside=train)
+    kept = _scored_rows(val, validation, [training], "validation", spec, notify, train=train)
     validation = validation.take(kept)
     if absent := sorted(set(range(len(train.classes))) - set(validation.labels.tolist())):
         notify(f"No validation images of: {some([train.classes[label] for label in absent])}.")
@@ -170,7 +166,7 @@ def _open(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, Coun
     shapes = np.concatenate([train_scan.records["size"], val_scan.records["size"][kept]])
     fingerprint = _fingerprint(train.classes, preparation, shapes, training, validation)
     dataset = Dataset(train.classes, preparation, mean, std, fingerprint, training, validation, rows.group, numbers)
-    return dataset, train_scan.sizes + val_scan.sizes, rows.carved
+    return dataset, train_scan.sizes + val_scan.sizes, rows.val_held_out
 
 
 def _open_test(source: Source, spec: DataSpec, dataset: Dataset, notify: Notify) -> tuple[Split | None, Counter[Size]]:
@@ -209,17 +205,17 @@ def _scored_rows(
     name: str,
     spec: DataSpec,
     notify: Notify,
-    beside: Labelled | None = None,
+    train: Labelled | None = None,
 ) -> np.ndarray:
-    """The rows that a model has not seen and that have one label. `beside` is what the one seen split was made of."""
+    """The rows that are in no `seen` split and have one label. With `train`, the labels of its images count too."""
     earlier = np.concatenate([each.digests for each in seen])
-    doubtful = np.zeros(0, np.uint64)
+    conflicting = np.zeros(0, np.uint64)
     if not spec.literal:
-        digests = np.concatenate([earlier, split.digests]) if beside else split.digests
-        doubtful = two_labels([beside, part] if beside else [part], digests, notify)
+        digests = np.concatenate([earlier, split.digests]) if train else split.digests
+        conflicting = two_labels([train, part] if train else [part], digests, notify)
     other = "training" if len(seen) == 1 else "training or validation"
     rows = rows_left(part, np.isin(split.digests, earlier), name, other, notify)
-    if not len(rows := rows[~np.isin(split.digests[rows], doubtful)]):
+    if not len(rows := rows[~np.isin(split.digests[rows], conflicting)]):
         raise InputError(f"every {name} image has two labels or is also in the {other} split")
     return rows
 
@@ -229,7 +225,7 @@ def _fingerprint(classes: list[str], preparation: Preparation, shapes: np.ndarra
     height, width = preparation.image_size
     settings: list[Any] = [classes, preparation.channels, preparation.image_size, len(train)]
     if preparation.fit != "crop" and (shapes[:, 0] * width != shapes[:, 1] * height).any():
-        settings.append(preparation.fit)  # three fits need two marks
+        settings.append(preparation.fit)  # crop adds nothing, which keeps the fingerprints of format 1
     if preparation.eval_crop != 1:
         settings.append(preparation.eval_crop)
     fingerprint = hashlib.sha256(json.dumps(settings).encode())
@@ -259,7 +255,7 @@ def _refuse_unreadable(*scans: Scan) -> None:
 
 def _moments(records: np.ndarray, preparation: Preparation) -> tuple[list[float], list[float]]:
     count = len(records) * math.prod(preparation.image_size)
-    # In Python's integers, which are exact: a flat channel has a deviation of 0, not of a rounding error.
+    # In Python's integers, which are exact: a flat channel has a standard deviation of exactly 0.
     sums, squares = (records[key].sum(axis=0)[: preparation.channels].tolist() for key in ("sums", "squares"))
     mean = np.array(sums) / (255 * count)
     std = np.array([math.sqrt(count * square - total**2) for total, square in zip(sums, squares, strict=True)])

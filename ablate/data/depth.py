@@ -17,7 +17,7 @@ DEPTH = np.dtype(
         ("whole", "?"),
     ]
 )
-SHALLOW = np.zeros((), DEPTH)
+EIGHT_BIT = np.zeros((), DEPTH)
 OUTLYING = 0.005  # of an image's pixels, at each end
 FEWEST_LEVELS = 32  # of the 256, that outliers may leave to all the other pixels
 

@@ -47,14 +47,14 @@ class Home:
 
 
 @dataclass(frozen=True)
-class Made:
-    """What a factory returned. Its items are read at its home too."""
+class FactoryResult:
+    """What a factory returned. Its items must be read inside `home.entered()` too."""
 
     datasets: Any
     home: Home
 
 
-def factory_datasets(study: Study) -> Made | None:
+def factory_datasets(study: Study) -> FactoryResult | None:
     """A module is first looked for beside the study file."""
     if not (reference := study.spec.data.factory):
         return None
@@ -68,7 +68,7 @@ def factory_datasets(study: Study) -> Made | None:
     home = Home(folder, Path(place).parent if place.endswith(".py") else folder)
     try:
         with home.entered():
-            return Made(_function(place, name)(), home)
+            return FactoryResult(_function(place, name)(), home)
     except (Exception, SystemExit) as error:  # a script may parse our arguments, and exit
         raise InputError(f"data.factory: {_cause(error, home)}") from error
 
@@ -91,5 +91,5 @@ def _cause(error: BaseException, home: Home) -> str:
         frame for frame in frames if Path(frame.filename).is_relative_to(home.modules) and frame.filename != __file__
     ]
     where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
-    hint = f". Its relative paths start from {home.folder}" * isinstance(error, FileNotFoundError)
+    hint = f". Its relative paths start from {home.folder}" if isinstance(error, FileNotFoundError) else ""
     return f"{where}{type(error).__name__}: {error}{hint}"

@@ -132,7 +132,7 @@ class _Folder:
         if self.spec.literal:
             return source
         for path in self._training_sheets():
-            if path.suffix.lower() != ".txt" and (more := self._says_more(path, source)):
+            if path.suffix.lower() != ".txt" and (more := self._conflict_with_folders(path, source)):
                 raise InputError(
                     f"{path} {more}. To use it, give it as data.source, with a column of labels; to use the class "
                     f"folders alone, add `exclude: {path.name}` under `data`"
@@ -147,7 +147,7 @@ class _Folder:
             rows = [[ANY_CLASS, *cells] for cells in sheet.rows]
             return LabelFile(replace(sheet, header=["label", *sheet.header], rows=rows), self.spec, silent)
 
-    def _says_more(self, path: Path, folders: ClassFolders) -> str | None:
+    def _conflict_with_folders(self, path: Path, folders: ClassFolders) -> str | None:
         """What would be misread if this label file were passed over for the class folders beside it."""
         try:
             sheet = self._even_without_labels(read_sheet(path, self.spec.columns))
@@ -159,9 +159,8 @@ class _Folder:
         classes = folders.classes_by_file()
         rows = zip(part.images.tolist(), part.labels.tolist(), strict=True)
         pairs = {(classes[file], label) for file, label in rows if file in classes}
-        if part.classes != [ANY_CLASS] and len(pairs) > min(
-            len({name for name, _ in pairs}), len({label for _, label in pairs})
-        ):
+        one_to_one = len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs})
+        if part.classes != [ANY_CLASS] and not one_to_one:
             return "labels the images differently from the folders that they are in"
         if pairs and held_out and "train" not in self.splits:
             return "holds images out, which the folders do not"

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ablate.data.depth import refuse_normalised
-from ablate.data.factory import Made
+from ablate.data.factory import FactoryResult
 from ablate.data.groups import may_group
 from ablate.data.images import Decoded, decode, eight_bits
 from ablate.data.memory import array_limit, require_room
@@ -19,7 +19,7 @@ from ablate.data.source import SPLIT_NAMES, Labelled, Source, as_files, distinct
 from ablate.errors import InputError, suggest
 from ablate.study.data import DataSpec
 
-Given = Mapping[str, Any] | Made  # map-style data sets by split
+Given = Mapping[str, Any] | FactoryResult  # map-style data sets by split
 ITEMS_PROBED = 24  # each is read twice; a random flip passes once in 17 million
 
 
@@ -76,7 +76,7 @@ class GivenDatasets(Source):
         except Exception as error:  # the user's code may raise anything
             cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
             raise InputError(f"{self.origin}: {split}[{row}]: {cause}") from error
-        order = sorted(range(count), key=names.__getitem__)  # as the same images would be in class folders
+        order = sorted(range(count), key=names.__getitem__)  # of the images, as in class folders; not of the classes
         if all(paths):
             images = as_files([str(Path(str(paths[row])).absolute()) for row in order])
         else:
@@ -90,16 +90,14 @@ class GivenDatasets(Source):
             return 0, 1, []
         if not isinstance(item, Mapping):
             raise InputError(f"expected (image, label), or a dict of them, not a {type(item).__name__}")
-        keys, found = {squeezed(str(key)): key for key in item}, []
-        for role, usual in (("path", ("image", "img", "pixelvalues", *PATHS)), ("label", (*LABELS, "labels"))):
-            given = getattr(self.spec.columns, role)
-            found.append(next((keys[key] for key in ([squeezed(str(given))] if given else usual) if key in keys), None))
-        if None in found:
+        image = _find_key(item, self.spec.columns.path, ("image", "img", "pixelvalues", *PATHS))
+        label = _find_key(item, self.spec.columns.label, (*LABELS, "labels"))
+        if image is None or label is None:
             raise InputError(
                 f"which of {some(list(map(str, item)), 12)} are the image and the label? "
                 "Say so under `data`, as in `columns: {path: KEY, label: KEY}`"
             )
-        return found[0], found[1], [key for key in item if key not in found and may_group(str(key), self.spec.group)]
+        return image, label, [key for key in item if key not in (image, label) and may_group(str(key), self.spec.group)]
 
     def _probe(self, dataset: Any, row: int, key: Any) -> None:
         first, second = (np.array(decode(_as_image(dataset[row][key]))) for _ in range(2))
@@ -115,6 +113,11 @@ class GivenDatasets(Source):
         """A split's own names if it has them, as one that lacks a class may number the others differently."""
         training = _declared_classes(self.datasets["train"], key)
         return training and (_declared_classes(dataset, key) or training)
+
+
+def _find_key(item: Mapping[Any, Any], given: object, usual: Sequence[str]) -> Any:
+    keys = {squeezed(str(key)): key for key in item}
+    return next((keys[name] for name in ([squeezed(str(given))] if given else usual) if name in keys), None)
 
 
 def _declared_classes(dataset: Any, key: Any) -> list[str] | None:
@@ -159,12 +162,8 @@ def _as_image(image: Any) -> Any:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
-    if (
-        pixels.dtype.kind not in "buif"
-        or not pixels.size
-        or pixels.shape[2:] not in ((), (3,), (4,))
-        or pixels.ndim < 2
-    ):
+    image_shaped = pixels.ndim == 2 or pixels.shape[2:] in ((3,), (4,))
+    if pixels.dtype.kind not in "buif" or not pixels.size or not image_shaped:
         raise InputError(
             f"the image is {pixels.dtype} of shape {list(pixels.shape)}; expected a Pillow image, a path, "
             "or pixels as [H, W], [C, H, W] or [H, W, C]"

@@ -12,7 +12,7 @@ PEOPLE = "patient|subject|participant|person"  # these contain every other kind 
 THINGS = "lesion|video|clip|case|study|series|exam|scan|eye|slide|specimen|sequence|group"
 SUFFIX = "(?:id|uid|instanceuid|identifier|no|nr|num|number|name|code|key|index|idx)"
 # Without a suffix, the other nouns are as often a category: a lesion's type, the treated group.
-PLAINLY = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?{SUFFIX}?|(?:{THINGS}){SUFFIX}s?|id(?:{THINGS})")
+IDENTIFIER = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?{SUFFIX}?|(?:{THINGS}){SUFFIX}s?|id(?:{THINGS})")
 NOUN = re.compile(f"(?:{THINGS})s?")
 IN_A_PATH = re.compile(rf"(?<![a-z])({PEOPLE}|lesion|video)[-_ ]?(?:id)?[-_ ]?(\d+)", re.IGNORECASE)
 FEWEST_GROUPS = 10  # of a column that only may be an identifier
@@ -25,7 +25,7 @@ def may_group(header: str, setting: str) -> bool:
     if setting.lower() != "auto":
         return setting.lower() != "none" and squeezed(header) == squeezed(setting)
     key, parts = squeezed(header), words(header)
-    return bool(PLAINLY.fullmatch(key) or NOUN.fullmatch(key) or parts[-1:] == ["id"])
+    return bool(IDENTIFIER.fullmatch(key) or NOUN.fullmatch(key) or parts[-1:] == ["id"])
 
 
 def columns_in(paths: Sequence[str], labels: Sequence[str], setting: str, split: str) -> dict[str, list[str]]:
@@ -50,11 +50,11 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
         if name := next((name for name in train.columns if squeezed(name) == squeezed(setting)), None):
             return name
         raise InputError(f"data.group: the source has no column {setting!r}; {suggest(setting, ['auto', 'none'])}")
-    groups = {name: numbered(train, name, {}) for name in train.columns if _names_any(train, name)}
-    plainly = [name for name in groups if PLAINLY.fullmatch(squeezed(name))]
-    people = [name for name in plainly if re.search(PEOPLE, squeezed(name))]
-    perhaps = [name for name, numbers in groups.items() if _like_individuals(name, numbers, train.labels)]
-    if not (candidates := people or plainly or perhaps):
+    groups = {name: numbered(train, name, {}) for name in train.columns if _has_group_names(train, name)}
+    by_header = [name for name in groups if IDENTIFIER.fullmatch(squeezed(name))]
+    people = [name for name in by_header if re.search(PEOPLE, squeezed(name))]
+    by_content = [name for name, numbers in groups.items() if _like_individuals(name, numbers, train.labels)]
+    if not (candidates := people or by_header or by_content):
         for name, numbers in groups.items():
             if FEWEST_GROUPS <= numbers.max() + 1 < len(train) and not _within(train.labels, numbers):
                 notify(f"Images share a {name}; to keep each in one split, add `group: {name}` under `data`.")
@@ -69,7 +69,7 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
     return name
 
 
-def _names_any(train: Labelled, column: str) -> bool:
+def _has_group_names(train: Labelled, column: str) -> bool:
     """A column named person or video may only say yes or no."""
     names = set(group_names(train, column)) - {""}
     flag = len(words(column)) == 1 and any(names <= pair for pair in ({"0", "1"}, {"true", "false"}, {"yes", "no"}))

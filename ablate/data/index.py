@@ -52,7 +52,7 @@ class Index:
         changed = self.stamps[:, 3]
         self.settled = np.abs(now - changed) > np.where(changed % SECOND, CLOCK_TICK, 2 * SECOND)
 
-    def recall(self, kind: np.dtype, with_pixels: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    def load(self, kind: np.dtype, with_pixels: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """The rows whose files are unchanged, their records, and their pixels if wanted and stored."""
         try:
             with self.file.open("rb") as file, np.load(file) as stored:
@@ -69,7 +69,7 @@ class Index:
             os.utime(self.file)
         return rows, records, pixels
 
-    def keep(self, readable: np.ndarray, records: np.ndarray, pixels: np.ndarray | None, notify: Notify) -> None:
+    def save(self, readable: np.ndarray, records: np.ndarray, pixels: np.ndarray | None, notify: Notify) -> None:
         stamps = np.where((readable & self.settled)[:, None], self.stamps, -2)
         arrays: dict[str, Any] = {"paths": self.paths, "stamps": stamps, "records": records.view(np.uint8)}
         if pixels is not None and pixels.nbytes < MAX_BYTES / 2:

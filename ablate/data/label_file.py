@@ -28,7 +28,7 @@ class LabelFile(Source):
         self.sheet, self.spec = sheet, spec
         self.locator = Locator(sheet.path.parent, spec)
         self.columns = columns = Columns(sheet, spec, self.locator.names_a_file, classes, splits=split == "train")
-        if (unused := columns.unused()) and sheet.header[0] != "1":
+        if (unused := columns.unused()) and sheet.header[0] != "1":  # without a header, columns are numbered
             notify(f"Not using these columns of {sheet.path}: {some(unused)}.")
         if not spec.columns.label and not {squeezed(sheet.header[at]) for at in columns.label} <= set(LABELS):
             notify(f"Taking the labels of {sheet.path} from: {some([sheet.header[at] for at in columns.label])}.")
@@ -99,29 +99,7 @@ class LabelFile(Source):
         if not rows or (split == "test" and not any(map(any, marked))):
             return None
         labels = [plain(names[0]) if names else "" for names in marked]
-        faults = self._label_faults(rows, labels)
-        problems, lost = [], False
-        first: dict[Path, int] = {}  # each file's place in `rows`
-        for at, files in enumerate(self._files(split, labels)):
-            written, problem = sheet.rows[rows[at]][self.columns.path], None
-            if odd := self._not_one_hot(rows[at]):
-                problem = odd
-            elif len(marked[at]) > 1:
-                problem = f"{some(marked[at])} are all marked; multi-label data is not supported"
-            elif labels[at] in faults:
-                problem = faults[labels[at]]
-            elif not files:
-                problem, lost = f"no file {written!r}", True
-            elif len(files) > 1:
-                problem = self._several(written, files)
-            elif labels[other := first.setdefault(files[0], at)] != labels[at]:
-                problem = (
-                    f"{written} is {labels[at]!r} here and {labels[other]!r} on {sheet.place(rows[other])}; "
-                    "multi-label data is not supported"
-                )
-            problems += [f"{sheet.place(rows[at])}: {problem}"] if problem else []
-        sheet.refuse([NO_FILE.format(self.locator.base)] * lost + problems)
-
+        first = self._checked_files(split, marked, labels)
         # Sorted, so that sorting the sheet changes neither the held-out split nor the fingerprint.
         # By class first, as the same images would be in class folders.
         known_as = {
@@ -133,11 +111,37 @@ class LabelFile(Source):
         kept = [sheet.rows[rows[first[file]]] for file in order]
         names = [labels[first[file]] for file in order]
         groups = {sheet.header[at]: [cells[at] for cells in kept] for at in self.columns.groups}
-        paths = (
-            [cells[self.columns.path] for cells in kept] if sheet.images is None else map(known_as.__getitem__, order)
-        )
+        written = [cells[self.columns.path] for cells in kept]
+        paths = written if sheet.images is None else [known_as[file] for file in order]
         groups = columns_in([path.replace("\\", "/") for path in paths], names, self.spec.group, split) | groups
         return Labelled.named(as_files(list(map(str, order))), names, groups)
+
+    def _checked_files(self, split: str, marked: list[list[str]], labels: list[str]) -> dict[Path, int]:
+        """Each file, and the first of the split's rows that names it. All faulty rows are reported at once."""
+        rows, sheet = self.rows[split], self.sheet
+        faults = self._label_faults(rows, labels)
+        problems, missing = [], False
+        first: dict[Path, int] = {}
+        for at, files in enumerate(self._files(split, labels)):
+            written, problem = sheet.rows[rows[at]][self.columns.path], None
+            if odd := self._not_one_hot(rows[at]):
+                problem = odd
+            elif len(marked[at]) > 1:
+                problem = f"{some(marked[at])} are all marked; multi-label data is not supported"
+            elif labels[at] in faults:
+                problem = faults[labels[at]]
+            elif not files:
+                problem, missing = f"no file {written!r}", True
+            elif len(files) > 1:
+                problem = self._several(written, files)
+            elif labels[other := first.setdefault(files[0], at)] != labels[at]:
+                problem = (
+                    f"{written} is {labels[at]!r} here and {labels[other]!r} on {sheet.place(rows[other])}; "
+                    "multi-label data is not supported"
+                )
+            problems += [f"{sheet.place(rows[at])}: {problem}"] if problem else []
+        sheet.refuse([NO_FILE.format(self.locator.base), *problems] if missing else problems)
+        return first
 
     def _label_faults(self, rows: list[int], labels: list[str]) -> dict[str, str]:
         """What is wrong with each label that is no class."""
@@ -153,7 +157,7 @@ class LabelFile(Source):
                 faults[label] = f"the label {label!r} holds a control character"
             elif len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and names.keys() >= set(parts):
                 faults[label] = f"{label!r} names several classes; multi-label data is not supported"
-            elif (first := spellings.setdefault(_loosely(label, self.spec.literal), (label, row)))[0] != label:
+            elif (first := spellings.setdefault(_spelling_key(label, self.spec.literal), (label, row)))[0] != label:
                 faults[label] = f"{label!r} is spelt {first[0]!r} on {self.sheet.place(first[1])}"
         return faults
 
@@ -168,7 +172,7 @@ class LabelFile(Source):
         return [str(files[0]) for files in self._files("test", labels) if len(files) == 1] if labels else []
 
 
-def _loosely(label: str, literal: bool) -> str:
+def _spelling_key(label: str, literal: bool) -> str:
     """What two spellings of one class share. A single letter keeps its case: a and A are classes of handwriting."""
     if not literal and len(label) > 1:
         label = unicodedata.normalize("NFKC", label).rstrip(".") or label

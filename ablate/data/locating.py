@@ -85,5 +85,6 @@ class Locator:
 
     def _fits(self, found: list[str], written: list[str]) -> bool:
         """A cell may leave out leading folders, or have more of them: those of the machine that it was written on."""
+        # How many folders the two paths have in common, counted from the file upwards.
         shared = sum(takewhile(bool, map(eq, reversed(written), reversed([*self.base.parts, *found]))))
         return shared >= min(len(written), len(found)) and not any(map(split_in, written[: len(written) - shared]))

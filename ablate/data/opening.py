@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ablate.data.factory import Made
+from ablate.data.factory import FactoryResult
 from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.data.folder import open_folder
 from ablate.data.given import Given, GivenDatasets
@@ -21,7 +21,7 @@ from ablate.study.data import HUB_PREFIX, NAMED_SOURCES, DataSpec
 
 @contextmanager
 def open_source(spec: DataSpec, notify: Notify, given: Given | None) -> Iterator[Source]:
-    if isinstance(given, Made):
+    if isinstance(given, FactoryResult):
         with given.home.entered():
             yield GivenDatasets(given.datasets, spec)
     else:

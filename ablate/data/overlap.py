@@ -27,26 +27,28 @@ def two_labels(parts: Sequence[Labelled], digests: np.ndarray, notify: Notify) -
     """The digests of pictures that have several labels, which no model can be scored on. In bulk they are refused."""
     labels, classes = np.concatenate([part.labels for part in parts]), parts[0].classes
     order = np.lexsort((labels, digests))
-    doubtful = np.unique(digests[order][1:][(np.diff(digests[order]) == 0) & (np.diff(labels[order]) != 0)])
-    if not len(doubtful):
-        return doubtful
-    affected = np.isin(digests, doubtful)
+    conflicting = np.unique(digests[order][1:][(np.diff(digests[order]) == 0) & (np.diff(labels[order]) != 0)])
+    if not len(conflicting):
+        return conflicting
+    affected = np.isin(digests, conflicting)
     places = [(part.images, row) for part in parts for row in range(len(part))]
     copies: dict[int, list[str]] = {}
     for row in np.flatnonzero(affected).tolist():
         copies.setdefault(int(digests[row]), []).append(f"{name_of(*places[row])} ({classes[labels[row]]})")
     lines = [some(names, 4) for names in list(copies.values())[:PICTURES_LISTED]]
-    lines += [f"and {len(copies) - PICTURES_LISTED:,} more"] * (len(copies) > PICTURES_LISTED)
+    if len(copies) > PICTURES_LISTED:
+        lines.append(f"and {len(copies) - PICTURES_LISTED:,} more")
     totals = np.bincount(labels, minlength=len(classes))
     shares = np.bincount(labels[affected], minlength=len(classes)) / totals.clip(1)
-    many = len(doubtful) >= BULK_PICTURES and (affected.mean() >= BULK_SHARE or shares.max() > 0.5)
-    if many or (len(doubtful) > 2 and (shares[totals > 2] == 1).any()):
+    many = len(conflicting) >= BULK_PICTURES and (affected.mean() >= BULK_SHARE or shares.max() > 0.5)
+    whole_class = len(conflicting) > 2 and (shares[totals > 2] == 1).any()
+    if many or whole_class:
         worst = some([repr(classes[label]) for label in np.argsort(-shares, kind="stable") if shares[label]])
         cause = (
-            f"{len(doubtful):,} pictures have two labels or more, in the classes {worst}. One class may be a copy of "
-            "others, or the data multi-label, which is not supported. Remove the copies, or leave a folder out with "
+            f"{len(conflicting):,} pictures have two labels or more, in the classes {worst}. One class may be a copy "
+            "of others, or the data multi-label, which is not supported. Remove the copies, or leave a folder out with "
             "`exclude: NAME` under `data`; to train on them as they are, add `layout: literal`."
         )
         raise InputError("\n  ".join([cause, *lines]))
-    notify("\n  ".join([f"Pictures with two labels or more, of which none is scored ({len(doubtful):,}):", *lines]))
-    return doubtful
+    notify("\n  ".join([f"Pictures with two labels or more, of which none is scored ({len(conflicting):,}):", *lines]))
+    return conflicting

@@ -34,8 +34,10 @@ def by_split(files: Sequence[PurePath], source: str) -> dict[str | None, list[Pu
     """Files, given from their data set's folder, by the split in their names or their folders' names."""
     splits, subsets = defaultdict(list), set()
     for file in files:
-        splits[split := next(filter(None, map(split_in, reversed(file.parts))), None)].append(file)
-        subsets |= {"/".join(part for part in file.parent.parts if not split_in(part))} if split else set()
+        split = next(filter(None, map(split_in, reversed(file.parts))), None)
+        splits[split].append(file)
+        if split:
+            subsets.add("/".join(part for part in file.parent.parts if not split_in(part)))
     if len(subsets) > 1:
         names = sorted(subsets, key=lambda name: (not name, name))
         raise InputError(

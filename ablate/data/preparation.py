@@ -20,8 +20,9 @@ FIT_IN_WORDS = {
     "pad": "resize all of it, keeping its shape, to lie centred on black in {} (PIL.ImageOps.pad)",
     "crop": "resize its largest central region of the target's shape to {} (PIL.ImageOps.fit)",
 }
-MAX_OVERHANG = 50  # times the target; a sliver that was resized whole could fill the memory
 COVER_IN_WORDS = "resize all of it, keeping its shape, to just cover {}"
+RANGE_IN_WORDS = " (from more bits, {:.9g} is black and {:.9g} white)"
+MAX_OVERHANG = 50  # times the target; a sliver that was resized whole could fill the memory
 
 
 class Preparation(BaseModel):
@@ -42,7 +43,7 @@ class Preparation(BaseModel):
         return math.floor(height / self.eval_crop), math.floor(width / self.eval_crop)
 
     def in_words(self) -> str:
-        depth = "" if self.pixel_range is None else " (from more bits, {:.9g} is black and {:.9g} white)"
+        depth = RANGE_IN_WORDS.format(*self.pixel_range) if self.pixel_range else ""
         size = "{} high by {} wide with Pillow's bicubic filter".format(*self.uncropped_size)
         fit = FIT_IN_WORDS[self.fit].format(size)
         if self.uncropped_size != self.image_size:
@@ -50,8 +51,7 @@ class Preparation(BaseModel):
             fit += ", then keep the central {} by {} (torchvision's CenterCrop)".format(*self.image_size)
         return (
             "Turn the image upright by its EXIF tag, lay it on white if it is transparent, convert it to 8-bit "
-            f"{'greyscale' if self.channels == 1 else 'RGB'}{depth.format(*self.pixel_range or ())}, "
-            f"and {fit}."
+            f"{'greyscale' if self.channels == 1 else 'RGB'}{depth}, and {fit}."
         )
 
     def fitted(self, image: Image.Image) -> np.ndarray:

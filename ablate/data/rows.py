@@ -19,7 +19,7 @@ from ablate.study.data import DataSpec
 class Rows:
     train: Labelled
     val: Labelled
-    carved: bool  # the validation split was held out from the training images
+    val_held_out: bool  # from the training images, as the source has no validation split
     group: str | None
 
 
@@ -32,7 +32,7 @@ def choose_rows(source: Source, spec: DataSpec, notify: Notify) -> Rows:
     group = group_column(train, spec.group, notify)
     if group and (unnamed := group_names(train, group).count("")):
         notify(f"{unnamed:,} training images have no {group}; each counts as a group of its own.")
-    if carved := val is None:
+    if val_held_out := val is None:
         held = _held_out(train, group, spec)
         train, val = train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))
     assert val is not None
@@ -40,7 +40,7 @@ def choose_rows(source: Source, spec: DataSpec, notify: Notify) -> Rows:
     if group:
         val = without_groups(val, group, set(group_names(train, group)), "validation", notify)
     kept = stratified(train.labels, spec.fraction, np.random.default_rng([spec.seed, 1]), least=1, spare=0)
-    return Rows(train.take(np.flatnonzero(kept)), val, carved, group)
+    return Rows(train.take(np.flatnonzero(kept)), val, val_held_out, group)
 
 
 def _held_out(train: Labelled, group: str | None, spec: DataSpec) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ablate.data.depth import DEPTH, SHALLOW, Range, measure, range_of
+from ablate.data.depth import DEPTH, EIGHT_BIT, Range, measure, range_of
 from ablate.data.images import decode, eight_bits
 from ablate.data.index import Index
 from ablate.data.preparation import Preparation, why_unreadable
@@ -60,7 +60,7 @@ class Scan:
         how = self.preparation
         settings = how.image_size, how.fit, how.eval_crop, how.channels == 1
         index = Index(self.images, place, *settings) if are_files(self.images) else None
-        unknown = self._recall(index)
+        unknown = self._load(index)
         self._decode(np.flatnonzero(unknown), find_range, notify)
         if find_range and not self.unreadable:
             found = range_of(self.records["depth"], notify, transformed=self.images.dtype == object)
@@ -70,14 +70,14 @@ class Scan:
         self._decode(np.flatnonzero(rescaled), False, notify)
         if index and (unknown | rescaled).any():
             readable = ~np.isin(np.arange(len(self.images)), list(self.unreadable))
-            index.keep(readable, self.records, self.pixels, notify)
+            index.save(readable, self.records, self.pixels, notify)
         return self
 
-    def _recall(self, index: Index | None) -> np.ndarray:
+    def _load(self, index: Index | None) -> np.ndarray:
         """Fill in what the index knows, and give a mask of the other rows."""
         unknown = np.ones(len(self.images), bool)
         nothing = np.zeros(0, np.int64), self.records[:0], None
-        rows, records, pixels = index.recall(RECORD, self.room > 0) if index else nothing
+        rows, records, pixels = index.load(RECORD, self.room > 0) if index else nothing
         channels = 3 if records["colour"].any() else self.least_channels
         if channels <= self.room:
             shape = (len(self.images), channels, *self.preparation.image_size)
@@ -130,8 +130,8 @@ def _inspect(stored: Any, preparation: Preparation, find_range: bool) -> Outcome
         if isinstance(stored, bytes) and not Path(os.fsdecode(stored)).is_file():  # opening a pipe would never return
             return "not a file, or a link to one that is gone"
         decoded = decode(stored)
-        depth = measure(decoded) if isinstance(decoded, np.ndarray) else SHALLOW
-        if find_range and depth is not SHALLOW and not depth["widened"]:
+        depth = measure(decoded) if isinstance(decoded, np.ndarray) else EIGHT_BIT
+        if find_range and depth is not EIGHT_BIT and not depth["widened"]:
             return (0, 0, False, 0, 0, depth, UNSCALED), None  # it waits for the range
         image = eight_bits(decoded, pixel_range)
     except Exception as error:  # Pillow's decoders raise many types on damaged files

@@ -35,6 +35,7 @@ class Labelled:
 
     @classmethod
     def named(cls, images: np.ndarray, names: Sequence[str], columns: Mapping[str, Sequence[str]]) -> "Labelled":
+        """From each image's class name. Classes are in alphabetical order, or numerical if all are whole numbers."""
         classes = sorted(set(names))
         if all(name.isdecimal() and len(name) < 20 for name in classes):
             classes.sort(key=int)
