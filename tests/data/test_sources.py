@@ -213,6 +213,13 @@ def test_a_split_that_lacks_a_class_shifts_no_label(root, tmp_path):
     assert data.classes[data.val.labels[0]] == "trouser"
 
 
+def test_unnamed_whole_number_classes_keep_their_numbers():
+    val = [(noise([1, label]), label) for label in (2, 10, 11)]
+    data = open_dataset(DataSpec(), given={"train": [(noise([0, label]), label) for label in range(12)], "val": val})
+    assert data.classes == [str(label) for label in range(12)]
+    assert sorted(data.val.labels) == [2, 10, 11]
+
+
 NORMALISED = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
 
 
