@@ -14,7 +14,7 @@ from ablate.models.families import architecture_of
 from ablate.models.family import Architecture, Counts
 from ablate.models.pretrained import Checkpoint
 from ablate.models.windowed.backbone import Backbone
-from ablate.models.windowed.weights import translate
+from ablate.models.windowed.naming import translate
 from ablate.study.factories import checked_reference, find_factories, registered_reference
 from ablate.study.plugins import add_plugins
 

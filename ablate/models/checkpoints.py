@@ -1,11 +1,11 @@
-"""Reading the tensors of a checkpoint, whatever model they are for."""
+"""Reading the tensors of a checkpoint, and fitting them to a network of any family."""
 
 import hashlib
 import re
 import sys
 from _compat_pickle import IMPORT_MAPPING
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ State = dict[str, Tensor]
 Notify = Callable[[str], None]
 FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # in a folder, or on the hub
 # What scores, dates and settings are made of. They are read as blanks, and nothing of theirs is imported or called.
-VALUES = re.compile(
+HARMLESS_TYPES = re.compile(
     r"numpy\.(_?core\.(multiarray|numeric)\.\w+|dtype|ndarray|(float|u?int)\d+|random\.[\w.]+)"
     r"|(pathlib|datetime|typing)\.[\w.]+|uuid\.UUID|decimal\.Decimal"
     r"|argparse\.Namespace|types\.SimpleNamespace|collections\.(defaultdict|deque)|copy_?reg\._reconstructor"
@@ -55,7 +55,7 @@ class _BlankMapping:
 
 def weights_file(source: str | Path) -> Path:
     """The file itself, or the downloaded file of a model on the Hugging Face hub."""
-    source, _ = _place_and_part(source)
+    source, _ = _file_and_part(source)
     path = Path(source).expanduser()
     if path.is_dir():
         return next((path / name for name in FILE_NAMES if (path / name).exists()), path / FILE_NAMES[0])
@@ -76,14 +76,14 @@ def weights_digest(source: str | Path) -> str:
     """Of the file, and of the part that `source` chooses: two parts of one file are different weights."""
     with weights_file(source).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
-    digest.update(_place_and_part(source)[1].encode())
+    digest.update(_file_and_part(source)[1].encode())
     return digest.hexdigest()
 
 
-def _place_and_part(source: str | Path) -> tuple[str, str]:
+def _file_and_part(source: str | Path) -> tuple[str, str]:
     """`last.pth#teacher` is that part of the file, unless a file has the whole name."""
-    place, mark, part = str(source).rpartition("#")
-    return (place, part) if mark and "/" not in part and not Path(source).expanduser().exists() else (str(source), "")
+    file, mark, part = str(source).rpartition("#")
+    return (file, part) if mark and "/" not in part and not Path(source).expanduser().exists() else (str(source), "")
 
 
 def read_checkpoint(source: str | Path, notify: Notify = console.notify, *, ema: bool = True) -> State:
@@ -96,7 +96,7 @@ def read_checkpoint(source: str | Path, notify: Notify = console.notify, *, ema:
     except Exception as error:
         raise InputError(f"{path} is not a checkpoint of plain tensors: {_why_unread(error)}") from error
     try:
-        return unwrapped(content, lambda text: notify(f"{path}: {text}"), ema=ema, part=_place_and_part(source)[1])
+        return unwrapped(content, lambda text: notify(f"{path}: {text}"), ema=ema, part=_file_and_part(source)[1])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -125,7 +125,7 @@ def _unpickled(path: Path) -> Any:
             name = _refused_global(error) or ""
             name = name if "." in name else f"builtins.{name}"
             own_class = name.partition(".")[0] not in STANDARD_MODULES and name.rpartition(".")[2][:1].isupper()
-            if name in blanks or len(blanks) == MAX_BLANKS or not (own_class or VALUES.fullmatch(name)):
+            if name in blanks or len(blanks) == MAX_BLANKS or not (own_class or HARMLESS_TYPES.fullmatch(name)):
                 raise
             is_mapping = re.search(r"(dict|CfgNode|Munch|Bunch|Box)$", name, re.IGNORECASE)
             blanks[name] = _BlankMapping if is_mapping else _Blank
@@ -135,36 +135,44 @@ def unwrapped(checkpoint: Any, notify: Notify = console.notify, *, ema: bool = T
     """The one network in a checkpoint, from under whatever key it was saved."""
     if isinstance(checkpoint, list | tuple):  # as in (model.state_dict(), optimizer.state_dict(), epoch)
         checkpoint = {str(at): each for at, each in enumerate(checkpoint) if isinstance(each, Mapping)}
-    found = dict(_states(checkpoint, ""))
+    states = dict(_states(checkpoint, ""))
     if part:
-        state = {f"{key}.{name}".lstrip("."): tensor for key in found for name, tensor in found[key].items()}
-        # The wrapper key may be left out before a prefix.
-        for names in (state, *found.values()):
-            if chosen := _under(names, f"{part}."):
-                return _bare(chosen)
-        raise InputError(f"it has no part named {part!r}; its keys are: {', '.join(filter(None, found)) or 'none'}")
-    found = {f"{key}.{name}".strip("."): half for key in found for name, half in _halves(found[key]).items()}
-    if not found:
-        raise InputError(
-            "it is not a checkpoint of plain tensors: it has none under names. "
-            "If it holds a whole pickled model, save model.state_dict() instead"
-        )
-    # Beside a network, a loss's or a probe's few tensors are no rival.
-    most = max(map(len, found.values()))
-    found = {key: _bare(state) for key, state in found.items() if 2 * len(state) > most or key in USUAL_KEYS}
-    averaged = [key for key in found if EMA.search(key)]
-    others = [key for key in found if key not in averaged]
+        return _named_part(states, part)
+    networks = _networks(states)
+    averaged = [key for key in networks if EMA.search(key)]
+    others = [key for key in networks if key not in averaged]
     usual = [key for name in USUAL_KEYS for key in others if _root(key) == name]
     others = [key for key in usual if _root(key) == _root(usual[0])] or others
     keys = averaged if averaged and (ema or not others) else others
     if len(keys) > 1:
         raise InputError(f"it holds several networks: {', '.join(keys)}. Choose one by ending its path with #{keys[0]}")
     if keys[0] not in averaged or not others:
-        return found[keys[0]]
+        return networks[keys[0]]
     notify(f"using its EMA weights, {keys[0]}; for the others, end the path with #{others[0]}")
     # An average may leave out buffers and frozen parameters.
-    base, state = found[others[0]], found[keys[0]]
+    base, state = networks[others[0]], networks[keys[0]]
     return base | state if state.keys() <= base.keys() else state
+
+
+def _named_part(states: dict[str, State], part: str) -> State:
+    """The tensors that `file#part` names: by a key, by a prefix of their names, or by both."""
+    flat = {f"{key}.{name}".lstrip("."): tensor for key, state in states.items() for name, tensor in state.items()}
+    for state in (flat, *states.values()):
+        if chosen := _under(state, f"{part}."):
+            return _without_wrappers(chosen)
+    raise InputError(f"it has no part named {part!r}; its keys are: {', '.join(filter(None, states)) or 'none'}")
+
+
+def _networks(states: dict[str, State]) -> dict[str, State]:
+    """The states that may be the network. Beside one, a loss's or a probe's few tensors are left out."""
+    found = {f"{key}.{name}".strip("."): half for key in states for name, half in _split_off_ema(states[key]).items()}
+    if not found:
+        raise InputError(
+            "it is not a checkpoint of plain tensors: it has none under names. "
+            "If it holds a whole pickled model, save model.state_dict() instead"
+        )
+    most = max(map(len, found.values()))
+    return {key: _without_wrappers(state) for key, state in found.items() if 2 * len(state) > most or key in USUAL_KEYS}
 
 
 def _root(name: str) -> str:
@@ -183,7 +191,7 @@ def _states(content: Any, key: str) -> Iterator[tuple[str, State]]:
             yield from _states(value, f"{key}.{name}".lstrip("."))
 
 
-def _halves(state: State) -> dict[str, State]:
+def _split_off_ema(state: State) -> dict[str, State]:
     """A training wrapper such as Lightning's keeps a network and its average in one mapping, under two prefixes."""
     sizes = Counter(map(_root, state))
     large = [root for root, size in sizes.items() if 4 * size > len(state)]
@@ -196,7 +204,7 @@ def _under(state: State, prefix: str) -> State:
     return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
 
-def _bare(state: State) -> State:
+def _without_wrappers(state: State) -> State:
     return {WRAPPERS.sub("", name): tensor for name, tensor in state.items() if not name.endswith("n_averaged")}
 
 
@@ -209,7 +217,25 @@ def without_prefix(net: nn.Module, state: State) -> State:
     return _under(state, votes.most_common(1)[0][0])
 
 
+def with_own_layers(net: nn.Module, state: State, layers: Collection[str]) -> State:
+    """`state`, in which these layers are as `net` has them."""
+    prefixes = tuple(f"{layer}." for layer in layers)
+    own = {name: tensor for name, tensor in net.state_dict().items() if name.startswith(prefixes)}
+    return {name: tensor for name, tensor in state.items() if not name.startswith(prefixes)} | own
+
+
+def for_input_channels(net: nn.Module, state: State, layers: Collection[str]) -> State:
+    """`state`, in which these convolutions give a grey image the response that it had, in one channel or in three."""
+    wanted, adapted = net.state_dict(), {}
+    for name in {f"{layer}.weight" for layer in layers} & wanted.keys() & state.keys():
+        weight = state[name]
+        if weight.ndim == wanted[name].ndim == 4 and {weight.shape[1], wanted[name].shape[1]} == {1, 3}:
+            adapted[name] = weight.sum(1, keepdim=True) if weight.shape[1] == 3 else weight.repeat(1, 3, 1, 1) / 3
+    return state | adapted
+
+
 def require_match(net: nn.Module, state: State) -> None:
+    """Raises InputError, naming the tensors, unless `state` has exactly the names and shapes of `net`."""
     wanted = net.state_dict()
     faults = {
         "missing from the checkpoint": [name for name in wanted if name not in state],

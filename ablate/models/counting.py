@@ -43,7 +43,7 @@ HEAVY = re.compile(
 EXPANSION = 8  # an elementwise result so much larger than its inputs is a matrix product written out by hand
 
 
-class _Unknown(TorchDispatchMode):
+class _UncountedOperations(TorchDispatchMode):
     """Notes the heavy operations that the counter has no formula for. Any extension's is taken to be heavy."""
 
     def __init__(self, known: Any) -> None:
@@ -66,7 +66,7 @@ class _Unknown(TorchDispatchMode):
 
 def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
     """The cost of one call, and its output. A module may add what the counter misses, from an `extra_flops()`."""
-    kept: dict[int, Tensor] = {}
+    kept: dict[int, Tensor] = {}  # the activations that autograd saves for the backward pass
     weights = {id(parameter) for parameter in module.parameters()}
 
     def keep(tensor: Tensor) -> Tensor:
@@ -80,16 +80,16 @@ def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
     with (
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
-        _Unknown(counter.flop_registry) as unknown,
+        _UncountedOperations(counter.flop_registry) as unknown,
         counter,
     ):
         output = module.eval()(inputs.requires_grad_() + 0)
     params = sum(parameter.numel() for parameter in module.parameters())
     declared = [int(extra()) for part in module.modules() if callable(extra := getattr(part, "extra_flops", None))]
-    flops, activations = counter.get_total_flops() // 2 + sum(declared), sum(map(Tensor.numel, kept.values()))
-    return Counts(
-        flops, params, activations, () if declared else tuple(unknown.found), bool(batch_norms(module))
-    ), output
+    flops = counter.get_total_flops() // 2 + sum(declared)
+    activations = sum(map(Tensor.numel, kept.values()))
+    uncounted = () if declared else tuple(unknown.found)
+    return Counts(flops, params, activations, uncounted, batch_norm=bool(batch_norms(module))), output
 
 
 def uncounted_warning(names: Iterable[str]) -> str:

@@ -8,9 +8,9 @@ from typing import Any, Self
 from torch import nn
 
 from ablate.errors import InvalidSettings, suggest
-from ablate.models.checkpoints import State, without_prefix
+from ablate.models.checkpoints import State, for_input_channels, with_own_layers, without_prefix
 from ablate.models.family import DataShape, Description
-from ablate.models.outside import Outside, for_input_channels, with_own_layers
+from ablate.models.outside import Outside
 from ablate.registry import FACTORIES, Entry
 from ablate.study.factories import GIVEN, default_arguments, parameters_of
 from ablate.study.model import ModelSpec
@@ -36,12 +36,12 @@ class Factory(Outside):
         arguments = json.dumps(args, sort_keys=True)
         return cls(":".join(entry.origin or ()), arguments, shape, shape.seen_by(model), model.factory, entry.factory)
 
-    def _changed(self) -> dict[str, Any]:
+    def _non_default_args(self) -> dict[str, Any]:
         defaults = default_arguments(self.reference)
         return {name: value for name, value in self.args.items() if not _is_default(name, value, defaults)}
 
     def _create(self) -> nn.Module:
-        parameters, args = parameters_of(self.call), self._changed()
+        parameters, args = parameters_of(self.call), self._non_default_args()
         for name, value in args.items():  # YAML has no tuples
             if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
                 args[name] = tuple(value)
@@ -55,7 +55,7 @@ class Factory(Outside):
         return with_own_layers(net, for_input_channels(net, without_prefix(net, state), first), heads[-1:])
 
     def describe(self) -> Description:
-        return self._description(self.name.rpartition(":")[2].rpartition(".")[2], self._changed())
+        return self._description(self.name.rpartition(":")[2].rpartition(".")[2], self._non_default_args())
 
     def settings(self, model: ModelSpec) -> dict[str, Any]:
         return super().settings(model) | {"args": self.args}

@@ -24,6 +24,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Outside(Architecture):
+    """A model whose code is not ours. Subclasses say how to create it, and how to fit a checkpoint to it."""
+
     name: str  # the same however the study spells it
     arguments: str  # as JSON, so that the model can be hashed
     shape: DataShape
@@ -81,9 +83,8 @@ class Outside(Architecture):
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
             with self._blamed("cannot be built"):
                 net = self._build(None)
-            with self._blamed(
-                f"does not {verb} on images of {self.shape.channels}×{'×'.join(map(str, self.input_size))}"
-            ):
+            size = "×".join(map(str, (self.shape.channels, *self.input_size)))
+            with self._blamed(f"does not {verb} on images of {size}"):
                 return action(net)
 
     def _count(self, net: nn.Module) -> Counts:
@@ -110,6 +111,7 @@ class Outside(Architecture):
 
     @contextmanager
     def _blamed(self, what: str) -> Iterator[None]:
+        """Reports any exception as a problem of the study's `model.timm` or `model.factory`."""
         try:
             yield
         except Exception as error:
@@ -135,20 +137,3 @@ def _counts_or_fault(model: Outside, revision: int) -> Counts | InvalidSettings:
         return model._tried(model._count, "run")
     except InvalidSettings as error:
         return InvalidSettings(error.problems)  # without its traceback, which holds the network
-
-
-def with_own_layers(net: nn.Module, state: State, layers: Collection[str]) -> State:
-    """`state`, in which these layers are as `net` has them."""
-    prefixes = tuple(f"{layer}." for layer in layers)
-    own = {name: tensor for name, tensor in net.state_dict().items() if name.startswith(prefixes)}
-    return {name: tensor for name, tensor in state.items() if not name.startswith(prefixes)} | own
-
-
-def for_input_channels(net: nn.Module, state: State, layers: Collection[str]) -> State:
-    """`state`, in which these convolutions give a grey image the response that it had, in one channel or in three."""
-    wanted, adapted = net.state_dict(), {}
-    for name in {f"{layer}.weight" for layer in layers} & wanted.keys() & state.keys():
-        weight = state[name]
-        if weight.ndim == wanted[name].ndim == 4 and {weight.shape[1], wanted[name].shape[1]} == {1, 3}:
-            adapted[name] = weight.sum(1, keepdim=True) if weight.shape[1] == 3 else weight.repeat(1, 3, 1, 1) / 3
-    return state | adapted

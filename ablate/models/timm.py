@@ -13,9 +13,9 @@ from timm.models import PretrainedCfg
 from torch import nn
 
 from ablate.errors import InputError, InvalidSettings, cause_of, closest
-from ablate.models.checkpoints import State, without_prefix
+from ablate.models.checkpoints import State, for_input_channels, with_own_layers, without_prefix
 from ablate.models.family import DataShape, Description
-from ablate.models.outside import Outside, Result, for_input_channels, with_own_layers
+from ablate.models.outside import Outside, Result
 from ablate.models.pretrained import Checkpoint, heads_of
 from ablate.study.factories import GIVEN
 from ablate.study.model import ModelSpec

@@ -13,7 +13,8 @@ from timm.models.vision_transformer import VisionTransformer
 import ablate
 from ablate.models.checkpoints import read_checkpoint, weights_file
 from ablate.models.counting import count
-from ablate.models.windowed.weights import adapt, translate
+from ablate.models.windowed.naming import translate
+from ablate.models.windowed.weights import adapt
 from benchmarks.peers import Shape, conv_swin_mlp, timm_swin
 
 SMALL = Shape("small", 32, 2, 12, (2, 2, 2), (1, 2, 4), 4, 3)

@@ -62,9 +62,8 @@ class Backbone(nn.Module):
         for index, specs in enumerate(block_specs(architecture)):
             stage: OrderedDict[str, nn.Module] = OrderedDict(blocks=nn.Sequential(*map(build_block, specs)))
             if index + 1 < len(architecture.stages):
-                stage["merging"] = DOWNSAMPLES[architecture.downsample](
-                    specs[0], architecture.stages[index + 1].spec.width
-                )
+                next_width = architecture.stages[index + 1].spec.width
+                stage["merging"] = DOWNSAMPLES[architecture.downsample](specs[0], next_width)
             self.stages.append(nn.Sequential(stage))
         self.head = Head(architecture)
 

@@ -14,10 +14,10 @@ class DepthwiseConv(nn.Conv2d):
         rows, columns = spec.window
         padding = (rows - 1) // 2, (columns - 1) // 2
         super().__init__(spec.width, spec.width, spec.window, padding=padding, groups=spec.width)
-        self.further = 0, 0, 0, 1 - columns % 2, 0, 1 - rows % 2
+        self.extra_padding = 0, 0, 0, 1 - columns % 2, 0, 1 - rows % 2
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.pad(x, self.further) if any(self.further) else x
+        x = F.pad(x, self.extra_padding) if any(self.extra_padding) else x
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 

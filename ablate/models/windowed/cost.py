@@ -1,4 +1,8 @@
-"""What a backbone costs, by counting each distinct part once."""
+"""What a backbone costs, by counting each distinct part once.
+
+Counts are cached by spec. Settings that cannot change a built-in part's count are first reset, so that more models hit
+the cache. A plugin may read any setting, so its part is counted whole, and `plugins` ties the entry to its code.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,39 +36,40 @@ def _run(build: Callable[[], nn.Module], shape: tuple[int, ...], large: bool) ->
         return count(module.to(device), torch.randn(1, *shape, device=device))
 
 
-def _large(spec: BlockSpec) -> bool:
+def _is_large(spec: BlockSpec) -> bool:
     return prod(spec.input_shape) * (spec.width + spec.mlp_width + spec.window_tokens) > LARGE or spec.width > 1024
 
 
 @lru_cache(maxsize=65_536)
-def _without_mixer(spec: BlockSpec) -> Counts:
-    return _run(lambda: build_block(spec), spec.input_shape, _large(spec))[0]
+def _count_without_mixer(spec: BlockSpec) -> Counts:
+    return _run(lambda: build_block(spec), spec.input_shape, _is_large(spec))[0]
 
 
 @lru_cache(maxsize=65_536)
-def _mixer(spec: BlockSpec) -> Counts:
-    return _run(lambda: build_block(spec).get_submodule("mixer"), spec.input_shape, _large(spec))[0]
+def _count_mixer(spec: BlockSpec) -> Counts:
+    return _run(lambda: build_block(spec).get_submodule("mixer"), spec.input_shape, _is_large(spec))[0]
 
 
 @lru_cache(maxsize=65_536)
-def _windows(geometry: BlockSpec) -> int:
+def _number_of_windows(geometry: BlockSpec) -> int:
     return len(lay_out(geometry).slots)
 
 
-def _in_parts(spec: BlockSpec) -> Counts:
+def _count_built_in_block(spec: BlockSpec) -> Counts:
     """A built-in block is its MLP plus one window's mixer many times. Far fewer of those are distinct than blocks."""
     outline = _outline(spec)
-    rest = _without_mixer(replace(outline, mlp_width=spec.mlp_width, mlp=spec.mlp, layer_scale=spec.layer_scale))
+    rest = _count_without_mixer(replace(outline, mlp_width=spec.mlp_width, mlp=spec.mlp, layer_scale=spec.layer_scale))
     bare = replace(spec, shift="none", mlp_width=1, norm="layer", act="gelu", mlp="none", layer_scale=None, stage=0)
     if BLOCKS[spec.block].slides:
-        return rest + _mixer(bare)
-    windows = _windows(replace(outline, width=1, window=spec.window, shift=spec.shift))
-    mixer = _mixer(replace(bare, map_size=spec.window))
+        return rest + _count_mixer(bare)
+    windows = _number_of_windows(replace(outline, width=1, window=spec.window, shift=spec.shift))
+    mixer = _count_mixer(replace(bare, map_size=spec.window))
     return rest + replace(mixer * windows, params=mixer.params)
 
 
 @contextmanager
 def _blamed(kind: str, name: str) -> Iterator[None]:
+    """Reports any exception as a problem of the study's `model.<kind>`."""
     try:
         yield
     except InvalidSettings:
@@ -73,7 +78,7 @@ def _blamed(kind: str, name: str) -> Iterator[None]:
         raise InvalidSettings([(f"model.{kind}", f"the {kind} {name!r} does not run: {cause_of(error)}")]) from error
 
 
-def _checked(build: Callable[[], nn.Module], shape: tuple[int, ...], result: tuple[int, ...]) -> Counts:
+def _count_checked(build: Callable[[], nn.Module], shape: tuple[int, ...], result: tuple[int, ...]) -> Counts:
     """A plugin's part is run on real values, and must give the shape `result`."""
     cost, output = _run(build, shape, large=False)
     if output.shape[1:] != result:
@@ -81,22 +86,22 @@ def _checked(build: Callable[[], nn.Module], shape: tuple[int, ...], result: tup
     return cost
 
 
-def _code(parts: list[Entry]) -> tuple[object, ...]:
+def _plugin_key(parts: list[Entry]) -> tuple[object, ...]:
     """What a cache's key needs beside the spec: nothing, unless a part is a plugin's."""
     return () if all(part.built_in for part in parts) else (*parts, BLOCKS.revision)
 
 
 @lru_cache(maxsize=65_536)
-def _block(spec: BlockSpec, *code: object) -> Counts:
-    if not code:
-        return _in_parts(spec)
+def _count_block(spec: BlockSpec, *plugins: object) -> Counts:
+    if not plugins:
+        return _count_built_in_block(spec)
     entry, shape = BLOCKS[spec.block], spec.input_shape
     for kind, build in (("norm", build_norm), ("act", build_act), ("mlp", MLPS[spec.mlp])):
         if not KINDS[kind][name := getattr(spec, kind)].built_in:  # alone first, so that a fault is put down to it
             with _blamed(kind, name):
-                _checked(partial(build, spec), shape, shape)
+                _count_checked(partial(build, spec), shape, shape)
     with _blamed("block", spec.block):
-        cost = _checked(lambda: build_block(spec), shape, shape)
+        cost = _count_checked(lambda: build_block(spec), shape, shape)
         if not entry.extra_flops:
             return cost
         extra = int(entry.extra_flops(spec)) * (len(lay_out(spec).slots) if entry.is_mixer else 1)
@@ -104,30 +109,30 @@ def _block(spec: BlockSpec, *code: object) -> Counts:
 
 
 def count_block(spec: BlockSpec) -> Counts:
-    return _block(spec, *_code(spec.parts))
+    return _count_block(spec, *_plugin_key(spec.parts))
 
 
 @lru_cache(maxsize=4096)
-def _downsample(name: str, spec: BlockSpec, width: int, *code: object) -> Counts:
+def _count_downsample(name: str, spec: BlockSpec, width: int, *plugins: object) -> Counts:
     build = partial(DOWNSAMPLES[name], spec, width)
-    if not code:
-        return _run(build, spec.input_shape, _large(spec))[0]
+    if not plugins:
+        return _run(build, spec.input_shape, _is_large(spec))[0]
     with _blamed("downsample", name):
-        return _checked(build, spec.input_shape, (*(ceil(side / 2) for side in spec.map_size), width))
+        return _count_checked(build, spec.input_shape, (*(ceil(side / 2) for side in spec.map_size), width))
 
 
 @lru_cache(maxsize=4096)
-def _ends(architecture: BackboneSpec, *code: object) -> Counts:
+def _count_embedding_and_head(architecture: BackboneSpec, *plugins: object) -> Counts:
     first, last = architecture.stages[0].spec, architecture.stages[-1].spec
     channels, patch, stem = architecture.channels, architecture.patch_size, STEMS[architecture.stem]
     with _blamed("stem", architecture.stem):
         if not stem.built_in:
             padded = (channels, *(side * patch for side in first.map_size))
-            _checked(partial(stem, first, channels, patch), padded, (*first.map_size, first.width))
+            _count_checked(partial(stem, first, channels, patch), padded, (*first.map_size, first.width))
         image = (channels, *architecture.image_size)
-        embedding, _ = _run(lambda: PatchEmbedding(architecture), image, _large(first) and not code)
+        embedding, _ = _run(lambda: PatchEmbedding(architecture), image, _is_large(first) and not plugins)
     with _blamed("norm", last.norm):
-        return embedding + _run(lambda: Head(architecture), last.input_shape, _large(last) and not code)[0]
+        return embedding + _run(lambda: Head(architecture), last.input_shape, _is_large(last) and not plugins)[0]
 
 
 @lru_cache(maxsize=65_536)
@@ -140,11 +145,12 @@ def _outline(spec: BlockSpec) -> BlockSpec:
 
 def count_backbone(architecture: BackboneSpec) -> Counts:
     """Raises InvalidSettings if a plugin's part does not run."""
-    total, code = Counts(0, 0), _code(architecture.parts)
+    total, plugins = Counts(0, 0), _plugin_key(architecture.parts)
     for stage in architecture.stages:
         total += count_block(replace(stage.spec, shift="none")) * ((stage.depth + 1) // 2)
         total += count_block(stage.spec) * (stage.depth // 2)
-    specs = [stage.spec if code else _outline(stage.spec) for stage in architecture.stages]
+    specs = [stage.spec if plugins else _outline(stage.spec) for stage in architecture.stages]
     for spec, following in pairwise(specs):
-        total += _downsample(architecture.downsample, spec, following.width, *code)
-    return total + _ends(replace(architecture, stages=(Stage(specs[0], 1), Stage(specs[-1], 1)), drop_path=0.0), *code)
+        total += _count_downsample(architecture.downsample, spec, following.width, *plugins)
+    ends = replace(architecture, stages=(Stage(specs[0], 1), Stage(specs[-1], 1)), drop_path=0.0)
+    return total + _count_embedding_and_head(ends, *plugins)

@@ -22,7 +22,7 @@ ALWAYS_IN_IDENTITY = {
     *("spec", "depth", "block", "width", "map_size", "heads", "window", "shift", "mlp_width", "relative_position"),
     *("class_token", "norm_eps", "options"),
 }
-OPEN_PARTS = ("norm", "act", "mlp", "layer_scale")  # described only where they leave their defaults
+SHOWN_IF_CHANGED = ("norm", "act", "mlp", "layer_scale")  # a description leaves them out at their defaults
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Windowed(Architecture):
 
     def _build(self, pretrained: "dict[str, Tensor] | None") -> "nn.Module":
         from ablate.models.windowed.backbone import Backbone
-        from ablate.models.windowed.start import initialise
+        from ablate.models.windowed.initialisation import initialise
         from ablate.models.windowed.weights import adapt
 
         net = Backbone(self.backbone)
@@ -65,7 +65,7 @@ class Windowed(Architecture):
 
     def describe(self) -> Description:
         specs = [stage.spec for stage in self.backbone.stages]
-        chosen = [kind for kind in OPEN_PARTS if any(getattr(s, kind) != getattr(BlockSpec, kind) for s in specs)]
+        chosen = [kind for kind in SHOWN_IF_CHANGED if any(getattr(s, kind) != getattr(BlockSpec, kind) for s in specs)]
         stages = [_summary(s) | {kind: getattr(s.spec, kind) for kind in chosen} for s in self.backbone.stages]
         blocks = dict.fromkeys(stage["block"] for stage in stages)
         # A stage whose map fits in one window never shifts, and should not make the model look like a hybrid.
@@ -81,14 +81,15 @@ class Windowed(Architecture):
         return Description("-".join(filter(None, parts)), traits, stages)
 
     def identity(self) -> Any:
-        return _plain(self.backbone)
+        return _identity_of(self.backbone)
 
     @property
     def uses_outside_code(self) -> bool:
         return not all(part.built_in for part in self.backbone.parts)
 
     def function(self) -> "Windowed":
-        return replace(self, backbone=replace(self.backbone, stages=tuple(map(_plainest, self.backbone.stages))))
+        stages = tuple(map(_with_canonical_shift, self.backbone.stages))
+        return replace(self, backbone=replace(self.backbone, stages=stages))
 
     def settings(self, model: ModelSpec) -> dict[str, Any]:
         """With the plugins' defaults written out, so that the record still says what was built if they change."""
@@ -101,35 +102,31 @@ class Windowed(Architecture):
         """A plugin that only other trials use must not be needed to load this one."""
         specs = [stage.spec for stage in self.backbone.stages]
         options = {name: value for name, value in settings["options"].items() if any(name in s.options for s in specs)}
-        unshifted = {"shift": "none"} if all(spec.shift == "none" for spec in specs) else {}
-        used = {kind: [getattr(spec, kind) for spec in specs] for kind in ("act", "mlp")}
-        parts = {kind: names[0] if len(set(names)) == 1 else names for kind, names in used.items()}
-        return (
-            super().portable(settings)
-            | {"options": options, "downsample": self.backbone.downsample}
-            | parts
-            | unshifted
-        )
+        portable = super().portable(settings) | {"options": options, "downsample": self.backbone.downsample}
+        for kind in ("act", "mlp"):
+            names = [getattr(spec, kind) for spec in specs]
+            portable[kind] = names[0] if len(set(names)) == 1 else names
+        if all(spec.shift == "none" for spec in specs):
+            portable["shift"] = "none"
+        return portable
 
 
-def _plain(value: Any) -> Any:
+def _identity_of(value: Any) -> Any:
+    """A spec as JSON. A block's `stage` is left out, as its place among the stages says it."""
     if is_dataclass(value):
-        values = (
-            (field, getattr(value, field.name)) for field in fields(value) if field.name != "stage"
-        )  # its place says it
-        return {f.name: _plain(part) for f, part in values if f.name in ALWAYS_IN_IDENTITY or part != f.default}
+        values = ((f, getattr(value, f.name)) for f in fields(value) if f.name != "stage")
+        return {f.name: _identity_of(part) for f, part in values if f.name in ALWAYS_IN_IDENTITY or part != f.default}
     if isinstance(value, tuple):
-        return list(map(_plain, value))
+        return list(map(_identity_of, value))
     return dict(value) if isinstance(value, Mapping) else value
 
 
-def _plainest(stage: Stage) -> Stage:
-    """A mixer is bound to heed `allowed`; a plugin's whole block may read the shift in a way of its own."""
-    twin = SHIFTS[stage.spec.shift].same_function_as
-    entry = BLOCKS[stage.spec.block]
-    return (
-        replace(stage, spec=replace(stage.spec, shift=twin)) if twin and (entry.built_in or entry.is_mixer) else stage
-    )
+def _with_canonical_shift(stage: Stage) -> Stage:
+    """`pad` becomes `mask`. A mixer must heed `allowed`, but a plugin's whole block may read the shift itself."""
+    equivalent, block = SHIFTS[stage.spec.shift].same_function_as, BLOCKS[stage.spec.block]
+    if equivalent and (block.built_in or block.is_mixer):
+        return replace(stage, spec=replace(stage.spec, shift=equivalent))
+    return stage
 
 
 def _summary(stage: Stage) -> dict[str, Any]:

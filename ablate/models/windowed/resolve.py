@@ -72,6 +72,7 @@ def _section_problems(model: ModelSpec, image_size: Size) -> list[tuple[str, str
 
 
 def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[str, str]]) -> Stage:
+    """Appends to `problems`. A setting that the stage ignores gets a fixed value, so that equal networks are equal."""
     block, shift, heads, head_dim, window_size, mlp_ratio, norm, act, mlp = (
         value[index] if isinstance(value := getattr(model, key), tuple) else value for key in PER_STAGE
     )
@@ -131,6 +132,7 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
 
 
 def backbone_problems(content: dict[str, Any], varied: set[str], found: Problems) -> Problems:
+    """What is wrong with a study's backbone, apart from keys that its space varies or that `found` already names."""
     section = content.get("model", {})
     if not isinstance(section, dict) or family_of(section) != WINDOWED:
         return []

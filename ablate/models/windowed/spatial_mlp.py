@@ -14,7 +14,7 @@ class SpatialMlp(nn.Module):
     def __init__(self, spec: BlockSpec) -> None:
         super().__init__()
         layout, tokens, real = lay_out(spec), spec.window_tokens, spec.map_size[0] * spec.map_size[1]
-        bound = tokens**-0.5  # PyTorch's start for a grouped Conv1d
+        bound = tokens**-0.5  # PyTorch's initialisation for a grouped Conv1d
         self.weight = nn.Parameter(torch.empty(spec.heads, tokens, tokens).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(spec.heads, tokens).uniform_(-bound, bound))
         rows = layout.slots * spec.heads + torch.arange(spec.heads, device="cpu")[:, None, None]

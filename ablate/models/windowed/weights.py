@@ -7,25 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ablate.models.checkpoints import State, require_match
+from ablate.models.checkpoints import State, for_input_channels, require_match, with_own_layers
 from ablate.models.windowed.naming import translate
 from ablate.study.values import Size
-
-__all__ = ["adapt", "translate"]
 
 
 def adapt(net: Any, state: State) -> State:
     """Pretrained weights for fine-tuning: a new head, with positions and input channels adapted."""
     wanted, stages = net.state_dict(), net.architecture.stages
-    state = {name: tensor for name, tensor in translate(state).items() if not name.startswith("head.fc.")}
-    state |= {name: tensor for name, tensor in wanted.items() if name.startswith("head.fc.")}
+    state = for_input_channels(net, with_own_layers(net, translate(state), ["head.fc"]), ["embedding.proj"])
     for name, tensor in state.items():
         if name not in wanted or tensor.shape == wanted[name].shape:
             continue
-        if name == "embedding.proj.weight" and {tensor.shape[1], wanted[name].shape[1]} == {1, 3}:
-            # Either way, a grey image gives the response that it gave before.
-            state[name] = tensor.sum(1, keepdim=True) if tensor.shape[1] == 3 else tensor.repeat(1, 3, 1, 1) / 3
-        elif name == "embedding.positions":
+        if name == "embedding.positions":
             state[name] = _resized(tensor[0], stages[0].spec.map_size, "embedding.class_token" in state)[None]
         elif name.endswith("mixer.bias_table") and not net.architecture.class_token:
             state[name] = _offsets_for(tensor, stages[int(name.split(".")[1])].spec.window)

@@ -1,6 +1,6 @@
-"""The weights that training starts from.
+"""The initial weights, by `model.init`.
 
-The layers' constructors draw `conv_default`. The other two starts redraw part of it, and leave a plugin's layers alone.
+The layers' constructors draw `conv_default`. `scaled` and `published` redraw some, and leave a plugin's layers alone.
 """
 
 import math
@@ -16,14 +16,16 @@ from ablate.models.windowed.spatial_mlp import SpatialMlp
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.stems import Patches
 
-QUIET = 1 / 3  # the gain of attention's queries, keys and output, and the deviation of absolute positions
-FAINT = 0.1  # the gain of the spatial MLP, and of a patch's mean colour
-CUT_DEVIATION = 0.87962566  # of a standard normal that is cut at -2 and 2
+ATTENTION_GAIN = 1 / 3  # of the queries, keys and output
+SPATIAL_MLP_GAIN = 0.1
+MEAN_COLOUR_GAIN = 0.1
+POSITION_STD = 1 / 3
+TRUNCATED_STD = 0.87962566  # of a standard normal that is truncated at -2 and 2
 
 
 @torch.no_grad()
 def published(net: Backbone) -> None:
-    """As the official Swin and Swin-MLP, whose cut at 100 deviations changes nothing, or as the official ViT."""
+    """As the official Swin and Swin-MLP, whose truncation at 100 σ changes nothing, or as the official ViT."""
     # Told apart by what an ablation of the pooling, the window or the positions leaves alone.
     if len(net.architecture.stages) == 1 and not net.architecture.embed_norm:
         _published_vit(net)
@@ -34,11 +36,11 @@ def published(net: Backbone) -> None:
 
 
 def _published_vit(net: Backbone) -> None:
-    """Google's start. timm's ViT has Swin's by default."""
+    """Google's initialisation. timm's ViT has Swin's by default."""
     zeros = [net.embedding.class_token, net.head.fc.weight]
     if isinstance(patches := net.embedding.proj, nn.Conv2d):
-        spread = patches.weight[0].numel() ** -0.5 / CUT_DEVIATION
-        nn.init.trunc_normal_(patches.weight, std=spread, a=-2 * spread, b=2 * spread)
+        std = patches.weight[0].numel() ** -0.5 / TRUNCATED_STD
+        nn.init.trunc_normal_(patches.weight, std=std, a=-2 * std, b=2 * std)
         zeros.append(patches.bias)
     for tensor in zeros:
         if tensor is not None:
@@ -63,7 +65,7 @@ def scaled(net: Backbone) -> None:
             _attention(attention, stage.spec, index)
     for module in net.modules():
         if isinstance(module, SpatialMlp):
-            module.weight.normal_(std=FAINT / math.sqrt(module.weight.shape[-1]))
+            module.weight.normal_(std=SPATIAL_MLP_GAIN / math.sqrt(module.weight.shape[-1]))
             module.bias.zero_()
         elif isinstance(module, Mlp | Downsample | Head):
             for layer in module.children():
@@ -72,7 +74,7 @@ def scaled(net: Backbone) -> None:
 
 
 def _orthogonal(weight: Tensor, gain: float = 1.0) -> None:
-    """Entries of deviation gain / sqrt(fan-in), with all singular values equal."""
+    """Entries of standard deviation gain / sqrt(fan-in), with all singular values equal."""
     rows, columns = weight.shape
     nn.init.orthogonal_(weight, gain * math.sqrt(max(rows / columns, 1)))
 
@@ -81,18 +83,18 @@ def _embedding(embedding: PatchEmbedding) -> None:
     # Most of a patch's variance is in its mean colour, which would drown the edges.
     if isinstance(embedding.proj, Patches) and embedding.proj.stride != (1, 1):
         filters = embedding.proj.weight
-        filters.sub_(filters.mean((2, 3), keepdim=True), alpha=1 - FAINT)
+        filters.sub_(filters.mean((2, 3), keepdim=True), alpha=1 - MEAN_COLOUR_GAIN)
     if embedding.positions is not None:
-        embedding.positions.normal_(std=QUIET)
+        embedding.positions.normal_(std=POSITION_STD)
 
 
 def _attention(attention: Attention, spec: BlockSpec, index: int) -> None:
     queries, keys, values = attention.qkv.weight.chunk(3)
-    _orthogonal(queries, QUIET)  # so that the position bias, and not chance, decides where a head first looks
-    _orthogonal(keys, QUIET)
+    _orthogonal(queries, ATTENTION_GAIN)  # so that the position bias, and not chance, decides where a head first looks
+    _orthogonal(keys, ATTENTION_GAIN)
     _orthogonal(values)
-    # The mimetic start (Trockman and Kolter, 2023): the block subtracts what it attends to, like an edge filter.
-    attention.proj.weight.copy_(-QUIET * values.T)
+    # Mimetic initialisation (Trockman and Kolter, 2023): the block subtracts what it attends to, like an edge filter.
+    attention.proj.weight.copy_(-ATTENTION_GAIN * values.T)
     if attention.positions is not None:
         bias = _local_bias(spec, index)
         attention.bias_table[: len(bias)] = bias  # a class token's rows, which follow, stay near zero
@@ -108,6 +110,6 @@ def _local_bias(spec: BlockSpec, index: int) -> Tensor:
 
 
 def initialise(net: Backbone) -> None:
-    """Give a newly built network the start that its architecture names."""
+    """Give a newly built network the initial weights that its architecture names."""
     if net.architecture.init != "conv_default" and not net.head.fc.weight.is_meta:
         {"scaled": scaled, "published": published}[net.architecture.init](net)

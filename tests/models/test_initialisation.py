@@ -4,8 +4,8 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from ablate import build_model
-from ablate.models.windowed.start import published
-from ablate.models.windowed.weights import translate
+from ablate.models.windowed.initialisation import published
+from ablate.models.windowed.naming import translate
 from ablate.study.model import ModelSpec
 from ablate.study.presets import PRESETS
 from benchmarks.peers import Shape, conv_swin_mlp, timm_swin
