@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ablate.models.windowed.specs import BlockSpec
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
-SETTINGS = ("heads", "window_size", "shift", "mlp_ratio", "position", "act", "mlp", "layer_scale")
+IGNORABLE = ("heads", "window_size", "shift", "mlp_ratio", "position", "act", "mlp", "layer_scale")
 
 
 def normalise(name: str) -> str:
@@ -30,6 +30,8 @@ def spelt_as(text: str, names: Iterable[str]) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One registered part. Calling it calls its factory."""
+
     # Built-ins are named by import path, so that a study file is checked without loading torch.
     factory: Callable[..., Any] | str
     summary: str
@@ -38,7 +40,7 @@ class Entry:
     extra_flops: Callable[["BlockSpec"], int] | None = None
     is_mixer: bool = False
     slides: bool = False  # its window is centred on each token, as a convolution's is
-    same_function_as: str | None = None
+    same_function_as: str | None = None  # another entry of its kind that computes the same
     origin: tuple[str, str] | None = None  # of a user's entry: see `_origin`
 
     @property
@@ -59,6 +61,8 @@ def _origin(factory: Callable[..., Any]) -> tuple[str, str]:
 
 
 class Registry(dict[str, Entry]):
+    """The entries of one kind, by name. An unknown name is an InputError with a suggestion."""
+
     def __init__(self, kind: str, **entries: Entry) -> None:
         super().__init__(entries)
         self.kind = kind
@@ -71,8 +75,8 @@ class Registry(dict[str, Entry]):
         if not isinstance(name, str) or not re.fullmatch(r"\w+", normalise(name)):
             raise InputError(f'a {self.kind} needs a name of letters, digits and _, as in @register_...("my_name")')
         for setting in traits.get("ignores", ()):
-            if setting not in SETTINGS:
-                raise InputError(f"{self.kind} {name!r} cannot ignore {setting!r}; {suggest(setting, SETTINGS)}")
+            if setting not in IGNORABLE:
+                raise InputError(f"{self.kind} {name!r} cannot ignore {setting!r}; {suggest(setting, IGNORABLE)}")
 
         def register(factory: Factory) -> Factory:
             key, origin = normalise(name), _origin(factory)
@@ -187,11 +191,17 @@ def register_block(
     ignores: Collection[str] = (),
     extra_flops: Callable[["BlockSpec"], int] | None = None,
 ) -> Callable[[Factory], Factory]:
-    """Register `factory(spec)`, which returns a whole block: a module from [B, H, W, C] to the same shape.
+    """Decorate `factory(spec)`, which returns a whole block: a module from [B, H, W, C] to the same shape.
 
-    `options` holds the block's own settings with their defaults. `ignores` names model keys that change nothing in
-    it, so that no trial is spent on them. `extra_flops(spec)` gives the multiply-accumulates per image that torch's
-    counter misses.
+    Args:
+        name: The value of `model.block` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+        ignores: Keys of `model` that change nothing in it, so that no trial is spent on them: any of `heads`,
+            `window_size`, `shift`, `mlp_ratio`, `position`, `act`, `mlp` and `layer_scale`.
+        extra_flops: A function of `spec` that gives the multiply-accumulates per image that torch's counter misses.
+
+    Raises:
+        InputError: The name is malformed or taken, or `ignores` has an unknown key.
     """
     return BLOCKS.decorator(name, options=options or {}, ignores=ignores, extra_flops=extra_flops)
 
@@ -203,48 +213,106 @@ def register_mixer(
     ignores: Collection[str] = (),
     extra_flops: Callable[["BlockSpec"], int] | None = None,
 ) -> Callable[[Factory], Factory]:
-    """Register `factory(spec)`, which returns a token mixer for the built-in windowed block.
+    """Decorate `factory(spec)`, which returns a token mixer for the built-in windowed block.
 
     The mixer is called with tokens [B, windows, N, C] and `allowed` [windows, N, N], which is true where the row's
-    token may see the column's, and returns tokens. The arguments are those of `register_block`, except that
-    `extra_flops` is per window.
+    token may see the column's. It returns tokens of the same shape.
+
+    Args:
+        name: The value of `model.block` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+        ignores: Keys of `model` that change nothing in it, as for `register_block`.
+        extra_flops: A function of `spec` that gives the multiply-accumulates per window that torch's counter misses.
+
+    Raises:
+        InputError: The name is malformed or taken, or `ignores` has an unknown key.
     """
     return BLOCKS.decorator(name, options=options or {}, ignores=ignores, extra_flops=extra_flops, is_mixer=True)
 
 
 def register_shift(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
-    """Register `shift(tokens, spec)`, which lays the [H, W] grid of token numbers out anew. See docs/plugins.md."""
+    """Decorate `shift(tokens, spec)`, which decides which tokens share a window in a shifted block.
+
+    `tokens` is the [H, W] grid of token numbers, padded with -1 to whole windows. The shift returns a grid of whole
+    windows that holds each token once. It may also return a grid of regions: only tokens of one region then mix.
+
+    Args:
+        name: The value of `model.shift` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+
+    Raises:
+        InputError: The name is malformed or taken.
+    """
     return SHIFTS.decorator(name, options=options or {})
 
 
 def register_norm(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
-    """Register `factory(spec)`, which returns a norm over the last axis, of `spec.width` channels."""
+    """Decorate `factory(spec)`, which returns a norm over a last axis of `spec.width` channels.
+
+    Args:
+        name: The value of `model.norm` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+
+    Raises:
+        InputError: The name is malformed or taken.
+    """
     return NORMS.decorator(name, options=options or {})
 
 
 def register_act(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
-    """Register `factory()` or `factory(spec)`, which returns an activation for `spec.width` channels, the last axis."""
+    """Decorate `factory()` or `factory(spec)`, which returns an activation for a last axis of `spec.width` channels.
+
+    Args:
+        name: The value of `model.act` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+
+    Raises:
+        InputError: The name is malformed or taken.
+    """
     return ACTS.decorator(name, options=options or {})
 
 
 def register_mlp(
     name: str, *, options: Mapping[str, Any] | None = None, ignores: Collection[str] = ()
 ) -> Callable[[Factory], Factory]:
-    """Register `factory(spec)`, which returns a block's second branch: from [B, H, W, C] to the same shape.
+    """Decorate `factory(spec)`, which returns a block's second branch: a module from [B, H, W, C] to the same shape.
 
-    `ignores` may name `act` and `mlp_ratio`.
+    Args:
+        name: The value of `model.mlp` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+        ignores: `act` or `mlp_ratio` or both, if they change nothing in it, so that no trial is spent on them.
+
+    Raises:
+        InputError: The name is malformed or taken, or `ignores` has an unknown key.
     """
     return MLPS.decorator(name, options=options or {}, ignores=ignores)
 
 
 def register_stem(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
-    """Register `factory(spec, channels, patch_size)`: from images [B, channels, H, W] to [B, *spec.map_size, C].
+    """Decorate `factory(spec, channels, patch_size)`, which returns the module that turns images into tokens.
 
-    The images arrive padded to whole patches.
+    It maps images [B, channels, H, W], padded to whole patches, to [B, *spec.map_size, spec.width].
+
+    Args:
+        name: The value of `model.stem` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+
+    Raises:
+        InputError: The name is malformed or taken.
     """
     return STEMS.decorator(name, options=options or {})
 
 
 def register_downsample(name: str, *, options: Mapping[str, Any] | None = None) -> Callable[[Factory], Factory]:
-    """Register `factory(spec, width)`, which follows a stage: from [B, H, W, C] to [B, ⌈H/2⌉, ⌈W/2⌉, width]."""
+    """Decorate `factory(spec, width)`, which returns the module between two stages.
+
+    It maps [B, H, W, C] to [B, ⌈H/2⌉, ⌈W/2⌉, width]. `spec` is the earlier stage's, and `width` the later one's.
+
+    Args:
+        name: The value of `model.downsample` that selects it.
+        options: Its own settings and their defaults. A study sets them under `model.options`; read `spec.options`.
+
+    Raises:
+        InputError: The name is malformed or taken.
+    """
     return DOWNSAMPLES.decorator(name, options=options or {})

@@ -40,6 +40,19 @@ def build_model(
     >>> net = build_model({"preset": "swin_mlp_tiny_c24"}, image_size=256, channels=3, classes=1000)
     >>> net = build_model({"timm": "resnet18", "pretrained": True}, classes=10)
     >>> net = build_model({"factory": "my_models.py:Net", "args": {"width": 32}}, image_size=32)
+
+    Args:
+        model: The section's keys, for the windowed backbone, `timm` or `factory`. A factory may also be the class or
+            function itself. `weights` or `pretrained` loads a checkpoint, as in a study.
+        image_size: The side of the images in pixels, or their height and width.
+        channels: The images' channels.
+        classes: The number of logits.
+
+    Returns:
+        A module from normalised images [B, channels, H, W] to logits [B, classes].
+
+    Raises:
+        InputError: A setting is invalid, or the checkpoint cannot be read or does not fit.
     """
     architecture = _resolved(model, image_size, channels, classes)
     if not (source := model.get("weights") or architecture.published_weights()):
@@ -51,12 +64,23 @@ def build_model(
 def measure(
     model: Mapping[str, Any], image_size: int | tuple[int, int] = 224, channels: int = 3, classes: int = 1000
 ) -> Counts:
-    """The `.flops` (multiply-accumulates for one image) and `.params` of a study file's `model` section.
-
-    Any heavy operation that the counter does not know is named in `.uncounted`, and in a warning.
+    """The cost of the network that a study file's `model` section describes.
 
     >>> measure({"preset": "swin_tiny"}, image_size=224, channels=3, classes=1000).flops
     4490566656
+
+    Args:
+        model: The section's keys, as for `build_model`. No checkpoint is loaded.
+        image_size: The side of the images in pixels, or their height and width.
+        channels: The images' channels.
+        classes: The number of logits.
+
+    Returns:
+        The counts: `flops` (multiply-accumulates for one image), `params`, and `uncounted`, which names any heavy
+        operations that `flops` leaves out. Those are also named in a warning.
+
+    Raises:
+        InputError: A setting is invalid, or the model does not run.
     """
     counts = _resolved(model, image_size, channels, classes).count()
     if counts.uncounted:
@@ -65,7 +89,22 @@ def measure(
 
 
 def load_weights(net: nn.Module, source: str | Path | Mapping[str, Tensor]) -> nn.Module:
-    """Load a checkpoint file, a hub model or a state dict into `net`. Every tensor must fit, or nothing changes."""
+    """Load a whole checkpoint, head included, into a network. No code in a file is run.
+
+    >>> net = load_weights(build_model({"preset": "swin_tiny"}), "timm/swin_tiny_patch4_window7_224.ms_in1k")
+
+    Args:
+        net: Any module. The windowed backbone also takes other libraries' names for Swin, Swin-MLP and ViT tensors.
+        source: A file, a folder, a model on the Hugging Face hub (`timm/NAME` or `hf-hub:owner/name`), or a state
+            dict. End a path with `#part` to choose one of several networks. EMA weights are used if there are any.
+
+    Returns:
+        `net`, changed in place.
+
+    Raises:
+        InputError: The checkpoint cannot be read, or a tensor is missing, extra or of another shape, or its config
+            gives the backbone another number of heads. `net` is then unchanged.
+    """
     checkpoint = None if isinstance(source, Mapping) else Checkpoint.read(source)
     state = checkpoint.state if checkpoint else unwrapped(source)
     state = translate(state) if isinstance(net, Backbone) else without_prefix(net, state)

@@ -34,25 +34,29 @@ def _require_same_outputs(config: Config) -> None:
     """Code that was imported already may have been edited since, or be another model's of the same name."""
     if not config.signature or not (code := [*config.plugins, *config.factories]):
         return
-    then = Signature(**config.signature)
-    then = then.model_copy(update={"sketches": {k: v for k, v in then.sketches.items() if k == "outputs"}})
-    if difference(then, signature_of(config.architecture())):
+    recorded = Signature(**config.signature)
+    outputs = {part: sketch for part, sketch in recorded.sketches.items() if part == "outputs"}
+    if difference(recorded.model_copy(update={"sketches": outputs}), signature_of(config.architecture())):
         advice = "" if PROGRAM in config.factories.values() else " Pass trust_code=True to use the export's own copy."
         raise InputError(f"{', '.join(code)} in this process is not the code that the model was trained with.{advice}")
 
 
 def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
-    """What `ablate export` or `ablate retrain` wrote, in eval mode.
+    """Load the model that `ablate export` or `ablate retrain` wrote, in eval mode.
 
     >>> net = load_model("exported/")
     >>> net.classes[net(net.preprocess("shoe.png")[None]).argmax()]
 
     Args:
-        folder: The export.
+        folder: The export's folder.
         trust_code: Run the factory's or plugins' code that the export holds. Without it, no code in the folder is run.
 
     Returns:
         The network, with its `classes`, `preprocess(image)`, and `preprocessing`, which says the same as plain values.
+
+    Raises:
+        InputError: The folder is no export or is damaged, or the model needs code that is neither imported nor
+            trusted, or the imported code computes something else than the model was trained with.
     """
     config = read_config(folder)
     net: Any = load_network(config, Path(folder).expanduser(), trust_code)
@@ -68,7 +72,7 @@ def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
 def logits_of(
     net: Any, files: Sequence[str], device: torch.device, recipe: Mapping[str, Any]
 ) -> Iterator[np.ndarray | InputError]:
-    """For each file, or why it cannot be read. Batch size and precision are validation's, as both move the rounding."""
+    """Each file's logits, or why it cannot be read. Batch size and precision are validation's: both affect rounding."""
     size, dtype = 2 * recipe.get("batch_size", 32), use_precision(device, recipe.get("precision", "fp32"))
     net.to(device)
 

@@ -23,12 +23,20 @@ GEOMETRIES = (((8, 8), 4), ((7, 5), 3), ((3, 3), 4))
 
 
 def check_block(name: str, *, options: Mapping[str, Any] | None = None, shifts: list[str] | None = None) -> None:
-    """Raise AssertionError unless the block keeps its shape, trains, is costed and stays within its windows.
+    """Check that a block or mixer keeps its shape, trains, has its FLOPs counted and stays within its windows.
 
-    It is tried with every registered shift, or those of `shifts`. A block that is registered as ignoring
-    `window_size` may mix the whole map.
+    A block that is registered as ignoring `window_size` may mix the whole map.
 
-    >>> check_block("gated_mlp", options={"gate": "sigmoid"})
+    >>> check_block("gated", options={"gate": "tanh"})
+
+    Args:
+        name: The registered name of the block or mixer.
+        options: Values for the plugin's options, in place of their defaults.
+        shifts: The names of the shifts to try it with. By default every registered one.
+
+    Raises:
+        AssertionError: A check fails. The message gives the fault, the map, the window and the shift.
+        InputError: A name or an option is unknown.
     """
     for map_size, window in GEOMETRIES:
         for shift in shifts or SHIFTS:

@@ -13,12 +13,22 @@ from ablate.registry import ACTS, NORMS
 
 
 def build_norm(spec: BlockSpec, width: int | None = None) -> nn.Module:
-    """The study's `norm`, over a last axis of `width` channels: by default the block's."""
+    """The study's `norm`, for use inside a plugin's part, so that `model.norm` reaches it too.
+
+    Args:
+        spec: What the part's factory was given.
+        width: The channels of the last axis, which is normalised. By default `spec.width`.
+    """
     return NORMS[spec.norm](replace(spec, width=width) if width else spec)
 
 
 def build_act(spec: BlockSpec, width: int | None = None) -> nn.Module:
-    """The study's `act`, for a last axis of `width` channels: by default the block's."""
+    """The study's `act`, for use inside a plugin's part, so that `model.act` reaches it too.
+
+    Args:
+        spec: What the part's factory was given.
+        width: The channels of the last axis, for an activation with weights per channel. By default `spec.width`.
+    """
     entry = ACTS[spec.act]
     if callable(entry.factory):
         parameters = inspect.signature(entry.factory).parameters.values()

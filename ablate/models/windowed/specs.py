@@ -32,14 +32,34 @@ class Options(Mapping[str, Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
-    """All that a factory is told about one block."""
+    """The settings of one block, as a plugin's factory gets them.
+
+    Attributes:
+        block: The block's registered name.
+        width: The channels of each token, C.
+        map_size: The height and width of the stage's map, in tokens.
+        heads: The number of heads, which divides `width`. 1 if the block ignores `heads`.
+        window: The height and width of a window, in tokens, after shrinking to the map.
+        shift: The shift's name, or "none" in a block that does not shift.
+        mlp_width: The MLP's hidden width.
+        relative_position: Whether the study asks for a relative position bias.
+        class_token: Whether a class token precedes the map's tokens.
+        drop_path: This block's rate of stochastic depth.
+        norm_eps: The norms' epsilon.
+        options: The values of the options that this stage's plugins declare, by name.
+        norm: The norm's name. `build_norm(spec)` builds it.
+        act: The activation's name. `build_act(spec)` builds it.
+        mlp: The MLP's name.
+        layer_scale: The initial value of each branch's learned factor, or None for no factor.
+        stage: The stage's number, from 0.
+    """
 
     block: str
     width: int
     map_size: Size
     heads: int
     window: Size
-    shift: str  # "none" in a block that does not shift
+    shift: str
     mlp_width: int
     relative_position: bool = False
     class_token: bool = False
@@ -50,7 +70,7 @@ class BlockSpec:
     act: str = "gelu"
     mlp: str = "plain"
     layer_scale: float | None = None
-    stage: int = 0  # counted from 0
+    stage: int = 0
 
     @property
     def parts(self) -> list[Entry]:
@@ -58,6 +78,7 @@ class BlockSpec:
 
     @property
     def window_tokens(self) -> int:
+        """N, the tokens in a window, with any class token."""
         return self.window[0] * self.window[1] + self.class_token
 
     @property
