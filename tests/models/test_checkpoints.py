@@ -199,6 +199,12 @@ def test_fine_tuning_takes_the_features_from_under_any_head(state):
     torch.testing.assert_close(features, NET.forward_features(IMAGES), atol=1e-4, rtol=0)
 
 
+def test_a_prefix_is_removed_from_a_backbone_with_a_conv_stem():
+    saved, loaded = (build_model(SWIN | {"stem": "conv"}, 32, 3, 10) for _ in range(2))
+    load_weights(loaded, prefixed("model.", saved.state_dict()))
+    assert torch.equal(loaded(IMAGES), saved(IMAGES))
+
+
 def test_a_linear_head_of_any_name_loads_and_a_deeper_one_does_not():
     assert_gives(prefixed("backbone.", BODY) | prefixed("out.1.", NET.head.fc.state_dict()), NET(IMAGES))
     with pytest.raises(InputError, match="do not fit"):

@@ -52,6 +52,7 @@ FROM_TORCHVISION: Renames = [
 # Each layout is known by its first tensor, and what stands before that name is the user's prefix.
 LAYOUTS: dict[str, Renames] = {
     "embedding.proj.weight": [],
+    "embedding.proj.convs.0.weight": [],  # ours too, with `stem: conv`
     "patch_embed.proj.weight": [],
     "embeddings.patch_embeddings.projection.weight": FROM_TRANSFORMERS,
     "features.0.0.weight": FROM_TORCHVISION,
@@ -73,7 +74,7 @@ def translate(state: State) -> State:
         )
     prefix, first = found[0]
     inside = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-    if first != "embedding.proj.weight":
+    if not first.startswith("embedding."):
         inside = _from_official(_joined({_renamed(name, LAYOUTS[first]): tensor for name, tensor in inside.items()}))
     # An unknown module with no matrix, such as an extra norm, is no head: it stays, and fails to fit.
     matrices = {_root(name) for name, tensor in inside.items() if tensor.ndim == 2 and name.endswith(".weight")}
