@@ -58,6 +58,11 @@ def test_declared_flops_are_added_for_each_window():
     assert mixer_flops("fourier") == 4 * 100 * 8
 
 
+def test_an_options_default_may_be_a_nested_list():
+    ablate.register_mixer("nested", options={"kernels": [[3, 3], [5, 5]]})(lambda spec: Apply(lambda x, _: x))
+    assert mixer_flops("nested") == 0
+
+
 def test_a_shift_of_ones_own_works_with_every_mixer():
     @ablate.register_shift("mirror")
     def mirror(tokens, spec):

@@ -126,9 +126,14 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
     if "shift" in ignores or depth == 1 or spec.offset == (0, 0):
         spec = replace(spec, shift="none")
     if declared := {name: value for part in (*around, *spec.parts) for name, value in part.options.items()}:
-        chosen = {name: model.options.get(name, default) for name, default in declared.items()}
-        spec = replace(spec, options=Options({k: tuple(v) if isinstance(v, list) else v for k, v in chosen.items()}))
+        chosen = {name: _frozen(model.options.get(name, default)) for name, default in declared.items()}
+        spec = replace(spec, options=Options(chosen))
     return Stage(spec, depth)
+
+
+def _frozen(value: Any) -> Any:
+    """Lists become tuples at any depth, as a spec is hashed."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def backbone_problems(content: dict[str, Any], varied: set[str], found: Problems) -> Problems:
