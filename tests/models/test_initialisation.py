@@ -4,7 +4,6 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from ablate import build_model
-from ablate.models.windowed.initialisation import published
 from ablate.models.windowed.naming import translate
 from ablate.study.model import ModelSpec
 from ablate.study.presets import PRESETS
@@ -42,11 +41,6 @@ def test_the_published_start_differs_from_the_legacy_one_in_the_spatial_mlp_alon
             assert torch.equal(tensor, legacy[name]), name
 
 
-def with_published_start(model):
-    published(net := build(**model | {"init": "conv_default"}))
-    return net
-
-
 def official_swin_mlp():
     """Its start treats a Conv1d as it does a linear layer."""
     net = conv_swin_mlp(SWIN)
@@ -77,7 +71,7 @@ def official_vit():
     ids=["swin", "swin_mlp", "vit"],
 )
 def test_the_published_start_draws_each_tensor_as_the_official_code_does(section, official):
-    ours = with_published_start(section).state_dict()
+    ours = build(**section | {"init": "published"}).state_dict()
     theirs = translate(official().state_dict())
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
@@ -92,7 +86,7 @@ def test_presets_ask_for_the_published_start():
 
 @pytest.mark.parametrize("change", [{"pool": "avg"}, {"pool": "avg", "window_size": 4}, {"position": "relative"}])
 def test_an_ablation_of_a_vit_keeps_its_start(change):
-    assert not with_published_start(VIT | change).head.fc.weight.any()
+    assert not build(**VIT | change).head.fc.weight.any()
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,7 @@ TRUNCATED_STD = 0.87962566  # of a standard normal that is truncated at -2 and 2
 @torch.no_grad()
 def published(net: Backbone) -> None:
     """As the official Swin and Swin-MLP, whose truncation at 100 σ changes nothing, or as the official ViT."""
-    # Told apart by what an ablation of the pooling, the window or the positions leaves alone.
-    if len(net.architecture.stages) == 1 and not net.architecture.embed_norm:
+    if net.architecture.is_vit:
         _published_vit(net)
     for module in net.modules():
         if isinstance(module, SpatialMlp):
@@ -38,7 +37,7 @@ def published(net: Backbone) -> None:
 def _published_vit(net: Backbone) -> None:
     """Google's initialisation. timm's ViT has Swin's by default."""
     zeros = [net.embedding.class_token, net.head.fc.weight]
-    if isinstance(patches := net.embedding.proj, nn.Conv2d):
+    if isinstance(patches := net.embedding.proj, Patches):
         std = patches.weight[0].numel() ** -0.5 / TRUNCATED_STD
         nn.init.trunc_normal_(patches.weight, std=std, a=-2 * std, b=2 * std)
         zeros.append(patches.bias)

@@ -33,8 +33,7 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
         problems.append(("model.pool", "a class token needs one stage of attention with `window_size: global`"))
     if problems:
         raise InvalidSettings(problems)
-    has_spatial_mlp = any(stage.spec.block == "spatial_mlp" for stage in stages)  # all that two of the starts differ in
-    return BackboneSpec(
+    backbone = BackboneSpec(
         image_size=image_size,
         channels=shape.channels,
         classes=shape.classes,
@@ -43,10 +42,13 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
         absolute_position=model.position in ("absolute", "both"),
         embed_norm=bool(model.embed_norm),
         drop_path=model.drop_path if sum(model.depths) > 1 else 0.0,
-        init="conv_default" if model.init == "published" and not has_spatial_mlp else model.init,
+        init=model.init,
         stem=model.stem,
         downsample=model.downsample if len(stages) > 1 else "merge",
     )
+    if model.init == "published" and not backbone.is_vit and all(s.spec.block != "spatial_mlp" for s in stages):
+        return replace(backbone, init="conv_default")  # the same weights here, so the same identity
+    return backbone
 
 
 def _section_problems(model: ModelSpec, image_size: Size) -> list[tuple[str, str]]:

@@ -120,6 +120,11 @@ class BackboneSpec:
     downsample: str = "merge"
 
     @property
+    def is_vit(self) -> bool:
+        """Judged by what an ablation of the pooling, the window or the positions leaves alone."""
+        return len(self.stages) == 1 and not self.embed_norm
+
+    @property
     def attention_heads(self) -> list[int | None]:
         return [stage.spec.heads if stage.spec.block == "attention" else None for stage in self.stages]
 
