@@ -33,8 +33,7 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
         problems.append(("model.pool", "a class token needs one stage of attention with `window_size: global`"))
     if problems:
         raise InvalidSettings(problems)
-    has_spatial_mlp = any(stage.spec.block == "spatial_mlp" for stage in stages)  # all that two of the starts differ in
-    return BackboneSpec(
+    backbone = BackboneSpec(
         image_size=image_size,
         channels=shape.channels,
         classes=shape.classes,
@@ -43,10 +42,13 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
         absolute_position=model.position in ("absolute", "both"),
         embed_norm=bool(model.embed_norm),
         drop_path=model.drop_path if sum(model.depths) > 1 else 0.0,
-        init="conv_default" if model.init == "published" and not has_spatial_mlp else model.init,
+        init=model.init,
         stem=model.stem,
         downsample=model.downsample if len(stages) > 1 else "merge",
     )
+    if model.init == "published" and not backbone.is_vit and all(s.spec.block != "spatial_mlp" for s in stages):
+        return replace(backbone, init="conv_default")  # the same weights here, so the same identity
+    return backbone
 
 
 def _section_problems(model: ModelSpec, image_size: Size) -> list[tuple[str, str]]:
@@ -72,6 +74,7 @@ def _section_problems(model: ModelSpec, image_size: Size) -> list[tuple[str, str
 
 
 def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[str, str]]) -> Stage:
+    """Appends to `problems`. A setting that the stage ignores gets a fixed value, so that equal networks are equal."""
     block, shift, heads, head_dim, window_size, mlp_ratio, norm, act, mlp = (
         value[index] if isinstance(value := getattr(model, key), tuple) else value for key in PER_STAGE
     )
@@ -125,12 +128,18 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
     if "shift" in ignores or depth == 1 or spec.offset == (0, 0):
         spec = replace(spec, shift="none")
     if declared := {name: value for part in (*around, *spec.parts) for name, value in part.options.items()}:
-        chosen = {name: model.options.get(name, default) for name, default in declared.items()}
-        spec = replace(spec, options=Options({k: tuple(v) if isinstance(v, list) else v for k, v in chosen.items()}))
+        chosen = {name: _frozen(model.options.get(name, default)) for name, default in declared.items()}
+        spec = replace(spec, options=Options(chosen))
     return Stage(spec, depth)
 
 
+def _frozen(value: Any) -> Any:
+    """Lists become tuples at any depth, as a spec is hashed."""
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
 def backbone_problems(content: dict[str, Any], varied: set[str], found: Problems) -> Problems:
+    """What is wrong with a study's backbone, apart from keys that its space varies or that `found` already names."""
     section = content.get("model", {})
     if not isinstance(section, dict) or family_of(section) != WINDOWED:
         return []
