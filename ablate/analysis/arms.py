@@ -15,7 +15,7 @@ from ablate.store.records import Arm, Manifest, TrialRecord
 from ablate.study.train import LENGTH
 
 COST_ONLY = "cost only"
-RETRY = "; run again with --retry-failed"
+RETRY = "run again with --retry-failed"
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,10 @@ def arm_results(snapshot: Snapshot) -> list[ArmResult]:
     return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name]) for a in arms]
 
 
+def reference_words(results: list[ArmResult]) -> str:
+    return "the arm before" if any(result.arm.against for result in results) else "the baseline"
+
+
 def causes(trials: list[TrialRecord]) -> str:
     """In brackets, of those that diverged or failed."""
     reasons = dict.fromkeys(r.reason for r in trials if r.status in ("diverged", "failed") and r.reason)
@@ -118,7 +122,7 @@ def trouble_note(result: ArmResult) -> str | None:
     """What became of an arm's own seeds, with the cause and the way out."""
     if result.arm.pending or not (result.sample.diverged or result.sample.failed):
         return result.arm.pending
-    return trouble(result.sample) + causes(result.trials) + RETRY * bool(result.sample.failed)
+    return trouble(result.sample) + causes(result.trials) + (f"; {RETRY}" if result.sample.failed else "")
 
 
 def why_nothing_compares(snapshot: Snapshot) -> list[str]:

@@ -1,9 +1,10 @@
 """A table, before it has a format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ablate.analysis.formatting import one_line
 from ablate.errors import InputError, suggest
 
 
@@ -31,6 +32,33 @@ class Table:
     @property
     def notes(self) -> list[str]:
         return list(map(str, self.remarks))
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: list[str]
+    numeric: bool = True
+
+
+def _note(note: Note | str) -> Note:
+    note = note if isinstance(note, Note) else Note(note)
+    return replace(note, text=one_line(note.text).removesuffix("."), advice=one_line(note.advice))
+
+
+def make_table(
+    title: str, columns: list[Column], notes: Iterable[Note | str], values: Iterable[dict[str, Any]] = ()
+) -> Table:
+    rows = list(values)
+    return Table(
+        one_line(title),
+        [one_line(column.heading) for column in columns],
+        [list(map(one_line, row)) for row in zip(*(column.cells for column in columns), strict=True)],
+        list(map(_note, notes)),
+        frozenset(index for index, column in enumerate(columns) if column.numeric),
+        list(dict.fromkeys(name for row in rows for name in row)) or [column.heading.lower() for column in columns],
+        rows,
+    )
 
 
 def _position(name: str, known: Sequence[str]) -> int:

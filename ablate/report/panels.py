@@ -24,7 +24,9 @@ from ablate.analysis.importance import MATTERS, factor_importance
 from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
 from ablate.analysis.results import results_of
-from ablate.analysis.tables import Column, Table, level, make_table, model_ids, result_table
+from ablate.analysis.table import Column, Table, make_table
+from ablate.analysis.tables import model_ids, result_table
+from ablate.analysis.tables.notes import level
 from ablate.analysis.trials import factor_value, in_study
 from ablate.report import ablation_figures, search_figures, style
 from ablate.report.progress import status_word

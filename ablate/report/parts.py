@@ -11,7 +11,8 @@ from ablate.analysis.costs import costs
 from ablate.analysis.formatting import percent
 from ablate.analysis.front import choices
 from ablate.analysis.results import results_of
-from ablate.analysis.tables import damage_note, result_table, twin_notes
+from ablate.analysis.tables import result_table
+from ablate.analysis.tables.notes import damage_note, twin_notes
 from ablate.errors import InputError
 from ablate.report import panels, style
 from ablate.report.cards import curve_layout

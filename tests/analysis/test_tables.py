@@ -5,7 +5,8 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from ablate.analysis.tables import render, result_table
+from ablate.analysis.rendering import render
+from ablate.analysis.tables import result_table
 from ablate.errors import InputError
 from ablate.store.folder import Snapshot
 from tests import fake_runs as fake

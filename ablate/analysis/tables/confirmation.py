@@ -1,0 +1,45 @@
+"""What `ablate confirm` adds to a table: scores on fresh seeds, and an ablation's comparison on the test split."""
+
+from ablate.analysis.arms import seeds_text
+from ablate.analysis.confirmation import Confirmation
+from ablate.analysis.formatting import with_interval
+from ablate.analysis.looks import rules_of
+from ablate.analysis.samples import Sample
+from ablate.analysis.table import Column
+from ablate.analysis.tables.draft import Draft
+from ablate.analysis.tables.notes import coverage, level, lost_trials
+from ablate.analysis.trials import in_study
+from ablate.store.folder import Snapshot
+
+
+def add_fresh_scores(draft: Draft, snapshot: Snapshot, confirmed: dict[str, Confirmation]) -> None:
+    alpha, nothing = rules_of(snapshot.manifest).alpha, Sample(())
+    validation = [confirmed[key].validation if key in confirmed else nothing for key in draft.keys]
+    test = [confirmed[key].test if key in confirmed else nothing for key in draft.keys]
+    columns = [Column("Fresh seeds", [seeds_text(sample) for sample in validation])]
+    for row, sample in zip(draft.values, validation, strict=True):
+        row.update(confirm_n=sample.n, confirm_diverged=sample.diverged)
+    for heading, name, samples in (("Fresh validation", "confirm", validation), ("Test", "test", test)):
+        figures = [(sample.mean, *sample.interval(alpha)) for sample in samples]
+        columns.append(Column(heading, [with_interval(*figure) for figure in figures]))
+        for row, figure in zip(draft.values, figures, strict=True):
+            row.update(zip((f"{name}_mean", f"{name}_low", f"{name}_high"), figure, strict=True))
+    settings = len(snapshot.manifest.factors) if snapshot.manifest.kind == "search" else 0  # these columns stay last
+    at = len(draft.columns) - settings
+    draft.columns[at:at] = columns
+    covered = coverage(snapshot, [bool(sample.images) for sample in (*validation, *test) if sample.n])
+    draft.notes.append(
+        f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals "
+        f"that cover {covered}. Nothing was chosen or ordered by the test split."
+    )
+    draft.notes += lost_trials(snapshot, "confirm", "run ablate confirm again")
+
+
+def confirmed_off_the_front(snapshot: Snapshot, confirmed: dict[str, Confirmation], front: list[str]) -> list[str]:
+    alpha, notes = rules_of(snapshot.manifest).alpha, []
+    for record in in_study(snapshot):
+        if record.key not in front and (found := confirmed.get(record.key)) and found.validation.n:
+            samples = {"fresh validation": found.validation, "test": found.test}
+            words = (f"{name} {with_interval(s.mean, *s.interval(alpha))}" for name, s in samples.items() if s.n)
+            notes.append(f"Off the front, trial {record.trial} has {' and '.join(words)}.")
+    return notes
