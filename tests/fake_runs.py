@@ -163,6 +163,21 @@ def grid(space, truth, seeds=5, deviation=0.003, seed=0):
     return ablation(arms, design="grid")
 
 
+def at_lengths(arms, truth, lengths=(3, 12)):
+    """Named arms, as a map from name to factors, at each length. The means are `truth(name, epochs)`."""
+    crossed = {
+        f"{name}, epochs={epochs}": (
+            factors | {"train.epochs": epochs},
+            [truth(name, epochs) + noise for noise in (-0.001, 0, 0.001)],
+        )
+        for epochs in lengths
+        for name, factors in arms.items()
+    }
+    snapshot = ablation(crossed)
+    snapshot.manifest.study["space"] = {"train.epochs": {"choice": list(lengths)}}
+    return snapshot
+
+
 def confirmed(snapshot, original, validation, test):
     """Add retrainings of the trial `original` on fresh seeds."""
     for index, (accuracy, test_accuracy) in enumerate(zip(validation, test, strict=True)):

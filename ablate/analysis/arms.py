@@ -5,7 +5,7 @@ from typing import Any
 
 from ablate.analysis.compare import summary_row
 from ablate.analysis.contrasts import Contrast
-from ablate.analysis.formatting import signed
+from ablate.analysis.formatting import setting, short_names, signed
 from ablate.analysis.inference import NEITHER, SEEDS_AND_IMAGES, Finding, judge, trouble
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample, sample_of
@@ -48,10 +48,24 @@ def varied_factors(manifest: Manifest) -> list[str]:
     return [key for key in manifest.factors if any(arm.factors.get(key) != arms[0].factors.get(key) for arm in arms)]
 
 
+def crosses_named_arms(manifest: Manifest) -> bool:
+    """Whether named arms are each trained at several lengths, which is all that `space` can hold beside them."""
+    return design(manifest).get("design") == "arms" and bool(manifest.study.get("space"))
+
+
 def compares_by_length(manifest: Manifest) -> bool:
+    """Whether each arm's reference is the baseline's settings at the arm's own training length."""
     factors = varied_factors(manifest)
-    is_crossed = design(manifest).get("design") in ("grid", "arms") and manifest.study.get("space")
-    return bool(is_crossed) and LENGTH in factors and len(factors) > 1
+    is_crossed = design(manifest).get("design") == "grid" or crosses_named_arms(manifest)
+    return is_crossed and LENGTH in factors and len(factors) > 1
+
+
+def name_without_length(manifest: Manifest, arm: Arm) -> str:
+    """What an arm has in common with its counterparts at other training lengths."""
+    if crosses_named_arms(manifest):
+        return arm.name.removesuffix(f", epochs={arm.factors[LENGTH]}")
+    names = short_names([key for key in varied_factors(manifest) if key != LENGTH])
+    return ", ".join(f"{name}={setting(arm.factors[key])}" for key, name in names.items())
 
 
 def _references(manifest: Manifest) -> dict[str, Arm | None]:
@@ -59,7 +73,8 @@ def _references(manifest: Manifest) -> dict[str, Arm | None]:
     if not compares_by_length(manifest):
         named = {arm.name: arm for arm in arms}
         return {arm.name: named[arm.against] if arm.against else arms[0] for arm in arms}
-    at_length = {a.factors[LENGTH]: a for a in arms if a.factors == arms[0].factors | {LENGTH: a.factors[LENGTH]}}
+    alike = [arm for arm in arms if arm.factors == arms[0].factors | {LENGTH: arm.factors[LENGTH]}]
+    at_length = {arm.factors[LENGTH]: arm for arm in reversed(alike)}  # a later arm may repeat the baseline
     return {arm.name: at_length.get(arm.factors[LENGTH]) for arm in arms}
 
 

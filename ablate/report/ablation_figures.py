@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from ablate.analysis.arms import COST_ONLY, ArmResult, advice_text, varied_factors
+from ablate.analysis.arms import COST_ONLY, ArmResult, advice_text, name_without_length, reference_words
 from ablate.analysis.effects import Effect
-from ablate.analysis.formatting import gap_with_interval, setting, short_names, signed
+from ablate.analysis.formatting import gap_with_interval, signed
 from ablate.analysis.inference import Finding, trouble
 from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
@@ -26,7 +26,7 @@ ROW_HEIGHT = 58
 class Row:
     name: str
     finding: Finding
-    remark: str = ""
+    trouble: str = ""  # what became of the seeds that are not complete
     seeds: tuple[tuple[int, float], ...] = ()  # each seed, and its gap to the reference's mean
 
 
@@ -62,8 +62,11 @@ def _forest(rows: list[Row], margin: float, title: str) -> style.Figure:
     labels = []
     for position, row in enumerate(rows):
         finding, colour = row.finding, VERDICT_COLOURS.get(row.finding.verdict, style.INK)
+        words = ", ".join(filter(None, [verdict_text(finding), row.trouble]))
+        if finding.verdict == COST_ONLY:
+            words += ": the same function as another arm"
         # Labels sit above their rows, not beside them, so that long names leave a phone room for the plot.
-        text = f"<b>{style.plain(row.name)}</b><br>{style.plain(verdict_text(finding) + row.remark)}"
+        text = f"<b>{style.plain(row.name)}</b><br>{style.plain(words)}"
         labels.append({"text": text, "y": position - 0.1, "yanchor": "bottom", "x": 0, "xref": "paper"})
         if not math.isnan(finding.difference):
             traces.append(
@@ -100,15 +103,12 @@ def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[Row]:
         finding = result.finding
         centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
         seeds = tuple((r.seed, r.scores[manifest.metric] - centre) for r in result.trials if r.status == "complete")
-        remark = f", {words}" if (words := trouble(result.sample)) else ""
-        remark += ": the same function as another arm" * (finding.verdict == COST_ONLY)
-        rows.append(Row(result.arm.name, finding, remark, () if math.isnan(centre) else seeds))
+        rows.append(Row(result.arm.name, finding, trouble(result.sample), () if math.isnan(centre) else seeds))
     return rows
 
 
 def forest_title(results: list[ArmResult]) -> str:
-    reference = "the arm before" if any(result.arm.against for result in results) else "the baseline"
-    return f"Difference from {reference}, in points"
+    return f"Difference from {reference_words(results)}, in points"
 
 
 def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
@@ -123,12 +123,10 @@ def effects_figure(manifest: Manifest, effects: list[Effect]) -> style.Figure | 
 
 
 def length_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
-    names = short_names([key for key in varied_factors(manifest) if key != LENGTH])
     lines = defaultdict(list)
     for result in sorted(results, key=lambda result: result.arm.factors[LENGTH]):
         if result.finding.verdict != "baseline" and not math.isnan(result.finding.difference):
-            label = ", ".join(f"{name}={setting(result.arm.factors[key])}" for key, name in names.items())
-            lines[label].append((result.arm.factors[LENGTH], result.finding))
+            lines[name_without_length(manifest, result.arm)].append((result.arm.factors[LENGTH], result.finding))
     traces = []
     for (label, points), colour, symbol in zip(lines.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
         gaps = [100 * finding.difference for _, finding in points]

@@ -4,8 +4,10 @@ import io
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import matplotlib.style
@@ -16,9 +18,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from ablate.analysis.arms import arm_results
+from ablate.analysis.arms import ArmResult, arm_results, compares_by_length, crosses_named_arms, name_without_length
 from ablate.analysis.formatting import clipped, counted, one_line, percent, quantity
-from ablate.analysis.inference import trouble
 from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
 from ablate.console import notify
@@ -28,6 +29,8 @@ from ablate.report.markers import Marker
 from ablate.report.scatter import CROWDED, OPEN, Scatter
 from ablate.report.style import BAND, GREY, GRID, INK, SYMBOLS
 from ablate.store.folder import Snapshot
+from ablate.store.records import Manifest
+from ablate.study.train import LENGTH
 
 SMALL = 7.5  # points; no text is smaller
 LINE = 1.25 * SMALL / 72  # of small text, in inches
@@ -202,6 +205,24 @@ def _draw_row(axes: Axes, row: Row, y: float) -> None:
     axes.plot(100 * finding.difference, y, "D", ms=3.8, color=colour, mew=0, zorder=4)
 
 
+def _draw_heading(axes: Axes, text: str, y: float) -> None:
+    look: dict[str, Any] = {"weight": "bold", "size": SMALL, "va": "center", "ha": "center", "in_layout": False}
+    axes.text(0.5, y, text, transform=axes.get_yaxis_transform(), **look)
+
+
+def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[str, list[Row]]:
+    """By heading. Named arms at several lengths get a group for each length, which has a baseline of its own."""
+    by_length = crosses_named_arms(manifest) and compares_by_length(manifest)
+    groups = defaultdict(list)
+    for row, result in zip(forest_rows(manifest, results), results, strict=True):
+        if by_length:
+            heading = ", ".join(filter(None, [run, counted(result.arm.factors[LENGTH], "epoch")]))
+            groups[heading].append(replace(row, name=name_without_length(manifest, result.arm)))
+        else:
+            groups[run].append(row)
+    return groups
+
+
 def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | None) -> Figure:
     """Each ablation's arms against its own reference, with the verdicts of its table and none of its advice."""
     results = {run: arm_results(snapshot) for run, snapshot in runs.items()}
@@ -212,22 +233,19 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
     figure, axes = _canvas(width, 1)
     gap = 0.5 if sum(map(len, results.values())) <= 24 else 0.1
     names, verdicts, places, y = [], [], [], 0.0  # y is in lines of text, from the top
-    for run, snapshot in runs.items():
-        if len(runs) > 1:
-            at: dict[str, Any] = {
-                "transform": axes.get_yaxis_transform(),
-                "in_layout": False,
-                "va": "center",
-                "ha": "center",
-            }
-            axes.text(
-                0.5, y + 0.8, clipped(one_line(run), int(0.5 * width / CHARACTER)), weight="bold", size=SMALL, **at
-            )
+    groups = [
+        (heading, rows, 100 * rules_of(snapshot.manifest).margin)
+        for run, snapshot in runs.items()
+        for heading, rows in _row_groups(run if len(runs) > 1 else "", snapshot.manifest, results[run]).items()
+    ]
+    for heading, rows, margin in groups:
+        if heading:
+            _draw_heading(axes, clipped(one_line(heading), int(0.5 * width / CHARACTER)), y + 0.8)
             y += 1.5
-        top, margin = y, 100 * rules_of(snapshot.manifest).margin
-        for row, result in zip(forest_rows(snapshot.manifest, results[run]), results[run], strict=True):
+        top = y
+        for row in rows:
             name = _wrapped(row.name, 0.38 * width)
-            verdict = [row.finding.verdict, *_wrapped(trouble(result.sample) or "", 0.24 * width)]
+            verdict = [row.finding.verdict, *_wrapped(row.trouble, 0.24 * width)]
             lines = max(len(name), len(verdict)) + gap
             names.append("\n".join(name))
             verdicts.append("\n".join(verdict))

@@ -45,6 +45,13 @@ def test_arms_are_compared_at_the_same_length():
     assert frame.difference.tolist() == pytest.approx([0, 0, -0.08, -0.02], abs=0.005)
 
 
+def test_a_named_arm_that_repeats_the_baseline_does_not_take_its_place():
+    arms = {"base": {"model.embed_dim": 24}, "again": {"model.embed_dim": 24}, "wide": {"model.embed_dim": 48}}
+    frame = table_of(fake.at_lengths(arms, lambda name, _: 0.8 + 0.02 * (name == "wide")))
+    assert frame.verdict.tolist() == ["baseline", "cost only", "better"] * 2
+    assert frame.reference.tolist() == ["base, epochs=3"] * 3 + ["base, epochs=12"] * 3
+
+
 def test_length_alone_is_an_ordinary_factor():
     snapshot = fake.grid({"train.epochs": [2, 8]}, lambda epochs: 0.7 + epochs / 50)
     assert table_of(snapshot).verdict.tolist() == ["baseline", "better"]

@@ -42,6 +42,13 @@ def test_an_ablations_figures():
     assert all(min(trace.error_y.array) > 0 for trace in found["pareto"].data if trace.customdata)
 
 
+def test_the_length_figure_has_a_line_for_each_named_arm():
+    arms = {name: {"model.embed_dim": 8 + n} for n, name in enumerate(["attention", "spatial MLP", "no mixer"])}
+    lines = figures(fake.at_lengths(arms, lambda name, epochs: 0.7 + epochs / 100))["length"].data
+    assert [(line.name, line.x) for line in lines] == [("spatial MLP", (3, 12)), ("no mixer", (3, 12))]
+    assert [line.name for line in figures(grid())["length"].data] == ["block=attention"]
+
+
 @pytest.mark.parametrize("make", [fake.search, grid])
 @pytest.mark.parametrize("kept", [0, 1, 2, 11])
 def test_a_partial_run_has_a_report(make, kept):

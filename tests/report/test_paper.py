@@ -68,6 +68,13 @@ def test_a_forest_has_the_verdicts_of_the_table_and_no_advice(runs, capsys, tmp_
     assert table.needs.notna().any() and "needs" not in " ".join(texts)
 
 
+def test_a_forest_groups_named_arms_by_length(capsys, tmp_path):
+    arms = {name: {"model.embed_dim": 8 + n} for n, name in enumerate(["attention", "no mixer"])}
+    run = fake.write(tmp_path / "run", fake.at_lengths(arms, lambda name, epochs: 0.7 + epochs / 100))
+    texts = svg_of(capsys, tmp_path, run.path)[1]
+    assert {"3 epochs", "12 epochs", *arms} <= texts.keys() and "epochs=" not in " ".join(texts)
+
+
 def test_format_1_runs_are_drawn_and_left_as_they_are(capsys, tmp_path):
     before = files_of(fixtures := ROOT / "tests" / "fixtures" / "format-1")
     for name in ("run", "ablation"):
