@@ -191,6 +191,14 @@ def confirmed(snapshot, original, validation, test):
     return snapshot
 
 
+def confirmed_arms(snapshot, test):
+    """Add fresh seeds of the arms in `test`, which maps a name to its test accuracies."""
+    for name, accuracies in test.items():
+        original = next(trial for trial in snapshot.records if trial.arm == name)
+        confirmed(snapshot, original, [original.accuracy] * len(accuracies), accuracies)
+    return snapshot
+
+
 def timed(snapshot, milliseconds, batch_size=1, device="Test CPU"):
     """Add a latency measurement. `milliseconds(record)` is None for a model that was not timed."""
     timings = {

@@ -6,10 +6,10 @@ from typing import Any
 from ablate.analysis.compare import summary_row
 from ablate.analysis.contrasts import Contrast
 from ablate.analysis.formatting import setting, short_names, signed
-from ablate.analysis.inference import NEITHER, SEEDS_AND_IMAGES, Finding, judge, trouble
+from ablate.analysis.inference import NEITHER, NO_VERDICT, SEEDS_AND_IMAGES, Finding, judge, trouble
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample, sample_of
-from ablate.analysis.trials import arm_trials
+from ablate.analysis.trials import arm_trials, by_key, in_study
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Manifest, TrialRecord
 from ablate.study.train import LENGTH
@@ -25,6 +25,7 @@ class ArmResult:
     sample: Sample
     reference: Arm | None  # the baseline, its settings at this arm's training length, or the arm before
     finding: Finding
+    split: str = "val"  # on `test`, the trials and the sample are the fresh seeds of `ablate confirm`
 
 
 def design(manifest: Manifest) -> dict[str, Any]:
@@ -101,14 +102,18 @@ def _untested(manifest: Manifest) -> dict[str, Finding]:
     return findings
 
 
-def arm_contrasts(snapshot: Snapshot) -> dict[str, Contrast]:
-    """By name, for the arms that can get a verdict."""
-    samples, untested = arm_samples(snapshot), _untested(snapshot.manifest)
+def _contrasts(manifest: Manifest, samples: dict[str, Sample]) -> dict[str, Contrast]:
+    untested = _untested(manifest)
     return {
         name: Contrast([(1, samples[name]), (-1, samples[reference.name])])
-        for name, reference in _references(snapshot.manifest).items()
+        for name, reference in _references(manifest).items()
         if reference and name not in untested
     }
+
+
+def arm_contrasts(snapshot: Snapshot) -> dict[str, Contrast]:
+    """By name, for the arms that can get a verdict."""
+    return _contrasts(snapshot.manifest, arm_samples(snapshot))
 
 
 def arm_results(snapshot: Snapshot) -> list[ArmResult]:
@@ -121,6 +126,26 @@ def arm_results(snapshot: Snapshot) -> list[ArmResult]:
         if arm.pending or findings[arm.name].verdict == "baseline":
             findings[arm.name] = replace(findings[arm.name], note=arm.pending or trouble(samples[arm.name]))
     return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name]) for a in arms]
+
+
+def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
+    """As `arm_results`, on the test split and over the fresh seeds of `ablate confirm`.
+
+    These comparisons are a family of their own, with one look. An arm that was not confirmed is not in it.
+    """
+    manifest, fresh = snapshot.manifest, by_key(in_study(snapshot, "confirm"))
+    arms, references = baseline_first(manifest), _references(manifest)
+    trials = {arm.name: [] if arm.pending else fresh[arm.key] for arm in arms}
+    samples = {name: sample_of(snapshot, records, name, split="test") for name, records in trials.items()}
+    family = {
+        name: contrast
+        for name, contrast in _contrasts(manifest, samples).items()
+        if all(trials[sample.name] for sample in contrast.samples)
+    }
+    findings = dict.fromkeys(trials, Finding(verdict=NO_VERDICT)) | _untested(manifest)
+    one_look = replace(rules_of(manifest), max_seeds=None)
+    findings.update(zip(family, judge(list(family.values()), one_look), strict=True))
+    return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name], "test") for a in arms]
 
 
 def reference_words(results: list[ArmResult]) -> str:

@@ -24,7 +24,8 @@ def _named_runs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Snapsh
         raise InputError("the same run is given twice")
     if names and not len(names) == len(set(names)) == len(paths):
         raise InputError(f"give one --name for each of the {len(paths)} runs, and no two the same")
-    if not names and len(set(names := [folder.name for folder in folders])) < len(folders):
+    names = names or [folder.name for folder in folders]
+    if len(set(names)) < len(folders):
         names = [folder.relative_to(os.path.commonpath(folders)).as_posix() for folder in folders]
     return {name: without_paths(read_run(path)) for name, path in zip(names, paths, strict=True)}
 
@@ -39,10 +40,12 @@ def _labelled_by(scatter: Scatter, label: str) -> Scatter:
         )
 
     def text(point: Point) -> str:
+        if not (point.label and asked):
+            return ""
         values = [point.model.factors.get(known[name]) for name in asked]
-        return ", ".join(setting(value) for value in values if value is not None) or point.label * bool(asked)
+        return ", ".join(setting(value) for value in values if value is not None) or point.label
 
-    return replace(scatter, points=[replace(point, label=point.label and text(point)) for point in scatter.points])
+    return replace(scatter, points=[replace(point, label=text(point)) for point in scatter.points])
 
 
 def write_figure(
@@ -55,7 +58,10 @@ def write_figure(
     height: str | None,
     label: str | None,
     names: Sequence[str],
+    split: str = "val",
 ) -> None:
+    if split not in ("val", "test"):
+        raise InputError(f"--split {split}: expected val or test")
     if (format := out.suffix.lower().lstrip(".")) not in paper.UNDATED or out.is_dir():
         raise InputError(f"--out {out}: expected a file that ends in .pdf, .svg or .png")
     size = inches("--width", width), inches("--height", height) if height else None
@@ -66,11 +72,13 @@ def write_figure(
         raise InputError(f"{searches[0]} is a search, and only an ablation has a forest")
     if kind == "forest" and (cost or label):
         raise InputError("--cost and --label are for the front; a forest has neither")
+    if kind == "front" and split == "test":
+        raise InputError("--split test is for an ablation's forest; a front is always drawn from validation scores")
     if seen := [name for name, snapshot in runs.items() if snapshot.manifest.trained_on_val]:
         raise InputError(f"{seen[0]} has no score to draw. {SEEN_IN_TRAINING}")
     with paper.paper_style():
         if kind == "forest":
-            figure = paper.forest_figure(runs, *size)
+            figure = paper.forest_figure(runs, *size, split)
         else:
             scatter = scatter_of(runs, cost)
             figure = paper.front_figure(_labelled_by(scatter, label) if label else scatter, *size)

@@ -102,13 +102,19 @@ def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[Row]:
     for result in results:
         finding = result.finding
         centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
-        seeds = tuple((r.seed, r.scores[manifest.metric] - centre) for r in result.trials if r.status == "complete")
+        complete = [record for record in result.trials if record.status == "complete"]
+        scores = {r.seed: r.test_scores if result.split == "test" else r.scores for r in complete}
+        seeds = tuple((seed, found[manifest.metric] - centre) for seed, found in scores.items())
         rows.append(Row(result.arm.name, finding, trouble(result.sample), () if math.isnan(centre) else seeds))
     return rows
 
 
-def forest_title(results: list[ArmResult]) -> str:
-    return f"Difference from {reference_words(results)}, in points"
+def forest_title(*runs: list[ArmResult]) -> str:
+    """For the axis that the results of these runs, all on one split, share."""
+    references = set(map(reference_words, runs))
+    reference = references.pop() if len(references) == 1 else "the reference"
+    difference = "Test difference" if runs[0][0].split == "test" else "Difference"
+    return f"{difference} from {reference}, in points"
 
 
 def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:

@@ -18,7 +18,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from ablate.analysis.arms import ArmResult, arm_results, compares_by_length, crosses_named_arms, name_without_length
+from ablate.analysis.arms import (
+    ArmResult,
+    arm_results,
+    compares_by_length,
+    crosses_named_arms,
+    name_without_length,
+    results_on_test,
+)
 from ablate.analysis.formatting import clipped, counted, one_line, percent, quantity
 from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
@@ -215,6 +222,8 @@ def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[
     by_length = crosses_named_arms(manifest) and compares_by_length(manifest)
     groups = defaultdict(list)
     for row, result in zip(forest_rows(manifest, results), results, strict=True):
+        if result.split == "test" and not result.trials:  # it was not confirmed
+            continue
         if by_length:
             heading = ", ".join(filter(None, [run, counted(result.arm.factors[LENGTH], "epoch")]))
             groups[heading].append(replace(row, name=name_without_length(manifest, result.arm)))
@@ -223,11 +232,24 @@ def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[
     return groups
 
 
-def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | None) -> Figure:
+def _results_to_draw(run: str, snapshot: Snapshot, split: str) -> list[ArmResult]:
+    if split == "test":
+        results = results_on_test(snapshot)
+        if not any(r.finding.verdict != "baseline" and not math.isnan(r.finding.difference) for r in results):
+            raise InputError(
+                f"{run} has no comparison on the test split. It needs data with a test split, "
+                "and `ablate confirm` for an arm and the one that it is compared with."
+            )
+        return results
+    results = arm_results(snapshot)
+    if not any(result.sample.n for result in results):
+        raise InputError(f"there is nothing to draw: {run} has no complete trial")
+    return results
+
+
+def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | None, split: str = "val") -> Figure:
     """Each ablation's arms against its own reference, with the verdicts of its table and none of its advice."""
-    results = {run: arm_results(snapshot) for run, snapshot in runs.items()}
-    if empty := [run for run, found in results.items() if not any(result.sample.n for result in found)]:
-        raise InputError(f"there is nothing to draw: {empty[0]} has no complete trial")
+    results = {run: _results_to_draw(run, snapshot, split) for run, snapshot in runs.items()}
     if len({metric_of(snapshot.manifest).name for snapshot in runs.values()}) > 1:
         raise InputError("these runs have different metrics, so they cannot share an axis")
     figure, axes = _canvas(width, 1)
@@ -262,8 +284,7 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
         side.spines[["left", "right"]].set_visible(False)
     axes.grid(axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(max(3, int(1.2 * width)), steps=[1, 2, 5, 10]))
-    titles = {forest_title(found) for found in results.values()}
-    figure.supxlabel(titles.pop() if len(titles) == 1 else "Difference from the reference, in points", size=8)
+    figure.supxlabel(forest_title(*results.values()), size=8)
     figure.set_figheight(height or y * LINE + 0.5)
     if not y * LINE * 0.8 + 0.5 <= figure.get_figheight() <= TALLEST:
         notify(f"These rows need about {y * LINE + 0.5:.1f}in of height. With --width page, fewer names wrap.")

@@ -10,9 +10,13 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from ablate.analysis.arms import results_on_test
 from ablate.analysis.front import front_trials
 from ablate.analysis.rendering import render
 from ablate.analysis.table import Table
+from ablate.commands.figure import write_figure
+from ablate.errors import InputError
+from ablate.report.ablation_figures import forest_rows
 from tests import fake_runs as fake
 from tests.analysis.test_tables import hostile_ablation
 from tests.studies import ROOT, command, files_of
@@ -73,6 +77,35 @@ def test_a_forest_groups_named_arms_by_length(capsys, tmp_path):
     run = fake.write(tmp_path / "run", fake.at_lengths(arms, lambda name, epochs: 0.7 + epochs / 100))
     texts = svg_of(capsys, tmp_path, run.path)[1]
     assert {"3 epochs", "12 epochs", *arms} <= texts.keys() and "epochs=" not in " ".join(texts)
+
+
+def draw_on_test(run, out, **options):
+    unset = dict.fromkeys(["kind", "cost", "height", "label"])
+    write_figure([run], out, **unset | {"width": "column", "names": (), "split": "test"} | options)
+
+
+def test_a_forest_can_be_of_the_test_split(tmp_path):
+    arms = {name: ({"model.embed_dim": 8 + n}, [0.8, 0.81]) for n, name in enumerate(["base", "new", "unconfirmed"])}
+    snapshot = fake.confirmed_arms(fake.ablation(arms), {"base": [0.70, 0.71, 0.72], "new": [0.60, 0.61, 0.62]})
+    draw_on_test(fake.write(tmp_path / "run", snapshot).path, tmp_path / "test.svg")
+    texts = set(ElementTree.parse(tmp_path / "test.svg").getroot().itertext())
+    assert {"Test difference from the baseline, in points", "new", "worse"} <= texts and "unconfirmed" not in texts
+    gaps = dict(forest_rows(snapshot.manifest, results_on_test(snapshot))[1].seeds)
+    assert gaps == pytest.approx({1000: -0.11, 1001: -0.10, 1002: -0.09})
+
+
+@pytest.mark.parametrize(
+    ("run", "options", "message"),
+    [
+        ("arms", {}, "arms has no comparison on the test split"),
+        ("arms", {"kind": "front"}, "is for an ablation's forest"),
+        ("search", {}, "is for an ablation's forest"),
+        ("arms", {"split": "train"}, "expected val or test"),
+    ],
+)
+def test_a_figure_that_has_no_test_comparison_is_rejected(runs, tmp_path, run, options, message):
+    with pytest.raises(InputError, match=message):
+        draw_on_test(runs / run, tmp_path / "a.pdf", **options)
 
 
 def test_format_1_runs_are_drawn_and_left_as_they_are(capsys, tmp_path):

@@ -8,7 +8,7 @@ from ablate.analysis.costs import Cost, study_latency
 from ablate.analysis.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, counted
 from ablate.analysis.table import Note, Table, make_table
 from ablate.analysis.tables.ablation import arms_table
-from ablate.analysis.tables.confirmation import add_fresh_scores, confirmed_off_the_front
+from ablate.analysis.tables.confirmation import add_fresh_scores, add_test_comparison, confirmed_off_the_front
 from ablate.analysis.tables.notes import damage_note
 from ablate.analysis.tables.search import front_table
 from ablate.analysis.trials import by_key, in_study
@@ -49,6 +49,7 @@ def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
         lucky = "Each score is of one seed, and a search's winners are partly lucky"
         draft.notes.append(Note(lucky, "see ablate confirm"))
     if is_ablation:
+        add_test_comparison(draft, snapshot)
         first_trials = {record.key: record.trial for record in reversed(in_study(snapshot))}
         models = [first_trials.get(key) for key in draft.keys]
     else:

@@ -1,11 +1,12 @@
 """What `ablate confirm` adds to a table: scores on fresh seeds, and an ablation's comparison on the test split."""
 
-from ablate.analysis.arms import seeds_text
+from ablate.analysis.arms import results_on_test, seeds_text
 from ablate.analysis.confirmation import Confirmation
 from ablate.analysis.formatting import with_interval
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample
-from ablate.analysis.table import Column
+from ablate.analysis.table import Column, Note
+from ablate.analysis.tables.ablation import difference_meaning, difference_text
 from ablate.analysis.tables.draft import Draft
 from ablate.analysis.tables.notes import coverage, level, lost_trials
 from ablate.analysis.trials import in_study
@@ -33,6 +34,27 @@ def add_fresh_scores(draft: Draft, snapshot: Snapshot, confirmed: dict[str, Conf
         f"that cover {covered}. Nothing was chosen or ordered by the test split."
     )
     draft.notes += lost_trials(snapshot, "confirm", "run ablate confirm again")
+
+
+def add_test_comparison(draft: Draft, snapshot: Snapshot) -> None:
+    """To an ablation's table, if any of its arms has a test score."""
+    results = results_on_test(snapshot)
+    if not any(result.sample.n for result in results):
+        return
+    findings = [result.finding for result in results]
+    draft.columns += [
+        Column("Test difference", list(map(difference_text, findings))),
+        Column("Test verdict", [finding.verdict for finding in findings], False),
+    ]
+    for row, finding in zip(draft.values, findings, strict=True):
+        row["test_difference"] = finding.difference
+        row["test_difference_low"], row["test_difference_high"] = finding.low, finding.high
+        row["test_verdict"] = finding.verdict
+    meaning = difference_meaning(snapshot, results)
+    draft.notes += [
+        Note(f"Test difference is on the test split and the fresh seeds, {meaning}", column="Test difference"),
+        Note("Test verdicts are Holm-corrected among themselves", column="Test verdict"),
+    ]
 
 
 def confirmed_off_the_front(snapshot: Snapshot, confirmed: dict[str, Confirmation], front: list[str]) -> list[str]:
