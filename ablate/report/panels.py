@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any, get_args
 
 from ablate.analysis import arms
+from ablate.analysis.costs import PARAMS, study_cost
 from ablate.analysis.effects import grid_effects
 from ablate.analysis.formatting import (
     FLOPS_MEANING,
@@ -77,21 +78,30 @@ def _ablation(snapshot: Snapshot) -> list[Panel]:
     return found
 
 
+def _cost_noun(snapshot: Snapshot) -> str:
+    """The search's own cost, in a sentence."""
+    cost = study_cost(snapshot)
+    return "latency" if cost.is_latency else "parameter count" if cost == PARAMS else cost.name
+
+
 def _importance(snapshot: Snapshot) -> Panel:
-    title, importances = "Which factors matter, once FLOPs is accounted for", factor_importance(snapshot)
+    cost, importances = _cost_noun(snapshot), factor_importance(snapshot)
+    title = f"Which factors matter, once {cost} is accounted for"
     figure = search_figures.importance_figure(importances)
     names = short_names(snapshot.manifest.factors)
     columns = [
         Column("Factor", [names[item.factor] for item in importances], False),
         Column("Finding", [item.verdict for item in importances], False),
         Column("Share", [percent(item.share, 0) for item in importances]),
-        Column("Best at equal FLOPs", [item.best or MISSING for item in importances], False),
+        Column(f"Best at equal {cost}", [item.best or MISSING for item in importances], False),
     ]
     text = "There are too few trials to tell."
     if figure:
         mattering = ", ".join(names[item.factor] for item in importances if item.verdict == MATTERS)
-        text = f"At equal FLOPs, the score goes with: {mattering}." if mattering else "No factor stands out from noise."
-        text += " Each share is of the variation left by FLOPs and by the factors above it that matter."
+        text = (
+            f"At equal {cost}, the score goes with: {mattering}." if mattering else "No factor stands out from noise."
+        )
+        text += f" Each share is of the variation left by {cost} and by the factors above it that matter."
         text += " The sampler chose these trials, so this is a lead to test with an ablation, and no proof."
     shown = any(not math.isnan(item.share) or item.verdict == arms.COST_ONLY for item in importances)
     return Panel("importance", title, text, figure, make_table(title, columns, []) if shown else None)
@@ -106,7 +116,8 @@ def _search(snapshot: Snapshot) -> list[Panel]:
         found.append(Panel("parallel", "Parallel coordinates", text, figure))
     spent = sum(record.seconds for record in in_study(snapshot) if record.ended)
     if figure := search_figures.progress_figure(front_progress(snapshot), spent):
-        text = "The area under the front, in log FLOPs and score. If it is still rising, more trials should help."
+        text = f"The area under the front, in log {_cost_noun(snapshot)} and score."
+        text += " If it is still rising, more trials should help."
         found.append(Panel("progress", "The front's progress", text, figure))
     return found
 

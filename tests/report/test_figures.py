@@ -5,6 +5,7 @@ from ablate.errors import InputError
 from ablate.report.cards import cards
 from ablate.report.figures import figures
 from ablate.report.page import report_html
+from ablate.report.panels import findings
 from ablate.report.privacy import without_paths
 from ablate.report.progress import progress_of, tally
 from ablate.report.scatter import scatter_of
@@ -31,6 +32,12 @@ def test_a_searchs_figures():
     assert [id for id, symbol in symbols.items() if symbol.endswith("-open")] == [5]
     looks = {(snapshot.records[id].model["shift"], symbol.removesuffix("-open")) for id, symbol in symbols.items()}
     assert len(looks) == len({symbol for _, symbol in looks}) == 4
+
+
+def test_a_searchs_findings_name_the_cost_that_they_account_for():
+    importance, _, progress = findings(fake.search(study={"search": {"cost": "params"}}))
+    assert "once parameter count is" in importance.title and "log parameter count" in progress.text
+    assert "FLOPs" not in " ".join([importance.text, *importance.table.columns])
 
 
 def test_an_ablations_figures():
