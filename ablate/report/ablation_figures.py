@@ -104,7 +104,7 @@ def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[Row]:
         centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
         complete = [record for record in result.trials if record.status == "complete"]
         scores = {r.seed: r.test_scores if result.split == "test" else r.scores for r in complete}
-        seeds = tuple((seed, found[manifest.metric] - centre) for seed, found in scores.items())
+        seeds = tuple((seed, found.get(manifest.metric, math.nan) - centre) for seed, found in scores.items())
         rows.append(Row(result.arm.name, finding, trouble(result.sample), () if math.isnan(centre) else seeds))
     return rows
 

@@ -14,7 +14,7 @@ from ablate.analysis.rendering import render
 from ablate.analysis.table import with_columns
 from ablate.analysis.tables import result_table
 from ablate.report.page import report_html
-from ablate.store.predictions import Truth
+from ablate.store.predictions import Truth, encode
 from ablate.store.watching import Reading
 from tests import fake_runs as fake
 
@@ -61,7 +61,7 @@ def test_with_predictions_it_agrees_with_compare(tmp_path):
     runs = [{"arm": name, "seed": seed, "correct": run} for name in TEST for seed, run in enumerate(correct[name])]
     for record, run in zip(records[9:], runs, strict=True):
         logits = np.stack([run["correct"], ~run["correct"]], 1).astype(float)
-        folder.predictions.write(record.trial, {"test": predictions_from(labels, logits)})
+        folder.predictions.trial_file(record.trial).write_bytes(encode({"test": predictions_from(labels, logits)}))
     frame, expected = table_of(folder.read()), ablate.compare(runs, "base")
     assert expected.covers[1] == "seeds and images"
     np.testing.assert_allclose(frame[FIELDS], expected[["difference", "low", "high"]])
