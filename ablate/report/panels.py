@@ -98,9 +98,8 @@ def _importance(snapshot: Snapshot) -> Panel:
     text = "There are too few trials to tell."
     if figure:
         mattering = ", ".join(names[item.factor] for item in importances if item.verdict == MATTERS)
-        text = (
-            f"At equal {cost}, the score goes with: {mattering}." if mattering else "No factor stands out from noise."
-        )
+        found = f"At equal {cost}, the score goes with: {mattering}."
+        text = found if mattering else "No factor stands out from noise."
         text += f" Each share is of the variation left by {cost} and by the factors above it that matter."
         text += " The sampler chose these trials, so this is a lead to test with an ablation, and no proof."
     shown = any(not math.isnan(item.share) or item.verdict == arms.COST_ONLY for item in importances)
