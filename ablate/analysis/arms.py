@@ -5,17 +5,17 @@ from typing import Any
 
 from ablate.analysis.compare import summary_row
 from ablate.analysis.contrasts import Contrast
-from ablate.analysis.formatting import signed
-from ablate.analysis.inference import NEITHER, SEEDS_AND_IMAGES, Finding, judge, trouble
+from ablate.analysis.formatting import setting, short_names, signed
+from ablate.analysis.inference import NEITHER, NO_VERDICT, SEEDS_AND_IMAGES, Finding, judge, trouble
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample, sample_of
-from ablate.analysis.trials import arm_trials
+from ablate.analysis.trials import arm_trials, by_key, in_study
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Manifest, TrialRecord
 from ablate.study.train import LENGTH
 
 COST_ONLY = "cost only"
-RETRY = "; run again with --retry-failed"
+RETRY = "run again with --retry-failed"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class ArmResult:
     sample: Sample
     reference: Arm | None  # the baseline, its settings at this arm's training length, or the arm before
     finding: Finding
+    split: str = "val"  # on `test`, the trials and the sample are the fresh seeds of `ablate confirm`
 
 
 def design(manifest: Manifest) -> dict[str, Any]:
@@ -48,10 +49,24 @@ def varied_factors(manifest: Manifest) -> list[str]:
     return [key for key in manifest.factors if any(arm.factors.get(key) != arms[0].factors.get(key) for arm in arms)]
 
 
+def crosses_named_arms(manifest: Manifest) -> bool:
+    """Whether named arms are each trained at several lengths, which is all that `space` can hold beside them."""
+    return design(manifest).get("design") == "arms" and bool(manifest.study.get("space"))
+
+
 def compares_by_length(manifest: Manifest) -> bool:
+    """Whether each arm's reference is the baseline's settings at the arm's own training length."""
     factors = varied_factors(manifest)
-    is_crossed = design(manifest).get("design") in ("grid", "arms") and manifest.study.get("space")
-    return bool(is_crossed) and LENGTH in factors and len(factors) > 1
+    is_crossed = design(manifest).get("design") == "grid" or crosses_named_arms(manifest)
+    return is_crossed and LENGTH in factors and len(factors) > 1
+
+
+def name_without_length(manifest: Manifest, arm: Arm) -> str:
+    """What an arm has in common with its counterparts at other training lengths."""
+    if crosses_named_arms(manifest):
+        return arm.name.removesuffix(f", epochs={arm.factors[LENGTH]}")
+    names = short_names([key for key in varied_factors(manifest) if key != LENGTH])
+    return ", ".join(f"{name}={setting(arm.factors[key])}" for key, name in names.items())
 
 
 def _references(manifest: Manifest) -> dict[str, Arm | None]:
@@ -59,7 +74,8 @@ def _references(manifest: Manifest) -> dict[str, Arm | None]:
     if not compares_by_length(manifest):
         named = {arm.name: arm for arm in arms}
         return {arm.name: named[arm.against] if arm.against else arms[0] for arm in arms}
-    at_length = {a.factors[LENGTH]: a for a in arms if a.factors == arms[0].factors | {LENGTH: a.factors[LENGTH]}}
+    alike = [arm for arm in arms if arm.factors == arms[0].factors | {LENGTH: arm.factors[LENGTH]}]
+    at_length = {arm.factors[LENGTH]: arm for arm in reversed(alike)}  # a later arm may repeat the baseline
     return {arm.name: at_length.get(arm.factors[LENGTH]) for arm in arms}
 
 
@@ -86,14 +102,18 @@ def _untested(manifest: Manifest) -> dict[str, Finding]:
     return findings
 
 
-def arm_contrasts(snapshot: Snapshot) -> dict[str, Contrast]:
-    """By name, for the arms that can get a verdict."""
-    samples, untested = arm_samples(snapshot), _untested(snapshot.manifest)
+def _contrasts(manifest: Manifest, samples: dict[str, Sample]) -> dict[str, Contrast]:
+    untested = _untested(manifest)
     return {
         name: Contrast([(1, samples[name]), (-1, samples[reference.name])])
-        for name, reference in _references(snapshot.manifest).items()
+        for name, reference in _references(manifest).items()
         if reference and name not in untested
     }
+
+
+def arm_contrasts(snapshot: Snapshot) -> dict[str, Contrast]:
+    """By name, for the arms that can get a verdict."""
+    return _contrasts(snapshot.manifest, arm_samples(snapshot))
 
 
 def arm_results(snapshot: Snapshot) -> list[ArmResult]:
@@ -108,6 +128,30 @@ def arm_results(snapshot: Snapshot) -> list[ArmResult]:
     return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name]) for a in arms]
 
 
+def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
+    """As `arm_results`, on the test split and over the fresh seeds of `ablate confirm`.
+
+    These comparisons are a family of their own, with one look. An arm that was not confirmed is not in it.
+    """
+    manifest, fresh = snapshot.manifest, by_key(in_study(snapshot, "confirm"))
+    arms, references = baseline_first(manifest), _references(manifest)
+    trials = {arm.name: [] if arm.pending else fresh[arm.key] for arm in arms}
+    samples = {name: sample_of(snapshot, records, name, split="test") for name, records in trials.items()}
+    family = {
+        name: contrast
+        for name, contrast in _contrasts(manifest, samples).items()
+        if all(trials[sample.name] for sample in contrast.samples)
+    }
+    findings = dict.fromkeys(trials, Finding(verdict=NO_VERDICT)) | _untested(manifest)
+    one_look = replace(rules_of(manifest), max_seeds=None)
+    findings.update(zip(family, judge(list(family.values()), one_look), strict=True))
+    return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name], "test") for a in arms]
+
+
+def reference_words(results: list[ArmResult]) -> str:
+    return "the arm before" if any(result.arm.against for result in results) else "the baseline"
+
+
 def causes(trials: list[TrialRecord]) -> str:
     """In brackets, of those that diverged or failed."""
     reasons = dict.fromkeys(r.reason for r in trials if r.status in ("diverged", "failed") and r.reason)
@@ -118,7 +162,7 @@ def trouble_note(result: ArmResult) -> str | None:
     """What became of an arm's own seeds, with the cause and the way out."""
     if result.arm.pending or not (result.sample.diverged or result.sample.failed):
         return result.arm.pending
-    return trouble(result.sample) + causes(result.trials) + RETRY * bool(result.sample.failed)
+    return trouble(result.sample) + causes(result.trials) + (f"; {RETRY}" if result.sample.failed else "")
 
 
 def why_nothing_compares(snapshot: Snapshot) -> list[str]:

@@ -4,8 +4,10 @@ import io
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import matplotlib.style
@@ -16,9 +18,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from ablate.analysis.arms import arm_results
+from ablate.analysis.arms import (
+    ArmResult,
+    arm_results,
+    compares_by_length,
+    crosses_named_arms,
+    name_without_length,
+    results_on_test,
+)
 from ablate.analysis.formatting import clipped, counted, one_line, percent, quantity
-from ablate.analysis.inference import trouble
 from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import metric_of
 from ablate.console import notify
@@ -28,6 +36,8 @@ from ablate.report.markers import Marker
 from ablate.report.scatter import CROWDED, OPEN, Scatter
 from ablate.report.style import BAND, GREY, GRID, INK, SYMBOLS
 from ablate.store.folder import Snapshot
+from ablate.store.records import Manifest
+from ablate.study.train import LENGTH
 
 SMALL = 7.5  # points; no text is smaller
 LINE = 1.25 * SMALL / 72  # of small text, in inches
@@ -202,32 +212,62 @@ def _draw_row(axes: Axes, row: Row, y: float) -> None:
     axes.plot(100 * finding.difference, y, "D", ms=3.8, color=colour, mew=0, zorder=4)
 
 
-def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | None) -> Figure:
+def _draw_heading(axes: Axes, text: str, y: float) -> None:
+    look: dict[str, Any] = {"weight": "bold", "size": SMALL, "va": "center", "ha": "center", "in_layout": False}
+    axes.text(0.5, y, text, transform=axes.get_yaxis_transform(), **look)
+
+
+def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[str, list[Row]]:
+    """By heading. Named arms at several lengths get a group for each length, which has a baseline of its own."""
+    by_length = crosses_named_arms(manifest) and compares_by_length(manifest)
+    groups = defaultdict(list)
+    for row, result in zip(forest_rows(manifest, results), results, strict=True):
+        if result.split == "test" and not result.trials:  # it was not confirmed
+            continue
+        if by_length:
+            heading = ", ".join(filter(None, [run, counted(result.arm.factors[LENGTH], "epoch")]))
+            groups[heading].append(replace(row, name=name_without_length(manifest, result.arm)))
+        else:
+            groups[run].append(row)
+    return groups
+
+
+def _results_to_draw(run: str, snapshot: Snapshot, split: str) -> list[ArmResult]:
+    if split == "test":
+        results = results_on_test(snapshot)
+        if not any(r.finding.verdict != "baseline" and not math.isnan(r.finding.difference) for r in results):
+            raise InputError(
+                f"{run} has no comparison on the test split. It needs data with a test split, "
+                "and `ablate confirm` for an arm and the one that it is compared with."
+            )
+        return results
+    results = arm_results(snapshot)
+    if not any(result.sample.n for result in results):
+        raise InputError(f"there is nothing to draw: {run} has no complete trial")
+    return results
+
+
+def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | None, split: str = "val") -> Figure:
     """Each ablation's arms against its own reference, with the verdicts of its table and none of its advice."""
-    results = {run: arm_results(snapshot) for run, snapshot in runs.items()}
-    if empty := [run for run, found in results.items() if not any(result.sample.n for result in found)]:
-        raise InputError(f"there is nothing to draw: {empty[0]} has no complete trial")
+    results = {run: _results_to_draw(run, snapshot, split) for run, snapshot in runs.items()}
     if len({metric_of(snapshot.manifest).name for snapshot in runs.values()}) > 1:
         raise InputError("these runs have different metrics, so they cannot share an axis")
     figure, axes = _canvas(width, 1)
     gap = 0.5 if sum(map(len, results.values())) <= 24 else 0.1
     names, verdicts, places, y = [], [], [], 0.0  # y is in lines of text, from the top
-    for run, snapshot in runs.items():
-        if len(runs) > 1:
-            at: dict[str, Any] = {
-                "transform": axes.get_yaxis_transform(),
-                "in_layout": False,
-                "va": "center",
-                "ha": "center",
-            }
-            axes.text(
-                0.5, y + 0.8, clipped(one_line(run), int(0.5 * width / CHARACTER)), weight="bold", size=SMALL, **at
-            )
+    groups = [
+        (heading, rows, 100 * rules_of(snapshot.manifest).margin)
+        for run, snapshot in runs.items()
+        for heading, rows in _row_groups(run if len(runs) > 1 else "", snapshot.manifest, results[run]).items()
+    ]
+    for heading, rows, margin in groups:
+        if heading:
+            _draw_heading(axes, clipped(one_line(heading), int(0.5 * width / CHARACTER)), y + 0.8)
             y += 1.5
-        top, margin = y, 100 * rules_of(snapshot.manifest).margin
-        for row, result in zip(forest_rows(snapshot.manifest, results[run]), results[run], strict=True):
+        top = y
+        for row in rows:
             name = _wrapped(row.name, 0.38 * width)
-            verdict = [row.finding.verdict, *_wrapped(trouble(result.sample) or "", 0.24 * width)]
+            verdict = [row.finding.verdict, *_wrapped(row.trouble, 0.24 * width)]
             lines = max(len(name), len(verdict)) + gap
             names.append("\n".join(name))
             verdicts.append("\n".join(verdict))
@@ -244,8 +284,7 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
         side.spines[["left", "right"]].set_visible(False)
     axes.grid(axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(max(3, int(1.2 * width)), steps=[1, 2, 5, 10]))
-    titles = {forest_title(found) for found in results.values()}
-    figure.supxlabel(titles.pop() if len(titles) == 1 else "Difference from the reference, in points", size=8)
+    figure.supxlabel(forest_title(*results.values()), size=8)
     figure.set_figheight(height or y * LINE + 0.5)
     if not y * LINE * 0.8 + 0.5 <= figure.get_figheight() <= TALLEST:
         notify(f"These rows need about {y * LINE + 0.5:.1f}in of height. With --width page, fewer names wrap.")

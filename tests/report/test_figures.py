@@ -5,6 +5,7 @@ from ablate.errors import InputError
 from ablate.report.cards import cards
 from ablate.report.figures import figures
 from ablate.report.page import report_html
+from ablate.report.panels import findings
 from ablate.report.privacy import without_paths
 from ablate.report.progress import progress_of, tally
 from ablate.report.scatter import scatter_of
@@ -33,6 +34,12 @@ def test_a_searchs_figures():
     assert len(looks) == len({symbol for _, symbol in looks}) == 4
 
 
+def test_a_searchs_findings_name_the_cost_that_they_account_for():
+    importance, _, progress = findings(fake.search(study={"search": {"cost": "params"}}))
+    assert "once parameter count is" in importance.title and "log parameter count" in progress.text
+    assert "FLOPs" not in " ".join([importance.text, *importance.table.columns])
+
+
 def test_an_ablations_figures():
     found = figures(grid())
     assert list(found) == ["pareto", "pareto_params", "forest", "length", "effects", "interactions"]
@@ -40,6 +47,13 @@ def test_an_ablations_figures():
     (line,) = found["length"].data
     assert (line.x, line.y) == ((2, 8), pytest.approx((-8, -2), abs=0.5))
     assert all(min(trace.error_y.array) > 0 for trace in found["pareto"].data if trace.customdata)
+
+
+def test_the_length_figure_has_a_line_for_each_named_arm():
+    arms = {name: {"model.embed_dim": 8 + n} for n, name in enumerate(["attention", "spatial MLP", "no mixer"])}
+    lines = figures(fake.at_lengths(arms, lambda name, epochs: 0.7 + epochs / 100))["length"].data
+    assert [(line.name, line.x) for line in lines] == [("spatial MLP", (3, 12)), ("no mixer", (3, 12))]
+    assert [line.name for line in figures(grid())["length"].data] == ["block=attention"]
 
 
 @pytest.mark.parametrize("make", [fake.search, grid])
