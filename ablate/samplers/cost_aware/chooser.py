@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 
 from ablate.samplers.cost_aware.climb import Climb, Score
 from ablate.samplers.cost_aware.encoding import Encoding, Vector
-from ablate.samplers.cost_aware.gain import Budgets
+from ablate.samplers.cost_aware.gain import CostSpan
 from ablate.samplers.cost_aware.history import Outcome, Tried
 from ablate.samplers.cost_aware.pool import Pool
 from ablate.samplers.cost_aware.surrogate import Forecast, Surrogate, arrays
@@ -23,23 +23,24 @@ _OPENING_COST_RANGE = 4  # against about 1 for all the parameters together
 _FRONT_NEIGHBOURS = 192
 _CLIMB_ROUNDS = 2
 _DESCENT_ROUNDS = 8
-_RATED = 48  # of each batch of points, the best by their plain gain per second
+_RATED = 48  # only so many of a batch, the best by plain gain per second, get the slower `gain_rate`
 
 
 class Axis:
     """What the front is over. This one is the pool's own cost. Both methods take points and their log costs."""
 
     def place(self, points: np.ndarray, log_costs: np.ndarray) -> np.ndarray:
-        """As a logarithm."""
+        """The log cost that each point has on the front."""
         return log_costs
 
     def admits(self, points: np.ndarray, log_costs: np.ndarray) -> np.ndarray:
+        """Whether each point is within the limits."""
         return np.ones(len(points), bool)
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """Training time, in seconds."""
+    """The training time that a search may still spend, and what each model would take of it, in seconds."""
 
     left: float
     total: float
@@ -61,8 +62,10 @@ class Prospect:
 class Chooser:
     """Call `learn` before each choice. Worth is the expected gain of the front (per second, with an allowance).
 
-    With an allowance and several rungs it begins by scouting: a second chooser searches as if training ended at the
-    first rung. Then it opens by finishing a few of those leaders, which shows what the first rung is worth.
+    A rung is an epoch at which a trial can pause, or its last. The opening lasts until a few trials have finished: with
+    nothing to fit yet, it picks models that are far apart. With an allowance and several rungs the opening begins by
+    scouting: a second chooser searches as if training ended at the first rung. Then a few of its leaders are finished,
+    which shows what the first rung is worth.
     """
 
     def __init__(self, encoding: Encoding, pool: Pool, rungs: int = 1, axis: Axis | None = None) -> None:
@@ -85,12 +88,13 @@ class Chooser:
             self._front = self._scout._front
         if not self._known:
             return
-        (points, log_costs), known = self._pool.typical(), arrays(self._known)
+        points, log_costs = self._pool.typical()
         admitted = self._axis.admits(points, log_costs)
-        typical = points[admitted], log_costs[admitted]
-        self._budgets = Budgets.of(self._axis.place(*typical), self._axis.place(*known))
+        points, log_costs = points[admitted], log_costs[admitted]
+        known_points, known_log_costs = arrays(self._known)
+        self._span = CostSpan.of(self._axis.place(points, log_costs), self._axis.place(known_points, known_log_costs))
         if not self._is_opening:
-            self._front = self._surrogate.fit(self._known, Budgets.of(typical[1], known[1]), self._budgets, rng)
+            self._front = self._surrogate.fit(self._known, CostSpan.of(log_costs, known_log_costs), self._span, rng)
 
     @property
     def wants_whole_trials(self) -> bool:
@@ -104,7 +108,7 @@ class Chooser:
         batches = [self._drawn, np.array(also)]
         climb = Climb(self._encoding, self._pool, self._history, taken, fixed, self._rng)
         if not self._known:
-            # The cheapest model is on every front, and gives each budget a level to improve on.
+            # The cheapest model is on every front, and gives each cost a level to improve on.
             cheapness = self._within_limits(lambda points, log_costs: -self._axis.place(points, log_costs))
             climb.run(cheapness, batches, _DESCENT_ROUNDS)
         elif self._is_opening:
@@ -164,20 +168,19 @@ class Chooser:
 
     def _novelty(self, others: list[Tried], points: np.ndarray, log_costs: np.ndarray) -> np.ndarray:
         """The distance to the nearest of the others, mainly in cost."""
-        budgets = self._budgets
 
         def spread_out(points: np.ndarray, log_costs: np.ndarray) -> np.ndarray:
             blocks = self._encoding.features(points)
-            position = self._axis.place(points, log_costs) / (budgets.highest - budgets.common)
+            position = self._axis.place(points, log_costs) / (self._span.highest - self._span.common)
             return np.column_stack([*(b / math.sqrt(len(blocks)) for b in blocks), _OPENING_COST_RANGE * position])
 
         distances = cdist(spread_out(points, log_costs), spread_out(*arrays(others))).min(axis=1)
-        distances[self._axis.place(points, log_costs) < budgets.common] = 0
+        distances[self._axis.place(points, log_costs) < self._span.common] = 0
         return distances / self._allowance.efforts(points, log_costs)[:, -1] if self._allowance else distances
 
 
 def _as_if_ended(tried: Tried) -> Tried:
-    """At its first rung."""
+    """The trial as the scout sees it: finished at its first rung."""
     return tried._replace(outcome=Outcome.SCORED, accuracies=tried.accuracies[:1]) if tried.accuracies else tried
 
 

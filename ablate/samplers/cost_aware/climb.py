@@ -43,10 +43,11 @@ class Climb:
         self._add(score, batches)
         if not self.leaders() and len(self._tried):
             self._add(score, [self._encoding.neighbours(self._tried, 4 * _NEIGHBOURS, self._rng)])
-        for batch in () if self.leaders() or self._ruled_out else self._pool.scan(self._rng):
-            self._add(score, [batch])
-            if self.leaders():
-                break
+        if not self.leaders() and not self._ruled_out:
+            for batch in self._pool.scan(self._rng):
+                self._add(score, [batch])
+                if self.leaders():
+                    break
         for _ in range(rounds if self.leaders() else 0):
             self._add(score, [self._encoding.neighbours(np.array(list(self.leaders())), _NEIGHBOURS, self._rng)])
 

@@ -14,29 +14,29 @@ _FAIR_SAMPLE = 50
 
 
 @dataclass(frozen=True)
-class Budgets:
+class CostSpan:
     """The log costs over which the front is judged. Those below `common`, which hardly a model meets, count little."""
 
     common: float
     highest: float
 
     @classmethod
-    def of(cls, typical: np.ndarray, known: np.ndarray) -> "Budgets":
+    def of(cls, typical: np.ndarray, known: np.ndarray) -> "CostSpan":
         """From a fair sample of log costs, and any others that are known to occur."""
         every = np.r_[typical, known]
         common = float(np.percentile(typical if len(typical) >= _FAIR_SAMPLE else every, _RARE_PERCENTILE))
         highest = float(every.max())
-        # The margin gives the dearest models, or all if the cost is constant, some budgets to win.
+        # The margin gives the costliest models, or all if the cost is constant, some area to gain.
         return cls(common, highest + (0.03 * (highest - common) or 1))
 
     def weight_above(self, log_costs: np.ndarray) -> np.ndarray:
-        """The weighted length of the budgets that a model of each cost meets."""
+        """The weighted length of the part of the span that lies above each cost."""
         common_part = np.maximum(self.highest - np.maximum(log_costs, self.common), 0.01 * (self.highest - self.common))
         return common_part + _RARE_WEIGHT * np.maximum(self.common - log_costs, 0)
 
 
 class Front:
-    """The best accuracy within each budget: `levels[i + 1]` from `log_costs[i]` on, and `floor` before the first."""
+    """The best accuracy within each cost: `levels[i + 1]` from `log_costs[i]` on, and `floor` before the first."""
 
     def __init__(self, log_costs: np.ndarray, accuracies: np.ndarray, floor: float) -> None:
         members = np.flatnonzero(moocore.is_nondominated(np.column_stack([log_costs, -accuracies])))
@@ -48,14 +48,14 @@ class Front:
         return self.levels[np.searchsorted(self.log_costs, log_costs, side="right")]
 
     def expected_gain(
-        self, log_costs: np.ndarray, mean: np.ndarray, std: np.ndarray, budgets: Budgets, worth: np.ndarray
+        self, log_costs: np.ndarray, mean: np.ndarray, std: np.ndarray, span: CostSpan, worth: np.ndarray
     ) -> np.ndarray:
         """The area that each model, of normally distributed accuracy, is expected to add above the staircase.
 
         `worth` gives the value of a unit of accuracy at each of `levels`.
         """
-        edges = np.r_[np.inf, budgets.weight_above(self.log_costs), 0]
-        widths = -np.diff(np.minimum(edges, budgets.weight_above(log_costs)[:, None]), axis=1)  # [models, steps]
+        edges = np.r_[np.inf, span.weight_above(self.log_costs), 0]
+        widths = -np.diff(np.minimum(edges, span.weight_above(log_costs)[:, None]), axis=1)  # [models, steps]
         lead = (mean[:, None] - self.levels) / std[:, None]
         improvement = lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi)
         return std * ((improvement * widths) @ worth)

@@ -65,14 +65,8 @@ class History:
         accuracy, cost = trial.values if outcome is Outcome.SCORED else (math.nan, math.nan)
         if not inside and 0 < cost < math.inf:
             log_cost = math.log(cost)
-        return Tried(
-            point,
-            outcome,
-            (accuracy,) * (outcome is Outcome.SCORED),
-            log_cost,
-            inside,
-            self._pool.identity(point) if inside else None,
-        )
+        accuracies = (accuracy,) if outcome is Outcome.SCORED else ()
+        return Tried(point, outcome, accuracies, log_cost, inside, self._pool.identity(point) if inside else None)
 
 
 def _outcome(trial: FrozenTrial) -> Outcome:

@@ -8,8 +8,8 @@ from sklearn.gaussian_process.kernels import Kernel
 
 # Prior medians, for accuracies scaled to variance 1: the three terms of the kernel, then the noise.
 _VARIANCES = [0.3, 0.3, 0.7, 0.03]
-_VARIANCE_SPREADS = [1.2, 1.2, 1.2, 1.8]  # prior standard deviations of their logarithms
-_RELEVANCE_SPREAD = 1.0
+_VARIANCE_STDS = [1.2, 1.2, 1.2, 1.8]  # prior standard z of their logarithms
+_RELEVANCE_STD = 1.0
 _ITERATIONS = 12
 SLOPE, SLOPE_VARIANCE = 0.7, 0.1  # the prior of a score's slope on the score at the rung before
 
@@ -92,12 +92,12 @@ class AccuracyKernel(Kernel):
     ) -> tuple[np.ndarray, float]:
         """An `optimizer` for GaussianProcessRegressor that adds log-normal priors to the likelihood."""
         centres = self.prior(self.groups).log_scales
-        spreads = np.r_[_VARIANCE_SPREADS, np.full(len(centres) - 4, _RELEVANCE_SPREAD)]
+        stds = np.r_[_VARIANCE_STDS, np.full(len(centres) - 4, _RELEVANCE_STD)]
 
         def with_prior(theta: np.ndarray) -> tuple[float, np.ndarray]:
             loss, gradient = objective(theta)
-            deviations = (theta - centres) / spreads
-            return loss + deviations @ deviations / 2, gradient + deviations / spreads
+            z = (theta - centres) / stds
+            return loss + z @ z / 2, gradient + z / stds
 
         options = {"maxiter": _ITERATIONS, "ftol": 1e-3}
         result = minimize(with_prior, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)

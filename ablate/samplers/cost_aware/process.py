@@ -27,12 +27,12 @@ class Warp:
         shortfalls = accuracies.max() - accuracies
         offset = np.median(shortfalls[shortfalls > 0]) / 2 if shortfalls.any() else 1.0
         logs = -np.log1p(shortfalls / offset)
-        self._spread = logs.std() or 1.0
-        self.scores = (logs - logs.mean()) / self._spread
+        self._std = logs.std() or 1.0
+        self.scores = (logs - logs.mean()) / self._std
 
     def slope(self, scores: np.ndarray) -> np.ndarray:
         """Accuracy per unit of score, up to a constant."""
-        return np.exp(-self._spread * scores)
+        return np.exp(-self._std * scores)
 
 
 class Process:

@@ -40,10 +40,12 @@ class CostAwareSampler(BaseSampler):
     found, it is a repeat; if no feasible point at all, an infeasible one.
 
     Args:
-        distributions: The search space, as for `study.ask`.
-        cost: Maps a parameter dict to a positive number, or to None if the point is infeasible.
-        seed: The same seed and the same results give the same suggestions.
-        identity: Maps a feasible parameter dict to a hashable value. Points with equal values count as one.
+        distributions: The search space, as for `study.ask`: categorical, integer and float distributions by name. A
+            parameter that is not listed here is drawn uniformly.
+        cost: Maps a parameter dict to a positive number, or to None if the point is infeasible. Results are cached.
+        seed: The same seed and the same results give the same suggestions. By default a random one.
+        identity: Maps a feasible parameter dict to a hashable value. Points with equal values count as one model. By
+            default each point is a model of its own.
 
     Example:
         >>> space = {"width": optuna.distributions.IntDistribution(8, 64)}

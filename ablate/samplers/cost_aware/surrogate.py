@@ -9,7 +9,7 @@ from scipy.special import erfcx, ndtr, ndtri
 from sklearn.gaussian_process import GaussianProcessRegressor
 
 from ablate.samplers.cost_aware.encoding import Encoding
-from ablate.samplers.cost_aware.gain import Budgets, Front
+from ablate.samplers.cost_aware.gain import CostSpan, Front
 from ablate.samplers.cost_aware.history import Outcome, Tried
 from ablate.samplers.cost_aware.kernel import AccuracyKernel
 from ablate.samplers.cost_aware.process import Process
@@ -18,7 +18,7 @@ from ablate.samplers.cost_aware.process import Process
 Place = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 _UNSCORED = 100  # the most trials without a score that a process sees
-_COST_RANGE = 3.5  # how far apart the cheapest and the dearest models lie, where two unordered choices lie 1 apart
+_COST_RANGE = 3.5  # how far apart the cheapest and the costliest models lie, where two unordered choices lie 1 apart
 _NEAR_COPY = 0.5  # on the same scale
 _INCOMPLETE_NOISE = 0.3  # added for a trial that lacks a parameter
 _FAILURE_NOISE = 0.2  # some failures, such as a lost machine, say nothing about the model
@@ -54,12 +54,12 @@ class Surrogate:
         self._groups = np.repeat(np.arange(len(widths) + 1), [*widths, 1])
         self._processes = [Process(self._groups) for _ in range(rungs)]
 
-    def fit(self, history: Sequence[Tried], scale: Budgets, budgets: Budgets, rng: np.random.Generator) -> np.ndarray:
+    def fit(self, history: Sequence[Tried], scale: CostSpan, span: CostSpan, rng: np.random.Generator) -> np.ndarray:
         """Learn from trials of known cost, at least one of them scored. Returns the points of the front.
 
-        `scale` is of the costs themselves, and `budgets` of what the front is over.
+        `scale` spans the costs that are a feature of the processes, and `span` the costs that the front is over.
         """
-        self._scale, self._budgets = scale, budgets
+        self._scale, self._span = scale, span
         self._points, self._log_costs = arrays(history)
         self._reached = np.array([len(tried.accuracies) for tried in history])
         self._latest = np.zeros(len(history))  # each trial's score at the last rung that it has reached
@@ -70,13 +70,14 @@ class Surrogate:
             accuracies, before = np.array([history[row].accuracies[rung] for row in rows.tolist()]), self._latest[rows]
             self._latest[rows] = process.fit(features[rows], accuracies, before, noise[rows], rng)
         # A lucky seed would set a level that no model can be expected to beat, so predictions set the levels.
+        # `rows` and `before` are now those of the last rung: the finished trials.
         levels = final.predict(features[rows], before)[0]
         self._front = Front(self._place(self._points[rows], self._log_costs[rows]), levels, final.floor)
 
         def where(outcome: Outcome) -> np.ndarray:
             return np.flatnonzero([tried.outcome is outcome for tried in history])
 
-        self._quirks = 0.0
+        self._counts_quirks = False
         if len(self._processes) == 1 and len(stopped := where(Outcome.STOPPED)[-_UNSCORED:]):  # else its curve tells
             final.believe(features[stopped], self._latest[stopped], self._mean_below_front(self.of_trials(stopped)))
         if len(pending := where(Outcome.PENDING)):
@@ -88,7 +89,7 @@ class Surrogate:
                     known = features[next_up], self._latest[next_up]
                     process.believe(*known, process.predict(*known)[0])
         else:  # no prediction removes the quirks, so counting them would pile parallel trials on to one cost
-            self._quirks = final.kernel.noise / 2
+            self._counts_quirks = True
         self._fit_failures(history, features)
         return np.array([history[row].point for row in rows[self._front.members] if history[row].inside])
 
@@ -117,9 +118,10 @@ class Surrogate:
             if len(rows := np.flatnonzero(reached <= rung)):
                 variances[rows] *= process.slope**2
                 mean[rows], variances[rows, rung] = process.predict(features[rows], mean[rows])
-                # With one run a model, the noise holds the seed's luck and the model's own quirks: half of each.
-                # Quirks are gains, but a near copy of a tried model has none of its own.
-                quirks = process.kernel.noise / 2 if self._quirks else 0
+                # With one run a model, the noise holds the seed's luck and the model's own quirks (what its
+                # parameters do not predict): half of each. Quirks are gains, but a near copy of a tried model has
+                # none of its own.
+                quirks = process.kernel.noise / 2 if self._counts_quirks else 0
                 novelty = np.minimum(cdist(features[rows], process.seen).min(axis=1) / _NEAR_COPY, 1)
                 variances[rows, rung] += quirks * novelty**2
         return Forecast(points, log_costs, mean, variances)
@@ -150,11 +152,11 @@ class Surrogate:
 
     def _gain(self, forecast: Forecast, means: np.ndarray, std: np.ndarray) -> np.ndarray:
         """For [models, cases] of means. It is discounted where trials tend to fail."""
-        # Accuracy is steep at the rare, cheapest budgets, which would undo their low weight.
-        lowest = max(self._front.levels[1], self._front.at(np.array([self._budgets.common]))[0])
+        # Accuracy is steep at the rare, lowest costs, which would undo their low weight.
+        lowest = max(self._front.levels[1], self._front.at(np.array([self._span.common]))[0])
         worth = self._processes[-1].warp.slope(np.maximum(self._front.levels, lowest))
         places, cases = self._place(forecast.points, forecast.log_costs), means.shape[1]
-        gain = self._front.expected_gain(places.repeat(cases), means.ravel(), std.repeat(cases), self._budgets, worth)
+        gain = self._front.expected_gain(places.repeat(cases), means.ravel(), std.repeat(cases), self._span, worth)
         if self._failure is None:
             return gain.reshape(means.shape)
         # A region that always fails stays unknown, so its gain stays high: the plain chance of success is too mild.
@@ -172,6 +174,7 @@ class Surrogate:
 
 
 def arrays(trials: Sequence[Tried]) -> tuple[np.ndarray, np.ndarray]:
+    """Their points and their log costs."""
     return np.array([tried.point for tried in trials]), np.array([tried.log_cost for tried in trials])
 
 

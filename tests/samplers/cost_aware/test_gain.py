@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from ablate.samplers.cost_aware.gain import Budgets, Front
+from ablate.samplers.cost_aware.gain import CostSpan, Front
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -21,5 +21,5 @@ def test_expected_gain_is_the_mean_area_added_above_the_front(seed):
         np.mean(np.maximum(mean + std * quantiles - best, 0) * (budgets >= cost))
         for cost, mean, std in zip(costs, means, stds, strict=True)
     ]
-    gains = front.expected_gain(costs, means, stds, Budgets(0, 1), np.ones_like(front.levels))
+    gains = front.expected_gain(costs, means, stds, CostSpan(0, 1), np.ones_like(front.levels))
     assert gains == pytest.approx(areas, abs=1e-3)
