@@ -76,7 +76,7 @@ class AblationScheduler(ListScheduler):
             self.total += len({arm.key for arm in self._arms if arm.pending}) * self._looks[0]
 
     def _at_best_rate(self, arm: PlannedArm) -> tuple[PlannedArm, Arm]:
-        """Or else as it is, with what it waits for."""
+        """The arm at its best learning rate or, until that is known, as it is; and its entry in the manifest."""
         tuning = self._tunings[arm.candidate.function_key]
         goes_on = tuning.under_way or tuning.further()
         pending = tuning.failure or ("its learning rate is still being tuned" if goes_on else None)

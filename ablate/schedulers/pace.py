@@ -17,7 +17,7 @@ def epoch_seconds(record: TrialRecord) -> float:
 
 
 class Pace:
-    """A trial's own, or else a fixed part plus one in proportion to FLOPs, corrected for the factors."""
+    """Seconds per epoch: measured, or else a fixed part plus one in proportion to FLOPs, corrected for the factors."""
 
     def __init__(self, encoding: Encoding, timed: Mapping[Vector, TrialRecord]) -> None:
         self._encoding = encoding

@@ -14,7 +14,7 @@ from ablate.samplers.cost_aware.encoding import Encoding, Vector
 from ablate.study.sections import SearchSpec
 
 MARGIN = 0.95  # of `max_latency`: the next measurement will differ a little
-DOUBT = 2  # deviations by which a predicted latency must miss the limit for the model not to be timed
+DOUBT = 2  # standard deviations by which a predicted latency must miss the limit for the model not to be timed
 
 
 class Stopwatch(Protocol):
@@ -25,7 +25,7 @@ class Stopwatch(Protocol):
 
 
 class Prices(Axis):
-    """Of points, which come with their log FLOPs. A latency is measured, or else predicted from those that are."""
+    """The costs of points, given their log FLOPs. A latency is measured, or else predicted from those that are."""
 
     def __init__(
         self, search: SearchSpec, encoding: Encoding, at: Callable[[Vector], Candidate], stopwatch: Stopwatch | None
@@ -53,7 +53,7 @@ class Prices(Axis):
         return not self._search.max_latency or self.latency(model) <= margin * self._search.max_latency
 
     def time(self, points: Iterable[Vector]) -> None:
-        """Those that are not yet, and learn from them."""
+        """Measure the latency of those that have none yet, and fit the regression again."""
         if not self._stopwatch or not (new := {point: self._at(point) for point in filter(self.needs_timing, points)}):
             return
         self._stopwatch.time([model for model in new.values() if math.isnan(self.latency(model))])

@@ -28,11 +28,9 @@ class Proposals:
 
         def key_of(point: Point) -> str | None:
             found = models.at(point)
-            return (
-                found.key
-                if found and found.key not in taken and found.key not in self._asked and admits(point)
-                else None
-            )
+            if found and found.key not in taken and found.key not in self._asked and admits(point):
+                return found.key
+            return None
 
         count = len(taken | self._asked.keys())
         self._study.sampler = make_sampler(search, count, self._results)

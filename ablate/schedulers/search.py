@@ -26,7 +26,7 @@ from ablate.study.sections import USUAL_TRIALS, SearchSpec
 RUNGS = (1 / 10, 1 / 3)  # the shares of its epochs after which a trial can be paused
 LEAST_CHANCE = 0.05  # of reaching the front, for a paused trial to go on where there is no budget to weigh it against
 MOST_PAUSED = 64  # each keeps a checkpoint
-FIRST_TIMED, TIMED_TOGETHER = 24, 8
+FIRST_TIMED, TIMED_TOGETHER = 24, 8  # models whose latency is measured at the start, and in each later batch
 GOOD_ENOUGH = 0.7  # of the best worth: a model that is timed already spares the wait for all running trials to end
 
 OUTCOMES = {
@@ -38,6 +38,12 @@ OUTCOMES = {
 
 
 class SearchScheduler(Scheduler):
+    """Each task starts a new model or continues a paused trial, whichever has the highest worth.
+
+    Worth is the expected gain of the front, per second if there is a budget. An infinite worth means "this one first".
+    A task runs until the trial's next rung: an epoch at which it can pause, or its last.
+    """
+
     def __init__(
         self,
         records: Iterable[TrialRecord],
@@ -60,7 +66,7 @@ class SearchScheduler(Scheduler):
 
         untaken = sum(candidate.key not in self._taken for candidate in self.expected)
         available = len(self._points) + untaken if models.all_known else math.inf
-        self._most = min(search.most_trials, available)
+        self._most_trials = min(search.most_trials, available)
         longest = max(candidate.train.epochs for candidate in self.expected)
         shares = {max(round(share * longest), 1): share for share in RUNGS} if search.pauses else {}
         self._shares = [share for epochs, share in shares.items() if epochs < longest]
@@ -150,7 +156,9 @@ class SearchScheduler(Scheduler):
         return [*(max(round(share * epochs), 1) for share in self._shares), epochs]
 
     def _note(self, record: TrialRecord) -> None:
-        outcome, scores = OUTCOMES.get(record.status, Outcome.FAILED), [e.scores[self._metric] for e in record.curve]
+        """Enter a trial's present state in the history, which puts the last choice out of date."""
+        outcome = OUTCOMES.get(record.status, Outcome.FAILED)
+        scores = [epoch.scores[self._metric] for epoch in record.curve]
         rungs = self._rungs(record.train["epochs"])
         if outcome is Outcome.SCORED:
             accuracies = [*(scores[:epoch][-1] for epoch in rungs[:-1]), record.scores[self._metric]]
@@ -162,20 +170,22 @@ class SearchScheduler(Scheduler):
         self._choice, self._has_learnt = [], False
         if self._proposals and record.ended:
             values = [record.scores[self._metric], self._prices.of(record)] if record.status == "complete" else None
-            self._proposals.tell(record, self._encoding.params(self._points[record.trial]), values)
+            self._proposals.tell(record, self._encoding.params(point), values)
 
     def _expected_total(self) -> int:
         started, spent = len(self._points), sum(record.seconds for record in self.trials())
         if not self._search.budget:
-            return max(int(self._most), started)
-        return max(int(min(started * self._search.budget / spent if spent else USUAL_TRIALS, self._most)), started)
+            return max(int(self._most_trials), started)
+        return max(
+            int(min(started * self._search.budget / spent if spent else USUAL_TRIALS, self._most_trials)), started
+        )
 
     @property
     def _needs_a_pace(self) -> bool:
         """Nothing can be weighed against the budget until one short task has shown how long an epoch takes."""
         return bool(self._search.budget) and not any(record.curve for record in self.trials())
 
-    def _allowance(self) -> Allowance | None:
+    def _present_allowance(self) -> Allowance | None:
         if not (budget := self._search.budget) or self._needs_a_pace:
             return None
         pace = Pace(self._encoding, {p: self.records[t] for t, p in self._points.items() if self.records[t].curve})
@@ -192,9 +202,9 @@ class SearchScheduler(Scheduler):
 
     def _learn(self) -> None:
         if not self._has_learnt:
-            self._has_learnt, self._time = True, self._allowance()
+            self._has_learnt, self._allowance = True, self._present_allowance()
             state = [self._search.seed, len(self._taken), sum(len(t.accuracies) for t in self._history.values())]
-            self._chooser.learn(list(self._history.values()), np.random.default_rng(state), self._time)
+            self._chooser.learn(list(self._history.values()), np.random.default_rng(state), self._allowance)
 
     def _next_choice(self) -> int | Vector | None:
         """A paused trial or a new point. None if there is nothing, at least until a task ends."""
@@ -210,15 +220,14 @@ class SearchScheduler(Scheduler):
             return
         self._learn()
         options: dict[int | Vector, float] = {**self._paused_worths()}
-        if len(self._points) < self._most and math.inf not in options.values() and not self._keeps_failing():
+        if len(self._points) < self._most_trials and math.inf not in options.values() and not self._keeps_failing():
             options.update(self._proposal(self._proposals) if self._proposals else self._best_points())
         options = options or self._last_resort()
         ranked = sorted(options, key=options.__getitem__, reverse=True)
         untimed = [point for point in ranked if isinstance(point, tuple) and self._prices.needs_timing(point)]
         choice = next((option for option in ranked if option not in untimed), None)
-        if not untimed or (
-            choice is not None and (choice == ranked[0] or options[choice] >= GOOD_ENOUGH * options[ranked[0]])
-        ):
+        will_do = choice is not None and (choice == ranked[0] or options[choice] >= GOOD_ENOUGH * options[ranked[0]])
+        if will_do or not untimed:
             self._choice = [choice]
         elif self._running:  # which would distort the timing
             self._choice = [None]
@@ -245,7 +254,7 @@ class SearchScheduler(Scheduler):
         paused = {trial_at[point]: prospect for point, prospect in self._chooser.paused().items()}
         self._chances = {trial: prospect.chance for trial, prospect in paused.items()}
         worths = {trial: prospect.worth for trial, prospect in paused.items() if not math.isnan(prospect.worth)}
-        if self._time and not self._proposals:
+        if self._allowance and not self._proposals:
             return worths
         likely = [trial for trial in worths if self._chances[trial] >= LEAST_CHANCE or not self._shares]
         return {max(likely, key=worths.__getitem__): math.inf} if likely else {}
@@ -255,17 +264,20 @@ class SearchScheduler(Scheduler):
         return climb.leaders(4 * TIMED_TOGETHER if self._search.is_timed else 1)
 
     def _proposal(self, proposals: Proposals) -> dict[Any, float]:
+        """The next point of one of Optuna's samplers. They are asked for in batches, to be timed together."""
         while self._proposed and not self._admits(self._proposed[0]):
             self._taken.add(key := self._at(self._proposed.popleft()).key)
             proposals.reject(key)
-        for _ in range(0 if self._proposed else TIMED_TOGETHER if self._search.is_timed else 1):
+        batch = TIMED_TOGETHER if self._search.is_timed else 1
+        for _ in range(0 if self._proposed else batch):
             if (params := proposals.propose(self._taken, lambda p: self._admits(self._encoding.point(p)))) is None:
                 break
             self._proposed.append(self._encoding.point(params))
         return {self._proposed[0]: 1.0} if self._proposed else {}
 
     def _admits(self, point: Vector) -> bool:
-        one = np.array([point]), np.log([max(self._at(point).flops, 1)])
-        return bool(
-            self._prices.admits(*one)[0] and (not self._time or self._time.efforts(*one)[0, -1] <= self._time.left)
-        )
+        """Whether a new model is within the limit on latency, and there is time to finish it."""
+        points, log_flops = np.array([point]), np.log([max(self._at(point).flops, 1)])
+        if not self._prices.admits(points, log_flops)[0]:
+            return False
+        return not self._allowance or bool(self._allowance.efforts(points, log_flops)[0, -1] <= self._allowance.left)
