@@ -19,7 +19,7 @@ from ablate.plan.placement import Placement
 from ablate.schedulers.search import SearchScheduler
 from ablate.store.records import Epoch, TrialRecord
 from ablate.study.sections import SearchSpec
-from benchmarks.tables import TabularBenchmark, load_table
+from benchmarks.tables import TabularBenchmark, load_or_exit
 
 Trained = dict[int, int]  # the epochs of each model, in the order of starting
 
@@ -82,8 +82,9 @@ def tasks(table: TabularBenchmark, seed: int, latency: str | None = None, **sett
     models, runs, epochs = TableModels(table, seed, latency), recorded_runs(table, seed), table.curves.shape[2]
     search = SearchSpec(seed=seed, **({"cost": "latency"} if latency else {}) | settings)
     scheduler = SearchScheduler([], search, models, "accuracy", models if latency else None)
-    first = min(table.flops) / table.flops.mean()  # the first trial starts before any time is known
-    while first <= (search.budget or first) and (task := scheduler.next_task()):
+    if search.budget and search.budget < min(table.flops) / table.flops.mean():
+        return  # no model fits, and the scheduler would finish one beyond the budget
+    while task := scheduler.next_task():
         row = int(task.record.key)
         seconds, scores = table.flops[row] / table.flops.mean() / epochs, table.curves[row, runs[row]] / 100
         curve = [Epoch(epoch=n + 1, loss=0, seconds=seconds, scores={"accuracy": scores[n]}) for n in range(task.until)]
@@ -103,9 +104,9 @@ def finished(table: TabularBenchmark, trained: Trained) -> list[int]:
 
 
 def training(table: TabularBenchmark, trained: Trained) -> float:
-    return (
-        sum(table.flops[row] * epochs for row, epochs in trained.items()) / table.flops.mean() / table.curves.shape[2]
-    )
+    """The budget that was spent."""
+    flops = sum(table.flops[row] * epochs for row, epochs in trained.items())
+    return flops / table.flops.mean() / table.curves.shape[2]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -118,9 +119,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--whole", action="store_true", help="pause no trial")
     parser.add_argument("--json", action="store_true", help="print [[row, epochs trained], ...]; rows count from 0")
     options = parser.parse_args(arguments)
-    table = load_table(options.table)
-    if options.latency and options.latency not in table.costs:
-        parser.error(f"--latency: the table's costs are {', '.join(table.costs) or 'only flops'}")
+    if any(limit is not None and not limit > 0 for limit in (options.budget, options.trials)):
+        parser.error("--budget and --trials must be positive")
+    table = load_or_exit(options.table, options.latency)
     settings = {
         "budget": options.budget,
         "trials": options.trials,
@@ -129,11 +130,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     trained = replay(table, options.seed, options.latency, **settings)
     if options.json:
         runs = recorded_runs(table, options.seed)
-        print(
-            json.dumps(
-                [[row if table.lines is None else int(table.lines[row, runs[row]]), n] for row, n in trained.items()]
-            )
-        )
+        in_file = [row if table.lines is None else int(table.lines[row, runs[row]]) for row in trained]
+        print(json.dumps(list(zip(in_file, trained.values(), strict=True))))
         return
     done = finished(table, trained)
     print(f"{len(trained)} models started and {len(done)} finished, in {training(table, trained):.2f} mean trainings.")

@@ -20,7 +20,7 @@ from optuna.samplers import BaseSampler, GPSampler, NSGAIISampler, RandomSampler
 from optuna.trial import TrialState, create_trial
 
 import ablate
-from benchmarks.tables import SYNTHETIC, TabularBenchmark, load_table
+from benchmarks.tables import SYNTHETIC, TabularBenchmark, load_or_exit
 
 DIRECTIONS = ["maximize", "minimize"]
 REPORTED_TRIALS = (20, 25, 30, 50, 100)
@@ -174,7 +174,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     regrets = {
         (table.name, sampler): median_regret(table, sampler, options.trials, seeds)
-        for table in [load_table(source) for source in options.tables]
+        for table in [load_or_exit(source) for source in options.tables]
         for sampler in options.samplers
     }
     print(markdown(regrets, options.trials))

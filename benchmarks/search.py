@@ -17,7 +17,7 @@ import numpy as np
 from ablate.study.sections import MAX_TRIALS
 from benchmarks import search_peers
 from benchmarks.replay import Trained, finished, replay, tasks
-from benchmarks.tables import TabularBenchmark, load_table
+from benchmarks.tables import TabularBenchmark, load_or_exit
 
 
 @cache
@@ -76,8 +76,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     kind, limits = ("budget", options.budgets) if options.budgets else ("trials", options.trials)
     methods = [method for method in options.methods if options.budgets or method not in NEED_A_BUDGET]
     seeds = range(options.first_seed, options.first_seed + options.seeds)
+    tables = [load_or_exit(source, options.latency) for source in options.tables]
     print(f"| Table, {kind} | {' | '.join(methods)} |\n|---|" + "--:|" * len(methods))
-    for table, most in product(map(load_table, options.tables), limits):
+    for table, most in product(tables, limits):
         found = (regrets(table, method, seeds, latency=options.latency, **{kind: most}) for method in methods)
         cells = (f"{each.mean():.2f} ± {each.std(ddof=1) / np.sqrt(len(each)):.2f}" for each in found)
         print(f"| {table.name}, {most:g} | {' | '.join(cells)} |", flush=True)

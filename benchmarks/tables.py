@@ -70,6 +70,18 @@ def load_table(source: str | Path) -> TabularBenchmark:
     return _read_nas_bench_macro(path) if path.suffix == ".json" else _read_curves(path)
 
 
+def load_or_exit(source: str, latency: str | None = None) -> TabularBenchmark:
+    """For a command: a bad table, or a bad column to take as the `latency`, ends it with one line."""
+    try:
+        table = load_table(source)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{source}: {str(error).strip()}") from None
+    usable = [name for name, costs in table.costs.items() if (costs > 0).all()]
+    if latency and latency not in usable:
+        raise SystemExit(f"{source}: --latency needs a column of positive costs; it has {', '.join(usable) or 'none'}")
+    return table
+
+
 def _read_nas_bench_macro(path: Path) -> TabularBenchmark:
     entries = dict(sorted(json.loads(path.read_bytes()).items()))
     # The digits name operations. They stay strings, so that no sampler reads an order into them.
@@ -83,14 +95,26 @@ def _read_nas_bench_macro(path: Path) -> TabularBenchmark:
     )
 
 
+def _check_numbers(frame: pd.DataFrame, columns: list[str], expected: str, above: float = -np.inf) -> None:
+    numbers = frame[columns].apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    if len(bad := np.argwhere(~(np.isfinite(numbers) & (numbers > above)))):
+        row, column = bad[0][0], columns[bad[0][1]]
+        found = str(frame.at[row, column]).strip() or "blank"
+        raise ValueError(f"{column} is {found} in row {row} (counting from 0); expected {expected}")
+
+
 def _read_curves(path: Path) -> TabularBenchmark:
     """One row per model and seed: the factors, then `seed`, `flops`, any other costs and `epoch_1` onwards (0 to 1)."""
     frame = pd.read_csv(path, keep_default_na=False)
-    factors = list(frame.columns[: frame.columns.get_loc("seed")])
     epochs = [column for column in frame.columns if column.startswith("epoch_")]
+    if frame.empty or not epochs or not {"seed", "flops"} <= set(frame.columns[1:]):
+        raise ValueError("expected a header of the factors, then seed, flops and epoch_1 onwards, and a row per run")
+    _check_numbers(frame, ["flops"], "a positive number", above=0)
+    _check_numbers(frame, epochs, "an accuracy for every epoch")
+    factors = list(frame.columns[: frame.columns.get_loc("seed")])
     frame = frame.iloc[frame.groupby(factors, sort=False).ngroup().argsort(kind="stable")]
     if frame.duplicated([*factors, "seed"]).any():
-        raise ValueError(f"{path} must have exactly one row for each model and seed")
+        raise ValueError("expected exactly one row for each model and seed")
     runs = frame.groupby(factors, sort=False)
     frame, models = runs.head(runs.size().min()), runs.head(1)  # as many seeds for every model
     others = frame.drop(columns=[*factors, "seed", "flops", *epochs]).select_dtypes("number")

@@ -62,10 +62,14 @@ def misses(
             sample([values(arm[at], rows) for at in rng.integers(len(arm), size=seeds)], "", heaviest) for arm in arms
         ]
         alone = [replace(each, find_images=lambda: None) for each in drawn]
-        gaps, seeds_alone = ([(f.low, f.high) for f in verdicts(against_the_first(s), Rules())] for s in (drawn, alone))
-        kinds = (gaps, truths[1:] - truths[0]), ([s.interval(0.05) for s in drawn], truths)
-        missed.append([_missed(*kind) for kind in (*kinds, (seeds_alone, kinds[0][1]))])
+        of_arms = _missed([each.interval(0.05) for each in drawn], truths)
+        missed.append([_missed_gaps(drawn, truths), of_arms, _missed_gaps(alone, truths)])
     return np.mean(missed, axis=0)
+
+
+def _missed_gaps(samples: Sequence[Sample], truths: np.ndarray) -> float:
+    findings = verdicts(against_the_first(samples), Rules())
+    return _missed([(finding.low, finding.high) for finding in findings], truths[1:] - truths[0])
 
 
 def _missed(intervals: list[tuple[float, float]], truths: np.ndarray) -> float:
@@ -175,6 +179,8 @@ def main() -> None:
     parser.add_argument("run", nargs="?", type=Path)
     parser.add_argument("--studies", type=int, default=2000)
     options = parser.parse_args()
+    if options.what == "coverage" and not options.run:
+        parser.error("coverage needs a run of benchmarks/verdicts.yaml")
     for line in coverage(options.run, options.studies) if options.what == "coverage" else simulate(options.studies):
         print(line, flush=True)
 

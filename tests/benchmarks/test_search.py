@@ -48,3 +48,22 @@ def test_the_naive_peer_keeps_its_budget_and_the_command_prints_it(file, capsys)
     assert 3.5 < replay.training(table, search.METHODS["one_epoch"](table, 0, budget=4)) <= 4
     search.main([str(file), "--budgets", "500", "--methods", "one_epoch", "--seeds", "2"])
     assert capsys.readouterr().out.splitlines()[-1] == "| t, 500 | 0.00 ± 0.00 |"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("a,seed,flops,epoch_1,epoch_2\nx,0,5,.1,.2\ny,0,6,.1,", [], "epoch_2 is blank in row 1"),
+        ("a,seed,flops,epoch_1\nx,0,0,.1\ny,0,6,.1", [], "flops is 0 in row 0"),
+        ("a,flops,epoch_1\nx,5,.1", [], "expected a header"),
+        ("a,seed,flops,epoch_1", [], "a row per run"),
+        ("a,seed,flops,params,ms,epoch_1\nx,0,5,7,0,.1", ["--latency", "ms"], "positive costs; it has params"),
+        (None, [], "No such file"),
+    ],
+)
+def test_a_bad_table_is_rejected_in_one_line(text, options, message, tmp_path):
+    if text:
+        (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(SystemExit, match=message) as raised:
+        replay.main([str(tmp_path / "t.csv"), "--budget", "2", *options])
+    assert "\n" not in str(raised.value)
