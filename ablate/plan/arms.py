@@ -66,22 +66,13 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
     study, ablation = planner.study, planner.study.spec.ablation
     assert ablation
     _refuse_conflicts(study, ablation)
-    arms, problems, cumulative = list[PlannedArm](), Problems(), ablation.design == "cumulative"
-    for name, own, changes in _entries(study, ablation):
-        try:
-            against = arms[-1].name if cumulative and arms else None
-            arms.append(PlannedArm(name, changes, planner.candidate(changes), baseline=not own, against=against))
-            arms[-1].candidate.architecture.rehearse()
-        except InvalidSettings as error:
-            where = f"ablation.arms.{name}." if study.arms else "space."
-            problems += [(where + k if k in own else k, f"{why} (arm {name})") for k, why in error.problems]
-    if problems:
-        raise study.document.error(problems)
+    arms = _checked_arms(planner, ablation)
     for key in unused_factors(study, arms) if not study.arms else ():
         notify(f"No arm varies {key}, as it applies to none of them. A grid crosses it with the factors that it needs.")
-    is_named = not all(study.arms.values())
-    arms = arms if cumulative or is_named else _with_one_baseline(arms, ablation)
-    if study.arms and study.space.factors:
+    an_arm_names_the_baseline = not all(study.arms.values())
+    if ablation.design != "cumulative" and not an_arm_names_the_baseline:
+        arms = _with_one_baseline(arms, ablation)
+    if _lengths(study):
         arms = _at_each_length(planner, arms)
     if len(arms) < 2:
         raise study.document.error([("space", "every arm is the baseline, so there is nothing to compare")])
@@ -94,6 +85,24 @@ def plan_arms(planner: Planner) -> list[PlannedArm]:
             arm.at_lr(planner, min(ablation.first_rates(arm.candidate.train.lr)))
     except InvalidSettings as error:
         raise study.document.error([("ablation.tune", why) for _, why in error.problems]) from None
+    return arms
+
+
+def _checked_arms(planner: Planner, ablation: AblationSpec) -> list[PlannedArm]:
+    study, arms, problems = planner.study, list[PlannedArm](), Problems()
+    # Not at the file's own length, which `space` overrides, and which may be too short for an arm's warm-up.
+    longest = {LENGTH: max(lengths)} if (lengths := _lengths(study)) else {}
+    for name, own, changes in _entries(study, ablation):
+        against = arms[-1].name if ablation.design == "cumulative" and arms else None
+        try:
+            candidate = planner.candidate(changes | longest)
+            candidate.architecture.rehearse()
+            arms.append(PlannedArm(name, changes, candidate, baseline=not own, against=against))
+        except InvalidSettings as error:
+            where = f"ablation.arms.{name}." if study.arms else "space."
+            problems += [(where + k if k in own else k, f"{why} (arm {name})") for k, why in error.problems]
+    if problems:
+        raise study.document.error(problems)
     return arms
 
 
@@ -120,12 +129,17 @@ def _count(study: Study, ablation: AblationSpec) -> float:
     return study.space.size if ablation.design == "grid" else sum(Space((f,)).size for f in study.space.factors)
 
 
+def _lengths(study: Study) -> list[int]:
+    """The values of `train.epochs` that `space` lists beside named arms."""
+    return [point[LENGTH] for point in study.space.points()] if study.arms and study.space.factors else []
+
+
 def _at_each_length(planner: Planner, arms: list[PlannedArm]) -> list[PlannedArm]:
     """Named arms, crossed with the lengths in `space`. The baseline is at the first."""
-    space, crossed = planner.study.space, list[PlannedArm]()
-    for length in map(space.values, space.points()):
+    crossed: list[PlannedArm] = []
+    for length in _lengths(planner.study):
         for arm in arms:
-            name, changes = f"{arm.name}, epochs={length[LENGTH]}", arm.changes | length
+            name, changes = f"{arm.name}, epochs={length}", arm.changes | {LENGTH: length}
             try:
                 crossed.append(PlannedArm(name, changes, planner.candidate(changes), baseline=not crossed))
             except InvalidSettings as error:

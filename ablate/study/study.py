@@ -285,6 +285,8 @@ def _design_problems(spec: StudySpec, space: Space) -> Problems:
         if ablation.design not in ("arms", "cumulative") or any(f.key not in beside for f in space.factors):
             lengths = f"; beside `design: arms`, it may hold {LENGTH} alone" * bool(spec.space)
             return [("ablation.arms", f"named arms take the place of `space`, and of the designs over it{lengths}")]
+        if any(factor.when for factor in space.factors):
+            return [(f"space.{LENGTH}.when", "named arms are all compared at each length, so remove `when`")]
         if not ablation.arms:
             return [("ablation.design", "this design needs `arms`")]
     elif not spec.space:

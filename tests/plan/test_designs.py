@@ -167,9 +167,18 @@ def test_named_arms_are_compared_at_each_length(images, tmp_path):
     assert table.difference["pooling, epochs=2"] == pytest.approx(gap)
 
 
+def test_an_arms_warm_up_need_only_fit_the_lengths_in_the_space():
+    arms = arms_of(TINY, {"arms": {"slow": {"train.warmup_epochs": 5}}}, space={"train.epochs": {"choice": [10, 20]}})
+    assert [arm.candidate.train.epochs for arm in arms.values()] == [10, 10, 20, 20]
+
+
+SOMETIMES = {"train.epochs": {"choice": [1, 2], "when": {"train.flip": True}}}
+
+
 @pytest.mark.parametrize(
     ("ablation", "space", "words"),
     [
+        ({"arms": {"a": {"train.flip": True}}}, SOMETIMES, "remove `when`"),
         ({"arms": {"a": {"train.epochs": 3}}}, LENGTHS, "gives every arm its lengths"),
         ({"arms": {"a": {"train.warmup_epochs": 1}}}, LENGTHS, r"fewer than epochs.*arm a, epochs=1"),
         ({"arms": {"a": {"train.flip": True}}, "design": "cumulative"}, LENGTHS, "take the place of `space`"),
