@@ -27,12 +27,12 @@ from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
 from ablate.study.plugins import PROGRAM
-from ablate.study.values import parse_quantity
+from ablate.study.values import parse_milliseconds, parse_quantity
 
 
 def _limit(measure: str, text: str) -> float:
     try:
-        limit = float(text.lower().removesuffix("ms") if measure == "latency" else parse_quantity(text))
+        limit = float(parse_milliseconds(text) if measure == "latency" else parse_quantity(text))
     except ValueError:
         limit = math.nan
     if not limit > 0:

@@ -11,9 +11,9 @@ from ablate.commands.results import read_run, rewrite, show_table
 from ablate.commands.trained import complete_trials, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
+from ablate.execution.stopwatch import latency_on
 from ablate.store.folder import RunFolder
-from ablate.store.records import Latency
-from ablate.training.device import configure_process, device_called, device_name
+from ablate.training.device import configure_process, device_called
 from ablate.training.timing import timing_of
 
 
@@ -35,18 +35,15 @@ def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | N
         for index, record in enumerate(sorted(records, key=lambda record: record.flops), 1):
             notify(f"[{index}/{len(records)}] {record.name}")
             try:
-                timings[record.key] = timing = timing_of(
-                    trained_model(folder, snapshot.manifest, record).to(device), images
-                )
+                timing = timing_of(trained_model(folder, snapshot.manifest, record).to(device), images)
             except torch.OutOfMemoryError:
                 raise RunFailed(f"{record.name} does not fit in memory at batch {batch_size}") from None
+            timings[record.key] = timing
             figures = [f"{timing.median_ms:.3f}", f"{timing.p95_ms:.3f}", f"{timing.images_per_second:,.0f}"]
             rows.append([record.name, percent(record.scores[metric.name]), quantity(record.flops), *figures])
-        name = device_name(device)
-        latency = Latency(device=name, batch_size=batch_size, threads=threads, measured=0, timings={})
-        latency = next((stored for stored in snapshot.latencies if stored.conditions == latency.conditions), latency)
+        latency = latency_on(device, batch_size, threads, snapshot.latencies)
         folder.write_latency(latency.with_timings(timings, time.time()))
         report = rewrite(path)
-    show(f"Latency on {name}, batch {batch_size}, threads {threads}, fp32")
+    show(f"Latency on {latency.device}, batch {batch_size}, threads {threads}, fp32")
     show_table(["Trial", metric.title, "FLOPs", "Median ms", "95th percentile ms", "Images/s"], rows, range(1, 6))
     show(f"\n{FLOPS_MEANING}\nReport: {report}")

@@ -16,15 +16,21 @@ from ablate.training.device import configure_process, device_called, device_name
 from ablate.training.timing import timing_of
 
 
+def latency_on(device: torch.device, batch_size: int, threads: int, stored: Iterable[Latency]) -> Latency:
+    """The stored measurement under these conditions, or else an empty one."""
+    empty = Latency(
+        device=device_name(device), batch_size=batch_size, threads=threads, measured=time.time(), timings={}
+    )
+    return next((latency for latency in stored if latency.conditions == empty.conditions), empty)
+
+
 class Stopwatch:
     def __init__(self, search: SearchSpec, stored: Iterable[Latency]) -> None:
         try:
             self._device = device_called(search.latency_device)
         except ValueError as error:
             raise InvalidSettings([("search.latency_device", str(error))]) from None
-        conditions = {"batch_size": search.latency_batch_size, "threads": search.latency_threads}
-        fresh = Latency(device=device_name(self._device), measured=time.time(), timings={}, **conditions)
-        self.latency = next((latency for latency in stored if latency.conditions == fresh.conditions), fresh)
+        self.latency = latency_on(self._device, search.latency_batch_size, search.latency_threads, stored)
         self.save: Callable[[Latency], None] = lambda latency: None  # until the run folder is written
         self._by_network: dict[Architecture, Timing] = {}  # so that recipes of one network get one latency
 
