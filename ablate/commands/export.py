@@ -21,8 +21,9 @@ from ablate.commands.results import read_run
 from ablate.commands.trained import complete_trials, config_of, own_plugins, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
-from ablate.models.exported import CONFIG, OF_THE_PROGRAM, ONNX, WEIGHTS
+from ablate.models.exported import CONFIG, OF_THE_PROGRAM, ONNX, WEIGHTS, Config
 from ablate.models.onnx_export import require_onnx, write_onnx
+from ablate.report.privacy import IS_PATH
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
@@ -96,6 +97,7 @@ def chosen_trial(
 
 
 def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool) -> None:
+    out = out.expanduser()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder, so it is left alone")
     if onnx:
@@ -104,18 +106,28 @@ def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, s
     write_export(folder, *chosen_trial(folder, trial, budgets), out, onnx)
 
 
+def _without_folders(config: Config) -> Config:
+    """A factory's path would show its author's folders. The export has it as a module, so it can go by that name."""
+    reference = config.model.get("factory")
+    if not reference or not IS_PATH.fullmatch(reference):
+        return config
+    module = config.factories[reference]
+    portable = f"{module}:{reference.rpartition(':')[2]}"
+    return config.model_copy(update={"model": config.model | {"factory": portable}, "factories": {portable: module}})
+
+
 def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out: Path, onnx: bool) -> None:
     config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
     with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
-        files, description = Path(scratch), config.model_dump_json(indent=1)
-        (files / WEIGHTS).write_bytes(
-            safetensors.torch.save({k: v.contiguous().clone() for k, v in net.state_dict().items()})
-        )
+        files, description = Path(scratch), _without_folders(config).model_dump_json(indent=1)
+        state = {name: tensor.contiguous().clone() for name, tensor in net.state_dict().items()}
+        (files / WEIGHTS).write_bytes(safetensors.torch.save(state))
         if onnx:
             notify(f"onnxruntime agrees with PyTorch within {write_onnx(net, config.preprocessing, files / ONNX):.1e}.")
         for plugin in own_plugins(folder, snapshot.manifest):
-            for name, code in plugin.files.items() if plugin.name in (*config.plugins, *config.factories) else ():
-                write_atomically(files / name, code)
+            if plugin.name in (*config.plugins, *config.factories):
+                for name, code in plugin.files.items():
+                    write_atomically(files / name, code)
         try:
             if (out / ONNX).exists() and not filecmp.cmp(out / WEIGHTS, files / WEIGHTS, shallow=False):
                 (out / ONNX).unlink()  # of an earlier retraining into this folder

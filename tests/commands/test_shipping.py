@@ -128,6 +128,25 @@ def test_an_unreadable_image_costs_only_its_own_row(run, pictures, cli, tmp_path
     assert not (tmp_path / "b.csv").exists()
 
 
+LINEAR = """\
+from torch import nn
+
+def linear(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(256, num_classes))
+"""
+
+
+def test_an_export_names_none_of_its_authors_folders(images, cli, tmp_path, monkeypatch):
+    (private := tmp_path / "private").mkdir()
+    (private / "nets.py").write_text(LINEAR)
+    content = study(images, train={"epochs": 1}) | {"model": {"factory": f"{private}/nets.py:linear"}}
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cli("export", ablate.run_study(content, "run", in_process=True).path, "--out", "~/model")
+    shutil.rmtree(private)
+    assert str(tmp_path) not in (tmp_path / "model" / "config.json").read_text()
+    assert ablate.load_model("model", trust_code=True)(torch.zeros(1, 1, 16, 16)).shape == (1, 10)
+
+
 def test_retrain_chooses_as_export_does_and_resumes_to_the_same_weights(run, cli, tmp_path, monkeypatch):
     before, budget = files_of(run.path), ["--max-params", run.trials["params"].min()]
     for name, options in (("best", []), ("small", budget)):
