@@ -57,22 +57,23 @@ def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, t
             f"this model needs {code}, and no code is run unasked. If you trust it, add --trust-code."
         ) from error
     rows: list[list[str | float | None]] = []
-    faults, known = [], []
+    faults, labelled = [], []
     for at, result in enumerate(logits_of(net, files, on, config.origin.get("train", {}))):
         if isinstance(result, InputError):
             faults.append(str(result))
             rows.append([files[at], None, None])
         else:
-            rows.append(
-                [files[at], config.classes[result.argmax()], round(float(softmax(result.astype(float)).max()), 6)]
-            )
-            known += [(labels[at], result)] if labels else []
+            probability = round(float(softmax(result.astype(float)).max()), 6)
+            rows.append([files[at], config.classes[result.argmax()], probability])
+            if labels:
+                labelled.append((labels[at], result))
     write_atomically(out.expanduser(), to_csv(["path", "label", "probability"], rows).encode(errors="surrogateescape"))
-    if known:
-        truth, logits = map(np.array, zip(*known, strict=True))
+    if labelled:
+        truth, logits = map(np.array, zip(*labelled, strict=True))
         scores = all_scores(truth, predictions_from(truth, logits))
         has_every_class = len(set(truth)) == len(config.classes)
-        metrics = dict.fromkeys([*[config.origin.get("metric", "accuracy")] * has_every_class, "accuracy"])
+        metric = config.origin.get("metric", "accuracy") if has_every_class else "accuracy"
+        metrics = dict.fromkeys([metric, "accuracy"])
         words = ", ".join(f"{FACTS[name].noun} {percent(scores[name], 2)}" for name in metrics)
         notify(f"By the names of their folders, on {counted(len(truth), 'image')}: {words}.")
     show(str(out))

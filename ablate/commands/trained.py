@@ -42,14 +42,15 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
         "score": record.scores[manifest.metric],
         "trained_on_val": manifest.trained_on_val,
     }
-    steps = manifest.data.model_dump() | {"input_size": architecture.input_size}
-    steps |= {} if record.model["normalise"] == "data" else record.model["normalise"]
+    preprocessing = manifest.data.model_dump() | {"input_size": architecture.input_size}
+    if record.model["normalise"] != "data":
+        preprocessing |= record.model["normalise"]
     factory = record.model.get("factory")
     return Config(
         format_version=FORMAT_VERSION,
         model=architecture.portable(record.model),
         classes=manifest.data.classes,
-        preprocessing=Preprocessing(**steps),
+        preprocessing=Preprocessing(**preprocessing),
         plugins=list(manifest.plugins) if architecture.uses_outside_code else [],
         factories={factory: manifest.factories.get(factory, factory.rpartition(":")[0])} if factory else {},
         signature=record.signature.model_dump() if record.signature else None,

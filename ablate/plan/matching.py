@@ -9,6 +9,7 @@ from ablate.errors import InvalidSettings
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.study.model import MAX_WIDTH
+from ablate.study.problems import Problems
 from ablate.study.reading import value_at
 from ablate.study.study import Study
 
@@ -20,17 +21,19 @@ def _value(candidate: Candidate, key: str) -> Any:
     return value_at({"model": candidate.architecture.settings(candidate.model)}, key)
 
 
-def _key(study: Study, candidate: Candidate) -> str | None:
-    named = (study.spec.ablation and study.spec.ablation.resize) or ()
-    own = (key for key in named if _value(candidate, key) is not None)
+def _named_keys(study: Study) -> tuple[str, ...]:
+    return (study.spec.ablation and study.spec.ablation.resize) or ()
+
+
+def _key_to_resize(study: Study, candidate: Candidate) -> str | None:
+    own = (key for key in _named_keys(study) if _value(candidate, key) is not None)
     key, usual = next(own, None), candidate.architecture.resizable(candidate.model)
     return usual if key in (None, "model.embed_dim") else key
 
 
 def require_resizable(study: Study, candidates: Sequence[Candidate]) -> None:
     """Once the study names a key, a model without it stays as it is: a published one, say."""
-    named = (study.spec.ablation and study.spec.ablation.resize) or ()
-    problems = []
+    named, problems = _named_keys(study), Problems()
     for key in named:
         values = [value for candidate in candidates if (value := _value(candidate, key)) is not None]
         sizes = [size for value in values for size in (value if isinstance(value, list) else [value])]
@@ -38,7 +41,7 @@ def require_resizable(study: Study, candidates: Sequence[Candidate]) -> None:
             problems.append(("ablation.resize", f"no arm has a value for {key} to start from"))
         elif not all(type(size) in (int, float) and size > 0 for size in sizes):
             problems.append(("ablation.resize", f"{key} must be a positive number, or a list of them"))
-    if not named and not all(_key(study, candidate) for candidate in candidates[1:]):
+    if not named and not all(_key_to_resize(study, candidate) for candidate in candidates[1:]):
         problems.append(("ablation.match", "say which argument sets a model's size, as in `resize: model.args.width`"))
     if problems:
         raise study.document.error(problems)
@@ -54,7 +57,7 @@ def _scaled(start: Any, size: int, unit: int) -> Any:
 def closest_size(planner: Planner, changes: Mapping[str, Any], excess: Callable[[Candidate], float]) -> dict[str, Any]:
     """The change that brings an arm closest to the baseline, if any does. Cost is taken to rise with size."""
     study, own = planner.study, planner.candidate(changes)
-    if not (key := _key(study, own)):
+    if not (key := _key_to_resize(study, own)):
         return {}
     if key in changes and not (study.arms and study.names_a_model(changes)):
         raise study.document.error([("ablation.match", f"matching resizes {key}, so it cannot also be a factor")])

@@ -36,10 +36,9 @@ def _place(planner: Planner, survey: Survey, record: TrialRecord) -> Placement |
     for levels in islice(product(*(dimension.levels for dimension in free)), MOST_TRIED):
         point = own | {dimension.name: level for dimension, level in zip(free, levels, strict=True)}
         outcome = planner.at(point)
-        if (
-            candidate := outcome.candidate if isinstance(outcome, Rejection) else outcome
-        ) and candidate.key == record.key:
-            # The two differ only where a plugin has changed, and then the trial is to be checked and not dropped.
+        candidate = outcome.candidate if isinstance(outcome, Rejection) else outcome
+        if candidate and candidate.key == record.key:
+            # Their counts differ only where a plugin has changed, and then the trial is to be checked and not dropped.
             fits = isinstance(outcome, Candidate) or not planner.missed_budget(record)
             return Placement(point, candidate) if fits else None
     return Placement(*survey.found[record.key]) if record.key in survey.found else None

@@ -17,7 +17,8 @@ WEIGHED_FOR = ("balanced_accuracy", "macro_f1")  # AUC judges a ranking, which t
 def with_scoring(study: Study, dataset: Dataset) -> Study:
     counts = np.bincount(dataset.train.labels)
     ratio, spec = counts.max() / counts.min(), study.spec
-    metric = spec.metric if spec.metric != "auto" else "balanced_accuracy" if ratio > UNEVEN else "accuracy"
+    auto_metric = "balanced_accuracy" if ratio > UNEVEN else "accuracy"
+    metric = auto_metric if spec.metric == "auto" else spec.metric
     auto_weights = "balanced" if metric in WEIGHED_FOR and ratio > WORTH_WEIGHING else "none"
     weights = auto_weights if spec.train.class_weights == "auto" else spec.train.class_weights
     if spec.metric == "auto":

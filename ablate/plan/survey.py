@@ -64,7 +64,8 @@ def _look(planner: Planner, enough: float) -> Survey:
         outcome = planner.at(point)
         if candidate := outcome.candidate if isinstance(outcome, Rejection) else outcome:
             valid.append((point, candidate))
-            built.update([candidate.architecture] * _is_built(candidate))
+            if _is_built(candidate):
+                built.add(candidate.architecture)
         if isinstance(outcome, Candidate):
             result.found.setdefault(outcome.key, (point, outcome))
         return outcome

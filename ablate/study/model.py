@@ -39,11 +39,15 @@ def per_stage(kind: Any) -> Any:
     return of_type(one_or_list(kind, MAX_STAGES))
 
 
+def _is_scalar(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
+
+
 def _option_value(value: Any) -> Any:
     """A list becomes a tuple, as options are part of a cache key."""
     if isinstance(value, list | tuple):
         return tuple(map(_option_value, value))
-    if value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value)):
+    if _is_scalar(value):
         return value
     raise ValueError(f"an option is a finite number, a word or a list, not {value!r}")
 
@@ -53,7 +57,7 @@ def _argument(value: Any) -> Any:
         return list(map(_argument, value))
     if isinstance(value, dict):
         return {str(key): _argument(item) for key, item in value.items()}
-    if value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value)):
+    if _is_scalar(value):
         return value
     raise ValueError(f"an argument is a finite number, a word, a list or a mapping, not {value!r}")
 

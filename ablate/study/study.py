@@ -107,8 +107,8 @@ class Study:
         waiting = {factor.key for factor in self.space.conditional}
         for factor in self.space.conditional:
             settled = {key: value for key, value in changes.items() if key not in idle and key not in waiting}
-            foreign = self.space.mixes_families and is_of_one_family(factor.key)
-            foreign = foreign and not takes(family_of(self._selected(settled)), factor.key.split(".")[1])
+            needs_family = self.space.mixes_families and is_of_one_family(factor.key)
+            foreign = needs_family and not takes(family_of(self._selected(settled)), factor.key.split(".")[1])
             if foreign or not all(c.key not in idle and c.holds(self._value(c.key, settled)) for c in factor.when):
                 idle.add(factor.key)
             waiting.remove(factor.key)
@@ -191,7 +191,7 @@ def _load_plugins(document: Document, folders: Sequence[Path]) -> tuple[Plugin, 
 def _values_of(
     key: str, content: Mapping[str, Any], space: Space, arms: Mapping[str, dict[str, Any]]
 ) -> list[tuple[str, Any]]:
-    """Each value that the file gives to a key of words or switches, after the place where it does."""
+    """Each value that the file gives to a key of words or switches, as (place in the file, value)."""
     found = []
     with suppress(ValueError):  # reported with the rest of the file
         found.append((key, checked_value(key, value_at(content, key))))

@@ -36,7 +36,7 @@ class Ledger(BaseModel):
 class Feed:
     def __init__(self, name: str, logger: Logger) -> None:
         self._name, self._logger, self._file = name, logger, logger.folder / "sent.json"
-        self._ledger = Ledger(destination=logger.outside)
+        self._ledger = Ledger(destination=logger.external_destination)
         with suppress(OSError, ValueError):
             if (stored := Ledger.model_validate_json(self._file.read_bytes())).destination == self._ledger.destination:
                 self._ledger = stored
@@ -50,10 +50,10 @@ class Feed:
 
     def _work(self) -> None:
         while (record := self._waiting.get()) and not self._is_given_up:
-            with self._excused():
+            with self._failure_reported():
                 self._send(record)
                 self._sends += 1
-        with self._excused():
+        with self._failure_reported():
             self._logger.close()
 
     def _send(self, record: TrialRecord) -> None:
@@ -66,7 +66,7 @@ class Feed:
             write_atomically(self._file, self._ledger.model_dump_json())
 
     @contextmanager
-    def _excused(self) -> Iterator[None]:
+    def _failure_reported(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -97,9 +97,8 @@ def logging_to(names: Sequence[str], store: Store) -> Iterator[None]:
     for name in names:
         try:
             (folder := store.folder.logs / name).mkdir(parents=True, exist_ok=True)
-            logger = getattr(import_module(f"ablate.execution.loggers.to_{name}"), CLASSES[name])(
-                folder, store.manifest
-            )
+            module = import_module(f"ablate.execution.loggers.to_{name}")
+            logger = getattr(module, CLASSES[name])(folder, store.manifest)
         except Exception as error:
             _tell_failure(name, f"{type(error).__name__}: {error}")
             continue

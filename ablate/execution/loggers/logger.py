@@ -16,7 +16,8 @@ class Logger(ABC):
     """
 
     destination: str  # for the user
-    outside = ""  # the destination, unless it is in the run folder and moves with it. A new one gets every trial anew.
+    # Empty where the destination is in the run folder, and so moves with it. A new one gets every trial again.
+    external_destination = ""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
@@ -47,3 +48,9 @@ def epoch_metrics(epoch: Epoch) -> dict[str, float]:
 
 def final_metrics(record: TrialRecord) -> dict[str, float]:
     return {f"test/{name}": score for name, score in record.test_scores.items()}
+
+
+def scalars(record: TrialRecord, epochs: list[Epoch]) -> list[tuple[str, float, int]]:
+    """The name, value and step of each metric of these epochs, and of any test score."""
+    steps = [*((epoch.epoch, epoch_metrics(epoch)) for epoch in epochs), (len(record.curve), final_metrics(record))]
+    return [(name, value, step) for step, metrics in steps for name, value in metrics.items()]

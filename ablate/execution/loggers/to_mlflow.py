@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ablate.execution.loggers.logger import Logger, epoch_metrics, final_metrics
+from ablate.execution.loggers.logger import Logger, scalars
 from ablate.store.records import Epoch, Manifest, TrialRecord
 
 STATUSES = {"running": "RUNNING", "paused": "SCHEDULED", "complete": "FINISHED", "stopped": "KILLED"}
@@ -30,7 +30,7 @@ class MLflowLogger(Logger):
         self._mlflow, self._is_own = mlflow, not mlflow.is_tracking_uri_set()
         self._uri = _database_uri(folder / "mlflow.db") if self._is_own else mlflow.get_tracking_uri()
         self.destination = re.sub(r"(?<=://)[^/]*@", "", self._uri)  # without a password
-        self.outside = "" if self._is_own else self.destination
+        self.external_destination = "" if self._is_own else self.destination
         self._open: set[str] = set()
 
     @cached_property
@@ -51,9 +51,8 @@ class MLflowLogger(Logger):
         return run
 
     def send(self, run: str, record: TrialRecord, epochs: list[Epoch]) -> None:
-        steps = [*((epoch.epoch, epoch_metrics(epoch)) for epoch in epochs), (len(record.curve), final_metrics(record))]
         now, metric = int(1000 * time.time()), self._mlflow.entities.Metric
-        metrics = [metric(name, value, now, step) for step, values in steps for name, value in values.items()]
+        metrics = [metric(name, value, now, step) for name, value, step in scalars(record, epochs)]
         self._client.log_batch(run, metrics, tags=[self._mlflow.entities.RunTag("status", record.status)])
         if record.status == "running":
             self._open.add(run)

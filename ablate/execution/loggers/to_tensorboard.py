@@ -7,7 +7,7 @@ from pathlib import Path
 from tensorboardX import SummaryWriter
 from tensorboardX.summary import hparams
 
-from ablate.execution.loggers.logger import Logger, epoch_metrics, final_metrics
+from ablate.execution.loggers.logger import Logger, scalars
 from ablate.store.records import Epoch, Manifest, TrialRecord
 
 
@@ -32,12 +32,8 @@ class TensorBoardLogger(Logger):
 
     def send(self, run: str, record: TrialRecord, epochs: list[Epoch]) -> None:
         writer = self._writer(run)
-        for step, metrics in [
-            *((e.epoch, epoch_metrics(e)) for e in epochs),
-            (len(record.curve), final_metrics(record)),
-        ]:
-            for name, value in metrics.items():
-                writer.add_scalar(name, value, step)
+        for name, value, step in scalars(record, epochs):
+            writer.add_scalar(name, value, step)
         writer.flush()
         if record.status != "running":
             self._writers.pop(run).close()

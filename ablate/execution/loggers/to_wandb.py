@@ -28,8 +28,8 @@ class WandbLogger(Logger):
         self._mode = os.environ.get("WANDB_MODE") or (None if has_key else "offline")
         self._wandb: Any = wandb
         self._project = os.environ.get("WANDB_PROJECT") or "ablate"
-        self.outside = "" if self._mode == "offline" else f"the project {self._project}"
-        self.destination = self.outside or f"{folder} (offline)"
+        self.external_destination = "" if self._mode == "offline" else f"the project {self._project}"
+        self.destination = self.external_destination or f"{folder} (offline)"
         self._runs: dict[str, Any] = {}
 
     def _run(self, run: str, record: TrialRecord) -> Any:
