@@ -17,7 +17,20 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """A run folder as it was when it was loaded. Reading it needs neither Ray nor torch."""
+    """The results in a run folder, as they were when it was loaded. Reading them needs neither Ray nor torch.
+
+    `load_run` and `run_study` return one. To see trials that have ended since, load the run again.
+
+    Args:
+        path: The run folder.
+
+    Attributes:
+        path: The run folder, as an absolute path.
+        snapshot: Its manifest and its trials' records, from which the tables and figures are derived.
+
+    Raises:
+        InputError: The folder is not a run, its run.json is damaged, or a newer release wrote it.
+    """
 
     def __init__(self, path: str | Path) -> None:
         folder = RunFolder(path)
@@ -28,21 +41,33 @@ class Run:
 
     @cached_property
     def trials(self) -> "pd.DataFrame":
-        """One row per trial, as in trials.csv."""
+        """The study's trials, as in trials.csv. Tuning and confirmation trials are left out.
+
+        Returns:
+            One row per trial, with its `status`, `score`, `accuracy` and costs, and a column for each factor.
+        """
         from ablate.analysis.frames import trials_frame
 
         return trials_frame(self.snapshot)
 
     @cached_property
     def front(self) -> "pd.DataFrame":
-        """The trials on the front, by rising FLOPs."""
+        """The Pareto front of the score against the study's cost, which is FLOPs unless `search.cost` names another.
+
+        Returns:
+            The rows of `trials` that are on the front, the cheapest first.
+        """
         from ablate.analysis.frames import front_frame
 
         return front_frame(self.snapshot)
 
     @cached_property
     def table(self) -> "pd.DataFrame":
-        """The figures of `ablate table`: the front, or an ablation's arms and verdicts, with any confirmation."""
+        """The values that `ablate table` prints, with those of any confirmation.
+
+        Returns:
+            One row per model on a search's front, or per arm of an ablation with its verdict.
+        """
         import pandas as pd
 
         from ablate.analysis.tables import result_table
@@ -50,15 +75,18 @@ class Run:
         return pd.DataFrame(result_table(self.snapshot).values)
 
     def predictions(self, trial: int, split: str = "val") -> "pd.DataFrame":
-        """One row per image, in the same order for every trial of the run.
+        """What a trial predicted for each image.
 
         Args:
             trial: The number of a complete trial.
             split: `val`, or `test` for a trial of `ablate confirm`.
 
         Returns:
-            `label` and `predicted` as class names, `correct`, the `probability` of the predicted class, and `group`
-            where the data has groups.
+            One row per image, in the same order for every trial of the run: `label` and `predicted` as class names,
+            `correct`, the `probability` of the predicted class, and `group` where the data has groups.
+
+        Raises:
+            InputError: There is no such complete trial, or it has no stored predictions for that split.
         """
         from ablate.analysis.classes import predictions_frame
 
@@ -66,14 +94,23 @@ class Run:
 
     @cached_property
     def figures(self) -> "dict[str, go.Figure]":
-        """The report's Plotly figures, by name."""
+        """The figures of the report, to show or restyle in a notebook.
+
+        Returns:
+            Plotly figures by name, such as `pareto`.
+        """
         from ablate.report.figures import figures
 
         return figures(self.snapshot)
 
     @cached_property
     def optuna_study(self) -> "optuna.Study":
-        """An in-memory study with the values (score, FLOPs), for Optuna's own plots and importances."""
+        """The trials that have ended, for Optuna's own plots and importances.
+
+        Returns:
+            An in-memory study whose parameters are the factors, and whose values are the score and the study's cost.
+            A trial that did not complete counts as pruned.
+        """
         from ablate.samplers.optuna_view import optuna_study
 
         return optuna_study(self.snapshot)
@@ -83,6 +120,15 @@ def load_run(path: str | Path) -> Run:
     """Read a run folder, finished or not.
 
     >>> load_run("runs/swin_mlp").front[["flops", "accuracy"]]
+
+    Args:
+        path: The run folder.
+
+    Returns:
+        The run as it is now. Nothing in the folder is changed.
+
+    Raises:
+        InputError: The folder is not a run, its run.json is damaged, or a newer release wrote it.
     """
     return Run(path)
 
@@ -97,7 +143,9 @@ def run_study(
     in_process: bool = False,
     datasets: Mapping[str, Any] | None = None,
 ) -> Run:
-    """Run, resume or extend a study.
+    """Run, resume or extend a study, as `ablate run` does.
+
+    >>> run_study("study.yaml", overrides=["train.epochs=8"]).table
 
     Args:
         study: The path of a study file, or its sections as a mapping.
@@ -107,6 +155,13 @@ def run_study(
         retry_failed: Try failed trials again.
         in_process: Train one trial at a time in this process, with no Ray: for a debugger or a profiler.
         datasets: PyTorch `Dataset`s by split (`train`, and perhaps `val` and `test`), in place of `data.source`.
+
+    Returns:
+        The run, once it has ended.
+
+    Raises:
+        InputError: The study is invalid, or its trials could not be compared with those already in `out`.
+        AblateError: The run started and gave no result, as when no trial completed.
     """
     if datasets is not None:
         overrides = [*overrides, f"data.source={DataSpec().source}", f"data.factory={GIVEN_IN_PYTHON}"]
