@@ -70,11 +70,11 @@ Patterns = Annotated[
 
 class ColumnsSpec(Section):
     path: ColumnName | None = None
-    """The column of paths, file names or ids; in Parquet or a `Dataset`, of images. By its header, or its number."""
+    """The column of paths, file names or ids; in Parquet or a `Dataset`, of images. Give its header or number."""
     label: Annotated[str | tuple[str, ...], of_type(one_or_list(ColumnName, 100_000))] | None = None
     """The column of labels, or a list of one-hot columns."""
     split: ColumnName | None = None
-    """The column of `train`, `val` and `test`. With `none`, no column is a split."""
+    """The column that says `train`, `val` or `test` for each row. With `none`, no column is read that way."""
     train: ColumnName | None = None
     """A true/false column that marks the training rows."""
     val: ColumnName | None = None
@@ -95,19 +95,21 @@ class DataSpec(Section):
     exclude: Patterns = ()
     """Names of files and folders to leave out of a folder. `*` stands for any text."""
     group: ColumnName = "auto"
-    """The column whose values never span two splits. `auto` takes one such as `patient_id`; `none` turns it off."""
+    """Images with the same value in this column stay in one split. `auto` looks for a column such as `patient_id`;
+    `none` turns grouping off."""
     layout: Annotated[str, of_type(word("checked", "literal"))] = "checked"
-    """`checked` refuses a layout that can mean two things. `literal` takes folders, labels and splits as named."""
+    """`checked` rejects an ambiguous folder layout. `literal` takes folders, labels and splits as named."""
     root: str = "~/.cache/ablate/data"
     """Where torchvision's data sets are looked for and downloaded to."""
     image_size: ImageSize = 32
     """The side in pixels, or `[height, width]`. At most 4,096."""
     fit: Annotated[str, of_type(word("stretch", "pad", "crop"))] = "stretch"
-    """How an image of another shape reaches `image_size`: `stretch`, `pad` with black, or `crop` to its centre."""
+    """How an image of another shape is fitted to `image_size`: `stretch`, `pad` with black, or `crop` to its centre."""
     eval_crop: Annotated[float, of_type(real(ge=0.25, le=1))] = 1.0
     """The central share of each side that validation and test images keep. ImageNet's is 0.875, with `fit: crop`."""
     pixel_range: Annotated[Any, checked_by(_pixel_range, RangeWord | tuple[float, float])] = "auto"
-    """`[black, white]` in images of over 8 bits. `auto` is the training split's range; `full`, 65,535 or 1.0."""
+    """The pixel values of `[black, white]` in images of over 8 bits. `auto` is the training split's range, and `full`
+    is 0 to 65,535, or 0 to 1 for floats."""
     channels: Annotated[int, of_type(whole(1, 3))] | None = None
     """1 or 3. By default 1 if every image is greyscale, and 3 otherwise."""
     val_fraction: Annotated[float, of_type(real(gt=0, lt=1))] = 0.1
@@ -117,7 +119,7 @@ class DataSpec(Section):
     train_on_val: bool = False
     """Train on the validation split too, as `ablate retrain --all-data` does. Only for a study of one model."""
     seed: Seed = 0
-    """Seeds the held-out split and `fraction`. Trials' seeds never change the split."""
+    """The seed for the held-out split and for `fraction`. Trials' seeds never change the split."""
     cache_bytes: Quantity = 2_000_000_000
     """Image files that decode to more bytes than this are streamed from disk."""
 

@@ -85,7 +85,7 @@ def takes(family: str, key: str) -> bool:
 
 class ModelSpec(Section):
     timm: Annotated[Annotated[str, AfterValidator(_timm_name)] | None, BeforeValidator(_unless_off)] = None
-    """A model of timm's, such as `resnet18`, in place of the windowed backbone."""
+    """A timm model, such as `resnet18`, in place of the built-in windowed (Swin-style) backbone."""
     factory: Annotated[Annotated[str, AfterValidator(checked_reference)] | None, BeforeValidator(_unless_off)] = None
     """Your own class or function, as `file.py:name` or `package.module:name`, in place of the windowed backbone."""
     args: dict[str, Annotated[Any, AfterValidator(_argument)]] = Field({})
@@ -95,14 +95,15 @@ class ModelSpec(Section):
     input_size: ImageSize | None = None
     """The resolution that the model sees: it resizes its input to this. By default `data.image_size`."""
     normalise: Normalise = "auto"
-    """`data` (the training split's statistics), `imagenet`, or `{mean: [...], std: [...]}`. `auto` is the checkpoint's
-    own where one is given and says it, and otherwise `data`."""
+    """The mean and standard deviation that normalise the input: `data` (the training split's), `imagenet`, or
+    `{mean: [...], std: [...]}`. `auto` uses the pretrained checkpoint's if it states them, and otherwise `data`."""
     preset: Annotated[str, of_type(word(*PRESETS))] | None = None
-    """A published network. Any other key overrides it."""
+    """A published architecture, such as `swin_tiny`; `ablate list` shows them all. Any other key overrides it."""
     block: Annotated[str | tuple[str, ...], per_stage(registered(BLOCKS))] = "attention"
-    """`attention`, `spatial_mlp`, `conv`, `pooling`, `identity` or a plugin's. One value, or one per stage."""
+    """The token mixer: `attention`, `spatial_mlp`, `conv`, `pooling`, `identity` or a plugin's. One value, or one per
+    stage."""
     shift: Annotated[str | tuple[str, ...], per_stage(registered(SHIFTS))] = "mask"
-    """`pad`, `mask`, `cyclic`, `none` or a plugin's. One value, or one per stage."""
+    """How windows are shifted: `pad`, `mask`, `cyclic`, `none` or a plugin's. One value, or one per stage."""
     patch_size: Annotated[int, of_type(whole(1, 256))] = 4
     """The side of a patch in pixels."""
     embed_dim: Annotated[int, of_type(whole(1, MAX_WIDTH))] = 24
@@ -110,15 +111,15 @@ class ModelSpec(Section):
     widths: Annotated[tuple[int, ...], per_stage(whole(1, MAX_WIDTH)), AfterValidator(as_tuple)] | None = None
     """The width of each stage, in place of `embed_dim`."""
     depths: Annotated[tuple[int, ...], per_stage(whole(1, MAX_DEPTH)), AfterValidator(as_tuple)] = (2, 2)
-    """The blocks in each stage: up to 8 stages of up to 256."""
+    """The number of blocks in each stage: up to 8 stages of up to 256."""
     heads: Annotated[int | tuple[int, ...], per_stage(whole(1, MAX_WIDTH))] | None = None
-    """One value, or one per stage. By default 2 in the first stage, doubling at each later one."""
+    """The number of heads. One value, or one per stage. By default 2 in the first stage, doubling at each later one."""
     head_dim: Annotated[int | tuple[int, ...], per_stage(whole(1, MAX_WIDTH))] | None = None
     """Channels per head, in place of `heads`."""
     window_size: Annotated[Any, per_stage(word("global", otherwise=whole(1, 4096)))] = 4
     """The side of a window, or of `conv`'s kernel, in tokens, or `global`. One value, or one per stage."""
     mlp_ratio: Annotated[float | tuple[float, ...], per_stage(real(gt=0, le=64))] = 4.0
-    """The MLP's hidden width over the block's. One value, or one per stage."""
+    """The MLP's hidden width divided by the block's width. One value, or one per stage."""
     mlp: Annotated[str | tuple[str, ...], per_stage(registered(MLPS))] = "plain"
     """`plain`, `swiglu`, `glu` (gated by `act`), `none` or a plugin's. One value, or one per stage."""
     norm: Annotated[str | tuple[str, ...], per_stage(registered(NORMS))] = "layer"
@@ -126,7 +127,7 @@ class ModelSpec(Section):
     act: Annotated[str | tuple[str, ...], per_stage(registered(ACTS))] = "gelu"
     """One of timm's activations, such as `relu` or `silu`, or a plugin's. One value, or one per stage."""
     layer_scale: Annotated[Annotated[float, of_type(real(gt=0))] | None, BeforeValidator(_unless_off)] = None
-    """Multiply each branch of a block by a learned factor per channel, which starts at this value."""
+    """Multiply each branch of a block by a learned factor per channel, initialised to this value."""
     stem: Annotated[str, of_type(registered(STEMS))] = "patch"
     """`patch`, `conv` (overlapping convolutions of the same total stride) or a plugin's."""
     downsample: Annotated[str, of_type(registered(DOWNSAMPLES))] = "merge"
@@ -142,12 +143,12 @@ class ModelSpec(Section):
     drop_path: Share = 0.0
     """Stochastic depth in the last block. It rises from 0 in the first."""
     init: Annotated[str, of_type(word("scaled", "published", "conv_default"))] = "scaled"
-    """The starting weights. `scaled` suits any width. `published` is the official start, and `conv_default` is that
-    with PyTorch's `Conv1d` start for the spatial MLP."""
+    """The weight initialisation. `scaled` suits any width, and `published` is the official one. `conv_default` is
+    `published` with PyTorch's `Conv1d` initialisation for the spatial MLP."""
     weights: str | None = Field(None, min_length=1)
     """Start from a checkpoint file, or a timm model on the Hugging Face hub (`timm/NAME`), with a new head."""
     ema: bool = True
-    """Take a checkpoint's EMA weights where it has them. It holds for the whole study."""
+    """Use a checkpoint's EMA (moving average) weights if it has them. This key cannot vary within a study."""
     options: dict[str, Annotated[Any, AfterValidator(_option_value)]] = Field({})
     """The settings that plugins declare. Under `space`, name one as `model.options.NAME`."""
 

@@ -43,23 +43,23 @@ def _switch(value: Any) -> Any:
 
 class SearchSpec(Section):
     trials: Annotated[int, of_type(whole(1, MAX_TRIALS))] | None = None
-    """Distinct models to train, counting those of earlier launches. By default 16, or as many as `budget` allows."""
+    """How many distinct models to train, counting earlier launches. By default 16, or as many as `budget` allows."""
     budget: Duration | None = None
     """The training time of all trials together, over all launches (`90s`, `30m`, `2h`)."""
     cost: Annotated[str, of_type(word("flops", "params", "latency"))] = "flops"
-    """What the front is over: `flops`, `params` or `latency`."""
+    """The cost that the Pareto front trades against the score: `flops`, `params` or `latency`."""
     sampler: Annotated[str, of_type(word(*SAMPLERS))] = "cost_aware"
     """What picks the next model: `cost_aware`, `tpe`, `nsga2`, `gp` or `random`."""
     seed: Seed = 0
-    """Seeds the sampler, and every trial's weights and data order."""
+    """The seed for the sampler, and for every trial's weights and data order."""
     min_flops: Quantity | None = None
-    """Cheaper models take no trial. Write `3000000`, `3e6` or `3M`."""
+    """Models with fewer FLOPs are skipped. Write `3000000`, `3e6` or `3M`."""
     max_flops: Quantity | None = None
-    """Costlier models take no trial."""
+    """Models with more FLOPs are skipped."""
     max_params: Quantity | None = None
-    """Larger models take no trial."""
+    """Models with more parameters are skipped."""
     max_latency: Milliseconds | None = None
-    """Slower models take no trial. Write `2.5ms` or `800us`; a bare number is in milliseconds."""
+    """Slower models are skipped. Write `2.5ms` or `800us`; a bare number is in milliseconds."""
     latency_device: str | None = None
     """Where latency is measured: `cpu`, `cuda` or `cuda:N` of the launching machine. By default a GPU if it has one."""
     latency_batch_size: Annotated[int, of_type(whole(1, 65_536))] = 1
@@ -67,9 +67,9 @@ class SearchSpec(Section):
     latency_threads: Annotated[int, of_type(whole(1, 1024))] = 1
     """The CPU threads that latency is measured with."""
     time_limit: Duration | None = None
-    """Start no trial after so long in one launch (`90s`, `2h`). Those under way go on to their end or next pause."""
+    """Start no trial after this long in one launch (`90s`, `2h`). Running trials go on to their end or next pause."""
     early_stopping: Annotated[Any, checked_by(_switch, bool | word("auto"))] = "auto"
-    """Pause trials that are unlikely to reach the front. `auto` does with a `budget` and the default sampler."""
+    """Pause trials that are unlikely to reach the front. `auto` is on with a `budget` and the default sampler."""
 
     @property
     def most_trials(self) -> int:
@@ -117,24 +117,26 @@ ModelKey = Annotated[str, AfterValidator(_model_key)]
 
 class AblationSpec(Section):
     design: Annotated[str, of_type(word("one_at_a_time", "grid", "arms", "cumulative"))] = "one_at_a_time"
-    """`one_at_a_time` or `grid` over the factors of `space`, or `arms`, which is the default where they are given.
-    With `cumulative`, each arm keeps the changes of those before it, and is compared with the last."""
+    """How the arms (the variants to compare) are chosen: `one_at_a_time` or `grid` over the factors of `space`, or
+    `arms`, the default when arms are named. With `cumulative`, each arm keeps the changes of those before it, and is
+    compared with the previous arm."""
     arms: dict[str, dict[str, Any] | None] = Field({})
     """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline.
     Beside them, `space` may list values of `train.epochs`: every arm is then compared at each length."""
     seeds: Annotated[Any, of_type(word("auto", otherwise=whole(1, MAX_SEEDS)))] = 5
-    """Every arm is trained with seeds 0, 1 and so on. `auto` starts with 3, and adds more where a question is open."""
+    """Every arm is trained with seeds 0, 1 and so on. `auto` starts with 3, and adds more while a verdict is open."""
     max_seeds: Annotated[int, of_type(whole(3, MAX_SEEDS))] = 20
-    """The most that `seeds: auto` gives an arm."""
+    """The most seeds that `seeds: auto` gives an arm."""
     match: Annotated[str, of_type(word("flops", "params"))] | None = None
     """`flops` or `params`: resize each arm to come closest to the baseline's."""
     resize: Annotated[tuple[str, ...], of_type(one_or_list(ModelKey, 32)), AfterValidator(as_tuple)] | None = None
-    """The key that `match` changes, such as `model.args.width`, or several, of which an arm takes the first that it
-    has. The windowed backbone falls back on `embed_dim` or `widths`."""
+    """The key that `match` changes, such as `model.args.width`. From a list, each arm uses the first key that it
+    has. The windowed backbone defaults to `embed_dim` or `widths`."""
     tune: LearningRates | None = None
-    """Learning rates that each arm tries on a separate seed, to be compared at its best. `auto` looks for that one."""
+    """Learning rates that each arm tries on a separate seed, so that arms are compared at their best rates. `auto`
+    searches for the best rate."""
     margin: Annotated[float, of_type(real(gt=0, le=0.1))] = 0.005
-    """Arms are `equivalent` within this difference in score; 0.005 is half a point."""
+    """Arms are `equivalent` within this difference in score; 0.005 is half a percentage point."""
     alpha: Annotated[float, of_type(real(gt=0, lt=0.5))] = 0.05
     """The allowed chance of any false verdict in the study."""
 
@@ -152,7 +154,7 @@ class AblationSpec(Section):
 
 class ResourcesSpec(Section):
     gpus_per_trial: Annotated[Any, of_type(word("auto", otherwise=real(ge=0, le=1024)))] = "auto"
-    """`auto` packs small trials on a card, or uses CPUs where there is none. 2 or more trains data-parallel."""
+    """`auto` lets small trials share a GPU, or uses CPUs if there is none. 2 or more trains data-parallel."""
     cpus_per_trial: Annotated[int, of_type(whole(1, 1024))] = 1
     """Threads of each training process."""
     workers_per_trial: Annotated[int, of_type(whole(1, 1024))] = 1
@@ -162,7 +164,7 @@ class ResourcesSpec(Section):
     max_concurrent: Annotated[int, of_type(whole(1, 100_000))] | None = None
     """Trials at once. By default as many as fit."""
     gpu_memory: Quantity | None = None
-    """The bytes of one card that `auto` may plan with, such as `40G`. By default all that the smallest card has."""
+    """The bytes of each GPU that `gpus_per_trial: auto` may use, such as `40G`. By default the smallest GPU's."""
     compile: Annotated[Any, of_type(word("auto", "always", "never"))] = "auto"
     """`always`, `never`, or `auto`: `torch.compile` on a GPU, for a trial that is long enough to repay it."""
     storage: str | None = None
@@ -170,7 +172,7 @@ class ResourcesSpec(Section):
     retries: Annotated[int, of_type(whole(0, 100))] = 3
     """Restarts of a crashed trial, counted since its last finished epoch."""
     hang_timeout: Duration = 1800.0
-    """A trial that takes no training or validation step for so long counts as crashed."""
+    """A trial that takes no training or validation step for this many seconds counts as crashed."""
 
     @field_validator("storage")
     @classmethod
@@ -219,14 +221,14 @@ class StudySpec(Section):
     plugins: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Python files, relative to the study file, or installed modules that register parts of a model."""
     metric: Annotated[str, of_type(word("auto", *METRICS)), BeforeValidator(_metric)] = "auto"
-    """`accuracy`, `balanced_accuracy`, `macro_f1` or `auc`. `auto` is the first for roughly even classes, or else the
-    second."""
+    """The score that ranks models: `accuracy`, `balanced_accuracy`, `macro_f1` or `auc`. `auto` is `accuracy`, or
+    `balanced_accuracy` if the largest class has over twice the training images of the smallest."""
     data: DataSpec = Field(default_factory=DataSpec)
     """The images."""
     model: ModelSpec = Field(default_factory=ModelSpec)
     """The model; in an ablation, the baseline."""
     train: TrainSpec = Field(default_factory=TrainSpec)
-    """The recipe."""
+    """The training recipe."""
     space: dict[str, Any] = Field({})
     """What varies: dotted keys of `model` and `train`, each with a choice or a range."""
     search: SearchSpec | None = None

@@ -27,7 +27,7 @@ class TrainSpec(Section):
     lr: Positive = 5e-3
     """The peak learning rate. Each optimiser has its own default, and a lower one for fine-tuning."""
     head_lr_factor: Positive = 1.0
-    """The last layer's rate over `lr`. By default higher in fine-tuning, where that layer is new."""
+    """The last layer's learning rate as a multiple of `lr`. By default higher in fine-tuning, where it is new."""
     optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "scaled_muon"
     """`scaled_muon`, or timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or
     `muon`."""
@@ -44,15 +44,16 @@ class TrainSpec(Section):
     label_smoothing: Share = 0.1
     """The probability spread evenly over all classes."""
     class_weights: Annotated[str, of_type(word("auto", "balanced", "none"))] = "auto"
-    """`balanced` gives every class the same weight in the loss. `auto` does so where `metric` does, or else `none`."""
+    """`balanced` gives every class the same weight in the loss. `auto` is `balanced` if the classes are uneven and
+    the metric is `balanced_accuracy` or `macro_f1`, and otherwise `none`."""
     clip_grad: NonNegative = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     lamb_clip: NonNegative = 0.0
-    """With `lamb`, the norm that it clips the gradient to itself, after `clip_grad`; 0 is off. timm's is 1."""
+    """The norm of `lamb`'s own gradient clipping, which follows `clip_grad`; 0 is off. timm's default is 1."""
     crop: Annotated[str, of_type(word("none", "pad", "resized")), BeforeValidator(_crop, bool | str)] = "none"
     """`pad` (or `true`) moves the image by up to an eighth of its side; `resized` is ImageNet's random resized crop."""
     flip: bool = False
-    """Mirror half of the images."""
+    """Flip each training image horizontally with probability 0.5."""
     randaugment: Annotated[float, of_type(real(ge=0, le=10))] = 0.0
     """RandAugment's magnitude, from 0 (off) to 10."""
     mixup: NonNegative = 0.0
