@@ -107,8 +107,8 @@ class Study:
         waiting = {factor.key for factor in self.space.conditional}
         for factor in self.space.conditional:
             settled = {key: value for key, value in changes.items() if key not in idle and key not in waiting}
-            foreign = self.space.mixes_families and is_of_one_family(factor.key)
-            foreign = foreign and not takes(family_of(self._selected(settled)), factor.key.split(".")[1])
+            needs_family = self.space.mixes_families and is_of_one_family(factor.key)
+            foreign = needs_family and not takes(family_of(self._selected(settled)), factor.key.split(".")[1])
             if foreign or not all(c.key not in idle and c.holds(self._value(c.key, settled)) for c in factor.when):
                 idle.add(factor.key)
             waiting.remove(factor.key)
@@ -191,7 +191,7 @@ def _load_plugins(document: Document, folders: Sequence[Path]) -> tuple[Plugin, 
 def _values_of(
     key: str, content: Mapping[str, Any], space: Space, arms: Mapping[str, dict[str, Any]]
 ) -> list[tuple[str, Any]]:
-    """Each value that the file gives to a key of words or switches, after the place where it does."""
+    """Each value that the file gives to a key of words or switches, as (place in the file, value)."""
     found = []
     with suppress(ValueError):  # reported with the rest of the file
         found.append((key, checked_value(key, value_at(content, key))))
@@ -285,6 +285,8 @@ def _design_problems(spec: StudySpec, space: Space) -> Problems:
         if ablation.design not in ("arms", "cumulative") or any(f.key not in beside for f in space.factors):
             lengths = f"; beside `design: arms`, it may hold {LENGTH} alone" * bool(spec.space)
             return [("ablation.arms", f"named arms take the place of `space`, and of the designs over it{lengths}")]
+        if any(factor.when for factor in space.factors):
+            return [(f"space.{LENGTH}.when", "named arms are all compared at each length, so remove `when`")]
         if not ablation.arms:
             return [("ablation.design", "this design needs `arms`")]
     elif not spec.space:
