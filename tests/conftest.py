@@ -7,6 +7,7 @@ from ablate.registry import KINDS
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are so small that more threads only wait on each other
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # here, so that it also holds in fixtures of a wider scope
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -25,7 +26,6 @@ def isolated(monkeypatch):
     from ablate.study import plugins
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     before = [(registry, dict(registry)) for registry in KINDS.values()]
     yield
     plugins.load_plugins([])
@@ -40,3 +40,11 @@ def images(tmp_path_factory):
     from tests.studies import write_images
 
     return write_images(tmp_path_factory.mktemp("images") / "little.npz")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")

@@ -1,4 +1,10 @@
-"""Crops, flips, erasing and mixing, on a whole batch [b, C, H, W] at once. No function changes its input."""
+"""Crops, flips, erasing and mixing, on a whole batch [b, C, H, W] at once.
+
+Each makes its random draws on the host and adds them to the batch's parcel. The transform that it returns runs on the
+device once that is sent, and leaves its input as it is.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -6,81 +12,97 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ablate.data.draws import BOX_DRAWS, Purpose, Step, crop_boxes, random_boxes
-from ablate.data.transfer import send
+from ablate.data.transfer import Parcel
+
+Transform = Callable[[Tensor], Tensor]
+Shape = tuple[int, int, int]  # of one image: C, H, W
 
 
-def pad_crop(pixels: Tensor, step: Step) -> Tensor:
+def pad_crop(shape: Shape, step: Step, parcel: Parcel) -> Transform:
     """Move each image by up to an eighth of each side, filling with black."""
-    count, _, height, width = pixels.shape
+    channels, height, width = shape
     down, across = height // 8, width // 8
     top, left = (step.uniform(Purpose.CROP, 2) * [2 * down + 1, 2 * across + 1]).astype(np.int64).T
-    padded = F.pad(pixels, (across, across, down, down)).contiguous()
-    # A view with a window at every byte: one index picks a crop, several times faster than indexing rows and columns.
-    per_image, per_channel, per_row, _ = padded.stride()
-    starts = np.arange(count) * per_image + top * per_row + left
-    windows = padded.as_strided((int(starts[-1]) + 1, *pixels.shape[1:]), (1, per_channel, per_row, 1))
-    return windows[send(starts, pixels.device)]
+    per_row = width + 2 * across
+    per_channel = per_row * (height + 2 * down)
+    offsets = np.arange(len(top)) * channels * per_channel + top * per_row + left
+    starts = parcel.add(offsets)
+
+    def crop(pixels: Tensor) -> Tensor:
+        padded = F.pad(pixels, (across, across, down, down)).contiguous()
+        # A view with a window at every byte: one index picks a crop, several times faster than rows and columns do.
+        return padded.as_strided((int(offsets[-1]) + 1, *shape), (1, per_channel, per_row, 1))[starts()]
+
+    return crop
 
 
-def resized_crop(pixels: Tensor, step: Step) -> Tensor:
-    height, width = pixels.shape[2:]
+def resized_crop(shape: Shape, step: Step, parcel: Parcel) -> Transform:
+    _, height, width = shape
     boxes = crop_boxes(step.uniform(Purpose.CROP, *BOX_DRAWS), height, width)
     left, top, right, bottom = (boxes / [width, height, width, height]).T
     zero = np.zeros_like(left)
     theta = np.stack([right - left, zero, left + right - 1, zero, bottom - top, top + bottom - 1], axis=1)
-    return warp(pixels.float(), send(theta.reshape(-1, 2, 3), pixels.device), "border").round_().byte()
+    resample = warp(theta.reshape(-1, 2, 3), shape, "border", parcel)
+    return lambda pixels: resample(pixels.float()).round_().byte()
 
 
-def warp(images: Tensor, theta: Tensor, padding: str) -> Tensor:
+def warp(theta: np.ndarray, shape: Shape, padding: str, parcel: Parcel) -> Transform:
     """Sample at `theta` [b, 2, 3] times each output position, in coordinates that run from -1 to 1."""
-    height, width = images.shape[2:]
-    # Sums in place of `affine_grid`'s matrix product, which TF32 and autocast would round by a part of a pixel.
-    x, y = ((2 * torch.arange(side, device=images.device) + 1) / side - 1 for side in (width, height))
-    per_x, per_y, offset = theta[:, None, None].unbind(-1)  # each [b, 1, 1, 2]
-    grid = per_x * x[:, None] + (per_y * y[:, None, None] + offset)
-    return F.grid_sample(images, grid, padding_mode=padding, align_corners=False)
+    y, x = ((2 * np.arange(side, dtype=np.float32)[:, None] + 1) / side - 1 for side in shape[1:])
+    per_x, per_y, offset = theta.astype(np.float32).transpose(2, 0, 1)[:, :, None]  # each [b, 1, 2]
+    # A sum in place of `affine_grid`'s matrix product, which TF32 and autocast would round by a part of a pixel.
+    columns, rows = parcel.add((per_x * x)[:, None]), parcel.add((per_y * y + offset)[:, :, None])
+    return lambda images: F.grid_sample(images, columns() + rows(), padding_mode=padding, align_corners=False)
 
 
-def flip(pixels: Tensor, step: Step) -> Tensor:
-    rows = send(np.flatnonzero(step.uniform(Purpose.FLIP) < 0.5), pixels.device)
-    return pixels.index_copy(0, rows, pixels.index_select(0, rows).flip(3))
+def flip(step: Step, parcel: Parcel) -> Transform:
+    rows = parcel.add(np.flatnonzero(step.uniform(Purpose.FLIP) < 0.5))
+    return lambda pixels: pixels.index_copy(0, rows(), pixels.index_select(0, rows()).flip(3))
 
 
-def erase(images: Tensor, probability: float, step: Step) -> Tensor:
+def erase(probability: float, shape: Shape, step: Step, parcel: Parcel) -> Transform:
     """Fill a box of 2% to a third of a normalised image with standard normal noise."""
-    height, width = images.shape[2:]
     rng = step.generator(Purpose.ERASING)
-    noise = rng.standard_normal(images.shape[1:], np.float32)  # one field a batch; each image shows its own part
+    noise = parcel.add(rng.standard_normal(shape, np.float32))  # one field a batch; each image shows its own part
     chosen = rng.random(len(step.batch))[step.loaded] < probability
     draws = rng.random((len(step.batch), *BOX_DRAWS))[step.loaded]
-    boxes, found = random_boxes(draws, height, width, area=(0.02, 1 / 3), max_ratio=1 / 0.3)
-    return torch.where(_inside(boxes * (chosen & found)[:, None], images), send(noise, images.device), images)
+    boxes, found = random_boxes(draws, *shape[1:], area=(0.02, 1 / 3), max_ratio=1 / 0.3)
+    inside = _inside(boxes * (chosen & found)[:, None], shape, parcel)
+    return lambda images: torch.where(inside(), noise(), images)
 
 
-def mix(images: Tensor, labels: Tensor, classes: int, mixup: float, cutmix: float, step: Step) -> tuple[Tensor, Tensor]:
-    """Mixup or CutMix with one weight for the batch, and the class probabilities [b, classes] that go with it.
+def mix(
+    mixup: float, cutmix: float, classes: int, shape: Shape, step: Step, parcel: Parcel
+) -> tuple[Transform, Transform]:
+    """Mixup or CutMix with one weight for the batch: for the images, and from labels to probabilities [b, classes].
 
     Neighbours in the shuffled batch are paired, so a rank loads at most two images beyond its own.
     The last image of an odd batch stays as it is.
     """
-    count, _, height, width = images.shape
-    rng = step.generator(Purpose.MIXING)
-    partners = send(np.minimum(np.arange(count) ^ 1, count - 1), images.device)
-    if cutmix and (not mixup or rng.random() < 0.5):
-        sides = np.array([width, height])
+    count, rng = len(step.rows), step.generator(Purpose.MIXING)
+    partners, every_class = parcel.add(np.minimum(np.arange(count) ^ 1, count - 1)), parcel.add(np.arange(classes))
+    if cuts := cutmix and (not mixup or rng.random() < 0.5):
+        sides = np.array([shape[2], shape[1]])
         centre, half = rng.integers(sides), (sides * np.sqrt(1 - rng.beta(cutmix, cutmix))).astype(int) // 2
         low, high = (centre - half).clip(0, sides), (centre + half).clip(0, sides)
         weight = float((high - low).prod() / sides.prod())  # of the box as it is after clipping
-        images = torch.where(_inside(np.concatenate([low, high])[None], images), images[partners], images)
+        inside = _inside(np.concatenate([low, high])[None], shape, parcel)
     else:
         weight = 1 - rng.beta(mixup, mixup)
-        images = images.lerp(images[partners], weight)
-    targets = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
-    return images, targets.lerp(targets[partners], weight)
+
+    def mixed(images: Tensor) -> Tensor:
+        return torch.where(inside(), images[partners()], images) if cuts else images.lerp(images[partners()], weight)
+
+    def probabilities(labels: Tensor) -> Tensor:
+        targets = (labels[:, None] == every_class()).float()
+        return targets.lerp(targets[partners()], weight)
+
+    return mixed, probabilities
 
 
-def _inside(boxes: np.ndarray, images: Tensor) -> Tensor:
+def _inside(boxes: np.ndarray, shape: Shape, parcel: Parcel) -> Callable[[], Tensor]:
     """A mask [b, 1, H, W] from boxes [b, 4]."""
-    left, top, right, bottom = send(boxes, images.device)[:, :, None, None, None].unbind(1)
-    y, x = (torch.arange(side, device=images.device) for side in images.shape[2:])
-    return ((top <= y[:, None]) & (y[:, None] < bottom)) & ((left <= x) & (x < right))
+    left, top, right, bottom = boxes.T[:, :, None, None, None]
+    y, x = np.arange(shape[1])[:, None], np.arange(shape[2])
+    rows, columns = parcel.add((top <= y) & (y < bottom)), parcel.add((left <= x) & (x < right))
+    return lambda: rows() & columns()

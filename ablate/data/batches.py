@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ablate.data import augment
+from ablate.data.augment import Transform
 from ablate.data.dataset import Dataset
 from ablate.data.draws import BOX_DRAWS, Purpose, Step, share, steps
 from ablate.data.randaugment import randaugment
 from ablate.data.splits import Split
 from ablate.data.streaming import Request, stream
-from ablate.data.transfer import send
+from ablate.data.transfer import Parcel, send
 from ablate.study.train import TrainSpec
 
 GPU_SHARE = 0.1  # of the free memory in a trial's share of a card, which a copy of the pixels may take
@@ -58,49 +59,62 @@ class Batches:
         crop_originals = recipe.crop == "resized" and split.streamed
         requests = ((step.rows, step.uniform(Purpose.CROP, *BOX_DRAWS) if crop_originals else None) for step in plan())
         for step, pixels in zip(plan(), self._pixels(split, requests), strict=True):
-            targets = send(split.labels[step.rows], self.device)
-            if len(pixels):
-                images, targets = self._augment(pixels, targets, recipe, step)
-            else:
-                images = pixels.float()
-                targets = images.new_empty(0, len(self.dataset.classes)) if pairs else targets
-            yield images[step.kept], targets[step.kept], len(step.batch)
+            parcel = Parcel()
+            transforms, to_targets = self._augmentation(recipe, step, parcel)
+            images, labels = self._sent(split, step.rows, pixels, parcel)
+            for transform in transforms:
+                images = transform(images)
+            yield images[step.kept], to_targets(labels)[step.kept], len(step.batch)
 
     def evaluate(self, split: Split, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's share of the split, in order. Ranks may get different numbers of batches."""
         own = np.arange(len(split))[share(len(split), self.rank, self.world_size)]
         batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
         for rows, pixels in zip(batches, self._pixels(split, [(rows, None) for rows in batches]), strict=True):
-            yield normalised(pixels, self._mean, self._std), send(split.labels[rows], self.device)
+            images, labels = self._sent(split, rows, pixels, Parcel())
+            yield self._normalised(images), labels
 
-    def _pixels(self, split: Split, requests: Iterable[Request]) -> Iterator[Tensor]:
+    def _pixels(self, split: Split, requests: Iterable[Request]) -> Iterator[np.ndarray | None]:
+        """Each batch on the host, or None where the device has the whole split."""
         if split in self._resident:
-            return (self._resident[split][send(rows, self.device)] for rows, _ in requests)
+            return (None for _ in requests)
         if not split.streamed:
-            return (send(split.images[rows], self.device) for rows, _ in requests)
-        pin = self.device.type == "cuda"
-        decoded = stream(split.images, requests, self.dataset.preparation_of(split), workers=self.workers, pin=pin)
-        return (send(pixels, self.device) for pixels in decoded)
+            return (split.images[rows] for rows, _ in requests)
+        return stream(split.images, requests, self.dataset.preparation_of(split), workers=self.workers)
 
-    def _augment(self, pixels: Tensor, targets: Tensor, recipe: TrainSpec, step: Step) -> tuple[Tensor, Tensor]:
-        if recipe.crop == "pad":
-            pixels = augment.pad_crop(pixels, step)
-        elif recipe.crop == "resized" and not self.dataset.streamed:
-            pixels = augment.resized_crop(pixels, step)
+    def _sent(self, split: Split, rows: np.ndarray, pixels: np.ndarray | None, parcel: Parcel) -> tuple[Tensor, Tensor]:
+        """Send the parcel, and give these rows' pixels and labels on the device."""
+        labels, indices = parcel.add(split.labels[rows]), parcel.add(rows)
+        parcel.send(self.device)
+        return self._resident[split][indices()] if pixels is None else send(pixels, self.device), labels()
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        return normalised(pixels, self._mean, self._std)
+
+    def _augmentation(self, recipe: TrainSpec, step: Step, parcel: Parcel) -> tuple[list[Transform], Transform]:
+        """What takes the step's pixels to its images, and its labels to its targets."""
+        dataset, transforms = self.dataset, []
+        shape = (dataset.channels, *dataset.image_size)
+        if len(step.rows):  # a short last batch can leave a rank nothing
+            if recipe.crop == "pad":
+                transforms.append(augment.pad_crop(shape, step, parcel))
+            elif recipe.crop == "resized" and not dataset.streamed:
+                transforms.append(augment.resized_crop(shape, step, parcel))
         if recipe.flip:
-            pixels = augment.flip(pixels, step)
+            transforms.append(augment.flip(step, parcel))
         if recipe.randaugment:
-            pixels = randaugment(pixels, recipe.randaugment, self._mean, step)
-        images = normalised(pixels, self._mean, self._std)
+            transforms += randaugment(recipe.randaugment, shape, self._mean, step, parcel)
+        transforms.append(self._normalised)
         if recipe.erasing:
-            images = augment.erase(images, recipe.erasing, step)
-        if recipe.mixup or recipe.cutmix:
-            return augment.mix(images, targets, len(self.dataset.classes), recipe.mixup, recipe.cutmix, step)
-        return images, targets
+            transforms.append(augment.erase(recipe.erasing, shape, step, parcel))
+        if not (recipe.mixup or recipe.cutmix):
+            return transforms, lambda labels: labels
+        mixed, probabilities = augment.mix(recipe.mixup, recipe.cutmix, len(dataset.classes), shape, step, parcel)
+        return [*transforms, mixed], probabilities
 
 
 def per_channel(statistic: list[float], device: torch.device) -> Tensor:
-    """A mean or a deviation of pixels scaled to 0..1, as [C, 1, 1] in 8-bit levels."""
+    """A mean or a standard deviation of pixels scaled to 0..1, as [C, 1, 1] in 8-bit levels."""
     return send(255 * np.array(statistic).reshape(-1, 1, 1), device)
 
 

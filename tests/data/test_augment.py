@@ -1,18 +1,28 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFilter
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageFilter, ImageOps
 from scipy.stats import ks_2samp
 from timm.data import auto_augment
 from torchvision.transforms import RandomResizedCrop
 
 from ablate.data import augment, randaugment
 from ablate.data.draws import BOX_DRAWS, Purpose, Step, crop_boxes
+from ablate.data.transfer import Parcel
 from tests.data.made_up import noise
 
 
 def step(count, number=0):
     return Step((0, 0, number), np.arange(count), slice(None), slice(None))
+
+
+def ready(augmentation, *arguments):
+    parcel = Parcel()
+    transform = augmentation(*arguments, parcel)
+    parcel.send(torch.device("cpu"))
+    return transform
 
 
 def copies(image, count):
@@ -33,12 +43,13 @@ def test_pad_crop_gives_each_image_its_own_shift_of_up_to_an_eighth():
     image = noise(0, (3, 8, 16))
     padded = np.pad(image, [(0, 0), (1, 1), (2, 2)])
     shifts = {padded[:, top : top + 8, left : left + 16].tobytes() for top in range(3) for left in range(5)}
-    assert {crop.numpy().tobytes() for crop in augment.pad_crop(copies(image, 200), step(200))} == shifts
+    crops = ready(augment.pad_crop, image.shape, step(200))(copies(image, 200))
+    assert {crop.numpy().tobytes() for crop in crops} == shifts
 
 
 def test_flip_mirrors_about_half():
     image = noise(0, (3, 4, 4))
-    flipped = augment.flip(copies(image, 400), step(400)).numpy()
+    flipped = ready(augment.flip, step(400))(copies(image, 400)).numpy()
     mirrored, same = ((flipped == each).all(axis=(1, 2, 3)) for each in (image[..., ::-1], image))
     assert (mirrored ^ same).all()
     assert 160 < mirrored.sum() < 240
@@ -57,13 +68,14 @@ def test_crop_boxes_are_distributed_as_torchvisions(size):
 def test_resized_crop_equals_pillows():
     image = photo("RGB")
     boxes = crop_boxes(step(8).uniform(Purpose.CROP, *BOX_DRAWS), 36, 48)
-    for crop, box in zip(augment.resized_crop(copies(planes(image), 8), step(8)), boxes, strict=True):
+    crops = ready(augment.resized_crop, (3, 36, 48), step(8))(copies(planes(image), 8))
+    for crop, box in zip(crops, boxes, strict=True):
         expected = planes(image.resize(image.size, Image.Resampling.BILINEAR, tuple(box)))
         assert np.abs(crop.numpy().astype(int) - expected).max() <= 1
 
 
 def test_erasing_fills_one_box_of_the_right_size_with_noise():
-    erased = augment.erase(torch.full((400, 3, 32, 32), 9.0), 0.25, step(400))
+    erased = ready(augment.erase, 0.25, (3, 32, 32), step(400))(torch.full((400, 3, 32, 32), 9.0))
     masks = [mask for mask in erased[:, 0] != 9 if mask.any()]
     assert 70 < len(masks) < 130
     for mask in masks:
@@ -77,7 +89,8 @@ def test_mixed_targets_are_the_shares_of_the_pixels(mixup, cutmix, kinds):
     images = torch.eye(5)[:, :, None, None].expand(5, 5, 12, 16)  # image i is white in channel i alone
     cut, own = set(), []
     for number in range(60):
-        mixed, targets = augment.mix(images, torch.arange(5), 5, mixup, cutmix, step(5, number))
+        mix, probabilities = ready(augment.mix, mixup, cutmix, 5, (5, 12, 16), step(5, number))
+        mixed, targets = mix(images), probabilities(torch.arange(5))
         torch.testing.assert_close(mixed.mean((2, 3)), targets)
         torch.testing.assert_close(targets.sum(1), torch.ones(5))
         cut.add(bool(((mixed == 0) | (mixed == 1)).all()))
@@ -98,15 +111,31 @@ def test_each_operation_equals_timms(name, monkeypatch):
         fill = (120, 110, 100) if mode == "RGB" else (120,)
         settings = {"img_mean": fill, "interpolation": Image.Resampling.BILINEAR}
         expected = planes(auto_augment.AugmentOp(name, prob=1, magnitude=magnitude, hparams=settings)(image))
-        level = torch.full((1, 1, 1, 1), sign * magnitude / 10)
-        found = randaugment.apply(name, copies(planes(image), 1), level, torch.tensor(fill).float().view(-1, 1, 1))
+        pixels, colour = copies(planes(image), 1), torch.tensor(fill).float().view(-1, 1, 1)
+        found = ready(randaugment.layer, {0: (name, sign * magnitude / 10)}, pixels.shape[1:], colour)(pixels)
         errors = np.abs(found[0].numpy().astype(int) - expected)
         # Pillow leaves a warped image's edge hard, and here it is blended with the fill.
-        assert np.quantile(errors, 0.9 if name in randaugment.GEOMETRIC else 1) <= 1
+        assert np.quantile(errors, 0.9 if name in randaugment.WARPS else 1) <= 1
 
 
 def test_randaugment_draws_per_image_and_leaves_a_quarter_alone():
     pixels = copies(planes(photo("RGB")), 300)
-    found = randaugment.randaugment(pixels, 9, torch.zeros(3, 1, 1), step(300))
+    first, second = ready(randaugment.randaugment, 9, pixels.shape[1:], torch.zeros(3, 1, 1), step(300))
+    found = second(first(pixels))
     assert 50 < (found == pixels).flatten(1).all(1).sum() < 100
     assert len({image.numpy().tobytes() for image in found}) > 120
+
+
+def test_an_image_gets_in_a_batch_what_it_would_get_alone():
+    pixels, fill = torch.from_numpy(noise(0, (40, 3, 10, 12))), torch.full((3, 1, 1), 99.0)
+    drawn = {row: (randaugment.OPERATIONS[row % 15], row / 20 - 1) for row in range(3, 40)}
+    together = ready(randaugment.layer, drawn, (3, 10, 12), fill)(pixels)
+    alone = [ready(randaugment.layer, {0: drawn[row]}, (3, 10, 12), fill)(pixels[row, None]) for row in drawn]
+    torch.testing.assert_close(together, torch.cat([pixels[:3], *alone]), atol=1, rtol=0)
+
+
+@given(st.integers(0, 999), st.integers(1, 256), st.integers(1, 40))
+def test_equalize_equals_pillows_to_the_bit(seed, levels, side):
+    image = Image.fromarray(np.random.default_rng(seed).integers(levels, size=(side, 33, 3), dtype=np.uint8))
+    found = ready(randaugment.layer, {0: ("Equalize", 0)}, (3, side, 33), None)(copies(planes(image), 1))
+    assert np.array_equal(found[0], planes(ImageOps.equalize(image)))

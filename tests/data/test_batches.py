@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from ablate.data.batches import Batches
 from ablate.errors import AblateError
 from ablate.study.train import TrainSpec
+from benchmarks.speed_operations import per_batch
 from tests.data.made_up import folder, npz, opened, save
 
 EVERYTHING = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.5}
 RECIPES = [{}, {"crop": "pad", "flip": True}, {"mixup": 0.8}, {"cutmix": 1.0}, EVERYTHING]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +140,17 @@ def test_nothing_reads_a_value_back_from_the_device(data, recipe):
     assert [(images.device.type, images.shape) for images, *_ in batches] == [("meta", (23, 3, 8, 8))]
 
 
-@needs_gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_batch_takes_one_copy_for_its_pixels_and_one_for_all_else(data, recipe):
+    assert per_batch(data, TrainSpec(batch_size=8, **recipe))["copies"] == 2
+
+
+def test_full_augmentation_takes_few_operations_even_when_every_one_is_drawn(tmp_path):
+    data = opened(npz(tmp_path / "a.npz", train=460))
+    assert 60 < per_batch(data, TrainSpec(batch_size=460, **EVERYTHING))["operations"] < 150
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_gpu_gets_the_same_batches_without_synchronising(data, recipe):
     batches = Batches(data, "cuda")

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from ablate.data import memory
+from ablate import memory
 from ablate.data.dataset import describe, open_test
 from ablate.data.splits import stratified
 from ablate.errors import InputError
@@ -140,7 +140,7 @@ def test_streamed_data_holds_no_pixels_and_knows_when_its_files_are_gone(tmp_pat
 
 def test_a_cache_larger_than_memory_is_refused(tmp_path, monkeypatch):
     (limit := tmp_path / "memory.max").write_text("1000000\n")
-    monkeypatch.setattr(memory, "CONTAINER_LIMIT", limit)
+    monkeypatch.setattr(memory, "CONTAINER_LIMITS", [limit])
     with pytest.raises(InputError, match=r"lower data\.cache_bytes"):
         opened(folder(tmp_path / "pets", PETS), image_size=256)
 

@@ -1,0 +1,68 @@
+"""Operations in a step. On a GPU each is a launch, and a small trial's time goes to those."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ablate.data.batches import Batches
+from ablate.data.dataset import Dataset, open_dataset
+from ablate.models.families import architecture_of
+from ablate.study.data import DataSpec
+from ablate.study.train import TrainSpec
+from ablate.training.device import best_device
+from ablate.training.trainer import Trainer
+
+FULL_AUGMENTATION = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.25}
+AUGMENTATIONS = {"none": {}, "pad crop and flip": {"crop": "pad", "flip": True}, "all": FULL_AUGMENTATION}
+KINDS = ("operations", "casts", "copies")
+NO_WORK = ("empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "_pin_memory", "is_pinned")
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if func.namespace == "aten" and not func.is_view and name not in NO_WORK:
+            self.counts["operations"] += 1
+            if name == "_to_copy":
+                self.counts["casts" if result.device == args[0].device else "copies"] += 1
+        return result
+
+
+def counted(work: Callable[[], object]) -> Counter[str]:
+    """The `operations` that are no mere view, and the `casts` and the `copies` between devices among them."""
+    with _Counting() as counting:
+        work()
+    return counting.counts
+
+
+def per_batch(dataset: Dataset, recipe: TrainSpec) -> dict[str, float]:
+    """The mean over an epoch. The meta device stands for a GPU that has no room for the pixels."""
+    batches = Batches(dataset, torch.device("meta"))
+    counts = counted(lambda: list(batches.train(recipe, 0, 0)))
+    return {kind: counts[kind] / recipe.steps_per_epoch(len(dataset.train)) for kind in KINDS}
+
+
+def per_step(dataset: Dataset, optimizer: str) -> Counter[str]:
+    """Of the default model in bf16, once the optimiser has made its state."""
+    architecture = architecture_of({}, dataset.image_size, dataset.channels, len(dataset.classes))
+    trainer = Trainer(architecture, TrainSpec(optimizer=optimizer), 0, Batches(dataset, best_device()))
+    trainer.dtype = torch.bfloat16
+    batch = next(trainer.batches.train(trainer.recipe, 0, 0))
+    trainer.step(*batch)
+    return counted(lambda: trainer.step(*batch))
+
+
+def main() -> None:
+    dataset = open_dataset(DataSpec(image_size=32, channels=3, fraction=0.16))
+    rows: dict[str, Any] = {f"Model and `{name}`": per_step(dataset, name) for name in ("scaled_muon", "adamw")}
+    rows |= {f"Augmentation: {name}": per_batch(dataset, TrainSpec(**keys)) for name, keys in AUGMENTATIONS.items()}
+    print("\n| Part of a step | Operations | Casts | Copies from the host |\n|---|--:|--:|--:|")
+    for name, counts in rows.items():
+        print(f"| {name} |", *(f"{counts[kind]:.0f} |" for kind in KINDS))
