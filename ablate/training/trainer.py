@@ -2,8 +2,7 @@
 
 import math
 import random
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -22,11 +21,10 @@ from ablate.models.batch_norm import SharedStatistics, batch_norms
 from ablate.models.checkpoints import State
 from ablate.models.family import Architecture
 from ablate.study.train import TrainSpec
+from ablate.training.casting import CastTogether
+from ablate.training.compiling import Compiler
 from ablate.training.device import use_precision
 from ablate.training.optimisation import make_optimizer, make_schedule
-
-COMPILE_AFTER_STEPS = 30
-COMPILE_IF_SECONDS_LEFT = 900  # compiling can take minutes
 
 
 class Diverged(Exception):
@@ -78,10 +76,15 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self.class_weights = self._balancing_weights() if recipe.class_weights == "balanced" else None
         self.epoch = 0  # finished epochs
-        self._may_compile = self.execution.compile == "auto" and self.device.type == "cuda"
-        self._timed_steps: list[float] = []
-        if self.execution.compile == "always":
-            self._compile()
+        # Without activations to keep, twice the training batch fits.
+        self.scoring_batch_size = max(2 * recipe.batch_size // (self.execution.micro_batches * self.world_size), 1)
+        own = share(min(recipe.batch_size, len(batches.dataset.train)), batches.rank, self.world_size)
+        self._passes = 1 if self._has_batch_norm else self.execution.micro_batches
+        usual_size = math.ceil((own.stop - own.start) / self._passes)
+        self.compiler = Compiler(self.net, self.execution.compile, usual_size, self.device)
+        # Between processes, gradients are to be sent layer by layer. Other people's layers may want their own types.
+        alone = self.world_size == 1 and not architecture.uses_outside_code
+        self._cast_together = CastTogether(self.net) if alone else None
 
     def train_epoch(self) -> float:
         """The mean loss. Nothing waits for the GPU until the epoch ends."""
@@ -95,8 +98,7 @@ class Trainer:
             loss += self.step(*batch)
             images += batch[-1] if self._learns_from(batch[-1]) else 0
             self.execution.on_step()
-            if self._may_compile:
-                self._compile_if_it_pays(step)
+            self.compiler.after_step(self.recipe.epochs * self.steps_per_epoch - step)
         self.epoch += 1
         mean = self._summed(loss).item() / images
         if not math.isfinite(mean):
@@ -116,12 +118,11 @@ class Trainer:
             )
         if self.world_size > 1:
             self._statistics.weight = weight
-        count = 1 if self._has_batch_norm else self.execution.micro_batches
-        parts = list(zip(images.chunk(count), targets.chunk(count), strict=True))
+        parts = list(zip(images.chunk(self._passes), targets.chunk(self._passes), strict=True))
         for index, (inputs, labels) in enumerate(parts, 1):
             with self.forward.no_sync() if self.world_size > 1 and index < len(parts) else nullcontext():
                 with self._autocast():
-                    loss = self._summed_loss(self.forward(inputs), labels)
+                    loss = self._summed_loss(self._training_logits(inputs), labels)
                 # Processes' gradients are averaged, so this makes the mean over the whole batch.
                 self.scaler.scale(loss * (weight * self.world_size / batch_size)).backward()
             total.add_(loss.detach(), alpha=weight)
@@ -136,22 +137,27 @@ class Trainer:
     @torch.no_grad()
     def predict(self, split: Split) -> np.ndarray:
         """The logits of every image, [N, classes], in each process."""
-        self.net.eval()
         if self.world_size > 1:  # running statistics are saved from the first process
             for buffer in (self.net.get_buffer(n) for n, _ in self.net.named_buffers() if n in self.net.state_dict()):
                 dist.broadcast(buffer, 0)
         logits = torch.zeros(len(split), len(self.batches.dataset.classes), device=self.device)
         row = share(len(split), self.batches.rank, self.world_size).start
-        # Without activations to keep, twice the training batch fits.
-        size = max(2 * self.recipe.batch_size // (self.execution.micro_batches * self.world_size), 1)
-        for images, _ in self.batches.evaluate(split, size):
-            with self._autocast(), torch.compiler.set_stance("force_eager"):
-                logits[row : row + len(images)] = self.net(images)
-            row += len(images)
+        for part in self.logits_by_batch(split):
+            logits[row : row + len(part)] = part
+            row += len(part)
             self.execution.on_step()
         if not self._summed(logits).isfinite().all():
             raise Diverged(f"the model's outputs were not finite after epoch {self.epoch}")
         return logits.cpu().numpy()
+
+    @torch.no_grad()
+    def logits_by_batch(self, split: Split) -> Iterator[Tensor]:
+        """Of this process's share of the split."""
+        self.net.eval()
+        for images, _ in self.batches.evaluate(split, self.scoring_batch_size):
+            with self._autocast(), torch.compiler.set_stance("force_eager"):
+                logits = self.net(images)
+            yield logits
 
     def state(self) -> dict[str, Any]:
         parts = {"net": self.net, "optimizer": self.optimizer, "scaler": self.scaler}
@@ -163,6 +169,12 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # empty if the earlier epochs ran on a device that needs no loss scaling
             self.scaler.load_state_dict(state["scaler"])
+
+    def _training_logits(self, images: Tensor) -> Tensor:
+        if self._cast_together and self.dtype != torch.float32 and not self.compiler.has_compiled:
+            return self._cast_together(images, self.dtype)
+        with self.compiler.for_batch(len(images)):
+            return self.forward(images)
 
     def _learns_from(self, batch_size: int) -> bool:
         """BatchNorm has no statistics to take from a last batch of one image. It is another image in each epoch."""
@@ -188,17 +200,3 @@ class Trainer:
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
-
-    def _compile_if_it_pays(self, step: int) -> None:
-        self._timed_steps.append(time.perf_counter())
-        if len(self._timed_steps) == COMPILE_AFTER_STEPS:
-            self._may_compile = False
-            pace = float(np.median(np.diff(self._timed_steps)))
-            if pace * (self.recipe.epochs * self.steps_per_epoch - step) > COMPILE_IF_SECONDS_LEFT:
-                self._compile()
-
-    def _compile(self) -> None:
-        torch.compiler.reset()  # or a reused worker would reach the limit on recompilations
-        # Unasked for, compiling must not cost a trial on a machine that has no C compiler.
-        torch._dynamo.config.suppress_errors = self.execution.compile == "auto"
-        self.net.compile()

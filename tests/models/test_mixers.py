@@ -8,9 +8,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ablate
 from ablate.models.counting import count
+from ablate.models.windowed.attention import fused_attention
 from ablate.models.windowed.block import build_block
 from ablate.models.windowed.specs import BlockSpec
 
@@ -166,7 +168,7 @@ def test_measuring_leaves_the_random_state_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize(("block", "shift"), list(product(MIXERS, SHIFTS)))
 def test_a_gpu_gives_the_cpus_results(block, shift):
     net, images = ablate.build_model({"block": block, "shift": shift, "window_size": 3}, 28), torch.randn(4, 3, 28, 28)
@@ -175,3 +177,25 @@ def test_a_gpu_gives_the_cpus_results(block, shift):
         logits = net.to(device)(images.to(device))
         results.append([t.cpu() for t in (logits, *torch.autograd.grad(logits.sum(), list(net.parameters())))])
     torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("size", [3, 8, 12])
+def test_fused_attention_gets_heads_of_a_multiple_of_8_and_gives_the_same_results(size, monkeypatch):
+    sizes, kernel = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention",
+        lambda *qkv, **options: sizes.extend(each.shape[-1] for each in qkv[:3]) or kernel(*qkv, **options),
+    )
+    qkv, bias = torch.randn(3, 2, 4, 9, size, requires_grad=True), torch.randn(1, 4, 9, 9, requires_grad=True)
+    plain = (qkv[0] @ qkv[1].mT / size**0.5 + bias).softmax(-1) @ qkv[2]
+    results = [(y, *torch.autograd.grad(y.square().sum(), (qkv, bias))) for y in (fused_attention(qkv, bias), plain)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert sizes == [16 if size == 12 else 8] * 3
+
+
+@pytest.mark.cuda
+def test_the_default_model_needs_no_fallback_from_fused_attention():
+    net = ablate.build_model({"block": "attention"}, 32).cuda()
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]), torch.autocast("cuda"):
+        net(torch.randn(4, 3, 32, 32, device="cuda")).sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in net.parameters())

@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
@@ -11,10 +12,10 @@ from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.optimisation import make_schedule
 from ablate.training.trainer import Diverged, Execution, Trainer
+from benchmarks.speed_operations import counted
 from tests.studies import TINY
 
 AUGMENTED = {"crop": "pad", "flip": True, "randaugment": 5, "mixup": 0.4, "cutmix": 1, "erasing": 0.2}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,62 @@ def test_divergence_is_noticed(make):
         trained(make(optimizer="sgd", lr=1e30, clip_grad=0))
 
 
-@needs_gpu
+@pytest.mark.parametrize("block", ["attention", "spatial_mlp"])
+def test_mixed_precision_gives_autocasts_results_with_far_fewer_casts(make, block):
+    ours, plain = (make(model={"block": block}, execution=Execution(2)) for _ in range(2))
+    plain._cast_together, casts = None, []
+    batch = next(ours.batches.train(ours.recipe, 0, 0))
+    for trainer in (ours, plain):
+        trainer.dtype = torch.bfloat16
+        trainer.step(*batch)
+        casts.append(counted(lambda of=trainer: of.step(*batch))["casts"])
+    torch.testing.assert_close(ours.net.state_dict(), plain.net.state_dict(), atol=0, rtol=0)
+    assert 0 < casts[0] < casts[1] / 2
+
+
+@pytest.fixture
+def compiled_by(monkeypatch):
+    """torch's real tracing, with these functions in place of its slow code generator."""
+
+    def use(forward, backward):
+        backend, original = aot_autograd(fw_compiler=forward, bw_compiler=backward), torch.nn.Module.compile
+        monkeypatch.setattr(
+            torch.nn.Module, "compile", lambda net, **options: original(net, backend=backend, **options)
+        )
+
+    yield use
+    torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+def test_one_graph_is_compiled_although_the_last_batch_is_short(make, compiled_by, dataset):
+    graphs = []
+    compiled_by(lambda graph, inputs: graphs.append(inputs) or graph, lambda graph, inputs: graph)
+    recipe = {"model": {"block": "attention"}, "batch_size": 150, "optimizer": "sgd"}
+    trainer = make(execution=Execution(compile="always"), **recipe)
+    torch.testing.assert_close(trained(trainer), trained(make(**recipe)), atol=1e-5, rtol=1e-4)
+    trainer.predict(dataset.val)
+    assert len(graphs) == 1
+    assert all(type(side) is int for tensor in graphs[0] for side in tensor.shape), "no dynamic shape"
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+def test_an_error_in_compiling_the_backward_pass_fails_only_a_trial_that_asked(make, compiled_by):
+    def broken(graph, inputs):
+        tried.append(graph)
+        raise RuntimeError("no C compiler")
+
+    tried, recipe = [], {"model": {"depths": [1]}, "epochs": 1, "batch_size": 200}
+    compiled_by(lambda graph, inputs: graph, broken)
+    unasked = make(**recipe)
+    unasked.compiler.compile()  # as it does on a GPU, in a long trial
+    torch.testing.assert_close(trained(unasked), trained(make(**recipe)), atol=0, rtol=0)
+    assert tried
+    with pytest.raises(RuntimeError, match="no C compiler"):
+        trained(make(execution=Execution(compile="always"), **recipe))
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("compile", ["never", "always"])
 def test_a_gpu_learns_in_mixed_precision(make, dataset, compile):
     trainer = make(epochs=8, lr=0.02, model={"embed_dim": 16}, device="cuda", execution=Execution(compile=compile))
@@ -116,7 +172,7 @@ def test_a_gpu_learns_in_mixed_precision(make, dataset, compile):
     assert accuracy_of(trainer, dataset.val) > 0.4
 
 
-@needs_gpu
+@pytest.mark.cuda
 def test_no_step_waits_for_the_gpu(make):
     trainer = make(device="cuda", **AUGMENTED)
     trainer.train_epoch()
