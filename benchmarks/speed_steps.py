@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import ablate
+from ablate.models.windowed.backbone import Backbone
+from ablate.training.casting import CastTogether
 from ablate.training.device import best_device, configure_process, device_name, use_precision
 from benchmarks.peers import Shape, conv_swin_mlp, timm_swin
 
@@ -21,7 +23,7 @@ SHAPES = [
     Shape("Swin-T, 224 px", 224, 4, 96, (2, 2, 6, 2), (3, 6, 12, 24), 7, 4, classes=1000),
 ]
 PEERS = {"attention": ("timm's Swin", timm_swin), "spatial_mlp": ("Conv1d form", conv_swin_mlp)}
-SECONDS, LEAST_ROUNDS = 8, 9
+SECONDS, LEAST_ROUNDS = 5, 9
 PACKED = 8
 Step = Callable[[], object]
 
@@ -30,16 +32,22 @@ def ours(shape: Shape, block: str) -> nn.Module:
     return ablate.build_model(shape.section(block), shape.image_size, shape.channels, shape.classes)
 
 
-def stepper(net: nn.Module, shape: Shape, device: torch.device, compiled: bool = False) -> Step:
-    dtype, optimizer = use_precision(device, "auto"), torch.optim.AdamW(net.to(device).parameters(), 1e-4, fused=True)
+def shapes_for(device: torch.device) -> list[Shape]:
+    return [*SHAPES[:2], replace(SHAPES[2], batch_size=128)] if device.type == "cuda" else SHAPES
+
+
+def stepper(net: nn.Module, shape: Shape, device: torch.device, dtype: torch.dtype | None = None) -> Step:
+    """By default in a trial's precision. On a GPU, float32 means TF32."""
+    usual, optimizer = use_precision(device, "auto"), torch.optim.AdamW(net.to(device).parameters(), 1e-4, fused=True)
+    dtype = dtype or usual
     images = torch.randn(shape.batch_size, shape.channels, shape.image_size, shape.image_size, device=device)
     labels = torch.randint(shape.classes, (shape.batch_size,), device=device)
-    if compiled:
-        net.compile()
+    # As a trial calls ours, when it is not compiled.
+    together = CastTogether(net) if isinstance(net, Backbone) and dtype != torch.float32 else None
 
     def step() -> None:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = F.cross_entropy(net(images), labels)
+            loss = F.cross_entropy(together(images, dtype) if together else net(images), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -81,7 +89,7 @@ def _steps_a_second(build: str, barrier: Any, results: Any) -> None:
     seconds(step, device)
     barrier.wait()
     times = []
-    while sum(times) < SECONDS / 10:
+    while sum(times) < SECONDS / 10:  # each is of ten steps
         times.append(seconds(step, device))
     results.put(len(times) / sum(times))
 
@@ -98,13 +106,12 @@ def packed_rate(build: str, processes: int) -> float:
 def main() -> None:
     configure_process(1)  # for the peers too
     device = best_device()
-    on_gpu, top = device.type == "cuda", peak(device)
-    shapes = [*SHAPES[:2], replace(SHAPES[2], batch_size=128)] if on_gpu else SHAPES
+    top = peak(device)
     print(f"{device_name(device)}, one thread: peak {top / 1e9:,.0f} G multiply-accumulates a second\n")
     print("| Block | Shape | Batch | Ours, ms | Peer, ms | Ratio | Our share of peak | Peer's |\n" + "|---" * 8 + "|")
     for block, (peer_name, peer) in PEERS.items():
         ratios = []
-        for shape in shapes:
+        for shape in shapes_for(device):
             mine, theirs = in_turns([stepper(net, shape, device) for net in (ours(shape, block), peer(shape))], device)
             flops = ablate.measure(shape.section(block), shape.image_size, shape.channels, shape.classes).flops
             ideal = 3 * flops * shape.batch_size / top  # the backward pass takes two products for each one forward
@@ -114,12 +121,6 @@ def main() -> None:
             )
             print(f"| {block} | {shape.name} | {shape.batch_size} | {figures} |", flush=True)
         print(f"| {block} | geometric mean, against {peer_name} | | | | **{geometric_mean(ratios):.2f}** | | |")
-    if on_gpu:
-        swin = shapes[-1]
-        nets = [(ours(swin, "attention"), True), (timm_swin(swin), False), (timm_swin(swin), True)]
-        mine, eager, compiled = in_turns([stepper(net, swin, device, compile) for net, compile in nets], device)
-        print(
-            f"\nSwin-T, ours compiled: {eager / mine:.2f} times timm eager, {compiled / mine:.2f} times timm compiled"
-        )
+    if device.type == "cuda":
         packed = packed_rate("ours", PACKED) / packed_rate("peer", 1)
-        print(f"{PACKED} small trials on a card: {packed:.2f} times the rate of timm's one")
+        print(f"\n{PACKED} small trials on a card: {packed:.2f} times the rate of timm's one")
