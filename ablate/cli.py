@@ -36,7 +36,7 @@ CostName = Annotated[
 Trial = Annotated[int | None, typer.Option(metavar="N", help="This trial, and not the best.")]
 MaxFlops = Annotated[str | None, typer.Option(metavar="X", help="As in 3M or 4.5G.")]
 MaxParams = Annotated[str | None, typer.Option(metavar="X", help="As in 50k.")]
-MaxLatency = Annotated[str | None, typer.Option(metavar="MS", help="As the search or else `ablate latency` timed it.")]
+MaxLatency = Annotated[str | None, typer.Option(metavar="TIME", help="As in 2ms, by the search or `ablate latency`.")]
 Onnx = Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in onnxruntime.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
 WIDTHS = "column or page of a two-column paper, or a length such as 12cm."
@@ -45,6 +45,11 @@ WIDTHS = "column or page of a two-column paper, or a length such as 12cm."
 class FigureKind(StrEnum):
     front = "front"
     forest = "forest"
+
+
+class Split(StrEnum):
+    val = "val"
+    test = "test"
 
 
 class Format(StrEnum):
@@ -170,11 +175,14 @@ def figure(
     names: Annotated[
         list[str] | None, typer.Option("--name", metavar="TEXT", help="A run's name in the figure. Give one for each.")
     ] = None,
+    split: Annotated[Split, typer.Option(case_sensitive=False, help="test draws what `confirm` found.")] = Split.val,
 ) -> None:
     """Draw the front, or an ablation's forest, for a paper."""
     from ablate.commands.figure import write_figure
 
-    write_figure(runs, out, kind=kind, cost=cost, width=width, height=height, label=label, names=names or ())
+    write_figure(
+        runs, out, kind=kind, cost=cost, width=width, height=height, label=label, names=names or (), split=split
+    )
 
 
 @app.command()
@@ -287,6 +295,8 @@ def predict(
 
 
 def _interrupt(number: int, frame: object) -> None:
+    # A closed terminal sends this twice, and the second must not cut the cleaning up short.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise Interrupted(number)
 
 
@@ -294,6 +304,8 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     try:
         app(arguments, prog_name="ablate")
     except AblateError as error:

@@ -1,11 +1,53 @@
 """Messages go to stderr and results to stdout. Users' text is never read as markup."""
 
+import errno
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 from rich.console import Console
 
-messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Unheard:
+    """A stream that carries on when its reader has gone, as with `| head`: that is no reason to end a study."""
+
+    def __init__(self, stream: IO[str], endings: tuple[int, ...]) -> None:
+        self._stream, self._endings = stream, endings
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with self._forgiving():
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in self._endings:
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())  # for other writers, and for the exit
+
+
+class _Console(Console):
+    def __init__(self, stderr: bool) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        # EIO is from a closed terminal. For results it could be a disk's, which must be heard of.
+        return _Unheard(super().file, (errno.EPIPE, errno.EIO) if self.stderr else (errno.EPIPE,))
+
+
+messages, results = _Console(stderr=True), _Console(stderr=False)
 
 
 def printable(text: str) -> str:

@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from ablate.data.dataset import open_dataset
-from ablate.execution.environment import environment
 from ablate.execution.ray.local import kept_local
 from ablate.study.data import DataSpec
 from benchmarks.peers import Shape, timm_swin
@@ -66,9 +65,8 @@ def train(config: dict[str, Any], data: Any) -> None:
 
 def main(out: str) -> None:
     data = open_dataset(DataSpec())
-    with kept_local() as private:
-        with environment(private):
-            ray.init(address="local")
+    with kept_local():
+        ray.init(address="local")
         resources = {"cpu": 1, "gpu": int(torch.cuda.is_available())}
         results = tune.Tuner(
             tune.with_resources(tune.with_parameters(train, data=data), resources),

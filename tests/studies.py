@@ -86,7 +86,7 @@ def command(capsys, *arguments, status=0):
     """The command line in this process. Returns its results, or its messages where it is expected to fail."""
     from ablate.cli import main
 
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     with pytest.raises(SystemExit) as exit:
         main(list(map(str, arguments)))
     for number, handler in handlers.items():

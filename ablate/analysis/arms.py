@@ -136,7 +136,10 @@ def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
     manifest, fresh = snapshot.manifest, by_key(in_study(snapshot, "confirm"))
     arms, references = baseline_first(manifest), _references(manifest)
     trials = {arm.name: [] if arm.pending else fresh[arm.key] for arm in arms}
-    samples = {name: sample_of(snapshot, records, name, split="test") for name, records in trials.items()}
+    samples = {
+        name: sample_of(snapshot, records, name, manifest.confirm_seeds, split="test")
+        for name, records in trials.items()
+    }
     family = {
         name: contrast
         for name, contrast in _contrasts(manifest, samples).items()

@@ -11,6 +11,7 @@ from ablate.console import notify, show
 from ablate.data.dataset import describe
 from ablate.data.factory import factory_datasets
 from ablate.errors import InvalidSettings
+from ablate.execution.resources import require_fit, this_machine
 from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
@@ -69,6 +70,7 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
     study = with_scoring(study, dataset)
     planner = Planner(study, dataset.channels, len(dataset.classes))
     facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
+    require_fit(study, [this_machine()], candidates)
     which, example = _example(planner, candidates)
     for measure in ("flops", "params"):
         costs = [getattr(candidate, measure) for candidate in candidates]

@@ -51,6 +51,7 @@ def retrain(
     if onnx:
         require_onnx()
     source, folder = RunFolder(path), RunFolder(out)
+    folder.require_writable()
     snapshot, record = chosen_trial(source, trial, budgets)
     sections, old = _sections(snapshot.manifest, record), folder.manifest() if folder.is_run() else None
     if old and (old.name != sections["name"] or old.factors):

@@ -39,11 +39,8 @@ def _epoch_seconds(candidate: Candidate, batches: Batches, micro_batches: int) -
     trainer = Trainer(candidate.architecture, recipe, 0, batches, Execution(micro_batches, compile="never"))
     wait = torch.cuda.synchronize if batches.device.type == "cuda" else lambda: None
     step = _pace((trainer.step(*batch) for epoch in count() for batch in batches.train(recipe, 0, epoch)), wait)
-    size = max(min(recipe.batch_size // micro_batches, len(dataset.val)), 1)
-    trainer.net.eval()
-    with torch.no_grad():
-        scoring = _pace((trainer.net(x) for _ in count() for x, _ in batches.evaluate(dataset.val, size)), wait)
-    return step * trainer.steps_per_epoch + scoring * len(dataset.val) / size
+    scoring = _pace((logits for _ in count() for logits in trainer.logits_by_batch(dataset.val)), wait)
+    return step * trainer.steps_per_epoch + scoring * math.ceil(len(dataset.val) / trainer.scoring_batch_size)
 
 
 def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candidate], trials: int) -> float:

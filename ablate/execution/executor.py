@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from ablate.data.dataset import Dataset
@@ -28,6 +29,7 @@ class Context:
 
 Progress = Literal["started", "built", "alive", "epoch"]
 Outcome = Literal["complete", "paused", "diverged", "crashed", "out_of_memory", "storage_failed"]
+FAILURES = ("crashed", "out_of_memory", "storage_failed")
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Executor(ABC):
     greeting: str | None = None  # what the user is told once it has started
 
     @abstractmethod
-    def started(self, context: Context, study: Study) -> AbstractContextManager[None]:
-        """Tasks can be submitted inside this. Leaving it ends all that still run."""
+    def started(self, context: Context, study: Study, logs: Path) -> AbstractContextManager[None]:
+        """Submit tasks inside this. Leaving it ends all that still run. A failure's logs go in `logs`."""
 
     @abstractmethod
     def capacity(self, typical: Resources) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -20,7 +21,7 @@ class InlineExecutor(Executor):
         self._running: dict[int, Generator[Event, None, None]] = {}
 
     @contextmanager
-    def started(self, context: Context, study: Study) -> Iterator[None]:
+    def started(self, context: Context, study: Study, logs: Path) -> Iterator[None]:
         self.worker, threads = Worker(context), torch.get_num_threads()
         try:
             yield

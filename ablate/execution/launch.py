@@ -19,7 +19,7 @@ from ablate.execution.loop import Loop
 from ablate.execution.outputs import Outputs, WriteReport
 from ablate.execution.progress import Display
 from ablate.execution.resources import ResourcePolicy, policy_for, slots
-from ablate.execution.storage import Storage, open_storage
+from ablate.execution.storage import NO_INSTANCE_ROLES, Storage, open_storage
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.records import LaunchRecord
@@ -45,10 +45,10 @@ class Launch:
         """All that is left. The executor is not started if nothing is."""
         done = [record.trial for record in scheduler.trials() if record.status != "running"]
         # Without a cluster, the S3 client too is kept from asking a metadata address for credentials.
-        asks = self.executor.on_cluster or "AWS_EC2_METADATA_DISABLED" in os.environ
+        asks = self.executor.on_cluster or NO_INSTANCE_ROLES in os.environ
         heartbeat = HeartbeatWriter(store.folder, len(done), scheduler.total)
         with (
-            environment({} if asks else {"AWS_EC2_METADATA_DISABLED": "true"}),
+            environment({} if asks else {NO_INSTANCE_ROLES: "true"}),
             Outputs(store, self.write_report) as outputs,
             logging_to(self.planner.study.spec.logging, store),
             heartbeat,
@@ -64,7 +64,7 @@ class Launch:
                     notify(f"Resuming: {len(done)} of {scheduler.total} trials are done.")
                 self._run_loop(store, scheduler, storage, outputs, heartbeat, done)
             except RunFailed as error:
-                advice = "No finished trial is lost: mend this, and the same command carries on."
+                advice = "No finished trial is lost: fix this, and the same command carries on."
                 raise RunFailed(f"{error}\n{advice}") from error
             finally:
                 storage.keep_only(store.records.values())
@@ -81,7 +81,7 @@ class Launch:
         study = self.planner.study
         pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
         context = Context(self.dataset, self.test, pretrained, storage, study.spec.resources.compile)
-        with self.executor.started(context, study):
+        with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
             self._announce(store, policy)
             time_limit = study.spec.search.time_limit if study.spec.search else None
@@ -102,9 +102,8 @@ class Launch:
         at_once = min(slots(typical, machines), self.executor.capacity(typical))
         at_once = min(at_once, policy.spec.max_concurrent or at_once)
         gpus, cpus = typical.gpus * typical.processes, typical.cpus * typical.processes
-        notify(
-            f"Training on {device}: {at_once} at a time, with {f'{gpus:g} GPU' if gpus else counted(cpus, 'CPU')} each."
-        )
+        each = f"{gpus:.3g} GPU{' or more' * (policy.packs and gpus < 1)}" if gpus else counted(cpus, "CPU")
+        notify(f"Training on {device}: {at_once} at a time, with {each} each.")
         if self.executor.greeting:
             notify(self.executor.greeting)
         versions = {name: found.version for name in LIBRARIES for found in distributions(name=name)}

@@ -13,7 +13,7 @@ from ablate.errors import RunFailed
 from ablate.execution.executor import Event, Executor
 from ablate.execution.outputs import Outputs
 from ablate.execution.progress import Display
-from ablate.execution.resources import ResourcePolicy, Resources, enlarged
+from ablate.execution.resources import ResourcePolicy, Resources, enlarged, too_large
 from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler, Task
@@ -59,10 +59,7 @@ class Loop:
 
     def run(self, executor: Executor) -> None:
         while True:
-            room = min(executor.capacity(self._policy.typical), self._policy.spec.max_concurrent or math.inf)
-            while len(self._running) < room and (attempt := self._next_attempt()):
-                self._running[attempt.task.record.trial] = attempt
-                executor.submit(attempt.task, attempt.resources)
+            self._fill(executor)
             if not self._running:
                 return
             if (event := executor.poll()) and self._is_last(self._running[event.trial], event):
@@ -70,12 +67,28 @@ class Loop:
                 executor.release(event.trial)
             self._outputs.refresh_now_and_then()
 
+    def _fill(self, executor: Executor) -> None:
+        room = min(executor.capacity(self._policy.typical), self._policy.spec.max_concurrent or math.inf)
+        new: list[_Attempt] = []
+        while len(self._running) + len(new) < room and (attempt := self._next_attempt()):
+            new.append(attempt)
+        held, asked = ([attempt.resources for attempt in each] for each in (self._running.values(), new))
+        for attempt, resources in zip(new, self._policy.spread(held, asked), strict=True):
+            self._running[attempt.task.record.trial] = replace(attempt, resources=resources)
+            executor.submit(attempt.task, resources)
+
     def _next_attempt(self) -> _Attempt | None:
         if self._retries:
             return self._retries.popleft()
-        task = None if self.out_of_time else self._scheduler.next_task()
-        self._display.total = self._scheduler.total
-        return _Attempt(task, self._policy.resources_for(self._planner.recorded(task.record))) if task else None
+        while True:
+            task = None if self.out_of_time else self._scheduler.next_task()
+            self._display.total = self._scheduler.total
+            if task is None:
+                return None
+            candidate = self._planner.recorded(task.record)
+            if not (reason := too_large(candidate, self._policy.room)):  # the check at the start saw only a sample
+                return _Attempt(task, self._policy.resources_for(candidate))
+            self._finish(task.record, "failed", reason=reason)
 
     def _is_last(self, attempt: _Attempt, event: Event) -> bool:
         """Act on an event, and say whether the attempt is over."""

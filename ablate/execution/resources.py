@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 import joblib
 import torch
 
+from ablate.analysis.formatting import quantity
 from ablate.errors import InvalidSettings
+from ablate.memory import total_bytes
 from ablate.plan.candidate import Candidate
 from ablate.study.sections import ResourcesSpec
 from ablate.study.study import Study
 from ablate.training.device import best_device, device_name, usable_gpus
 
 SHARES = (0.125, 0.25, 0.5, 1.0)  # few sizes, as an actor is reused only for a trial of the same size
-PROCESS_BYTES = 1_500_000_000  # CUDA's context and workspaces
+CONTEXT_BYTES = 750_000_000  # allowed for a process's CUDA context, which torch's allocator does not count
+PROCESS_BYTES = 2 * CONTEXT_BYTES  # with the libraries' workspaces
+ROUNDING = 0.01  # of a card, in a sum of shares
 MAX_LOADERS = 12
 
 
@@ -39,17 +43,55 @@ class Machine:
     gpus: int = 0
     gpu_memory: int | None = None  # of its smallest card; None where the GPUs are only logical
     device: str = ""
+    memory: int | None = None
 
 
 def this_machine() -> Machine:
     cards = [torch.cuda.get_device_properties(index).total_memory for index in range(usable_gpus())]
     cpus = joblib.cpu_count()  # heeds a container's limit, and what Slurm or taskset left to this process
-    return Machine(cpus, len(cards), min(cards, default=None), device_name(best_device()))
+    return Machine(cpus, len(cards), min(cards, default=None), device_name(best_device()), total_bytes())
+
+
+def _state_bytes(candidate: Candidate) -> int:
+    """Weights, gradients and two moments."""
+    return 16 * candidate.counts.params - 12 * candidate.counts.frozen
 
 
 def training_bytes(candidate: Candidate) -> int:
-    """Weights, gradients and two moments, and a batch's activations at fp32, which leaves room for temporaries."""
-    return PROCESS_BYTES + 16 * candidate.counts.params + 4 * candidate.counts.activations * candidate.train.batch_size
+    """With a batch's activations at fp32, which leaves room for temporaries."""
+    return PROCESS_BYTES + _state_bytes(candidate) + 4 * candidate.counts.activations * candidate.train.batch_size
+
+
+def room_for_a_trial(spec: ResourcesSpec, machines: Sequence[Machine]) -> int | None:
+    """The bytes of the largest card, or of the largest machine where trials use no card. None if it is not known."""
+    if (spec.gpus_per_trial == "auto" and not any(machine.gpus for machine in machines)) or spec.gpus_per_trial == 0:
+        return max((machine.memory for machine in machines if machine.memory), default=None)
+    return spec.gpu_memory or max((machine.gpu_memory for machine in machines if machine.gpu_memory), default=None)
+
+
+def too_large(candidate: Candidate, room: int | None) -> str | None:
+    """Why a model cannot be trained even one image at a time, with that image's activations in half precision."""
+    if room is None or (least := _state_bytes(candidate) + 2 * candidate.counts.activations) <= room:
+        return None
+    size = quantity(candidate.params)
+    return f"training {size} parameters takes {least / 1e9:,.1f} GB or more, and a trial can have {room / 1e9:,.1f} GB"
+
+
+def require_fit(study: Study, machines: Sequence[Machine], candidates: Sequence[Candidate]) -> None:
+    room = room_for_a_trial(study.spec.resources, machines)
+    if reasons := [reason for candidate in candidates if (reason := too_large(candidate, room))]:
+        advice = "; leave the largest models out with search.max_params" * (len(reasons) < len(candidates))
+        raise study.document.error([("model", reasons[0] + (advice if study.spec.search else ""))])
+
+
+def allocator_fraction(share: float, card_bytes: int) -> float:
+    """What torch may take of a card, so that a trial which outgrows its share fails, and not its neighbour."""
+    return 1.0 if share == 1 else max(share - CONTEXT_BYTES / card_bytes, share / 2)
+
+
+def _one_of(count: int) -> float:
+    """The share with which so many trials fill a card. Ray counts in steps of 0.0001."""
+    return 10_000 // count / 10_000
 
 
 def slots(resources: Resources, machines: Sequence[Machine]) -> int:
@@ -60,6 +102,12 @@ def slots(resources: Resources, machines: Sequence[Machine]) -> int:
         return min(machine.cpus // resources.cpus, by_gpu)
 
     return sum(map(processes, machines)) // resources.processes
+
+
+def leaves_cards_unfilled(resources: Resources, machines: Sequence[Machine]) -> bool:
+    """Whether the CPUs run out before such trials have filled the cards."""
+    cards = sum(machine.gpus for machine in machines)
+    return 0 < resources.gpus < 1 and slots(resources, machines) < cards * math.floor(1 / resources.gpus + 1e-9)
 
 
 class ResourcePolicy:
@@ -74,6 +122,7 @@ class ResourcePolicy:
         """`expected` is a sample of the models to come. Raises InvalidSettings if a trial could never be placed."""
         self.spec, self.machines = spec, machines
         self.card = spec.gpu_memory or min((m.gpu_memory for m in machines if m.gpu_memory), default=None)
+        self.room = room_for_a_trial(spec, machines)
         cards, asked = sum(machine.gpus for machine in machines), spec.gpus_per_trial
         self.packs = asked == "auto" and cards > 0 and spec.workers_per_trial == 1
         gpus = 1.0 if self.packs else 0.0 if asked == "auto" else min(asked, 1.0)
@@ -87,10 +136,10 @@ class ResourcePolicy:
             words = f"a trial needs {processes} × {needed} CPUs" if processes > 1 else f"a trial needs {needed} CPUs"
             raise InvalidSettings([(f"resources.{key}", f"{words}, and the largest machine has {most}")])
         if self.packs:
-            # No smaller a share than it takes to run all that can run, so that trials spread over the cards.
+            # No smaller a share than it takes to run all that can run.
             at_once = min(trials, spec.max_concurrent or trials, slots(replace(self.typical, gpus=SHARES[0]), machines))
-            spread = max(share for share in SHARES if cards / share >= at_once)
-            self.typical = replace(self.typical, gpus=max([spread, *map(self._share, expected)]))
+            smallest = _one_of(max(math.ceil(at_once / cards), 1))
+            self.typical = replace(self.typical, gpus=max([smallest, *map(self._share, expected)]))
 
     def _loaders(self, gpus: float) -> int:
         if self.spec.loader_workers != "auto":
@@ -109,11 +158,28 @@ class ResourcePolicy:
             replace(self.typical, gpus=max(self.typical.gpus, self._share(candidate))) if self.packs else self.typical
         )
 
+    def spread(self, held: Sequence[Resources], new: Sequence[Resources]) -> list[Resources]:
+        """`new`, with shares that take up all that the tasks in `held` leave of the cards.
+
+        Ray fills one card before it starts the next, and cannot be told which to take. But once all is asked for, no
+        card can be idle.
+        """
+        if not self.packs or not new:
+            return list(new)
+        free = sum(machine.gpus for machine in self.machines) - sum(resources.gpus for resources in held)
+        if cards := max(math.floor(free + ROUNDING), 0):
+            tenants = [len(range(card, len(new), cards)) for card in range(cards)]
+            shares = [_one_of(count) for count in tenants for _ in range(count)]
+        else:
+            shares = [_one_of(math.ceil(len(new) / (free + ROUNDING))) if free > ROUNDING else 0.0] * len(new)
+        return [replace(asked, gpus=max(asked.gpus, share)) for asked, share in zip(new, shares, strict=True)]
+
 
 def policy_for(
     study: Study, machines: Sequence[Machine], streamed: bool, expected: Sequence[Candidate], trials: int
 ) -> ResourcePolicy:
     """Raises, with the line of the study file, if a trial asks for more than there is."""
+    require_fit(study, machines, expected)
     try:
         return ResourcePolicy(study.spec.resources, machines, streamed, expected, trials)
     except InvalidSettings as error:
@@ -121,9 +187,9 @@ def policy_for(
 
 
 def enlarged(resources: Resources, most_passes: int) -> Resources | None:
-    """After running out of memory: more of the card, or else smaller passes at the same effective batch."""
+    """After running out of memory: a clearly larger share of the card, or else smaller passes at the same effective batch."""
     if 0 < resources.gpus < 1:
-        return replace(resources, gpus=min(2 * resources.gpus, 1.0))
+        return replace(resources, gpus=next((share for share in SHARES if share >= 1.4 * resources.gpus), 1.0))
     if resources.micro_batches * resources.processes < most_passes:
         return replace(resources, micro_batches=2 * resources.micro_batches)
     return None

@@ -90,6 +90,8 @@ def run(
             changes = resuming.weights_changes(old.manifest, planner)
             resuming.refuse(folder, changes or resuming.network_changes(planner, in_use))
         if not old:
+            if not executor.on_cluster:
+                launch.policy(scheduler)
             held.enter_context(folder.locked(new=True))
         store = write_run(folder, old, manifest.model_copy(update=scheduler.plan()), records, planner)
         if stopwatch:

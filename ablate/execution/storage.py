@@ -1,6 +1,7 @@
 """Where workers keep checkpoints: a path or a URI, through the file systems that Ray's own storage uses."""
 
 import hashlib
+import os
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from ablate.store.store import Store
 from ablate.study.study import Study
 
 DIGEST_BYTES = 32
+NO_INSTANCE_ROLES = "AWS_EC2_METADATA_DISABLED"  # "true" keeps the S3 client from asking a metadata address
 
 
 class StorageError(RunFailed):
@@ -94,6 +96,16 @@ class Storage:
                     (self.filesystem.delete_file if entry.is_file else self.filesystem.delete_dir)(entry.path)
 
 
+def _advice(error: Exception) -> str:
+    """Without credentials the S3 client sends its request unsigned, so all that it can report is the refusal."""
+    if "ACCESS_DENIED" not in str(error) or os.environ.get(NO_INSTANCE_ROLES, "").lower() != "true":
+        return ""
+    return (
+        "\nCredentials are looked for in the environment and in ~/.aws. "
+        f"To use this machine's instance role, set {NO_INSTANCE_ROLES}=false."
+    )
+
+
 def open_storage(study: Study, store: Store) -> Storage:
     """A run that was copied takes a folder of its own on shared storage, with copies of its checkpoints."""
     was, here = store.manifest.location, store.folder.location()
@@ -109,6 +121,8 @@ def open_storage(study: Study, store: Store) -> Storage:
                     if checkpoint := original.read(checkpoint_name(record)):
                         storage.write(checkpoint_name(record), checkpoint)
         except (OSError, ValueError, StorageError) as error:
-            raise study.document.error([("resources.storage", f"cannot be written: {error}")]) from error
+            raise study.document.error(
+                [("resources.storage", f"cannot be written: {error}{_advice(error)}")]
+            ) from error
     store.amend_manifest(id=name, location=here)
     return storage

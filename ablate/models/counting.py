@@ -89,7 +89,8 @@ def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
     flops = counter.get_total_flops() // 2 + sum(declared)
     activations = sum(map(Tensor.numel, kept.values()))
     uncounted = () if declared else tuple(unknown.found)
-    return Counts(flops, params, activations, uncounted, batch_norm=bool(batch_norms(module))), output
+    frozen = sum(parameter.numel() for parameter in module.parameters() if not parameter.requires_grad)
+    return Counts(flops, params, activations, uncounted, bool(batch_norms(module)), frozen), output
 
 
 def uncounted_warning(names: Iterable[str]) -> str:

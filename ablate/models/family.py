@@ -32,16 +32,16 @@ class Counts:
     activations: int = field(default=0, repr=False, compare=False)  # values per image kept for the backward pass
     uncounted: tuple[str, ...] = field(default=(), compare=False)  # heavy operations that `flops` leaves out
     batch_norm: bool = field(default=False, repr=False, compare=False)  # so a batch cannot be trained in parts
+    frozen: int = field(default=0, repr=False, compare=False)  # of `params`, those that are not trained
 
     def __add__(self, other: "Counts") -> "Counts":
         sums = self.flops + other.flops, self.params + other.params, self.activations + other.activations
         uncounted = self.uncounted + tuple(name for name in other.uncounted if name not in self.uncounted)
-        return Counts(*sums, uncounted, self.batch_norm or other.batch_norm)
+        return Counts(*sums, uncounted, self.batch_norm or other.batch_norm, self.frozen + other.frozen)
 
     def __mul__(self, times: int) -> "Counts":
-        return Counts(
-            self.flops * times, self.params * times, self.activations * times, self.uncounted, self.batch_norm
-        )
+        sizes = self.flops * times, self.params * times, self.activations * times
+        return Counts(*sizes, self.uncounted, self.batch_norm, self.frozen * times)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ablate.errors import InputError, InvalidSettings, cause_of
+from ablate.memory import total_bytes
 from ablate.models.checkpoints import State, require_match
 from ablate.models.counting import count
 from ablate.models.family import Architecture, Counts, DataShape, Description
@@ -81,7 +82,7 @@ class Outside(Architecture):
     def _tried(self, action: Callable[[nn.Module], Result], verb: str) -> Result:
         """What `action` gives for a new network. Raises InvalidSettings."""
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-            with self._blamed("cannot be built"):
+            with self._blamed("cannot be built"), _within_memory():
                 net = self._build(None)
             size = "×".join(map(str, (self.shape.channels, *self.input_size)))
             with self._blamed(f"does not {verb} on images of {size}"):
@@ -128,6 +129,22 @@ class Outside(Architecture):
         ]
         parts += [f"{max(self.input_size)}px"] * (self.input_size != self.shape.image_size)
         return Description("-".join([title, *parts]), {"model": title}, [])
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    """Stops a build that is too large. A layer registers its weights before it fills them, which takes the memory."""
+    memory, total = total_bytes(), 0
+
+    def add(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal total
+        if not nn.parameter.is_lazy(parameter) and not parameter.is_meta:
+            total += parameter.nbytes
+        if 2 * total > memory:
+            raise InputError(f"its weights take over half of this machine's {memory / 1e9:,.1f} GB of memory")
+
+    with nn.modules.module.register_module_parameter_registration_hook(add):
+        yield
 
 
 @lru_cache(maxsize=65_536)

@@ -27,6 +27,8 @@ def study_for_run(
     document = _read(source, assignments)
     name = re.sub(r"[^\w.-]+", "_", str(document.content.get("name", ""))).strip("._-")[:60] or "study"
     folder = RunFolder(Path("runs") / name if out is None else out)
+    if not only_looking:
+        folder.require_writable()
     owner = _other_owner(folder, document) if out is None and folder.is_run() else None
     study = _build(document, folder.manifest().defaults if folder.is_run() and not owner else None)
     if owner and not only_looking:

@@ -82,7 +82,7 @@ def write_run(
     weights = {name: checkpoint.digest for name, checkpoint in planner.weights.items()}
     kept: dict[str, object] = {"weights": weights, "location": folder.location()}
     if old:
-        fields = ("id", "location", "launches", "test_fingerprint", *["study_file"] * own_copy)
+        fields = ("id", "location", "launches", "test_fingerprint", "confirm_seeds", *["study_file"] * own_copy)
         kept |= {name: getattr(old.manifest, name) for name in fields}
         kept |= {"weights": old.manifest.weights | weights} if records else {}
         now = {record.trial: record for record in records}

@@ -23,12 +23,13 @@ class ConfirmationScheduler(ListScheduler):
         super().__init__(records)
         self._test_fingerprint = test_fingerprint
         used = {r.seed for r in records if r.phase != "confirm" or r.test_fingerprint != test_fingerprint}
+        self._seeds = list(islice((seed for seed in count(FIRST_SEED) if seed not in used), seeds))
         self._request(
             Request(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test_fingerprint})
-            for seed in islice((seed for seed in count(FIRST_SEED) if seed not in used), seeds)
+            for seed in self._seeds
             for candidate, arm in chosen
         )
         self.expected = [candidate for candidate, _ in chosen]
 
     def plan(self) -> dict[str, Any]:
-        return {"test_fingerprint": self._test_fingerprint}
+        return {"test_fingerprint": self._test_fingerprint, "confirm_seeds": self._seeds}

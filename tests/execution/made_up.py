@@ -54,8 +54,8 @@ class MadeUp(InlineExecutor):
         self.behaviour, self.machines = behaviour, [machine]
 
     @contextmanager
-    def started(self, context, study):
-        with super().started(context, study):
+    def started(self, context, *rest):
+        with super().started(context, *rest):
             self.worker, self.storage = self, context.storage
             yield
 

@@ -174,9 +174,9 @@ class Answering(MadeUp):
         super().__init__(halting_in(halt, self.train))
         self.shares = shares
 
-    def started(self, context, study):
+    def started(self, context, *rest):
         self.labels = context.dataset.val.labels
-        return super().started(context, study)
+        return super().started(context, *rest)
 
     def answers(self, record):
         luck = np.random.default_rng([record.seed, record.flops]).normal(0, 0.03)

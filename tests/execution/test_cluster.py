@@ -34,11 +34,11 @@ CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AW
 
 @pytest.fixture(scope="module")
 def cluster():
-    with kept_local() as private, environment(CREDENTIALS):
+    with kept_local(), environment(CREDENTIALS):
         nodes = {}
 
         def add(name, **options):
-            with environment(private | {"TEST_NODE": name}):
+            with environment({"TEST_NODE": name}):
                 nodes[name] = cluster.add_node(object_store_memory=100_000_000, node_ip_address="127.0.0.1", **options)
 
         cluster = Cluster()

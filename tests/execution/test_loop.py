@@ -162,7 +162,7 @@ def test_running_out_of_memory_gets_a_larger_share_and_then_smaller_passes(searc
         return by_size(record, resources)
 
     records = pretend_run(search(), tmp_path, behaviour, machine=Machine(16, 1, 80 * 10**9)).records
-    assert tried == [(0.25, 1), (0.5, 1), (1, 1), (1, 2), (1, 4)]
+    assert tried == [(0.3333, 1), (0.5, 1), (1, 1), (1, 2), (1, 4)]
     assert (records[0].status, records[0].train["batch_size"]) == ("complete", 32)
 
 

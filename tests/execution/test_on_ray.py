@@ -1,4 +1,4 @@
-"""Real studies on one shared local Ray, which has two logical GPUs."""
+"""Real studies on one shared local Ray, which has four logical GPUs."""
 
 import json
 import os
@@ -28,7 +28,7 @@ ON_CPUS = {"gpus_per_trial": 0}
 
 @pytest.fixture(scope="module", autouse=True)
 def ray():
-    with ray_session(None, Machine(cpus=4, gpus=2), 0):
+    with ray_session(None, Machine(cpus=5, gpus=4), 0):
         yield
 
 
@@ -112,10 +112,10 @@ def test_each_kind_of_trouble_ends_as_it_should(images, tmp_path, capsys):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs must be logical ones")
-def test_small_trials_share_a_card_and_start_from_weights(images, tmp_path):
+def test_five_small_trials_use_all_four_cards_and_start_from_weights(images, tmp_path):
     @ablate.register_mixer("from_a_notebook")
     class Meeting(torch.nn.Module):
-        """Notes its card, and goes on only when four trials run at once."""
+        """Notes its card, and goes on only when five trials run at once."""
 
         def __init__(self, spec):
             super().__init__()
@@ -127,18 +127,18 @@ def test_small_trials_share_a_card_and_start_from_weights(images, tmp_path):
 
             if self.training:
                 (tmp_path / f"{os.getpid()}.card").write_text(json.dumps([ray.get_gpu_ids(), torch.get_num_threads()]))
-                while len(list(tmp_path.glob("*.card"))) < 4:
+                while len(list(tmp_path.glob("*.card"))) < 5:
                     time.sleep(0.1)
             return x
 
     source = ablate.build_model(TINY | {"block": "from_a_notebook"}, 16, 3, 1000)
     safetensors.torch.save_file(source.state_dict(), tmp_path / "pretrained.safetensors")
     model = {"block": "from_a_notebook", "weights": str(tmp_path / "pretrained.safetensors")}
-    space = {"train.lr": {"choice": [1e-9, 2e-9, 3e-9, 4e-9]}}
+    space = {"train.lr": {"choice": [1e-9, 2e-9, 3e-9, 4e-9, 5e-9]}}
     content = study(images, model=model, space=space, resources={"gpu_memory": "16G", "hang_timeout": 120})
     run = ablate.run_study(content, out=tmp_path / "run")
-    assert list(run.trials["status"]) == ["complete"] * 4
-    assert sorted(path.read_text() for path in tmp_path.glob("*.card")) == ["[[0], 1]"] * 2 + ["[[1], 1]"] * 2
+    assert list(run.trials["status"]) == ["complete"] * 5
+    assert {path.read_text() for path in tmp_path.glob("*.card")} == {f"[[{card}], 1]" for card in range(4)}
     tuned, name = safetensors.torch.load_file(RunFolder(run.path).weights_file(0)), "stages.0.blocks.0.mlp.fc1.weight"
     torch.testing.assert_close(tuned[name], source.state_dict()[name], atol=1e-6, rtol=0)
 

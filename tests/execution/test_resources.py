@@ -1,7 +1,9 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ablate.errors import InvalidSettings
-from ablate.execution.resources import Machine, ResourcePolicy, slots
+from ablate.execution.resources import Machine, ResourcePolicy, allocator_fraction, slots
 from ablate.execution.storage import Storage, StorageError, Torn
 from ablate.study.sections import ResourcesSpec
 from tests.studies import planner_for
@@ -26,6 +28,27 @@ def test_few_trials_spread_over_the_cards_and_large_ones_get_more():
     swin = {"data": {"image_size": 224}, "model": {"preset": "swin_tiny"}}
     shares = [reserved(SERVER, content=swin | {"train": {"batch_size": size}})[0].gpus for size in (16, 128, 1024)]
     assert shares == [0.125, 0.25, 1]
+
+
+@given(st.integers(1, 8), st.integers(1, 80), st.integers(1, 100), st.randoms(use_true_random=False))
+def test_each_trial_that_starts_finds_room_and_leaves_no_card_idle(cards, cpus, trials, rng):
+    """Against a model of Ray, which gives a share to the fullest card that has room for it."""
+    machine = Machine(cpus, cards, 80 * 10**9)
+    policy, running = ResourcePolicy(ResourcesSpec(), [machine], False, [], trials), []
+    while trials:
+        count = min(trials, slots(policy.typical, [machine]) - len(running))
+        for new in policy.spread([held for _, held in running], [policy.typical] * count):
+            left = [1 - sum(held.gpus for at, held in running if at == card) for card in range(cards)]
+            running.append((min((room, card) for card, room in enumerate(left) if room > new.gpus - 1e-9)[1], new))
+        trials -= count
+        assert len({card for card, _ in running}) == min(cards, len(running))
+        running.pop(rng.randrange(len(running)))
+
+
+def test_eight_trials_on_a_card_leave_room_for_their_cuda_contexts():
+    card = 24 * 10**9
+    assert 0.7 * card < 8 * allocator_fraction(0.125, card) * card < card - 8 * 500_000_000
+    assert allocator_fraction(1, card) == 1
 
 
 def test_streaming_reserves_cpus_for_its_loaders():

@@ -1,5 +1,6 @@
 """One task over several processes, through Ray Train."""
 
+import socket
 import threading
 import uuid
 from collections.abc import Callable
@@ -8,27 +9,57 @@ from typing import Any
 import ray.train
 import ray.train.torch
 import torch
+import torch.distributed as dist
+from ray.train.backend import Backend
+from ray.train.collective import broadcast_from_rank_zero
 from ray.util.queue import Queue
 
-from ablate.execution.executor import Event
+from ablate.execution.executor import FAILURES, Event
 from ablate.execution.ray.remote import Setup, run_task
 from ablate.execution.resources import Resources
 from ablate.execution.worker import failure
 from ablate.schedulers.scheduler import Task
 
-FAILURES = ("crashed", "out_of_memory", "storage_failed")
+
+class _SharingCards(Backend):
+    share_cuda_visible_devices = True  # NCCL needs each process to see the others' cards
+
+
+class _OwnProcessGroup(ray.train.torch.TorchConfig):
+    """Ray Train would start torch's rendezvous store on all interfaces."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharingCards
+
+
+def _join_process_group(backend: str, rank: int, size: int) -> None:
+    """The store listens on the address that Ray uses for the node: in a local run, loopback."""
+    address = None
+    if rank == 0:
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        address = host, listener.getsockname()[1]
+        store = dist.TCPStore(
+            *address, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    host, port = broadcast_from_rank_zero(address)
+    if rank > 0:
+        store = dist.TCPStore(host, port, size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
 def _process(config: dict[str, Any]) -> None:
-    rank = ray.train.get_context().get_world_rank()
+    rank, setup, resources = ray.train.get_context().get_world_rank(), config["setup"], config["resources"]
 
     def emit(event: Event) -> None:
         if rank == 0 or event.kind in FAILURES:
             config["events"].put(event)
 
-    if config["resources"].gpus and torch.cuda.is_available():
+    if resources.gpus and torch.cuda.is_available():
         torch.cuda.set_device(ray.train.torch.get_device())
-    run_task(config["setup"], config["task"], config["resources"], emit, rank)
+    _join_process_group("nccl" if resources.gpus and setup.cuda else "gloo", rank, resources.processes)
+    run_task(setup, config["task"], resources, emit, rank)
 
 
 def train_in_parallel(setup: Setup, task: Task, resources: Resources, emit: Callable[[Event], None]) -> None:
@@ -37,7 +68,7 @@ def train_in_parallel(setup: Setup, task: Task, resources: Resources, emit: Call
     trainer = ray.train.torch.TorchTrainer(
         _process,
         train_loop_config={"setup": setup, "task": task, "resources": resources, "events": events},
-        torch_config=ray.train.torch.TorchConfig(backend="nccl" if resources.gpus and setup.cuda else "gloo"),
+        torch_config=_OwnProcessGroup(),
         scaling_config=ray.train.ScalingConfig(
             num_workers=resources.processes,
             use_gpu=bool(resources.gpus),

@@ -11,12 +11,13 @@ import torch
 from ray.tune.experiment import Trial
 
 from ablate.console import notify
-from ablate.execution.executor import Context, Event, Executor
+from ablate.execution.executor import FAILURES, Context, Event, Executor
 from ablate.execution.ray.cluster import inspect_nodes, live_machines
 from ablate.execution.ray.remote import Setup
+from ablate.execution.ray.scratch import temporary_folder
 from ablate.execution.ray.session import cluster_address, ray_session
 from ablate.execution.ray.tuner import SteppedTuner
-from ablate.execution.resources import Resources, slots, this_machine
+from ablate.execution.resources import Resources, leaves_cards_unfilled, slots, this_machine
 from ablate.schedulers.scheduler import Task
 from ablate.study.plugins import registered_by_the_program
 from ablate.study.study import Study
@@ -28,6 +29,8 @@ class RayExecutor(Executor):
     def __init__(self, address: str | None) -> None:
         self._address = cluster_address(address)
         self.on_cluster = bool(self._address)
+        if not self.on_cluster:
+            temporary_folder()  # so that an unusable one is named before the data is read
         self.machines = [this_machine()]
         self._tuner: SteppedTuner | None = None
         self._silent: dict[int, float] = {}  # seconds since each task's last event, once it has had one
@@ -35,10 +38,11 @@ class RayExecutor(Executor):
         self._polled, self._room, self._counted = time.monotonic(), 0, -math.inf
 
     @contextmanager
-    def started(self, context: Context, study: Study) -> Iterator[None]:
+    def started(self, context: Context, study: Study, logs: Path) -> Iterator[None]:
         if not self.on_cluster and torch.cuda.device_count() > self.machines[0].gpus:
             notify("torch sees a GPU and cannot use it. Is the driver older than this build of torch needs?")
-        with ray_session(self._address, self.machines[0], _shared_bytes(context)) as session:
+        with ray_session(self._address, self.machines[0], _shared_bytes(context), logs / "ray") as session:
+            self._session = session
             shared = ray.put(context)
             if self.on_cluster:
                 self.machines = inspect_nodes(shared, context.storage, study.plugins)
@@ -52,7 +56,6 @@ class RayExecutor(Executor):
                 registered=ray.put(registered_by_the_program()),
                 cuda=any(machine.gpu_memory for machine in self.machines),
                 heartbeat_seconds=min(10.0, self._hang_timeout / 4),
-                home=session.home,
             )
             try:
                 yield
@@ -62,8 +65,11 @@ class RayExecutor(Executor):
 
     def capacity(self, typical: Resources) -> int:
         if time.monotonic() - self._counted > RECOUNT_SECONDS:  # nodes come and go
+            machines = list(live_machines().values())
             # One task more waits in line: the next free actor goes straight to it, and an autoscaler sees demand.
-            self._room = max(slots(typical, list(live_machines().values())) + (typical.processes == 1), 1)
+            # Not where tasks get shares of several sizes: its own must be the one that comes free.
+            waits = typical.processes == 1 and not leaves_cards_unfilled(typical, machines)
+            self._room = max(slots(typical, machines) + waits, 1)
             self._counted = time.monotonic()
         return self._room
 
@@ -78,9 +84,10 @@ class RayExecutor(Executor):
         assert self._tuner
         self._end_the_silent(self._tuner)
         if isinstance(heard := self._tuner.step(), Trial):
-            return self._death(heard)
+            heard = self._death(heard)
         if heard:
             self._silent[heard.trial] = 0.0
+            self._session.had_failure |= heard.kind in FAILURES
         return heard
 
     def release(self, trial: int) -> None:

@@ -1,32 +1,32 @@
 """Starting Ray so that a local run stays local.
 
-Left alone, Ray listens on the machine's outward address, and asks cloud metadata addresses who the provider is
-unless HOME holds a cluster's settings file. So Ray's processes are started with a private HOME that holds an empty
-one. None of the user's files is touched.
+Left alone, Ray listens on the machine's outward address. Its dashboard also asks cloud metadata addresses who the
+provider is, unless HOME holds a cluster's settings file. So that one process is started with a private HOME that holds
+an empty one. Workers keep the user's HOME, with its credentials and caches, and none of the user's files is touched.
 """
 
 import os
 import secrets
 import site
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader, Config
 
 from ablate.errors import RunFailed
 from ablate.execution.environment import environment
+from ablate.execution.ray.scratch import temporary_folder
 from ablate.store.files import write_atomically
 
 LOOPBACK = "127.0.0.1,localhost,::1"
 
 
 def _private_home() -> Path:
-    home = Path(tempfile.gettempdir()) / f"ablate-ray-{os.getuid()}"
+    home = temporary_folder() / f"ablate-ray-{os.getuid()}"
     home.mkdir(mode=0o700, exist_ok=True)
     found = home.lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
@@ -46,22 +46,33 @@ def _token_setting(home: Path) -> dict[str, str]:
 
 
 @contextmanager
-def kept_local() -> Iterator[dict[str, str]]:
-    """Holds for as long as a local Ray runs. Start its processes inside `environment` of what this yields."""
+def kept_local() -> Iterator[None]:
+    """Start a local Ray inside this, and stay inside for as long as it runs."""
     home = _private_home()
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the node's address
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "nowhere:",  # a cluster reports even that its reports are off
         "RAY_AUTH_MODE": "token",
+        "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",  # a file takes the place of a /dev/shm that is too small
         "NCCL_SOCKET_IFNAME": "lo",
         "GLOO_SOCKET_IFNAME": "lo" if Path("/sys/class/net/lo").exists() else "lo0",
         # Or parts of Ray would talk to each other through the user's proxy.
         "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK])),
         **_token_setting(home),
     }
-    # Ray reads these once, and the user's program may have imported it already.
-    with environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    start_dashboard = services.start_api_server
+
+    def start_in_private(*arguments: object, **options: object) -> object:
+        with environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+            return start_dashboard(*arguments, **options)  # type: ignore[arg-type]
+
+    with (
+        environment(settings),
+        mock.patch.object(services, "start_api_server", start_in_private),
+        # Ray reads this and the next two once, and the user's program may have imported it already.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()
-        yield {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+        yield

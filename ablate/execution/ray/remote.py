@@ -1,6 +1,5 @@
 """What one of Ray's processes needs before it can train: the launch's context, and the user's code."""
 
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -12,7 +11,8 @@ import ray
 import torch
 
 from ablate.execution.executor import Event
-from ablate.execution.resources import Resources
+from ablate.execution.ray.session import STOP_SIGNALS
+from ablate.execution.resources import Resources, allocator_fraction
 from ablate.execution.worker import Worker, failure
 from ablate.registry import KINDS
 from ablate.schedulers.scheduler import Task
@@ -26,13 +26,10 @@ class Setup:
     registered: Any  # what the driver's own program registered
     cuda: bool  # false where Ray's GPUs are only logical
     heartbeat_seconds: float
-    home: str | None  # the user's real HOME, where a local Ray was started with a private one
 
 
 @lru_cache(maxsize=1)
 def _worker(setup: Setup, rank: int) -> Worker:
-    if setup.home:
-        os.environ["HOME"] = setup.home
     load_plugins(setup.plugins)
     for (kind, name), entry in ray.get(setup.registered).items():
         KINDS[kind][name] = entry
@@ -48,14 +45,13 @@ def run_task(setup: Setup, task: Task, resources: Resources, emit: Callable[[Eve
             emit(Event(trial, "alive"))
             last = time.monotonic()
 
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a local Ray starts with it blocked
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a local Ray starts with them blocked
     try:
         worker = _worker(setup, rank)
     except Exception as error:
         return emit(failure(trial, error))
-    if (
-        resources.gpus and torch.cuda.is_available()
-    ):  # so that a trial which outgrows its share fails, not its neighbour
-        torch.cuda.set_per_process_memory_fraction(float(resources.gpus))
+    if resources.gpus and torch.cuda.is_available():
+        card = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction(allocator_fraction(resources.gpus, card))
     for event in worker.run(task, resources, heartbeat):
         emit(event)

@@ -10,15 +10,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import ray
 
-from ablate.errors import InputError, Interrupted
+from ablate.console import notify
+from ablate.errors import InputError, Interrupted, RunFailed
 from ablate.execution.environment import environment
 from ablate.execution.ray.local import kept_local
+from ablate.execution.ray.scratch import keep_logs, scratch_folder
 from ablate.execution.resources import Machine
 
+STARTS = 3  # Ray gives each of its parts 30 seconds, which a loaded machine can miss
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
 SPARE_OBJECT_STORE = 300_000_000
 QUIET = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner at any verbosity
@@ -32,11 +37,11 @@ QUIET = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Session:
     dashboard: str | None
     token_command: str | None = None
-    home: str | None = None
+    had_failure: bool = False  # then a local Ray's logs are kept
 
 
 def cluster_address(address: str | None) -> str | None:
@@ -85,55 +90,85 @@ def _init(**options: object) -> str | None:
 
 
 @contextmanager
-def _sigterm_held_back() -> Iterator[None]:
-    """Processes started here inherit the mask, so Ray outlives a SIGTERM to the whole job, as Slurm sends it.
+def _stop_signals_held_back() -> Iterator[None]:
+    """Processes started here inherit the mask, so Ray outlives a signal to the whole job, as from Slurm or a terminal.
 
     With Ray gone first, the driver would wait a minute for it and die without a report.
     """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@contextmanager
-def _own_processes_ended() -> Iterator[None]:
-    earlier = set(psutil.Process().children(recursive=True))
+def _end_ray(spared: set[psutil.Process]) -> None:
+    """With every process that this one has started since `spared` were its children."""
+    started = set(psutil.Process().children(recursive=True)) - spared
     try:
-        yield
+        ray.shutdown()
     finally:
-        started = set(psutil.Process().children(recursive=True)) - earlier
+        for process in started:  # workers and agents outlive the node by some seconds otherwise
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _start_local(spared: set[psutil.Process], **options: object) -> str | None:
+    for attempt in range(1, STARTS + 1):
         try:
-            ray.shutdown()
-        finally:
-            for process in started:  # workers and agents outlive the node by some seconds otherwise
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            with _stop_signals_held_back():
+                return _init(address="local", dashboard_host="127.0.0.1", **options)
+        except Exception as error:  # Ray's time-outs have no type of their own
+            _end_ray(spared)
+            reason = " ".join(str(error).split())[:300]
+        if attempt < STARTS:
+            notify(f"Ray did not start, and is tried again: {reason}")
+    raise RunFailed(f"Ray did not start in {STARTS} tries: {reason}")
 
 
 @contextmanager
-def ray_session(address: str | None, machine: Machine, shared_bytes: int) -> Iterator[Session]:
+def _local(machine: Machine, shared_bytes: int, logs: Path | None) -> Iterator[Session]:
+    earlier, session = set(psutil.Process().children(recursive=True)), Session(None)
+    with kept_local(), scratch_folder() as scratch:
+        try:
+            session.dashboard = _start_local(
+                earlier,
+                num_cpus=machine.cpus,
+                num_gpus=machine.gpus,
+                object_store_memory=shared_bytes + SPARE_OBJECT_STORE,
+                _temp_dir=str(scratch),
+            )
+            session.token_command = _token_command()
+            yield session
+        except Exception as error:
+            session.had_failure |= not isinstance(error, InputError)
+            raise
+        finally:
+            _end_ray(earlier)
+            if session.had_failure and logs:
+                keep_logs(scratch, logs)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[Session]:
+    try:
+        try:
+            dashboard = _init(address=address)
+        except (ConnectionError, ValueError) as error:
+            raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
+        yield Session(dashboard, _token_command())
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def ray_session(
+    address: str | None, machine: Machine, shared_bytes: int, logs: Path | None = None
+) -> Iterator[Session]:
+    """After a failure, a local Ray's logs are copied to the folder `logs`."""
     with _quiet():
         if ray.is_initialized():
             yield Session(None)
-        elif address:
-            try:
-                try:
-                    dashboard = _init(address=address)
-                except (ConnectionError, ValueError) as error:
-                    raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
-                yield Session(dashboard, _token_command())
-            finally:
-                ray.shutdown()
         else:
-            with kept_local() as private, _own_processes_ended():
-                with environment(private), _sigterm_held_back():
-                    dashboard = _init(
-                        address="local",
-                        num_cpus=machine.cpus,
-                        num_gpus=machine.gpus,
-                        object_store_memory=shared_bytes + SPARE_OBJECT_STORE,
-                        dashboard_host="127.0.0.1",
-                    )
-                yield Session(dashboard, _token_command(), os.environ.get("HOME"))
+            with _joined(address) if address else _local(machine, shared_bytes, logs) as session:
+                yield session

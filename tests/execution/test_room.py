@@ -1,0 +1,104 @@
+"""Places that cannot be written and models that cannot fit are named before any work is done."""
+
+import pytest
+import torch
+
+import ablate
+from ablate.execution.resources import Machine
+from ablate.training.trainer import Trainer
+from tests.execution.made_up import pretend_run
+from tests.studies import command, records, study, write_study
+
+HUGE = {"block": "attention", "embed_dim": 8192, "depths": [6], "mlp_ratio": 4}  # 4.8 billion parameters
+
+
+@pytest.fixture(autouse=True)
+def machine_of_24_gb(tmp_path, monkeypatch):
+    (limit := tmp_path / "memory.max").write_text("24000000000\n")
+    monkeypatch.setattr("ablate.memory.CONTAINER_LIMITS", [limit])
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("arguments", [["check"], ["check", "--time"], ["run"]])
+def test_a_model_that_cannot_fit_is_rejected(arguments, images, tmp_path, capsys):
+    file = write_study(tmp_path / "s.yaml", study(images, model=HUGE, resources={"gpus_per_trial": 0}))
+    message = command(capsys, *arguments, file, status=2)
+    assert "training 4.83 G parameters takes 77.3 GB or more, and a trial can have" in message
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_card_that_is_named_decides_what_fits(images, tmp_path, capsys):
+    file = write_study(tmp_path / "s.yaml", study(images, model=HUGE, resources={"gpus_per_trial": 1}))
+    assert "1 distinct model" in command(capsys, "check", file, "--set", "resources.gpu_memory=141G")
+    assert "can have 40.0 GB" in command(capsys, "check", file, "--set", "resources.gpu_memory=40G", status=2)
+
+
+def test_a_search_is_told_how_to_leave_out_what_cannot_fit(images, tmp_path, capsys):
+    content = study(images, model=HUGE, space={"model.embed_dim": {"choice": [8, 8192]}})
+    file = write_study(tmp_path / "s.yaml", content | {"resources": {"gpus_per_trial": 0}})
+    assert "search.max_params" in command(capsys, "check", file, status=2)
+    assert "1 distinct model" in command(capsys, "check", file, "--set", "search.max_params=1M")
+
+
+def test_a_model_that_the_first_check_missed_fails_without_being_built(images, tmp_path, monkeypatch):
+    monkeypatch.setattr("ablate.execution.resources.require_fit", lambda *_: None)
+    content = study(images, model=HUGE, space={"model.embed_dim": {"choice": [8, 8192]}})
+    pretend_run(content, tmp_path / "run", machine=Machine(4, memory=24 * 10**9))
+    small, large = sorted(records(tmp_path / "run"), key=lambda record: record.params)
+    assert (small.status, large.status, large.device) == ("complete", "failed", None)
+    assert large.reason.endswith("a trial can have 24.0 GB")
+
+
+def test_a_users_model_is_stopped_before_its_weights_fill_the_memory(tmp_path):
+    def wide():
+        for _ in range(100):
+            layers.append(torch.nn.Linear(1000, 1000))
+        return torch.nn.Sequential(*layers)
+
+    layers = []
+    (tmp_path / "memory.max").write_text("50000000")
+    with pytest.raises(ablate.InputError, match="over half of this machine's"):
+        ablate.measure({"factory": wide}, 32)
+    assert len(layers) == 6
+
+
+def test_frozen_weights_are_counted_apart():
+    def net():
+        return torch.nn.Sequential(
+            torch.nn.Flatten(), torch.nn.Linear(4, 3).requires_grad_(False), torch.nn.Linear(3, 2)
+        )
+
+    counts = ablate.measure({"factory": net}, 2, 1, 2)
+    assert (counts.params, counts.frozen) == (23, 15)
+
+
+def test_an_estimate_times_scoring_as_a_trial_does_it(images, tmp_path, capsys, monkeypatch):
+    calls, build = set(), Trainer.__init__
+
+    def watched(trainer, *arguments):
+        build(trainer, *arguments)
+        trainer.dtype = torch.bfloat16
+        trainer.net.register_forward_hook(lambda net, _, logits: calls.add((net.training, len(logits), logits.dtype)))
+
+    monkeypatch.setattr(Trainer, "__init__", watched)
+    file = write_study(tmp_path / "s.yaml", study(images, train={"batch_size": 4}))
+    assert "Estimated time" in command(capsys, "check", file, "--time")
+    assert calls == {(True, 4, torch.bfloat16), (False, 8, torch.bfloat16)}
+
+
+@pytest.mark.parametrize("out", ["file/run", "/proc/run", "x" * 300, "dangling"])
+def test_an_unusable_out_gets_one_line(out, images, tmp_path, capsys):
+    (tmp_path / "file").touch()
+    (tmp_path / "dangling").symlink_to(tmp_path / "gone" / "away")
+    message = command(capsys, "run", write_study(tmp_path / "s.yaml", study(images)), "--out", out, status=2)
+    assert message.startswith("error: cannot write to ") and message.count("\n") == 1
+
+
+@pytest.mark.parametrize("folder", ["file", "file/below", "/proc"])
+def test_an_unusable_tmpdir_gets_one_line(folder, images, tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TMPDIR", folder)
+    monkeypatch.delenv("RAY_TMPDIR", raising=False)
+    message = command(capsys, "run", write_study(tmp_path / "s.yaml", study(images)), status=2)
+    assert message.startswith("error: cannot write to the temporary folder") and message.count("\n") == 1
+    assert "Set TMPDIR" in message and not (tmp_path / "runs").exists()
