@@ -10,11 +10,11 @@ from typing import IO, Any
 from rich.console import Console
 
 
-class _Unheard:
+class _ClosableStream:
     """A stream that carries on when its reader has gone, as with `| head`: that is no reason to end a study."""
 
-    def __init__(self, stream: IO[str], endings: tuple[int, ...]) -> None:
-        self._stream, self._endings = stream, endings
+    def __init__(self, stream: IO[str], ignored_errnos: tuple[int, ...]) -> None:
+        self._stream, self._ignored_errnos = stream, ignored_errnos
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -32,7 +32,7 @@ class _Unheard:
         try:
             yield
         except OSError as error:
-            if error.errno not in self._endings:
+            if error.errno not in self._ignored_errnos:
                 raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())  # for other writers, and for the exit
 
@@ -44,7 +44,7 @@ class _Console(Console):
     @property  # type: ignore[misc]
     def file(self) -> Any:
         # EIO is from a closed terminal. For results it could be a disk's, which must be heard of.
-        return _Unheard(super().file, (errno.EPIPE, errno.EIO) if self.stderr else (errno.EPIPE,))
+        return _ClosableStream(super().file, (errno.EPIPE, errno.EIO) if self.stderr else (errno.EPIPE,))
 
 
 messages, results = _Console(stderr=True), _Console(stderr=False)

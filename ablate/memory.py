@@ -1,15 +1,27 @@
-"""How much memory this machine has. In a container, psutil gives the host's figures."""
+"""How much memory this process may have. In a container or a batch job, psutil gives the host's figures."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller, of cgroups v2 and v1
+
+
+def _limits() -> Iterator[int]:
+    """Of this process's control group and of those above it: Slurm sets a job's some levels up."""
+    for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in [own, *own.parents] if controller in LIMIT_FILES else ():
+            file = CGROUPS / controller / group / LIMIT_FILES[controller]
+            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+                yield int(limit)
 
 
 def total_bytes() -> int:
-    limits = (file.read_text().strip() for file in CONTAINER_LIMITS if file.exists())
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
+    return min([psutil.virtual_memory().total, *_limits()])
 
 
 def free_bytes() -> int:

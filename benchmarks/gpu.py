@@ -18,10 +18,11 @@ from ablate.training.device import best_device, device_name
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 480
+MOST_SECONDS = {"CUDA tests": 150, "A study": 60, "Eager steps": 150}  # so that none starves those after it
 
 
 def parts(scratch: str) -> dict[str, list[str]]:
-    """Python's arguments for each. Compiling comes last, as its length is the least sure."""
+    """Python's arguments for each. The last gets all the time that is left."""
     files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "@pytest.mark.cuda" in file.read_text()]
     study = ["search_spaces/mixer.yaml", "--set", "ablation.seeds=2", "--set", "train.epochs=1", "--out", scratch]
     return {
@@ -49,7 +50,8 @@ def main() -> None:
         for name, arguments in parts(scratch).items():
             print(f"\n## {name}, on {device_name(device)}\n", flush=True)
             started = time.monotonic()
-            result = outcome(arguments, deadline - started if device.type == "cuda" else None)
+            allowed = MOST_SECONDS.get(name, deadline - started)
+            result = outcome(arguments, allowed if device.type == "cuda" else None)
             outcomes[name] = result, time.monotonic() - started
     print("", *(f"{name}: {result}, in {seconds:.0f} s" for name, (result, seconds) in outcomes.items()), sep="\n")
     sys.exit(any(result != "done" for result, _ in outcomes.values()))

@@ -53,7 +53,7 @@ def trial(
 ) -> Result:
     """Train as a study with these sections would. `build` makes another library's network in place of `model`'s."""
     dataset, recipe = data.dataset, TrainSpec(**recipe_defaults(RECIPES, model, train) | dict(train))
-    architecture: Any = SimpleNamespace(build=lambda _: build())
+    architecture: Any = SimpleNamespace(uses_outside_code=True, build=lambda _: build())
     if not build:
         architecture = architecture_of(model, dataset.image_size, dataset.channels, len(dataset.classes))
     weights = read_checkpoint(model["weights"]) if "weights" in model else None

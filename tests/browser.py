@@ -46,7 +46,7 @@ def watched_page(browser, width=1280, height=800, **options):
         route.abort()
 
     def note(message):
-        if message.type == "error" and not re.search("ERR_(CONNECTION|EMPTY)|status of 401", message.text):
+        if message.type == "error" and not re.search("ERR_(CONNECTION|EMPTY|SOCKET)|status of 401", message.text):
             problems.append(message.text)
 
     def is_outside(url):

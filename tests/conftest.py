@@ -48,3 +48,19 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def limit_memory(tmp_path, monkeypatch):
+    """As Slurm does it: on the job's control group, which lies above this process's."""
+
+    def limit(nbytes):
+        (root / "job" / "memory.max").write_text(f"{nbytes}\n")
+
+    root = tmp_path / "cgroup"
+    (root / "job" / "step").mkdir(parents=True)
+    (root / "job" / "step" / "memory.max").write_text("max\n")
+    (root / "own").write_text("3:cpu:/elsewhere\n0::/job/step\n")
+    monkeypatch.setattr("ablate.memory.CGROUPS", root)
+    monkeypatch.setattr("ablate.memory.MEMBERSHIPS", root / "own")
+    return limit

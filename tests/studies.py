@@ -94,3 +94,15 @@ def command(capsys, *arguments, status=0):
     output = capsys.readouterr()
     assert exit.value.code == status, output.err
     return output.err if status else output.out
+
+
+def write_class_folders(images, root):
+    """The training and validation images of the `images` fixture, as files."""
+    from PIL import Image
+
+    data = np.load(images)
+    for split in ("train", "val"):
+        for index, (pixels, label) in enumerate(zip(data[f"{split}_images"], data[f"{split}_labels"], strict=True)):
+            (folder := root / split / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / f"{index}.png")
+    return root

@@ -39,6 +39,7 @@ class Event:
     curve: list[Epoch] = field(default_factory=list)
     message: str = ""
     device: str | None = None
+    card: str | None = None  # the node and the GPU that Ray gave it
     signature: Signature | None = None
     test_scores: Scores = field(default_factory=dict)
 

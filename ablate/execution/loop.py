@@ -11,9 +11,10 @@ from typing import Any
 from ablate.console import notify
 from ablate.errors import RunFailed
 from ablate.execution.executor import Event, Executor
+from ablate.execution.memory_use import too_large
 from ablate.execution.outputs import Outputs
 from ablate.execution.progress import Display
-from ablate.execution.resources import ResourcePolicy, Resources, enlarged, too_large
+from ablate.execution.resources import ResourcePolicy, Resources, enlarged
 from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler, Task
@@ -32,6 +33,7 @@ class _Attempt:
     task: Task  # with the trial's latest record
     resources: Resources
     crashes: int = 0  # since the last finished epoch
+    card: str | None = None
 
 
 class Loop:
@@ -68,13 +70,14 @@ class Loop:
             self._outputs.refresh_now_and_then()
 
     def _fill(self, executor: Executor) -> None:
-        room = min(executor.capacity(self._policy.typical), self._policy.spec.max_concurrent or math.inf)
+        capacity = min(executor.capacity(self._policy.typical), self._policy.spec.max_concurrent or math.inf)
         new: list[_Attempt] = []
-        while len(self._running) + len(new) < room and (attempt := self._next_attempt()):
+        while len(self._running) + len(new) < capacity and (attempt := self._next_attempt()):
             new.append(attempt)
-        held, asked = ([attempt.resources for attempt in each] for each in (self._running.values(), new))
-        for attempt, resources in zip(new, self._policy.spread(held, asked), strict=True):
-            self._running[attempt.task.record.trial] = replace(attempt, resources=resources)
+        held = [(attempt.card, attempt.resources) for attempt in self._running.values()]
+        spread = self._policy.spread(held, [attempt.resources for attempt in new])
+        for attempt, resources in zip(new, spread, strict=True):
+            self._running[attempt.task.record.trial] = replace(attempt, resources=resources, card=None)
             executor.submit(attempt.task, resources)
 
     def _next_attempt(self) -> _Attempt | None:
@@ -86,7 +89,7 @@ class Loop:
             if task is None:
                 return None
             candidate = self._planner.recorded(task.record)
-            if not (reason := too_large(candidate, self._policy.room)):  # the check at the start saw only a sample
+            if not (reason := too_large(candidate, self._policy.memory_limit)):  # the start checked only a sample
                 return _Attempt(task, self._policy.resources_for(candidate))
             self._finish(task.record, "failed", reason=reason)
 
@@ -98,6 +101,7 @@ class Loop:
                 if self.out_of_time and record.trial not in self._store.records:
                     return True
                 self._deadline = min(self._deadline, time.monotonic() + self._limit)
+                attempt.card = event.card
                 self._update(attempt, status="running", device=event.device)
             case "built":
                 assert event.signature

@@ -1,14 +1,15 @@
 """What each trial reserves, given the machines there are."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import joblib
 import torch
 
-from ablate.analysis.formatting import quantity
 from ablate.errors import InvalidSettings
+from ablate.execution.memory_use import too_large, training_bytes
 from ablate.memory import total_bytes
 from ablate.plan.candidate import Candidate
 from ablate.study.sections import ResourcesSpec
@@ -16,9 +17,6 @@ from ablate.study.study import Study
 from ablate.training.device import best_device, device_name, usable_gpus
 
 SHARES = (0.125, 0.25, 0.5, 1.0)  # few sizes, as an actor is reused only for a trial of the same size
-CONTEXT_BYTES = 750_000_000  # allowed for a process's CUDA context, which torch's allocator does not count
-PROCESS_BYTES = 2 * CONTEXT_BYTES  # with the libraries' workspaces
-ROUNDING = 0.01  # of a card, in a sum of shares
 MAX_LOADERS = 12
 
 
@@ -36,6 +34,10 @@ class Resources:
     def cpus(self) -> int:
         return self.threads + self.loaders
 
+    def fitting_in(self, share: float) -> int:
+        """How many such processes fit in this much of one card."""
+        return math.floor(share / self.gpus + 1e-9)
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -52,44 +54,26 @@ def this_machine() -> Machine:
     return Machine(cpus, len(cards), min(cards, default=None), device_name(best_device()), total_bytes())
 
 
-def _state_bytes(candidate: Candidate) -> int:
-    """Weights, gradients and two moments."""
-    return 16 * candidate.counts.params - 12 * candidate.counts.frozen
-
-
-def training_bytes(candidate: Candidate) -> int:
-    """With a batch's activations at fp32, which leaves room for temporaries."""
-    return PROCESS_BYTES + _state_bytes(candidate) + 4 * candidate.counts.activations * candidate.train.batch_size
-
-
-def room_for_a_trial(spec: ResourcesSpec, machines: Sequence[Machine]) -> int | None:
+def memory_limit(spec: ResourcesSpec, machines: Sequence[Machine]) -> int | None:
     """The bytes of the largest card, or of the largest machine where trials use no card. None if it is not known."""
-    if (spec.gpus_per_trial == "auto" and not any(machine.gpus for machine in machines)) or spec.gpus_per_trial == 0:
+    uses_cards = any(machine.gpus for machine in machines) if spec.gpus_per_trial == "auto" else spec.gpus_per_trial
+    if not uses_cards:
         return max((machine.memory for machine in machines if machine.memory), default=None)
     return spec.gpu_memory or max((machine.gpu_memory for machine in machines if machine.gpu_memory), default=None)
 
 
-def too_large(candidate: Candidate, room: int | None) -> str | None:
-    """Why a model cannot be trained even one image at a time, with that image's activations in half precision."""
-    if room is None or (least := _state_bytes(candidate) + 2 * candidate.counts.activations) <= room:
-        return None
-    size = quantity(candidate.params)
-    return f"training {size} parameters takes {least / 1e9:,.1f} GB or more, and a trial can have {room / 1e9:,.1f} GB"
-
-
 def require_fit(study: Study, machines: Sequence[Machine], candidates: Sequence[Candidate]) -> None:
-    room = room_for_a_trial(study.spec.resources, machines)
-    if reasons := [reason for candidate in candidates if (reason := too_large(candidate, room))]:
-        advice = "; leave the largest models out with search.max_params" * (len(reasons) < len(candidates))
-        raise study.document.error([("model", reasons[0] + (advice if study.spec.search else ""))])
+    limit = memory_limit(study.spec.resources, machines)
+    if not (reasons := [reason for candidate in candidates if (reason := too_large(candidate, limit))]):
+        return
+    if study.spec.search and len(reasons) < len(candidates):
+        advice = "leave the largest models out with search.max_params"
+    else:
+        advice = "to check it for another machine's card, set resources.gpus_per_trial and resources.gpu_memory"
+    raise study.document.error([("model", f"{reasons[0]}; {advice}")])
 
 
-def allocator_fraction(share: float, card_bytes: int) -> float:
-    """What torch may take of a card, so that a trial which outgrows its share fails, and not its neighbour."""
-    return 1.0 if share == 1 else max(share - CONTEXT_BYTES / card_bytes, share / 2)
-
-
-def _one_of(count: int) -> float:
+def _share_among(count: int) -> float:
     """The share with which so many trials fill a card. Ray counts in steps of 0.0001."""
     return 10_000 // count / 10_000
 
@@ -98,7 +82,7 @@ def slots(resources: Resources, machines: Sequence[Machine]) -> int:
     """How many such trials run at once."""
 
     def processes(machine: Machine) -> int:
-        by_gpu = machine.gpus * math.floor(1 / resources.gpus + 1e-9) if resources.gpus else machine.cpus
+        by_gpu = machine.gpus * resources.fitting_in(1) if resources.gpus else machine.cpus
         return min(machine.cpus // resources.cpus, by_gpu)
 
     return sum(map(processes, machines)) // resources.processes
@@ -107,7 +91,7 @@ def slots(resources: Resources, machines: Sequence[Machine]) -> int:
 def leaves_cards_unfilled(resources: Resources, machines: Sequence[Machine]) -> bool:
     """Whether the CPUs run out before such trials have filled the cards."""
     cards = sum(machine.gpus for machine in machines)
-    return 0 < resources.gpus < 1 and slots(resources, machines) < cards * math.floor(1 / resources.gpus + 1e-9)
+    return 0 < resources.gpus < 1 and slots(resources, machines) < cards * resources.fitting_in(1)
 
 
 class ResourcePolicy:
@@ -122,7 +106,7 @@ class ResourcePolicy:
         """`expected` is a sample of the models to come. Raises InvalidSettings if a trial could never be placed."""
         self.spec, self.machines = spec, machines
         self.card = spec.gpu_memory or min((m.gpu_memory for m in machines if m.gpu_memory), default=None)
-        self.room = room_for_a_trial(spec, machines)
+        self.memory_limit = memory_limit(spec, machines)
         cards, asked = sum(machine.gpus for machine in machines), spec.gpus_per_trial
         self.packs = asked == "auto" and cards > 0 and spec.workers_per_trial == 1
         gpus = 1.0 if self.packs else 0.0 if asked == "auto" else min(asked, 1.0)
@@ -138,7 +122,7 @@ class ResourcePolicy:
         if self.packs:
             # No smaller a share than it takes to run all that can run.
             at_once = min(trials, spec.max_concurrent or trials, slots(replace(self.typical, gpus=SHARES[0]), machines))
-            smallest = _one_of(max(math.ceil(at_once / cards), 1))
+            smallest = _share_among(max(math.ceil(at_once / cards), 1))
             self.typical = replace(self.typical, gpus=max([smallest, *map(self._share, expected)]))
 
     def _loaders(self, gpus: float) -> int:
@@ -158,21 +142,29 @@ class ResourcePolicy:
             replace(self.typical, gpus=max(self.typical.gpus, self._share(candidate))) if self.packs else self.typical
         )
 
-    def spread(self, held: Sequence[Resources], new: Sequence[Resources]) -> list[Resources]:
-        """`new`, with shares that take up all that the tasks in `held` leave of the cards.
+    def spread(self, held: Sequence[tuple[str | None, Resources]], new: Sequence[Resources]) -> list[Resources]:
+        """`new`, with shares that leave no card idle. `held` has the other tasks, and the cards of those that run.
 
-        Ray fills one card before it starts the next, and cannot be told which to take. But once all is asked for, no
-        card can be idle.
+        Ray fills one card before it starts the next, and cannot be told which to take. So the tasks that are meant for
+        an idle card ask for all of it between them.
         """
-        if not self.packs or not new:
+        if not self.packs:
             return list(new)
-        free = sum(machine.gpus for machine in self.machines) - sum(resources.gpus for resources in held)
-        if cards := max(math.floor(free + ROUNDING), 0):
-            tenants = [len(range(card, len(new), cards)) for card in range(cards)]
-            shares = [_one_of(count) for count in tenants for _ in range(count)]
-        else:
-            shares = [_one_of(math.ceil(len(new) / (free + ROUNDING))) if free > ROUNDING else 0.0] * len(new)
-        return [replace(asked, gpus=max(asked.gpus, share)) for asked, share in zip(new, shares, strict=True)]
+        # A task that needs more than most keeps its share, and is counted with those that are yet to start.
+        usual = [at for at, resources in enumerate(new) if resources.gpus <= self.typical.gpus]
+        used: dict[str | None, float] = defaultdict(float)
+        for card, resources in [*held, *((None, r) for at, r in enumerate(new) if at not in usual)]:
+            used[card] += resources.gpus
+        unplaced = used.pop(None, 0)
+        idle = sum(machine.gpus for machine in self.machines) - len(used) - math.ceil(unplaced)
+        gaps = sum(self.typical.fitting_in(1 - share) for share in [*used.values(), unplaced % 1 or 1])
+        for_idle = usual[-max(idle, len(usual) - gaps) :]  # the last, as the gaps must be filled first
+        if idle <= 0 or not for_idle:
+            return list(new)
+        each, extra = divmod(len(for_idle), idle)
+        tenants = [each + 1] * extra + [each] * (idle - extra)
+        shares = dict(zip(for_idle, (_share_among(count) for count in tenants for _ in range(count)), strict=True))
+        return [replace(resources, gpus=max(resources.gpus, shares.get(at, 0))) for at, resources in enumerate(new)]
 
 
 def policy_for(
@@ -187,7 +179,7 @@ def policy_for(
 
 
 def enlarged(resources: Resources, most_passes: int) -> Resources | None:
-    """After running out of memory: a clearly larger share of the card, or else smaller passes at the same effective batch."""
+    """After running out of memory: a clearly larger share of the card, or else smaller passes at the same batch."""
     if 0 < resources.gpus < 1:
         return replace(resources, gpus=next((share for share in SHARES if share >= 1.4 * resources.gpus), 1.0))
     if resources.micro_batches * resources.processes < most_passes:

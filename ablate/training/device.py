@@ -45,6 +45,7 @@ def use_precision(device: torch.device, precision: str) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+    torch.backends.cudnn.allow_tf32 = precision != "fp32"  # convolutions have a switch of their own
     if precision == "fp32":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

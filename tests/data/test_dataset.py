@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from ablate import memory
 from ablate.data.dataset import describe, open_test
 from ablate.data.splits import stratified
 from ablate.errors import InputError
@@ -138,9 +137,8 @@ def test_streamed_data_holds_no_pixels_and_knows_when_its_files_are_gone(tmp_pat
     assert cached.missing_files() == []
 
 
-def test_a_cache_larger_than_memory_is_refused(tmp_path, monkeypatch):
-    (limit := tmp_path / "memory.max").write_text("1000000\n")
-    monkeypatch.setattr(memory, "CONTAINER_LIMITS", [limit])
+def test_a_cache_larger_than_memory_is_refused(tmp_path, limit_memory):
+    limit_memory(1_000_000)
     with pytest.raises(InputError, match=r"lower data\.cache_bytes"):
         opened(folder(tmp_path / "pets", PETS), image_size=256)
 

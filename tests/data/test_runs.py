@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 import ablate
 from ablate.data.preparation import Preparation, prepare
 from tests.data.made_up import clothes, files, opened, sheet, tall_frames, write_parquet
-from tests.studies import ROOT, command, records, study, write_study
+from tests.studies import ROOT, command, records, study, without_timings, write_class_folders, write_study
 
 FACTORY = """
 import readers
@@ -158,3 +158,13 @@ def test_a_run_of_format_1_on_tall_16_bit_images_resumes_confirms_and_exports(tm
     assert (predicted == val.labels).mean() == old.accuracy
     changed = command(capsys, "run", run / "study.yaml", "--out", run, *moved, "--set", "data.fit=stretch", status=2)
     assert "data.fit: was crop, now stretch" in changed
+
+
+def test_streamed_files_train_as_cached_ones_do(images, tmp_path):
+    content = study(write_class_folders(images, tmp_path / "images"), train={"crop": True, "flip": True})
+    runs = [
+        ablate.run_study(content, tmp_path / size, overrides=[f"data.cache_bytes={size}"], in_process=True)
+        for size in ("1k", "1G")
+    ]
+    assert [run.snapshot.manifest.data.streamed for run in runs] == [True, False]
+    assert without_timings(runs[0].path) == without_timings(runs[1].path)

@@ -27,7 +27,7 @@ from ablate.execution.storage import Storage
 from ablate.study.data import DataSpec
 from tests.studies import ROOT, records, start, study, wait_for, write_study
 
-pytestmark = pytest.mark.xdist_group("ray")  # one Ray at a time
+pytestmark = [pytest.mark.xdist_group("other ray"), pytest.mark.slow]  # the slow tests' second half
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
 

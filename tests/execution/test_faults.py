@@ -2,7 +2,7 @@ import pytest
 
 from tests.faults import run_faults
 
-pytestmark = pytest.mark.xdist_group("ray")  # one Ray at a time
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]  # one Ray at a time
 
 
 def test_a_study_that_is_killed_and_interrupted_ends_as_an_undisturbed_one(images, tmp_path):

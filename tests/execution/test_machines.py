@@ -10,23 +10,26 @@ import threading
 from types import SimpleNamespace
 
 import boto3
-import numpy as np
 import psutil
 import pytest
 import ray
+import safetensors.torch
+import torch
 from moto.server import create_backend_app
-from PIL import Image
+from sklearn import metrics
 from werkzeug.serving import make_server
 
+import ablate
 from ablate.errors import RunFailed
 from ablate.execution.environment import environment
 from ablate.execution.ray.session import ray_session
 from ablate.execution.resources import Machine
+from ablate.store.folder import RunFolder
 from tests.execution.test_local_run import is_loopback
 from tests.faults import living
-from tests.studies import ROOT, command, records, study, wait_for, write_study
+from tests.studies import ROOT, command, records, study, wait_for, write_class_folders, write_study
 
-pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.slow]  # one Ray at a time
+pytestmark = [pytest.mark.xdist_group("other ray"), pytest.mark.slow]  # the slow tests' second half
 
 TROUBLES = str(ROOT / "tests" / "execution" / "troubles.py")
 RUN = [sys.executable, "-m", "ablate.run"]
@@ -36,7 +39,7 @@ import json, os, pathlib, psutil
 from huggingface_hub import constants
 
 if "RAY_RAYLET_PID" in os.environ:
-    found = psutil.Process().environ()["HOME"], constants.HF_HOME, os.environ["AWS_EC2_METADATA_DISABLED"]
+    found = psutil.Process().environ()["HOME"], constants.HF_HOME
     pathlib.Path({folder!r}, f"worker-{{os.getpid()}}").write_text(json.dumps(found))
 """
 
@@ -68,20 +71,19 @@ def bare_environment(home):
 @pytest.fixture(scope="module")
 def job(images, bucket, tmp_path_factory):
     """One launch with all of it: data-parallel, streamed, to S3, with a long TMPDIR and nobody reading its output."""
-    root, data = tmp_path_factory.mktemp("job"), np.load(images)
-    for index, (pixels, label) in enumerate(zip(data["train_images"], data["train_labels"], strict=True)):
-        (folder := root / "images" / str(label)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"{index}.png")
+    root = tmp_path_factory.mktemp("job")
     (root / "home" / ".aws").mkdir(parents=True)
     (root / "home/.aws/credentials").write_text("[default]\naws_access_key_id=from-home\naws_secret_access_key=x\n")
     (root / "surroundings.py").write_text(SURROUNDINGS.format(folder=str(root)))
     (scratch := root / ("slurm-" * 20)).mkdir()
+    options = {"trouble": "gate", "folder": str(root)}
     content = study(
-        root / "images",
+        write_class_folders(images, root / "images"),
         plugins=[TROUBLES, "surroundings.py"],
-        data={"cache_bytes": 1, "image_size": 128, "channels": 3},  # a process's share of a batch is 737 kB
-        model={"block": "troubled", "patch_size": 32, "options": {"trouble": "gate", "folder": str(root)}},
-        train={"batch_size": 30},
+        data={"cache_bytes": 1, "image_size": 128, "channels": 3},  # a process's share of a batch is 492 kB or more
+        model={"block": ["attention", "troubled"], "depths": [2, 1], "patch_size": 32, "options": options},
+        # 400 images in batches of 21 leave a last batch of one, so that a process gets nothing.
+        train={"batch_size": 21, "optimizer": "sgd", "lr": 0.02},
         resources={"workers_per_trial": 2, "loader_workers": 1, "gpus_per_trial": 0, "storage": bucket},
     )
     has_small_shm = subprocess.run([*SMALL_SHM, "true"], capture_output=True).returncode == 0
@@ -114,6 +116,32 @@ def test_every_socket_of_a_data_parallel_trial_is_on_loopback(job):
     assert [end for end in ends if end and not is_loopback(end.ip)] == []
 
 
+def test_two_processes_train_the_weights_that_one_does_and_score_as_scikit_learn(job, capsys):
+    alone = ["data.cache_bytes=1G", "resources={}"]
+    one = ablate.run_study(job.root / "s.yaml", job.root / "alone", overrides=alone, in_process=True)
+    two = ablate.load_run(job.root / "run")
+    weights = [safetensors.torch.load_file(RunFolder(run.path).weights_file(0)) for run in (one, two)]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+    curves = [run.snapshot.records[0].curve for run in (one, two)]
+    assert [epoch.accuracy for epoch in curves[0]] == [epoch.accuracy for epoch in curves[1]]
+    assert curves[1][0].loss == pytest.approx(curves[0][0].loss, abs=1e-5)
+
+    command(capsys, "export", two.path, "--out", job.root / "model")
+    net, files = ablate.load_model(job.root / "model"), sorted(job.root.glob("images/val/*/*.png"))
+    with torch.no_grad():
+        shares = net(torch.stack([net.preprocess(file) for file in files])).softmax(1)
+    labels, predicted = [file.parent.name for file in files], [net.classes[at] for at in shares.argmax(1)]
+    assert two.predictions(0).predicted.tolist() == predicted
+    assert two.snapshot.records[0].scores == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(labels, predicted),
+            "balanced_accuracy": metrics.balanced_accuracy_score(labels, predicted),
+            "macro_f1": metrics.f1_score(labels, predicted, average="macro"),
+            "auc": metrics.roc_auc_score(labels, shares, multi_class="ovr"),
+        }
+    )
+
+
 def test_streamed_batches_need_no_room_in_dev_shm(job):
     if not job.has_small_shm:
         pytest.skip("needs the right to mount a /dev/shm of its own")
@@ -135,7 +163,7 @@ def test_a_long_tmpdir_is_used_and_no_session_is_left(job):
 def test_workers_have_the_users_credentials_and_caches(job):
     """The bucket took their checkpoints, so they were signed."""
     home, seen = job.root / "home", [json.loads(path.read_text()) for path in job.root.glob("worker-*")]
-    assert seen == [[str(home), str(home / ".cache" / "huggingface"), "true"]] * 2
+    assert seen == [[str(home), str(home / ".cache" / "huggingface")]] * 2
     assert (job.root / "run" / "weights" / "00000.safetensors").exists()
 
 
@@ -198,7 +226,10 @@ def test_a_start_that_times_out_is_tried_again(monkeypatch, capsys):
     monkeypatch.setattr(ray, "init", impatient_at_first)
     with ray_session(None, Machine(1), 0):
         assert ray.get(ray.put(7)) == 7
+        bystander = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # as a logger starts its service
         assert sum(child.name() == "gcs_server" for child in living(psutil.Process().children())) == 1
+    bystander.stdin.close()
+    assert bystander.wait() == 0, "it was not ended with Ray"
     assert "Ray did not start, and is tried again" in capsys.readouterr().err
 
     waits = ["0"] * 3

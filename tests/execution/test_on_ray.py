@@ -5,12 +5,9 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from PIL import Image
-from sklearn import metrics
 
 import ablate
 from ablate.execution.ray.session import ray_session
@@ -39,13 +36,13 @@ def test_the_example_plugin_from_ablation_to_export(images, tmp_path, capsys):
         "plugins": [str(ROOT / "search_spaces" / "gated_mixer.py")],
         "resources": ON_CPUS | {"max_concurrent": 1},
     }
-    run = ablate.run_study(content, out=tmp_path / "my run [1] é")
+    run = ablate.run_study(content, out=tmp_path / "my run [1] é", in_process=True)
     assert list(run.trials["status"]) == ["complete"] * 4
     assert run.trials["accuracy"].min() > 0.2 and run.trials["accuracy"].nunique() > 1
     assert list(run.table["mean"]) == pytest.approx(list(run.trials.groupby("arm")["accuracy"].mean()))
-    assert not (run.path / "checkpoints").exists()
 
-    assert "Test" in command(capsys, "confirm", run.path, "--seeds", 1)
+    assert "Test" in command(capsys, "confirm", run.path, "--seeds", 1)  # on Ray, with the run's copy of the plugin
+    assert not (run.path / "checkpoints").exists()
     assert [record.test_accuracy > 0.2 for record in records(run.path) if record.phase == "confirm"] == [True] * 2
 
     command(capsys, "export", run.path, "--out", tmp_path / "model", "--trial", 3)
@@ -77,6 +74,7 @@ for trust in (False, True):
 
 def test_a_grid_gives_the_same_records_and_weights_on_ray_and_in_this_process(project):  # noqa: F811
     overrides = ["ablation.seeds=2", "ablation.tune=[0.01, 0.02]", "train.flip=true", "resources.gpus_per_trial=0"]
+    overrides.append("resources.max_concurrent=2")  # each further worker takes longer to start than all trials do
     on_ray, here = (
         ablate.run_study(project / "s.yaml", project.parent / str(inline), overrides=overrides, in_process=inline).path
         for inline in (False, True)
@@ -86,6 +84,7 @@ def test_a_grid_gives_the_same_records_and_weights_on_ray_and_in_this_process(pr
     assert sorted(files_of(on_ray / "weights").values()) == sorted(files_of(here / "weights").values())
 
 
+@pytest.mark.slow
 def test_each_kind_of_trouble_ends_as_it_should(images, tmp_path, capsys):
     troubles = ["none", "raise", "nan", "memory", "tear", "hang"]
     content = study(
@@ -111,6 +110,7 @@ def test_each_kind_of_trouble_ends_as_it_should(images, tmp_path, capsys):
     assert "each batch in 4 passes" in messages and "is damaged, so trial 4 starts again" in messages
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs must be logical ones")
 def test_five_small_trials_use_all_four_cards_and_start_from_weights(images, tmp_path):
     @ablate.register_mixer("from_a_notebook")
@@ -141,44 +141,3 @@ def test_five_small_trials_use_all_four_cards_and_start_from_weights(images, tmp
     assert {path.read_text() for path in tmp_path.glob("*.card")} == {f"[[{card}], 1]" for card in range(4)}
     tuned, name = safetensors.torch.load_file(RunFolder(run.path).weights_file(0)), "stages.0.blocks.0.mlp.fc1.weight"
     torch.testing.assert_close(tuned[name], source.state_dict()[name], atol=1e-6, rtol=0)
-
-
-def test_streamed_files_train_as_cached_ones_do(images, tmp_path):
-    data = np.load(images)
-    for index, (pixels, label) in enumerate(zip(data["train_images"], data["train_labels"], strict=True)):
-        (folder := tmp_path / "images" / str(label)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / f"{index}.png")
-    content = study(tmp_path / "images", train={"crop": True, "flip": True}, resources=ON_CPUS)
-    runs = [ablate.run_study(content, tmp_path / size, overrides=[f"data.cache_bytes={size}"]) for size in ("1k", "1G")]
-    assert [run.snapshot.manifest.data.streamed for run in runs] == [True, False]
-    assert without_timings(runs[0].path) == without_timings(runs[1].path)
-
-
-def test_two_workers_train_the_weights_that_one_does_and_score_as_scikit_learn(images, tmp_path):
-    # 400 images in batches of 133 leave a last batch of one, so that a worker gets nothing.
-    train = {"batch_size": 133, "optimizer": "sgd", "lr": 0.05}
-    for workers in (1, 2):
-        content = study(images, model={"block": "attention"}, train=train)
-        ablate.run_study(content | {"resources": ON_CPUS | {"workers_per_trial": workers}}, out=tmp_path / str(workers))
-    one, two = (safetensors.torch.load_file(RunFolder(tmp_path / name).weights_file(0)) for name in "12")
-    torch.testing.assert_close(two, one, atol=1e-5, rtol=1e-4)
-    curves = [records(tmp_path / name)[0].curve for name in "12"]
-    assert [epoch.accuracy for epoch in curves[0]] == [epoch.accuracy for epoch in curves[1]]
-    assert curves[1][0].loss == pytest.approx(curves[0][0].loss, abs=1e-5)
-
-    net = ablate.build_model(content["model"], 16, 1, 10).eval()
-    net.load_state_dict(two)
-    run, data = ablate.load_run(tmp_path / "2"), np.load(images)
-    summary, labels = run.snapshot.manifest.data, data["val_labels"]
-    with torch.no_grad():
-        shares = net((torch.tensor(data["val_images"])[:, None] / 255 - summary.mean[0]) / summary.std[0]).softmax(1)
-    predicted = shares.argmax(1).numpy()
-    assert run.predictions(0).predicted.tolist() == [summary.classes[at] for at in predicted]
-    assert records(run.path)[0].scores == pytest.approx(
-        {
-            "accuracy": metrics.accuracy_score(labels, predicted),
-            "balanced_accuracy": metrics.balanced_accuracy_score(labels, predicted),
-            "macro_f1": metrics.f1_score(labels, predicted, average="macro"),
-            "auc": metrics.roc_auc_score(labels, shares, multi_class="ovr"),
-        }
-    )

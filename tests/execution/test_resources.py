@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ablate.errors import InvalidSettings
-from ablate.execution.resources import Machine, ResourcePolicy, allocator_fraction, slots
+from ablate.execution.memory_use import allocator_fraction
+from ablate.execution.resources import Machine, ResourcePolicy, slots
 from ablate.execution.storage import Storage, StorageError, Torn
 from ablate.study.sections import ResourcesSpec
 from tests.studies import planner_for
@@ -31,18 +34,30 @@ def test_few_trials_spread_over_the_cards_and_large_ones_get_more():
 
 
 @given(st.integers(1, 8), st.integers(1, 80), st.integers(1, 100), st.randoms(use_true_random=False))
-def test_each_trial_that_starts_finds_room_and_leaves_no_card_idle(cards, cpus, trials, rng):
+def test_trials_start_on_idle_cards_first_and_none_waits_while_there_is_room(cards, cpus, trials, rng):
     """Against a model of Ray, which gives a share to the fullest card that has room for it."""
+
+    def free():
+        return {f"{card}": 1 - sum(held.gpus for at, held in running if at == f"{card}") for card in range(cards)}
+
     machine = Machine(cpus, cards, 80 * 10**9)
     policy, running = ResourcePolicy(ResourcesSpec(), [machine], False, [], trials), []
     while trials:
-        count = min(trials, slots(policy.typical, [machine]) - len(running))
-        for new in policy.spread([held for _, held in running], [policy.typical] * count):
-            left = [1 - sum(held.gpus for at, held in running if at == card) for card in range(cards)]
-            running.append((min((room, card) for card, room in enumerate(left) if room > new.gpus - 1e-9)[1], new))
+        idle = sum(room == 1 for room in free().values())
+        room = sum(policy.typical.fitting_in(room) for room in free().values())
+        most = min(trials, room, slots(policy.typical, [machine]) - len(running))
+        count = rng.choice([most, rng.randint(0, most)]) if running else most  # a scheduler may hold some back
+        for new in policy.spread(running, [policy.typical] * count):
+            running.append((min((room, card) for card, room in free().items() if room > new.gpus - 1e-9)[1], new))
         trials -= count
-        assert len({card for card, _ in running}) == min(cards, len(running))
+        assert sum(room == 1 for room in free().values()) == max(idle - count, 0)
         running.pop(rng.randrange(len(running)))
+
+
+def test_a_large_trial_keeps_its_share_and_the_small_ones_take_the_rest():
+    policy = ResourcePolicy(ResourcesSpec(), [SERVER], False, [], 4)
+    new = [replace(policy.typical, gpus=share) for share in (1, 0.5, 0.5)]
+    assert policy.spread([], new) == new
 
 
 def test_eight_trials_on_a_card_leave_room_for_their_cuda_contexts():

@@ -13,9 +13,8 @@ HUGE = {"block": "attention", "embed_dim": 8192, "depths": [6], "mlp_ratio": 4} 
 
 
 @pytest.fixture(autouse=True)
-def machine_of_24_gb(tmp_path, monkeypatch):
-    (limit := tmp_path / "memory.max").write_text("24000000000\n")
-    monkeypatch.setattr("ablate.memory.CONTAINER_LIMITS", [limit])
+def machine_of_24_gb(tmp_path, monkeypatch, limit_memory):
+    limit_memory(24 * 10**9)
     monkeypatch.chdir(tmp_path)
 
 
@@ -49,14 +48,14 @@ def test_a_model_that_the_first_check_missed_fails_without_being_built(images, t
     assert large.reason.endswith("a trial can have 24.0 GB")
 
 
-def test_a_users_model_is_stopped_before_its_weights_fill_the_memory(tmp_path):
+def test_a_users_model_is_stopped_before_its_weights_fill_the_memory(limit_memory):
     def wide():
         for _ in range(100):
             layers.append(torch.nn.Linear(1000, 1000))
         return torch.nn.Sequential(*layers)
 
     layers = []
-    (tmp_path / "memory.max").write_text("50000000")
+    limit_memory(50_000_000)
     with pytest.raises(ablate.InputError, match="over half of this machine's"):
         ablate.measure({"factory": wide}, 32)
     assert len(layers) == 6

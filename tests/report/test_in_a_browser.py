@@ -152,6 +152,7 @@ def test_a_run_where_all_failed_opens_on_the_reasons(page, tmp_path):
     assert page.locator("#failures >> text=out of memory").bounding_box()["y"] < 400
 
 
+@pytest.mark.slow
 def test_among_2000_points_a_click_on_the_front_finds_it(page, tmp_path):
     snapshot = fake.search(2000)
     fake.write(tmp_path, snapshot)
@@ -309,6 +310,7 @@ def test_the_address_holds_the_view_and_an_overlay_opens_the_run_that_was_clicke
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_slow_answers_only_slow_the_updates(page, tmp_path, monkeypatch):
     snapshot = fake.search(4, mixed=False)
     folder, front = fake.write(tmp_path, Snapshot(snapshot.manifest, snapshot.records[:1])), live.PARTS["front"]
@@ -327,6 +329,7 @@ def test_slow_answers_only_slow_the_updates(page, tmp_path, monkeypatch):
         browser.wait_for_models(page, 3)
 
 
+@pytest.mark.slow
 def test_a_lost_run_or_server_gets_a_notice_and_the_page_recovers(page, tmp_path):
     fake.write(tmp_path / "other", fake.search(2, name="other"))
     folder, notice = fake.write(tmp_path / "viewed", fake.search(3, name="viewed")), page.locator("#notice")
@@ -375,6 +378,7 @@ run_on(executor, *sys.argv[1:])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs kill -9")
+@pytest.mark.slow
 def test_a_killed_study_reads_as_interrupted(page, images, tmp_path):
     content = study(images, space={"model.embed_dim": {"choice": [8, 16, 24]}}, search={"sampler": "random"})
     command = [sys.executable, "-c", KILLED, write_study(tmp_path / "study.yaml", content), tmp_path / "run"]

@@ -104,6 +104,7 @@ def test_halts_at_random_moments_train_no_epoch_twice(content, seed, tmp_path):
     assert {record.status for record in snapshot.records} == {"complete", "paused"}
 
 
+@pytest.mark.slow
 def test_kills_lose_nothing_and_a_trial_that_paused_equals_one_that_never_did(images, tmp_path):
     space = {"model.embed_dim": {"choice": [4, 8]}, "train.lr": {"choice": [1e-6, 1e-5, 1e-4, 1e-2, 2e-2]}}
     whole = study(images, space=space, train={"epochs": 4, "flip": True}, search={"trials": 10, "sampler": "random"})

@@ -1,5 +1,7 @@
 import io
 import math
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
+from ablate.training.compiling import Compiler
 from ablate.training.optimisation import make_schedule
 from ablate.training.trainer import Diverged, Execution, Trainer
 from benchmarks.speed_operations import counted
@@ -161,6 +164,18 @@ def test_an_error_in_compiling_the_backward_pass_fails_only_a_trial_that_asked(m
     assert tried
     with pytest.raises(RuntimeError, match="no C compiler"):
         trained(make(execution=Execution(compile="always"), **recipe))
+
+
+@pytest.mark.parametrize(
+    ("device", "steps_left", "expected"), [("cuda", 10_000, 1), ("cuda", 8000, 0), ("cpu", 10_000, 0)]
+)
+def test_a_gpu_compiles_unasked_only_with_a_quarter_of_an_hour_left(device, steps_left, expected, monkeypatch):
+    monkeypatch.setattr("ablate.training.compiling.time", SimpleNamespace(perf_counter=count(0, 0.1).__next__))
+    calls = []
+    compiler = Compiler(SimpleNamespace(compile=lambda **_: calls.append(1)), "auto", 32, torch.device(device))
+    for _ in range(100):
+        compiler.after_step(steps_left)
+    assert len(calls) == expected
 
 
 @pytest.mark.cuda

@@ -4,6 +4,7 @@ import socket
 import threading
 import uuid
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import ray.train
@@ -19,6 +20,8 @@ from ablate.execution.ray.remote import Setup, run_task
 from ablate.execution.resources import Resources
 from ablate.execution.worker import failure
 from ablate.schedulers.scheduler import Task
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the others wait while one process compiles, or uploads a checkpoint
 
 
 class _SharingCards(Backend):
@@ -46,7 +49,7 @@ def _join_process_group(backend: str, rank: int, size: int) -> None:
     host, port = broadcast_from_rank_zero(address)
     if rank > 0:
         store = dist.TCPStore(host, port, size)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
 
 
 def _process(config: dict[str, Any]) -> None:

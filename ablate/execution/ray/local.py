@@ -12,8 +12,10 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
+import psutil
 from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader, Config
 
@@ -46,8 +48,8 @@ def _token_setting(home: Path) -> dict[str, str]:
 
 
 @contextmanager
-def kept_local() -> Iterator[None]:
-    """Start a local Ray inside this, and stay inside for as long as it runs."""
+def kept_local() -> Iterator[list[psutil.Process]]:
+    """Start a local Ray inside this, and stay for as long as it runs. The list gets each process that Ray starts."""
     home = _private_home()
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the node's address
@@ -61,18 +63,22 @@ def kept_local() -> Iterator[None]:
         "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK])),
         **_token_setting(home),
     }
-    start_dashboard = services.start_api_server
+    start_process, started = services.start_ray_process, list[psutil.Process]()
 
-    def start_in_private(*arguments: object, **options: object) -> object:
-        with environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
-            return start_dashboard(*arguments, **options)  # type: ignore[arg-type]
+    def start(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
+        if kind == ray_constants.PROCESS_TYPE_DASHBOARD:
+            private = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+            options["env_updates"] = (options.get("env_updates") or {}) | private
+        info = start_process(command, kind, *arguments, **options)
+        started.append(psutil.Process(info.process.pid))
+        return info
 
     with (
         environment(settings),
-        mock.patch.object(services, "start_api_server", start_in_private),
+        mock.patch.object(services, "start_ray_process", start),
         # Ray reads this and the next two once, and the user's program may have imported it already.
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()
-        yield
+        yield started

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,8 +11,9 @@ import ray
 import torch
 
 from ablate.execution.executor import Event
+from ablate.execution.memory_use import allocator_fraction
 from ablate.execution.ray.session import STOP_SIGNALS
-from ablate.execution.resources import Resources, allocator_fraction
+from ablate.execution.resources import Resources
 from ablate.execution.worker import Worker, failure
 from ablate.registry import KINDS
 from ablate.schedulers.scheduler import Task
@@ -51,7 +52,8 @@ def run_task(setup: Setup, task: Task, resources: Resources, emit: Callable[[Eve
     except Exception as error:
         return emit(failure(trial, error))
     if resources.gpus and torch.cuda.is_available():
-        card = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        torch.cuda.set_per_process_memory_fraction(allocator_fraction(resources.gpus, card))
+        card_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction(allocator_fraction(resources.gpus, card_bytes))
+    card = f"{ray.get_runtime_context().get_node_id()} {ray.get_gpu_ids()}" if resources.gpus else None
     for event in worker.run(task, resources, heartbeat):
-        emit(event)
+        emit(replace(event, card=card))

@@ -102,9 +102,12 @@ def _stop_signals_held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _end_ray(spared: set[psutil.Process]) -> None:
-    """With every process that this one has started since `spared` were its children."""
-    started = set(psutil.Process().children(recursive=True)) - spared
+def _end_ray(parts: list[psutil.Process]) -> None:
+    """Ray's own processes and their descendants, and no other child of this one, such as a logger's service."""
+    started = list(parts)
+    for part in parts:
+        with suppress(psutil.NoSuchProcess):
+            started += part.children(recursive=True)
     try:
         ray.shutdown()
     finally:
@@ -113,13 +116,13 @@ def _end_ray(spared: set[psutil.Process]) -> None:
                 process.kill()
 
 
-def _start_local(spared: set[psutil.Process], **options: object) -> str | None:
+def _start_local(parts: list[psutil.Process], **options: object) -> str | None:
     for attempt in range(1, STARTS + 1):
         try:
             with _stop_signals_held_back():
                 return _init(address="local", dashboard_host="127.0.0.1", **options)
         except Exception as error:  # Ray's time-outs have no type of their own
-            _end_ray(spared)
+            _end_ray(parts)
             reason = " ".join(str(error).split())[:300]
         if attempt < STARTS:
             notify(f"Ray did not start, and is tried again: {reason}")
@@ -128,11 +131,11 @@ def _start_local(spared: set[psutil.Process], **options: object) -> str | None:
 
 @contextmanager
 def _local(machine: Machine, shared_bytes: int, logs: Path | None) -> Iterator[Session]:
-    earlier, session = set(psutil.Process().children(recursive=True)), Session(None)
-    with kept_local(), scratch_folder() as scratch:
+    session = Session(None)
+    with kept_local() as parts, scratch_folder() as scratch:
         try:
             session.dashboard = _start_local(
-                earlier,
+                parts,
                 num_cpus=machine.cpus,
                 num_gpus=machine.gpus,
                 object_store_memory=shared_bytes + SPARE_OBJECT_STORE,
@@ -144,7 +147,7 @@ def _local(machine: Machine, shared_bytes: int, logs: Path | None) -> Iterator[S
             session.had_failure |= not isinstance(error, InputError)
             raise
         finally:
-            _end_ray(earlier)
+            _end_ray(parts)
             if session.had_failure and logs:
                 keep_logs(scratch, logs)
 
