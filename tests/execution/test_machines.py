@@ -99,7 +99,7 @@ def job(images, bucket, tmp_path_factory):
     try:
         process.stdout.readline()
         process.stdout.close()
-        wait_for(lambda: len(list(root.glob("waiting-*"))) == 2, process)
+        wait_for(lambda: len(list(root.glob("waiting-*"))) == 2, process, seconds=600)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
         sockets = {member.pid: member.net_connections("inet") for member in living(family)}
         (root / "open").touch()

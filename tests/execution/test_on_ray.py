@@ -8,6 +8,7 @@ import sys
 import pytest
 import safetensors.torch
 import torch
+from ray import get, remote
 
 import ablate
 from ablate.execution.ray.session import ray_session
@@ -141,3 +142,18 @@ def test_five_small_trials_use_all_four_cards_and_start_from_weights(images, tmp
     assert {path.read_text() for path in tmp_path.glob("*.card")} == {f"[[{card}], 1]" for card in range(4)}
     tuned, name = safetensors.torch.load_file(RunFolder(run.path).weights_file(0)), "stages.0.blocks.0.mlp.fc1.weight"
     torch.testing.assert_close(tuned[name], source.state_dict()[name], atol=1e-6, rtol=0)
+
+
+def test_a_worker_finds_its_own_ray_among_several():
+    """As Ray Train must, to free what a data-parallel trial held."""
+
+    def own_state():
+        from unittest import mock
+
+        from ray import get_runtime_context
+        from ray.util.state import get_node
+
+        with mock.patch("ray._private.services.find_gcs_addresses", return_value={"127.0.0.1:1", "127.0.0.1:2"}):
+            return get_node(get_runtime_context().get_node_id()).state
+
+    assert get(remote(own_state).remote()) == "ALIVE"

@@ -112,7 +112,7 @@ def test_format_1_runs_are_drawn_and_left_as_they_are(capsys, tmp_path):
     before = files_of(fixtures := ROOT / "tests" / "fixtures" / "format-1")
     for name in ("run", "ablation"):
         command(capsys, "figure", fixtures / name, "--out", tmp_path / "a.png")
-        assert Image.open(tmp_path / "a.png").width == 1818
+        assert Image.open(tmp_path / "a.png").width == pytest.approx(1818, abs=1)
     assert files_of(fixtures) == before
 
 

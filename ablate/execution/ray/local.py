@@ -47,6 +47,16 @@ def _token_setting(home: Path) -> dict[str, str]:
     return {"RAY_AUTH_TOKEN_PATH": str(token)}
 
 
+def _own_settings(kind: str, command: list[str], home: Path) -> dict[str, str]:
+    """For one of Ray's processes, and those that it starts."""
+    if kind == ray_constants.PROCESS_TYPE_DASHBOARD:
+        return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    if kind == ray_constants.PROCESS_TYPE_RAYLET:
+        # Ray Train looks for its Ray among the machine's processes. Finding two, it would never free a trial's CPUs.
+        return {"RAY_ADDRESS": next(part.partition("=")[2] for part in command if part.startswith("--gcs-address="))}
+    return {}
+
+
 @contextmanager
 def kept_local() -> Iterator[list[psutil.Process]]:
     """Start a local Ray inside this, and stay for as long as it runs. The list gets each process that Ray starts."""
@@ -66,9 +76,7 @@ def kept_local() -> Iterator[list[psutil.Process]]:
     start_process, started = services.start_ray_process, list[psutil.Process]()
 
     def start(command: list[str], kind: str, *arguments: Any, **options: Any) -> Any:
-        if kind == ray_constants.PROCESS_TYPE_DASHBOARD:
-            private = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-            options["env_updates"] = (options.get("env_updates") or {}) | private
+        options["env_updates"] = (options.get("env_updates") or {}) | _own_settings(kind, command, home)
         info = start_process(command, kind, *arguments, **options)
         started.append(psutil.Process(info.process.pid))
         return info
