@@ -24,7 +24,7 @@ from ablate.errors import InputError, RunFailed
 from ablate.models.exported import CONFIG, OF_THE_PROGRAM, ONNX, WEIGHTS, Config
 from ablate.models.onnx_export import require_onnx, write_onnx
 from ablate.report.privacy import IS_PATH
-from ablate.store.files import write_atomically
+from ablate.store.files import require_writable, write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
 from ablate.study.plugins import PROGRAM
@@ -97,7 +97,7 @@ def chosen_trial(
 
 
 def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool) -> None:
-    out = out.expanduser()
+    require_writable(out := out.expanduser())
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder, so it is left alone")
     if onnx:

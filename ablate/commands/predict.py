@@ -16,7 +16,7 @@ from ablate.data.listing import files_under
 from ablate.data.source import tidy
 from ablate.errors import InputError, RunFailed
 from ablate.models.exported import OF_THE_PROGRAM, read_config
-from ablate.store.files import write_atomically
+from ablate.store.files import require_writable, write_atomically
 from ablate.study.plugins import PROGRAM
 from ablate.training.inference import load_model, logits_of
 
@@ -41,6 +41,7 @@ def _labels(files: list[str], classes: list[str]) -> list[int] | None:
 
 
 def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, trust_code: bool) -> None:
+    require_writable(out := out.expanduser())
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise InputError(f"--out {out}: expected a file that ends in .csv")
     config, files, on = read_config(model), _image_files(paths), chosen_device(device)
@@ -67,7 +68,7 @@ def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, t
             rows.append([files[at], config.classes[result.argmax()], probability])
             if labels:
                 labelled.append((labels[at], result))
-    write_atomically(out.expanduser(), to_csv(["path", "label", "probability"], rows).encode(errors="surrogateescape"))
+    write_atomically(out, to_csv(["path", "label", "probability"], rows).encode(errors="surrogateescape"))
     if labelled:
         truth, logits = map(np.array, zip(*labelled, strict=True))
         scores = all_scores(truth, predictions_from(truth, logits))

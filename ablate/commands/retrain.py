@@ -14,6 +14,7 @@ from ablate.execution.executor import Executor
 from ablate.execution.outputs import WriteReport
 from ablate.models.onnx_export import require_onnx
 from ablate.plan.loading import study_of_run
+from ablate.store.files import require_writable
 from ablate.store.folder import RunFolder
 from ablate.store.records import Manifest, TrialRecord
 from ablate.study.model import FAMILY_KEYS
@@ -51,7 +52,7 @@ def retrain(
     if onnx:
         require_onnx()
     source, folder = RunFolder(path), RunFolder(out)
-    folder.require_writable()
+    require_writable(folder.path)
     snapshot, record = chosen_trial(source, trial, budgets)
     sections, old = _sections(snapshot.manifest, record), folder.manifest() if folder.is_run() else None
     if old and (old.name != sections["name"] or old.factors):

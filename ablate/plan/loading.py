@@ -8,6 +8,7 @@ from typing import Any
 
 from ablate.errors import InputError
 from ablate.models.families import file_problems, name_problems
+from ablate.store.files import require_writable
 from ablate.store.folder import RunFolder
 from ablate.study.reading import Document, StudyInput, read_document
 from ablate.study.study import Study, build_study
@@ -28,7 +29,7 @@ def study_for_run(
     name = re.sub(r"[^\w.-]+", "_", str(document.content.get("name", ""))).strip("._-")[:60] or "study"
     folder = RunFolder(Path("runs") / name if out is None else out)
     if not only_looking:
-        folder.require_writable()
+        require_writable(folder.path)
     owner = _other_owner(folder, document) if out is None and folder.is_run() else None
     study = _build(document, folder.manifest().defaults if folder.is_run() and not owner else None)
     if owner and not only_looking:

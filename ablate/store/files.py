@@ -1,10 +1,11 @@
 """Writing a file so that a reader, or a crash, sees all of it or none."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
 
-from ablate.errors import RunFailed
+from ablate.errors import InputError, RunFailed
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -23,3 +24,13 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def require_writable(out: Path) -> None:
+    """For a file or a folder, before any work is done, and without leaving anything."""
+    try:
+        nearest = next(path for path in (out, *out.absolute().parents) if path.is_symlink() or path.exists())
+        if not out.is_file():  # whether that may be replaced is for the caller to say
+            tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -119,15 +118,6 @@ class RunFolder:
             or any(path.name != LOCK and path.suffix != PARTIAL_SUFFIX for path in self.path.iterdir())
         ):
             raise InputError(f"{self.path} exists and is not a run, so it is left alone. Choose another --out.")
-
-    def require_writable(self) -> None:
-        """Before any work is done, and without leaving anything."""
-        try:
-            nearest = next(path for path in (self.path, *self.path.parents) if path.is_symlink() or path.exists())
-            if not self.path.is_file():  # a file in its place is for `refuse_foreign` to name
-                tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
 
     @contextmanager
     def locked(self, new: bool = False) -> Iterator[None]:

@@ -144,7 +144,7 @@ class ModelSpec(Section):
     """Stochastic depth in the last block. It rises from 0 in the first."""
     init: Annotated[str, of_type(word("scaled", "published", "conv_default"))] = "scaled"
     """The weight initialisation. `scaled` suits any width, and `published` is the official one. `conv_default` is
-    `published` with PyTorch's `Conv1d` initialisation for the spatial MLP."""
+    Swin's for every model, with PyTorch's `Conv1d` initialisation for the spatial MLP."""
     weights: str | None = Field(None, min_length=1)
     """Start from a checkpoint file, or a timm model on the Hugging Face hub (`timm/NAME`), with a new head."""
     ema: bool = True

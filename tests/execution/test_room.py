@@ -89,8 +89,10 @@ def test_an_estimate_times_scoring_as_a_trial_does_it(images, tmp_path, capsys, 
 def test_an_unusable_out_gets_one_line(out, images, tmp_path, capsys):
     (tmp_path / "file").touch()
     (tmp_path / "dangling").symlink_to(tmp_path / "gone" / "away")
-    message = command(capsys, "run", write_study(tmp_path / "s.yaml", study(images)), "--out", out, status=2)
-    assert message.startswith("error: cannot write to ") and message.count("\n") == 1
+    file = write_study(tmp_path / "s.yaml", study(images))
+    for arguments in (["run", file], ["retrain", "run"], ["export", "run"], ["predict", "model", "images"]):
+        message = command(capsys, *arguments, "--out", out, status=2)
+        assert message.startswith("error: cannot write to ") and message.count("\n") == 1
 
 
 @pytest.mark.parametrize("folder", ["file", "file/below", "/proc"])
