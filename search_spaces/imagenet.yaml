@@ -1,6 +1,6 @@
 # Swin-T/C24 against SwinMLP-T/C24 on ImageNet, with the official recipe. For 8 GPUs a trial; not yet run.
 #   python -m ablate.run search_spaces/imagenet.yaml --set data.source=/path/to/imagenet
-# Its run time is not yet measured. The official figures, of one run each, are 81.6% and 79.4%.
+# Its run time is not yet measured. docs/ablations.md has the official figures.
 #
 # What still differs from the official code:
 # - The warm-up starts from 4e-8, and not from 1e-6.

@@ -4,7 +4,7 @@
 plugins: [gated_mixer.py]
 data: {source: fashion_mnist_sample, image_size: 32}
 model: {block: spatial_mlp, patch_size: 4, embed_dim: 24, depths: [2, 2], window_size: 4, mlp_ratio: 2}
-train: {epochs: 2, batch_size: 64, lr: 5e-3}
+train: {epochs: 2, batch_size: 64}
 ablation:
   arms:
     spatial_mlp: {}

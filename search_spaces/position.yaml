@@ -1,6 +1,6 @@
 # Does the position encoding matter to window attention?
 #   python -m ablate.run search_spaces/position.yaml
-# About 5 minutes on two CPU cores.
+# 9 minutes of CPU time on an AMD EPYC, shared over your cores. docs/results.md has the result.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention
@@ -11,7 +11,7 @@ model:
   heads: [2, 4]
   window_size: 4
   mlp_ratio: 2
-train: {epochs: 4, batch_size: 64, lr: 5e-3}
+train: {epochs: 4, batch_size: 64}
 space:
   model.position: {choice: [relative, absolute, both, none]}
 ablation: {design: one_at_a_time, seeds: 5}

@@ -11,7 +11,7 @@ model:
   heads: [2, 4]
   window_size: 4
   mlp_ratio: 2
-train: {epochs: 4, batch_size: 64, lr: 5e-3}
+train: {epochs: 4, batch_size: 64}
 ablation:
   arms:
     swin: {}

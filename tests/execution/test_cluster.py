@@ -43,7 +43,8 @@ def cluster():
 
         cluster = Cluster()
         try:
-            add("head", num_cpus=0, include_dashboard=True, dashboard_port=0)
+            # Ports of its own, since the slow tests run beside another Ray.
+            add("head", num_cpus=0, include_dashboard=True, dashboard_port=0, dashboard_agent_listen_port=0)
             add("stays", num_cpus=1)
             yield cluster, nodes, add
         finally:

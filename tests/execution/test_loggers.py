@@ -65,6 +65,7 @@ def in_wandb(run):
     return curves
 
 
+@pytest.mark.slow
 def test_all_three_get_the_curves_and_settings_and_none_calls_out(content, proxy, tmp_path):  # noqa: F811
     from mlflow import MlflowClient
 

@@ -73,6 +73,7 @@ for trust in (False, True):
     assert list(map(float, output.stdout.split())) == [run.trials["accuracy"][1]] * 2
 
 
+@pytest.mark.slow
 def test_a_grid_gives_the_same_records_and_weights_on_ray_and_in_this_process(project):  # noqa: F811
     overrides = ["ablation.seeds=2", "ablation.tune=[0.01, 0.02]", "train.flip=true", "resources.gpus_per_trial=0"]
     overrides.append("resources.max_concurrent=2")  # each further worker takes longer to start than all trials do
