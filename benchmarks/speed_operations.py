@@ -12,11 +12,18 @@ from ablate.data.dataset import Dataset, open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
-from ablate.training.device import best_device
+from ablate.training.device import best_device, configure_process
+from ablate.training.scaled_muon import ScaledMuon
 from ablate.training.trainer import Trainer
+from benchmarks.speed_steps import Step, in_turns
 
 FULL_AUGMENTATION = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.25}
 AUGMENTATIONS = {"none": {}, "pad crop and flip": {"crop": "pad", "flip": True}, "all": FULL_AUGMENTATION}
+STEPS = {
+    "`scaled_muon`, padding": ("scaled_muon", True),
+    "`scaled_muon`, a shape at a time": ("scaled_muon", False),
+    "`adamw`": ("adamw", False),
+}
 KINDS = ("operations", "casts", "copies")
 NO_WORK = ("empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "_pin_memory", "is_pinned")
 
@@ -49,20 +56,32 @@ def per_batch(dataset: Dataset, recipe: TrainSpec) -> dict[str, float]:
     return {kind: counts[kind] / recipe.steps_per_epoch(len(dataset.train)) for kind in KINDS}
 
 
-def per_step(dataset: Dataset, optimizer: str) -> Counter[str]:
-    """Of the default model in bf16, once the optimiser has made its state."""
+def default_step(dataset: Dataset, optimizer: str, pads: bool, dtype: torch.dtype | None = None) -> Step:
+    """A trial's own, for the default model, once the optimiser has made its state."""
     architecture = architecture_of({}, dataset.image_size, dataset.channels, len(dataset.classes))
     trainer = Trainer(architecture, TrainSpec(optimizer=optimizer), 0, Batches(dataset, best_device()))
-    trainer.dtype = torch.bfloat16
+    trainer.dtype = dtype or trainer.dtype
+    if isinstance(trainer.optimizer, ScaledMuon):
+        trainer.optimizer.pads_small_matrices = pads
     batch = next(trainer.batches.train(trainer.recipe, 0, 0))
     trainer.step(*batch)
-    return counted(lambda: trainer.step(*batch))
+    return lambda: trainer.step(*batch)
+
+
+def per_step(dataset: Dataset, optimizer: str, pads: bool = True) -> Counter[str]:
+    return counted(default_step(dataset, optimizer, pads, torch.bfloat16))
 
 
 def main() -> None:
+    def row(name: str, counts: Any, time: str = "") -> None:
+        print(f"| {name} |", *(f"{counts[kind]:.0f} |" for kind in KINDS), f"{time} |")
+
+    configure_process(1)
     dataset = open_dataset(DataSpec(image_size=32, channels=3, fraction=0.16))
-    rows: dict[str, Any] = {f"Model and `{name}`": per_step(dataset, name) for name in ("scaled_muon", "adamw")}
-    rows |= {f"Augmentation: {name}": per_batch(dataset, TrainSpec(**keys)) for name, keys in AUGMENTATIONS.items()}
-    print("\n| Part of a step | Operations | Casts | Copies from the host |\n|---|--:|--:|--:|")
-    for name, counts in rows.items():
-        print(f"| {name} |", *(f"{counts[kind]:.0f} |" for kind in KINDS))
+    times = in_turns([default_step(dataset, *step) for step in STEPS.values()], best_device())
+    print("\n| Part of a step | Operations | Casts | Copies from the host | ms, in this device's precision |")
+    print("|---|--:|--:|--:|--:|")
+    for (name, step), seconds in zip(STEPS.items(), times, strict=True):
+        row(f"Model and {name}", per_step(dataset, *step), f"{1e3 * seconds:.1f}")
+    for name, keys in AUGMENTATIONS.items():
+        row(f"Augmentation: {name}", per_batch(dataset, TrainSpec(**keys)))

@@ -1,51 +1,23 @@
 """The default optimiser: Muon for matrices and Adam for the rest, with one rate for every width and run length."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adam import adam
+
+from ablate.training.orthogonalising import Directions
 
 MOMENTUM = 0.8  # Muon's usual 0.95 costs attention up to four points in a short run
 ADAM_BETAS = 0.9, 0.99
 REACH = 10  # a row's step over `lr`, so that rates of AdamW's usual sizes mean much the same here
 SHORT_RUN = 150  # steps; the best rate is level in shorter runs, and falls as 1/sqrt(steps) in longer ones
-# Jordan's Newton-Schulz polynomial. Five rounds take singular values from 0.002 and above to between 0.68 and 1.21.
-QUINTIC, ROUNDS = (3.4445, -4.7750, 2.0315), 5
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """[n, rows, columns], with each matrix's singular values moved close to 1. Zeros stay zeros."""
-    if matrices.shape[1] > matrices.shape[2]:  # so that the Gram matrix is the smaller one
-        return orthogonalise(matrices.mT).mT
-    a, b, c = QUINTIC
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_(min=1e-12)
-    if x.is_cpu and x.shape[2] >= 4 * x.shape[1]:
-        return torch.bmm(_whitener(torch.bmm(x, x.mT)), x)
-    for _ in range(ROUNDS):
-        gram = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
-
-
-def _whitener(gram: Tensor) -> Tensor:
-    """The product of all rounds' factors, from x @ x.T alone.
-
-    It spares a long matrix most of the work, but needs full fp32, which a GPU's TF32 products do not give.
-    """
-    a, b, c = QUINTIC
-    product = None
-    for rounds_left in reversed(range(ROUNDS)):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor if product is None else torch.bmm(factor, product)
-        if rounds_left:
-            gram = factor @ gram @ factor
-    assert product is not None
-    return product
+SMALL = 64, 256  # the most rows and columns, either way round, of a matrix that is padded to join others
+Shapes = dict[Any, tuple[int, int]]  # by parameter, the rows and columns of its matrices
 
 
 def matrix_shape(parameter: Tensor, owner: nn.Module) -> tuple[int, int] | None:
@@ -96,6 +68,9 @@ class ScaledMuon(torch.optim.Optimizer):
         super().__init__(
             _groups(net, REACH * (1 + steps / SHORT_RUN) ** -0.5), {"lr": lr, "weight_decay": weight_decay}
         )
+        # Padding trades launches for arithmetic, and a CPU has no launches to save.
+        self.pads_small_matrices = not next(net.parameters()).is_cpu
+        self._directions = cache(Directions)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -103,34 +78,39 @@ class ScaledMuon(torch.optim.Optimizer):
             loss = closure() if closure else None
         # GradScaler sets these two for the length of the call.
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        together: dict[tuple[float, float, object], Shapes] = defaultdict(dict)
         for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                update = self._muon if group["shape"] else self._adam
-                update(parameters, group, scale, overflow)
+            rate, shape = group["lr"] * group["lr_factor"], group["shape"]
+            if not (parameters := [parameter for parameter in group["params"] if parameter.grad is not None]):
+                continue
+            if shape:
+                is_padded = self.pads_small_matrices and min(shape) <= SMALL[0] and max(shape) <= SMALL[1]
+                together[rate, group["weight_decay"], SMALL if is_padded else shape] |= dict.fromkeys(parameters, shape)
+            else:
+                self._adam(parameters, rate, scale, overflow)
+        for (rate, decay, _), shapes in together.items():
+            self._muon(shapes, rate, decay, scale, overflow)
         return loss
 
-    def _muon(
-        self, parameters: list[Any], group: dict[str, Any], scale: Tensor | None, overflow: Tensor | None
-    ) -> None:
-        rate, shape = group["lr"] * group["lr_factor"], (-1, *group["shape"])
+    def _muon(self, shapes: Shapes, rate: float, decay: float, scale: Tensor | None, overflow: Tensor | None) -> None:
+        parameters = list(shapes)
+        stacks = tuple((p.numel() // (rows * columns), rows, columns) for p, (rows, columns) in shapes.items())
         kept = [self._buffer(parameter, "momentum") for parameter in parameters]
-        gradients = torch.cat([parameter.grad.reshape(shape) for parameter in parameters])
-        before = torch.cat([buffer.reshape(shape) for buffer in kept])
+        gradients, before = _flat([parameter.grad for parameter in parameters]), _flat(kept)
         if scale is not None:
             gradients /= scale
         momenta = gradients.lerp(before, MOMENTUM)
-        updates = F.normalize(orthogonalise(gradients.lerp_(momenta, MOMENTUM)), dim=2)  # Nesterov's look ahead
-        if group["weight_decay"]:
-            updates.add_(torch.cat([parameter.reshape(shape) for parameter in parameters]), alpha=group["weight_decay"])
+        ahead = gradients.lerp_(momenta, MOMENTUM)  # Nesterov's look ahead
+        updates = self._directions(stacks, ahead.device)(ahead)
+        if decay:
+            updates.add_(_flat(parameters), alpha=decay)
         if overflow is not None:
             skip = overflow.bool()
             momenta, updates = torch.where(skip, before, momenta), updates.masked_fill_(skip, 0)
         torch._foreach_copy_(kept, _split_like(momenta, parameters))
         torch._foreach_add_(parameters, _split_like(updates, parameters), alpha=-rate)
 
-    def _adam(
-        self, parameters: list[Any], group: dict[str, Any], scale: Tensor | None, overflow: Tensor | None
-    ) -> None:
+    def _adam(self, parameters: list[Any], rate: float, scale: Tensor | None, overflow: Tensor | None) -> None:
         for parameter in parameters:
             if "step" not in self.state[parameter]:
                 self.state[parameter]["step"] = parameter.new_zeros((), dtype=torch.float32)
@@ -147,7 +127,7 @@ class ScaledMuon(torch.optim.Optimizer):
             amsgrad=False,
             beta1=ADAM_BETAS[0],
             beta2=ADAM_BETAS[1],
-            lr=group["lr"] * group["lr_factor"],
+            lr=rate,
             weight_decay=0.0,
             eps=1e-8,
             maximize=False,
@@ -160,6 +140,10 @@ class ScaledMuon(torch.optim.Optimizer):
         return state[name]
 
 
-def _split_like(stack: Tensor, parameters: list[Tensor]) -> list[Tensor]:
-    parts = stack.reshape(-1).split([parameter.numel() for parameter in parameters])
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _split_like(flat: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    parts = flat.split([parameter.numel() for parameter in parameters])
     return [part.view_as(parameter) for part, parameter in zip(parts, parameters, strict=True)]

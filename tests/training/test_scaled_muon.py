@@ -2,9 +2,15 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
-from ablate.training.scaled_muon import QUINTIC, ROUNDS, SHORT_RUN, ScaledMuon, orthogonalise
+from ablate.data.dataset import open_dataset
+from ablate.study.data import DataSpec
+from ablate.training.orthogonalising import QUINTIC, ROUNDS, orthogonalise
+from ablate.training.scaled_muon import SHORT_RUN, ScaledMuon
+from benchmarks.speed_operations import per_step
 
 
 def small_net():
@@ -81,3 +87,36 @@ def test_loss_scaling_changes_nothing_and_an_overflow_is_skipped(unscale):
             first.step()
             first.zero_grad()
     torch.testing.assert_close(list(scaled.parameters()), list(plain.parameters()), atol=0, rtol=0)
+
+
+def stepped(shapes, pads, device="cpu"):
+    """Three steps of some matrices and stacks of them, of which the last never has a gradient other than zero."""
+    torch.manual_seed(0)
+    net = nn.ParameterList(torch.randn(shape) for shape in shapes).to(device)
+    optimizer = ScaledMuon(net, lr=0.01, weight_decay=0.1, steps=3)
+    optimizer.pads_small_matrices = pads
+    for _ in range(3):
+        for parameter in net:
+            parameter.grad = torch.randn(parameter.shape).to(device) * (parameter is not net[-1])
+        optimizer.step()
+    return [parameter.detach().cpu() for parameter in net]
+
+
+SIDES = st.sampled_from([2, 3, 16, 24, 64, 65, 256, 257])
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(SIDES, SIDES) | st.tuples(st.integers(1, 3), SIDES, SIDES), min_size=2, max_size=6))
+def test_matrices_that_are_padded_to_one_shape_move_as_they_do_apart(shapes):
+    torch.testing.assert_close(stepped(shapes, pads=True), stepped(shapes, pads=False), atol=1e-4, rtol=0)
+
+
+@pytest.mark.cuda
+def test_a_gpu_takes_the_steps_that_a_cpu_does():
+    shapes = [(24, 96), (96, 24), (3, 16, 16), (128, 512), (10, 48)]
+    torch.testing.assert_close(stepped(shapes, True, "cuda"), stepped(shapes, False), atol=3e-3, rtol=0)  # TF32
+
+
+def test_the_default_step_takes_few_more_operations_than_one_with_fused_adamw(images):
+    dataset = open_dataset(DataSpec(source=str(images), image_size=32))
+    assert per_step(dataset, "scaled_muon")["operations"] <= per_step(dataset, "adamw")["operations"] + 50
