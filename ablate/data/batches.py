@@ -58,7 +58,7 @@ class Batches:
 
         crop_originals = recipe.crop == "resized" and split.streamed
         requests = ((step.rows, step.uniform(Purpose.CROP, *BOX_DRAWS) if crop_originals else None) for step in plan())
-        for step, pixels in zip(plan(), self._pixels(split, requests), strict=True):
+        for step, pixels in zip(plan(), self._pixels(split, requests, recipe.batch_size), strict=True):
             parcel = Parcel()
             transforms, to_targets = self._augmentation(recipe, step, parcel)
             images, labels = self._sent(split, step.rows, pixels, parcel)
@@ -70,17 +70,19 @@ class Batches:
         """This rank's share of the split, in order. Ranks may get different numbers of batches."""
         own = np.arange(len(split))[share(len(split), self.rank, self.world_size)]
         batches = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
-        for rows, pixels in zip(batches, self._pixels(split, [(rows, None) for rows in batches]), strict=True):
+        requests = [(rows, None) for rows in batches]
+        for rows, pixels in zip(batches, self._pixels(split, requests, batch_size), strict=True):
             images, labels = self._sent(split, rows, pixels, Parcel())
             yield self._normalised(images), labels
 
-    def _pixels(self, split: Split, requests: Iterable[Request]) -> Iterator[np.ndarray | None]:
+    def _pixels(self, split: Split, requests: Iterable[Request], batch_size: int) -> Iterator[np.ndarray | None]:
         """Each batch on the host, or None where the device has the whole split."""
         if split in self._resident:
             return (None for _ in requests)
         if not split.streamed:
             return (split.images[rows] for rows, _ in requests)
-        return stream(split.images, requests, self.dataset.preparation_of(split), workers=self.workers)
+        preparation = self.dataset.preparation_of(split)
+        return stream(split.images, requests, preparation, batch_size=batch_size, workers=self.workers)
 
     def _sent(self, split: Split, rows: np.ndarray, pixels: np.ndarray | None, parcel: Parcel) -> tuple[Tensor, Tensor]:
         """Send the parcel, and give these rows' pixels and labels on the device."""

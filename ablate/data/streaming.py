@@ -1,6 +1,8 @@
 """Batches of a split too large for memory, decoded by loader processes."""
 
 import ctypes
+import math
+import mmap
 import platform
 from collections.abc import Iterable, Iterator
 
@@ -14,18 +16,20 @@ from ablate.data.source import name_of
 from ablate.errors import AblateError
 
 TRIM_EVERY = 8  # batches; each can leave a hole of its own size
+AHEAD = 2  # batches that each loader may have ready
 Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their resized crops
 
 
-class _Decoder(Dataset[np.ndarray]):
+class _Decoder(Dataset[tuple[int, int]]):
     """It draws no random numbers, so a batch is the same whichever process decodes it."""
 
-    def __init__(self, images: np.ndarray, preparation: Preparation) -> None:
-        self.images, self.preparation = images, preparation
+    def __init__(self, images: np.ndarray, preparation: Preparation, slots: np.ndarray) -> None:
+        self.images, self.preparation, self.slots = images, preparation, slots
 
-    def __getitem__(self, request: Request) -> np.ndarray:
-        (rows, draws), preparation = request, self.preparation
-        pixels = np.empty((len(rows), preparation.channels, *preparation.image_size), np.uint8)
+    def __getitem__(self, numbered: tuple[int, Request]) -> tuple[int, int]:
+        """The slot that now holds the batch, and its number of images."""
+        (number, (rows, draws)), preparation = numbered, self.preparation
+        pixels = self.slots[slot := number % len(self.slots)]
         for at, row in enumerate(rows):
             try:
                 image = eight_bits(decode(self.images[row]), preparation.pixel_range)
@@ -33,25 +37,29 @@ class _Decoder(Dataset[np.ndarray]):
                 name = name_of(self.images, row)
                 raise AblateError(f"{name} was readable when the run began and is not now: {error}") from error
             pixels[at] = preparation.fitted(image) if draws is None else preparation.cropped(image, draws[at])
-        return pixels
+        return slot, len(rows)
 
 
 def stream(
-    images: np.ndarray, requests: Iterable[Request], preparation: Preparation, *, workers: int
+    images: np.ndarray, requests: Iterable[Request], preparation: Preparation, *, batch_size: int, workers: int
 ) -> Iterator[np.ndarray]:
-    """uint8 [b, C, H, W] for each request in order, with at most two batches a worker waiting."""
+    """uint8 [b, C, H, W] for each request in order, which is valid until the next one is asked for."""
+    # Forked loaders share this memory, which has no name. Tensors would go through /dev/shm, of which a container has
+    # only 64 MB. A pipe is slow, and its reader waits for ever if a loader dies in the middle of a batch.
+    shape = AHEAD * workers + 1, min(batch_size, len(images)), preparation.channels, *preparation.image_size
+    slots = np.ndarray(shape, np.uint8, mmap.mmap(-1, math.prod(shape)))
     loader = DataLoader(
-        _Decoder(images, preparation),
+        _Decoder(images, preparation, slots),
         batch_size=None,
-        sampler=requests,
+        sampler=enumerate(requests),
         num_workers=workers,
-        # Arrays travel through a pipe. Tensors would go through /dev/shm, of which a container has only 64 MB.
-        collate_fn=np.asarray,
+        prefetch_factor=AHEAD if workers else None,
+        multiprocessing_context="fork" if workers else None,
         generator=torch.Generator(),  # or the loader would draw its workers' seed from the global one
     )
     # Freed batches leave holes that glibc keeps, which would grow to hundreds of megabytes over an epoch.
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-    for number, pixels in enumerate(loader, 1):
+    for number, (slot, count) in enumerate(loader, 1):
         if libc and number % TRIM_EVERY == 0:
             libc.malloc_trim(0)
-        yield pixels
+        yield slots[slot, :count]

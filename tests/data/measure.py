@@ -3,10 +3,12 @@
 Times are CPU times. FOLDER is an image folder, which is checked twice at 32 px.
 """
 
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -56,7 +58,8 @@ def main():
         with tempfile.TemporaryDirectory() as root:
             for index in range(count):
                 save(Path(root, str(index % 10), f"{index}.jpg"), noise(index, (32, 32, 3)))
-            pixels, growth = streamed_growth(root)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:  # with no freed memory to reuse
+                pixels, growth = fresh.submit(streamed_growth, root).result()
             print(f"{count} files: streamed {pixels:,.0f} MB in {growth:,.0f} MB")
 
 

@@ -1,14 +1,19 @@
 import math
+import multiprocessing
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ablate.data.batches import Batches
+from ablate.data.streaming import stream
 from ablate.errors import AblateError
 from ablate.study.train import TrainSpec
 from benchmarks.speed_operations import per_batch
@@ -115,6 +120,42 @@ def test_streamed_batches_depend_on_neither_workers_nor_ranks(files):
     ranks = [epoch(data, EVERYTHING, 4, rank=rank, world_size=2, workers=rank + 1) for rank in range(2)]
     for (images, *_), first, second in zip(alone, *ranks, strict=True):
         assert_same(torch.cat([first[0], second[0]]), images)
+
+
+def test_loaders_that_run_ahead_overwrite_no_batch_in_use(files):
+    data = opened(files, cache_bytes=1)
+    requests, preparation = [(np.array([row]), None) for row in range(12)], data.preparation_of(data.train)
+    alone = [pixels.copy() for pixels in stream(data.train.images, requests, preparation, batch_size=1, workers=0)]
+    for at, pixels in enumerate(stream(data.train.images, requests, preparation, batch_size=1, workers=2)):
+        time.sleep(0.03)
+        np.testing.assert_array_equal(pixels, alone[at])
+
+
+def test_streamed_pixels_stay_out_of_dev_shm(files):
+    def mapped():
+        return sum(part.size for part in psutil.Process().memory_maps() if part.path.startswith("/dev/shm/"))
+
+    data, before = opened(files, cache_bytes=1, image_size=256), mapped()
+    requests, preparation = [(np.arange(8), None)] * 3, data.preparation_of(data.train)
+    for pixels in stream(data.train.images, requests, preparation, batch_size=8, workers=1):
+        assert mapped() - before < pixels.nbytes / 4
+
+
+def test_a_loader_that_dies_is_an_error_and_no_hang(files, monkeypatch):
+    def train():
+        batches = Batches(opened(files, cache_bytes=1, image_size=256), "cpu", workers=1)
+        for _ in batches.train(TrainSpec(batch_size=2), 0, 0):
+            time.sleep(0.2)  # so that the loader is ahead
+            for loader in set(multiprocessing.active_children()) - others:
+                loader.kill()
+
+    # As in one of Ray's workers, where torch cannot listen for a child's death, as that takes the main thread.
+    monkeypatch.setattr("torch.utils.data._utils.signal_handling._set_worker_pids", lambda *_: None)
+    monkeypatch.setattr("torch.utils.data._utils.signal_handling._remove_worker_pids", lambda *_: None)
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+    others = set(multiprocessing.active_children())
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        ThreadPoolExecutor().submit(train).result(60)
 
 
 def test_streamed_crops_come_from_the_full_size_file(tmp_path):
