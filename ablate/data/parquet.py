@@ -67,10 +67,16 @@ def open_parquet(root: Path, files: list[Path], spec: DataSpec, notify: Notify) 
 
 
 def _open_split(files: list[Path], split: str, spec: DataSpec, notify: Notify) -> Source:
-    first, *others = sheets = [_read(file, spec, notify) for file in files]
+    sheets, numeric = zip(*(_read(file, spec, notify) for file in files), strict=True)
+    first, *others = sheets
     if odd := next((sheet for sheet in others if sheet.header != first.header), None):
         raise InputError(f"{odd.path} has the columns {some(odd.header)}, and {first.path} has {some(first.header)}")
     rows = [row for sheet in sheets for row in sheet.rows]
+    for column in numeric[0]:  # over all shards, as one may hold a single class
+        # As in a ClassLabel, -1 marks a missing label, unless it is one of a pair of classes.
+        if len({row[column] for row in rows}) != 2:
+            for row in rows:
+                row[column] = "" if row[column] in ("-1", "-1.0") else row[column]
     names = [name for sheet in sheets for name in sheet.names]
     path = first.path.with_name(f"{first.path.name} and the files after it") if others else first.path
     whole = Sheet(path, first.header, rows, range(len(rows)), "", first.images, names, first.class_columns)
@@ -82,7 +88,8 @@ def _open_split(files: list[Path], split: str, spec: DataSpec, notify: Notify) -
         return NoLabels()
 
 
-def _read(file: Path, spec: DataSpec, notify: Notify) -> Sheet:
+def _read(file: Path, spec: DataSpec, notify: Notify) -> tuple[Sheet, list[int]]:
+    """Also the positions of the columns that hold plain numbers."""
     try:
         with pq.ParquetFile(file) as parquet:
             schema = parquet.schema_arrow
@@ -92,6 +99,7 @@ def _read(file: Path, spec: DataSpec, notify: Notify) -> Sheet:
             table, classes = parquet.read(header), _class_names(schema)
             columns = [_as_text(table[name].to_pylist(), classes.get(name), file) for name in header]
             declared = [at for at, name in enumerate(header) if name in classes]
+            numeric = [at for at, kind in enumerate(table.schema.types) if _is_number(kind) and at not in declared]
             names: list[str] = []
             if image:
                 paths, names = _unpacked(file, parquet, image, notify)
@@ -100,7 +108,11 @@ def _read(file: Path, spec: DataSpec, notify: Notify) -> Sheet:
         cause = f"{error.filename}: {error.strerror}" if getattr(error, "filename", None) else error
         raise InputError(f"cannot read {file} as Parquet: {cause}") from error
     rows = list(map(list, zip(*columns, strict=True)))
-    return Sheet(file, header, rows, range(len(rows)), "", len(header) - 1 if image else None, names, declared)
+    return Sheet(file, header, rows, range(len(rows)), "", len(header) - 1 if image else None, names, declared), numeric
+
+
+def _is_number(kind: Any) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
 def _is_image(kind: Any) -> bool:
@@ -146,9 +158,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 def _as_text(values: list[Any], classes: list[str] | None, file: Path) -> list[str]:
     if classes is None or any(isinstance(value, str) for value in values):
-        # As in a ClassLabel, -1 marks a missing label, unless it is one of a pair of classes.
-        missing = (None,) if len(set(values)) == 2 else (None, -1)
-        return ["" if value in missing else tidy(str(value)) for value in values]
+        return ["" if value is None else tidy(str(value)) for value in values]
     if (most := max((value or 0 for value in values), default=0)) >= len(classes):
         raise InputError(f"{file} holds the label {most}, and names only {len(classes)} classes")
     return ["" if value is None or value < 0 else classes[int(value)] for value in values]

@@ -78,6 +78,25 @@ def test_parquet_has_groups_and_an_unlabelled_test_split(root, tmp_path):
     assert (found["group"], list(found["splits"]), found["test_problems"]) == ("patient_id", ["train", "val"], [])
 
 
+@pytest.mark.parametrize("labels", [(-1, 1), (-1.0, 1.0), (-1, 0, 1)])
+def test_minus_one_means_the_same_however_the_rows_are_sharded(root, tmp_path, labels):
+    def described(folder, shards):
+        for number, shard in enumerate(shards):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            pq.write_table(pa.Table.from_pylist(shard), tmp_path / folder / f"train-{number}.parquet")
+        try:
+            data = opened(tmp_path / folder)
+        except InputError as error:
+            return "no label" in str(error)
+        return data.classes, data.fingerprint
+
+    paths = files(root, "train")[: 10 * len(labels)]
+    rows = [{"image": path.read_bytes(), "label": labels[at // 10]} for at, path in enumerate(paths)]
+    whole = described("whole", [rows])
+    assert whole is True if len(labels) == 3 else len(whole[0]) == 2
+    assert described("sharded", [rows[:-10], rows[-10:]]) == whole
+
+
 def test_a_search_reads_no_test_parquet(root, tmp_path):
     next(as_parquet(root, tmp_path).glob("data/test-*")).write_bytes(b"cut")
     with pytest.raises(InputError, match=r"cannot read .*test-.* as Parquet"):
