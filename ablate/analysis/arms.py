@@ -6,7 +6,7 @@ from typing import Any
 from ablate.analysis.compare import summary_row
 from ablate.analysis.contrasts import Contrast
 from ablate.analysis.formatting import setting, short_names, signed
-from ablate.analysis.inference import NEITHER, NO_VERDICT, SEEDS_AND_IMAGES, Finding, judge, trouble
+from ablate.analysis.inference import NEITHER, NO_VERDICT, SEEDS_AND_IMAGES, Finding, judge, trouble, verdicts
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import arm_trials, by_key, in_study
@@ -137,17 +137,18 @@ def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
     arms, references = baseline_first(manifest), _references(manifest)
     trials = {arm.name: [] if arm.pending else fresh[arm.key] for arm in arms}
     samples = {
-        name: sample_of(snapshot, records, name, manifest.confirm_seeds, split="test")
-        for name, records in trials.items()
+        arm.name: sample_of(snapshot, trials[arm.name], arm.name, manifest.confirm_seeds.get(arm.key, ()), "test")
+        for arm in arms
     }
     family = {
         name: contrast
         for name, contrast in _contrasts(manifest, samples).items()
         if all(trials[sample.name] for sample in contrast.samples)
     }
-    findings = dict.fromkeys(trials, Finding(verdict=NO_VERDICT)) | _untested(manifest)
+    unconfirmed = Finding(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
+    findings = dict.fromkeys(trials, unconfirmed) | _untested(manifest)
     one_look = replace(rules_of(manifest), max_seeds=None)
-    findings.update(zip(family, judge(list(family.values()), one_look), strict=True))
+    findings.update(zip(family, verdicts(list(family.values()), one_look), strict=True))
     return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name], "test") for a in arms]
 
 

@@ -15,7 +15,9 @@ class Confirmation:
 
 def confirmations(snapshot: Snapshot) -> dict[str, Confirmation]:
     """By the key of the trial or arm that was retrained."""
-    return {
-        key: Confirmation(sample_of(snapshot, records), sample_of(snapshot, records, split="test"))
-        for key, records in by_key(in_study(snapshot, "confirm")).items()
-    }
+    found = {}
+    for key, records in by_key(in_study(snapshot, "confirm")).items():
+        asked = snapshot.manifest.confirm_seeds.get(key, ())
+        validation, test = (sample_of(snapshot, records, asked=asked, split=split) for split in ("val", "test"))
+        found[key] = Confirmation(validation, test)
+    return found

@@ -183,7 +183,7 @@ def confirm(
         if (test := open_test(study.spec.data, launch.dataset, notify, given=given)) is None:
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
         records = [reopened(record) if record.phase == "confirm" else record for record in records]
-        scheduler = ConfirmationScheduler(records, models, seeds, None if test is None else test.fingerprint)
+        scheduler = ConfirmationScheduler(manifest, records, models, seeds, None if test is None else test.fingerprint)
         store = Store(folder)
         store.amend_manifest(**scheduler.plan())
         for fingerprint, split in ((manifest.data.fingerprint, launch.dataset.val), (test and test.fingerprint, test)):

@@ -6,7 +6,7 @@ from typing import Any
 
 from ablate.plan.candidate import Candidate
 from ablate.schedulers.scheduler import ListScheduler, Request
-from ablate.store.records import TrialRecord
+from ablate.store.records import Manifest, TrialRecord
 
 FIRST_SEED = 1_000_000
 
@@ -14,6 +14,7 @@ FIRST_SEED = 1_000_000
 class ConfirmationScheduler(ListScheduler):
     def __init__(
         self,
+        manifest: Manifest,
         records: Sequence[TrialRecord],
         chosen: Sequence[tuple[Candidate, str | None]],
         seeds: int,
@@ -23,10 +24,12 @@ class ConfirmationScheduler(ListScheduler):
         super().__init__(records)
         self._test_fingerprint = test_fingerprint
         used = {r.seed for r in records if r.phase != "confirm" or r.test_fingerprint != test_fingerprint}
-        self._seeds = list(islice((seed for seed in count(FIRST_SEED) if seed not in used), seeds))
+        fresh = list(islice((seed for seed in count(FIRST_SEED) if seed not in used), seeds))
+        earlier = manifest.confirm_seeds if manifest.test_fingerprint == test_fingerprint else {}
+        self._seeds = earlier | {candidate.key: fresh for candidate, _ in chosen}
         self._request(
             Request(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test_fingerprint})
-            for seed in self._seeds
+            for seed in fresh
             for candidate, arm in chosen
         )
         self.expected = [candidate for candidate, _ in chosen]

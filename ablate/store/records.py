@@ -158,7 +158,7 @@ class Manifest(Stored):
     outside: list[int] = []  # trials that the study file no longer holds
     moved: dict[int, dict[str, Any]] = {}  # the factors of each trial that it holds under other values
     test_fingerprint: str | None = None  # of the last confirmation. Those on another test split are not shown.
-    confirm_seeds: list[int] = []  # that it asked for
+    confirm_seeds: dict[str, list[int]] = {}  # by key: those that the last confirmation of each model asked for
     timed_on: tuple[str, int, int] | None = None  # the `conditions` of the latency that a search goes by
     launches: list[LaunchRecord] = []
 

@@ -1,6 +1,7 @@
 """An ablation's comparison on the test split."""
 
 import io
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +14,15 @@ from ablate.analysis.metrics import predictions_from
 from ablate.analysis.rendering import render
 from ablate.analysis.table import with_columns
 from ablate.analysis.tables import result_table
+from ablate.errors import RunFailed
+from ablate.execution import runner
 from ablate.report.page import report_html
+from ablate.store.folder import RunFolder
 from ablate.store.predictions import Truth, encode
 from ablate.store.watching import Reading
 from tests import fake_runs as fake
+from tests.execution.made_up import MadeUp, halting_in, pretend_run
+from tests.studies import study
 
 FIELDS = ["test_difference", "test_difference_low", "test_difference_high"]
 TEST = {"base": [0.70, 0.71, 0.72], "ahead": [0.73, 0.74, 0.75], "level": [0.69, 0.71, 0.74]}
@@ -99,3 +105,26 @@ def test_there_are_no_columns_without_test_scores():
     no_test_split = replace(snapshot, records=[r.model_copy(update={"test_scores": {}}) for r in snapshot.records])
     for table in map(result_table, (ablation(), no_test_split)):
         assert "Test verdict" not in table.columns and "test_verdict" not in table.fields
+
+
+def test_a_missing_verdict_is_explained():
+    def notes(test):
+        return result_table(fake.confirmed_arms(ablation(), test)).notes
+
+    one_each = {name: scores[:1] for name, scores in TEST.items()}
+    assert "On test, ahead; level: one run cannot show the spread between seeds." in notes(one_each)
+    assert "On test, ahead; level: a verdict needs fresh seeds on both sides." in notes({"ahead": TEST["ahead"]})
+    assert not any(note.startswith("On test") for note in notes(TEST))
+
+
+def test_more_seeds_for_one_arm_leave_the_others_finished(images, tmp_path):
+    def confirm(executor, seeds, trials=()):
+        with suppress(RunFailed):
+            runner.confirm(RunFolder(tmp_path), seeds, [], executor, lambda folder: None, trials)
+        return with_columns(result_table(RunFolder(tmp_path).read()), ["fresh seeds", "test verdict"]).rows
+
+    pretend_run(study(images, space={"model.embed_dim": {"choice": [8, 12, 16]}}, ablation={"seeds": 1}), tmp_path)
+    assert confirm(MadeUp(), 2)[1:] == [["2", "inconclusive"]] * 2
+    halted = confirm(MadeUp(halting_in(9), at_once=1), 5, trials=[2])
+    assert halted[1:] == [["2", "inconclusive"], ["2 + 3 unfinished", "no verdict"]]
+    assert confirm(MadeUp(), 5, trials=[2])[1:] == [["2", "inconclusive"], ["5", "inconclusive"]]

@@ -64,11 +64,11 @@ def _remarks(result: arms.ArmResult, samples: dict[str, Sample]) -> list[Note]:
     resized = ", ".join(f"{key} = {setting(value)}" for key, value in arm.resized.items())
     edge = arms.tuned_to_an_edge(arm) and f"its best rate is the {'lowest' if arm.tuned_lr == rates[0] else 'highest'}"
     # How to retry is advice, which a paper's table leaves out.
-    what_happened, again, how = (arms.trouble_note(result) or "").partition("; run again")
+    what_happened, retry, _ = (arms.trouble_note(result) or "").partition(arms.RETRY)
     remarks = [
         Note(resized and f"resized to {resized}"),
         Note(f"{edge} that was tried, so a better one may lie beyond" if edge else ""),
-        Note(what_happened, again.lstrip("; ") + how),
+        Note(what_happened.removesuffix("; "), retry),
         Note(_note_on_comparison(result, samples) or ""),
         Note("", arms.advice_text(finding)),
     ]

@@ -1,6 +1,8 @@
 """What `ablate confirm` adds to a table: scores on fresh seeds, and an ablation's comparison on the test split."""
 
-from ablate.analysis.arms import results_on_test, seeds_text
+from collections import defaultdict
+
+from ablate.analysis.arms import COST_ONLY, results_on_test, seeds_text
 from ablate.analysis.confirmation import Confirmation
 from ablate.analysis.formatting import with_interval
 from ablate.analysis.looks import rules_of
@@ -54,6 +56,13 @@ def add_test_comparison(draft: Draft, snapshot: Snapshot) -> None:
     draft.notes += [
         Note(f"Test difference is on the test split and the fresh seeds, {meaning}", column="Test difference"),
         Note("Test verdicts are Holm-corrected among themselves", column="Test verdict"),
+    ]
+    remarks = defaultdict(list)
+    for result in results:
+        if result.finding.note and result.finding.verdict != COST_ONLY:  # the main comparison explains that one
+            remarks[result.finding.note].append(result.arm.name)
+    draft.notes += [
+        Note(f"On test, {'; '.join(names)}: {note}", column="Test verdict") for note, names in remarks.items()
     ]
 
 
