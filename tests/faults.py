@@ -80,7 +80,7 @@ def run_faults(folder, images, kills, seed):
                 assert RunFolder(out).report_file.read_text().rstrip().endswith("</html>")
                 driver = start(file, "--out", out, log=log)
         assert driver.wait(600) == 0, log.read_text()
-        driver = start(file, "--out", calm, log=log)
+        driver = start(file, "--out", calm, "--in-process", log=log)
         assert driver.wait(600) == 0, log.read_text()
     finally:
         driver.kill()

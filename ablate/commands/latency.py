@@ -10,7 +10,8 @@ from ablate.analysis.metrics import metric_of
 from ablate.commands.results import read_run, rewrite, show_table
 from ablate.commands.trained import complete_trials, trained_model
 from ablate.console import notify, show
-from ablate.errors import InputError, RunFailed
+from ablate.errors import InputError
+from ablate.execution.memory_use import if_out_of_memory
 from ablate.execution.stopwatch import latency_on
 from ablate.store.folder import RunFolder
 from ablate.training.device import configure_process, device_called
@@ -34,10 +35,8 @@ def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | N
         images = torch.randn(batch_size, data.channels, *data.image_size, device=device)
         for index, record in enumerate(sorted(records, key=lambda record: record.flops), 1):
             notify(f"[{index}/{len(records)}] {record.name}")
-            try:
+            with if_out_of_memory(f"{record.name} does not fit in memory at batch {batch_size}"):
                 timing = timing_of(trained_model(folder, snapshot.manifest, record).to(device), images)
-            except torch.OutOfMemoryError:
-                raise RunFailed(f"{record.name} does not fit in memory at batch {batch_size}") from None
             timings[record.key] = timing
             figures = [f"{timing.median_ms:.3f}", f"{timing.p95_ms:.3f}", f"{timing.images_per_second:,.0f}"]
             rows.append([record.name, percent(record.scores[metric.name]), quantity(record.flops), *figures])

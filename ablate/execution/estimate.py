@@ -12,7 +12,8 @@ import torch
 from ablate.data.batches import Batches
 from ablate.data.dataset import Dataset
 from ablate.errors import RunFailed
-from ablate.execution.resources import policy_for, slots, this_machine
+from ablate.execution.memory_use import if_out_of_memory
+from ablate.execution.resources import ResourcePolicy, host_bytes, policy_for, slots, this_machine
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.training.device import configure_process
@@ -21,6 +22,7 @@ from ablate.training.trainer import Execution, Trainer
 MODELS = 6
 STEPS = 8
 SECONDS_PER_MODEL = 3
+TOO_LARGE = "a batch does not fit in memory, so it cannot be timed; lower train.batch_size"
 
 
 def _pace(steps: Iterator[object], wait: Callable[[], None]) -> float:
@@ -34,8 +36,11 @@ def _pace(steps: Iterator[object], wait: Callable[[], None]) -> float:
     return median(later - earlier for earlier, later in pairwise(times))
 
 
-def _epoch_seconds(candidate: Candidate, batches: Batches, micro_batches: int) -> float:
-    recipe, dataset = candidate.train, batches.dataset
+def _epoch_seconds(candidate: Candidate, batches: Batches, policy: ResourcePolicy) -> float:
+    recipe, dataset, resources = candidate.train, batches.dataset, policy.resources_for(candidate)
+    if not policy.fits(candidate, resources):
+        raise RunFailed(TOO_LARGE)
+    micro_batches = resources.processes * resources.micro_batches
     trainer = Trainer(candidate.architecture, recipe, 0, batches, Execution(micro_batches, compile="never"))
     wait = torch.cuda.synchronize if batches.device.type == "cuda" else lambda: None
     step = _pace((trainer.step(*batch) for epoch in count() for batch in batches.train(recipe, 0, epoch)), wait)
@@ -45,18 +50,20 @@ def _epoch_seconds(candidate: Candidate, batches: Batches, micro_batches: int) -
 
 def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candidate], trials: int) -> float:
     machine, study = this_machine(), planner.study
-    resources = policy_for(study, [machine], dataset.streamed, candidates, trials).typical
+    policy = policy_for(study, [machine], dataset.streamed, candidates, trials)
+    resources = policy.typical
     configure_process(resources.threads)
     batches = Batches(dataset, "cuda" if resources.gpus else "cpu", workers=resources.loaders)
     ranked = sorted(candidates, key=lambda candidate: candidate.counts.flops * candidate.train.epochs)
     taken = min(MODELS, len(ranked))
     sample = [ranked[int((index + 0.5) * len(ranked) / taken)] for index in range(taken)]
-    try:
-        each = fmean(c.train.epochs * _epoch_seconds(c, batches, resources.processes) for c in sample)
-    except torch.OutOfMemoryError:
-        raise RunFailed("a batch does not fit in memory, so it cannot be timed; a run would split it") from None
+    with if_out_of_memory(TOO_LARGE):
+        each = fmean(c.train.epochs * _epoch_seconds(c, batches, policy) for c in sample)
     # Trials that share a card slow each other by an unknown amount, so they are counted as taking turns.
     alone = replace(resources, gpus=math.ceil(resources.gpus))
     at_once = min(slots(alone, [machine]), study.spec.resources.max_concurrent or trials)
+    needed = fmean(host_bytes(candidate, policy.resources_for(candidate)) for candidate in sample)
+    while at_once > 1 and not policy.holds(at_once * needed):
+        at_once -= 1
     budget = study.spec.search.budget if study.spec.search else None
     return min(each / resources.processes * math.ceil(trials / at_once), (budget or math.inf) / at_once)

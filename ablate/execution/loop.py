@@ -14,8 +14,9 @@ from ablate.execution.executor import Event, Executor
 from ablate.execution.memory_use import too_large
 from ablate.execution.outputs import Outputs
 from ablate.execution.progress import Display
-from ablate.execution.resources import ResourcePolicy, Resources, enlarged
+from ablate.execution.resources import ResourcePolicy, Resources, enlarged, host_bytes
 from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, predictions_name, weights_name
+from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.files import write_atomically
@@ -31,6 +32,7 @@ class _Attempt:
     """What the loop remembers of a task between its events."""
 
     task: Task  # with the trial's latest record
+    candidate: Candidate
     resources: Resources
     crashes: int = 0  # since the last finished epoch
     card: str | None = None
@@ -52,7 +54,7 @@ class Loop:
         self._store, self._storage, self._outputs, self._display = store, storage, outputs, display
         self._limit, self._deadline = time_limit or math.inf, math.inf
         self._running: dict[int, _Attempt] = {}
-        self._retries: deque[_Attempt] = deque()
+        self._waiting: deque[_Attempt] = deque()  # to be retried, or for room in memory
         self._signatures = {r.key: r.signature for r in store.records.values() if r.signature and r.has_result}
 
     @property
@@ -73,6 +75,10 @@ class Loop:
         capacity = min(executor.capacity(self._policy.typical), self._policy.spec.max_concurrent or math.inf)
         new: list[_Attempt] = []
         while len(self._running) + len(new) < capacity and (attempt := self._next_attempt()):
+            others = [*self._running.values(), *new]
+            if others and not self._policy.holds(sum(host_bytes(a.candidate, a.resources) for a in [*others, attempt])):
+                self._waiting.appendleft(attempt)
+                break
             new.append(attempt)
         held = [(attempt.card, attempt.resources) for attempt in self._running.values()]
         spread = self._policy.spread(held, [attempt.resources for attempt in new])
@@ -81,8 +87,8 @@ class Loop:
             executor.submit(attempt.task, resources)
 
     def _next_attempt(self) -> _Attempt | None:
-        if self._retries:
-            return self._retries.popleft()
+        if self._waiting:
+            return self._waiting.popleft()
         while True:
             task = None if self.out_of_time else self._scheduler.next_task()
             self._display.total = self._scheduler.total
@@ -90,7 +96,7 @@ class Loop:
                 return None
             candidate = self._planner.recorded(task.record)
             if not (reason := too_large(candidate, self._policy.memory_limit)):  # the start checked only a sample
-                return _Attempt(task, self._policy.resources_for(candidate))
+                return _Attempt(task, candidate, self._policy.resources_for(candidate))
             self._finish(task.record, "failed", reason=reason)
 
     def _is_last(self, attempt: _Attempt, event: Event) -> bool:
@@ -152,20 +158,19 @@ class Loop:
         if attempt.crashes > (retries := self._policy.spec.retries):
             return self._end(attempt, "failed", reason=reason)
         notify(f"{attempt.task.record.name} crashed, and is retried ({attempt.crashes} of {retries}): {reason}")
-        self._retries.appendleft(attempt)
+        self._waiting.appendleft(attempt)
         return True
 
     def _out_of_memory(self, attempt: _Attempt, reason: str) -> bool:
         record = attempt.task.record
-        whole = self._planner.recorded(record).counts.batch_norm
-        if not (larger := enlarged(attempt.resources, 1 if whole else record.train["batch_size"])):
+        if not (larger := enlarged(attempt.resources, attempt.candidate)):
             why = "; BatchNorm would learn otherwise from a batch in parts, so lower train.batch_size"
-            return self._end(attempt, "failed", reason=reason + why * whole)
+            return self._end(attempt, "failed", reason=reason + why * attempt.candidate.counts.batch_norm)
         more_gpu = larger.gpus > attempt.resources.gpus
         how = f"{larger.gpus:g} of a GPU" if more_gpu else f"each batch in {larger.micro_batches} passes"
         notify(f"{record.name} ran out of memory, and is retried with {how}.")
         attempt.resources = larger
-        self._retries.appendleft(attempt)
+        self._waiting.appendleft(attempt)
         return True
 
     def _keep(self, name: str, path: Path) -> bool:

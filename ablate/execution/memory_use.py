@@ -1,6 +1,12 @@
 """How much memory a trial takes, and which models cannot fit."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
 from ablate.analysis.formatting import quantity
+from ablate.errors import RunFailed
 from ablate.plan.candidate import Candidate
 
 CONTEXT_BYTES = 750_000_000  # allowed for a process's CUDA context, which torch's allocator does not count
@@ -12,9 +18,14 @@ def _state_bytes(candidate: Candidate) -> int:
     return 16 * candidate.counts.params - 12 * candidate.counts.frozen
 
 
+def working_bytes(candidate: Candidate, images: int) -> int:
+    """With the activations of a pass over so many images, in fp32."""
+    return _state_bytes(candidate) + 4 * candidate.counts.activations * images
+
+
 def training_bytes(candidate: Candidate) -> int:
-    """On a GPU, with a batch's activations at fp32, which leaves room for temporaries."""
-    return PROCESS_BYTES + _state_bytes(candidate) + 4 * candidate.counts.activations * candidate.train.batch_size
+    """On a GPU, where activations in half precision leave room for temporaries."""
+    return PROCESS_BYTES + working_bytes(candidate, candidate.train.batch_size)
 
 
 def too_large(candidate: Candidate, limit: int | None) -> str | None:
@@ -28,3 +39,19 @@ def too_large(candidate: Candidate, limit: int | None) -> str | None:
 def allocator_fraction(share: float, card_bytes: int) -> float:
     """What torch may take of a card, so that a trial which outgrows its share fails, and not its neighbour."""
     return 1.0 if share == 1 else max(share - CONTEXT_BYTES / card_bytes, share / 2)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def if_out_of_memory(message: str) -> Iterator[None]:
+    """Raises RunFailed with this in place of the allocator's error."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunFailed(message) from None

@@ -9,7 +9,7 @@ import joblib
 import torch
 
 from ablate.errors import InvalidSettings
-from ablate.execution.memory_use import too_large, training_bytes
+from ablate.execution.memory_use import too_large, training_bytes, working_bytes
 from ablate.memory import total_bytes
 from ablate.plan.candidate import Candidate
 from ablate.study.sections import ResourcesSpec
@@ -55,10 +55,11 @@ def this_machine() -> Machine:
 
 
 def memory_limit(spec: ResourcesSpec, machines: Sequence[Machine]) -> int | None:
-    """The bytes of the largest card, or of the largest machine where trials use no card. None if it is not known."""
+    """The most bytes that a training process can have, of a card or else of a machine. None if it is not known."""
     uses_cards = any(machine.gpus for machine in machines) if spec.gpus_per_trial == "auto" else spec.gpus_per_trial
     if not uses_cards:
-        return max((machine.memory for machine in machines if machine.memory), default=None)
+        together = math.ceil(spec.workers_per_trial / len(machines))
+        return max((machine.memory // together for machine in machines if machine.memory), default=None)
     return spec.gpu_memory or max((machine.gpu_memory for machine in machines if machine.gpu_memory), default=None)
 
 
@@ -86,6 +87,12 @@ def slots(resources: Resources, machines: Sequence[Machine]) -> int:
         return min(machine.cpus // resources.cpus, by_gpu)
 
     return sum(map(processes, machines)) // resources.processes
+
+
+def host_bytes(candidate: Candidate, resources: Resources) -> int:
+    """What all of a trial's processes need of the machines' own memory to train, which on cards is left out."""
+    images = math.ceil(candidate.train.batch_size / (resources.processes * resources.micro_batches))
+    return 0 if resources.gpus else resources.processes * working_bytes(candidate, images)
 
 
 def leaves_cards_unfilled(resources: Resources, machines: Sequence[Machine]) -> bool:
@@ -138,9 +145,21 @@ class ResourcePolicy:
         return next((share for share in SHARES if training_bytes(candidate) <= share * (self.card or 0)), 1.0)
 
     def resources_for(self, candidate: Candidate) -> Resources:
-        return (
-            replace(self.typical, gpus=max(self.typical.gpus, self._share(candidate))) if self.packs else self.typical
-        )
+        resources = self.typical
+        if self.packs:
+            return replace(resources, gpus=max(resources.gpus, self._share(candidate)))
+        # A card that is full raises an error, and the trial is retried. A machine that is full may kill anything.
+        while not self.fits(candidate, resources) and (larger := enlarged(resources, candidate)):
+            resources = larger
+        return resources
+
+    def fits(self, candidate: Candidate, resources: Resources) -> bool:
+        """Whether a trial that has the machines to itself stays within their memory."""
+        return host_bytes(candidate, resources) / resources.processes <= (self.memory_limit or math.inf)
+
+    def holds(self, nbytes: float) -> bool:
+        """Whether the machines have this much memory between them."""
+        return nbytes <= sum(machine.memory or math.inf for machine in self.machines)
 
     def spread(self, held: Sequence[tuple[str | None, Resources]], new: Sequence[Resources]) -> list[Resources]:
         """`new`, with shares that leave no card idle. `held` has the other tasks, and the cards of those that run.
@@ -178,10 +197,10 @@ def policy_for(
         raise study.document.error(error.problems) from None
 
 
-def enlarged(resources: Resources, most_passes: int) -> Resources | None:
+def enlarged(resources: Resources, candidate: Candidate) -> Resources | None:
     """After running out of memory: a clearly larger share of the card, or else smaller passes at the same batch."""
     if 0 < resources.gpus < 1:
         return replace(resources, gpus=next((share for share in SHARES if share >= 1.4 * resources.gpus), 1.0))
-    if resources.micro_batches * resources.processes < most_passes:
+    if not candidate.counts.batch_norm and resources.micro_batches * resources.processes < candidate.train.batch_size:
         return replace(resources, micro_batches=2 * resources.micro_batches)
     return None

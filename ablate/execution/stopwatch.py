@@ -8,6 +8,7 @@ import torch
 from ablate.analysis.formatting import counted
 from ablate.console import notify
 from ablate.errors import InvalidSettings
+from ablate.execution.memory_use import if_out_of_memory
 from ablate.models.family import Architecture
 from ablate.plan.candidate import Candidate
 from ablate.store.records import Latency, Timing
@@ -45,8 +46,9 @@ class Stopwatch:
         try:
             for network in untimed:
                 size = self.latency.batch_size, network.shape.channels, *network.shape.image_size
-                images = torch.randn(size, device=self._device)
-                self._by_network[network] = timing_of(network.build().eval().to(self._device), images)
+                with if_out_of_memory("a model cannot be timed in this memory; lower search.latency_batch_size"):
+                    images = torch.randn(size, device=self._device)
+                    self._by_network[network] = timing_of(network.build().eval().to(self._device), images)
         finally:
             torch.set_num_threads(threads)
         if timings := {candidate.key: self._by_network[candidate.architecture] for candidate in candidates}:

@@ -16,6 +16,7 @@ from ablate.data.batches import Batches
 from ablate.data.splits import Split
 from ablate.errors import is_users
 from ablate.execution.executor import Context, Event
+from ablate.execution.memory_use import is_out_of_memory
 from ablate.execution.resources import Resources
 from ablate.execution.storage import StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.models.families import resolve
@@ -38,9 +39,7 @@ def failure(trial: int, error: BaseException) -> Event:
     frames = [frame for frame in frames if is_users(frame.filename)] or frames
     where = f" ({PurePath(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     message = f"{type(error).__name__}: {str(error).strip()[:500]}{where}"
-    memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    memory = memory or any(words in message for words in ("out of memory", "can't allocate memory"))
-    return Event(trial, "out_of_memory" if memory else "crashed", message=message)
+    return Event(trial, "out_of_memory" if is_out_of_memory(error) else "crashed", message=message)
 
 
 class Worker:

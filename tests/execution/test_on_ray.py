@@ -123,11 +123,13 @@ def test_five_small_trials_use_all_four_cards_and_start_from_weights(images, tmp
             super().__init__()
 
         def forward(self, x, allowed):
+            import signal
             import time
 
             import ray
 
             if self.training:
+                assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []), "a trial must be stoppable"
                 (tmp_path / f"{os.getpid()}.card").write_text(json.dumps([ray.get_gpu_ids(), torch.get_num_threads()]))
                 while len(list(tmp_path.glob("*.card"))) < 5:
                     time.sleep(0.1)

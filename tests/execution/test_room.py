@@ -6,8 +6,8 @@ import torch
 import ablate
 from ablate.execution.resources import Machine
 from ablate.training.trainer import Trainer
-from tests.execution.made_up import pretend_run
-from tests.studies import command, records, study, write_study
+from tests.execution.made_up import by_size, pretend_run
+from tests.studies import TINY, command, records, study, write_study
 
 HUGE = {"block": "attention", "embed_dim": 8192, "depths": [6], "mlp_ratio": 4}  # 4.8 billion parameters
 
@@ -103,3 +103,52 @@ def test_an_unusable_tmpdir_gets_one_line(folder, images, tmp_path, capsys, monk
     message = command(capsys, "run", write_study(tmp_path / "s.yaml", study(images)), status=2)
     assert message.startswith("error: cannot write to the temporary folder") and message.count("\n") == 1
     assert "Set TMPDIR" in message and not (tmp_path / "runs").exists()
+
+
+def memory_of(content, images):
+    """Weights, gradients, two moments and the activations of so many images."""
+    counts = ablate.measure(TINY | content.get("model", {}), 16, 1, 10)
+    return 16 * counts.params + 4 * counts.activations * images
+
+
+@pytest.mark.parametrize(("room", "at_once", "passes"), [(5, 4, 1), (2.5, 2, 1), (1, 1, 1), (0.7, 1, 2)])
+def test_cpus_run_no_more_at_once_than_the_memory_holds(images, tmp_path, room, at_once, passes):
+    def counted(record, resources):
+        running.add(record.trial)
+        for event in by_size(record, resources):
+            seen.add((len(running), resources.micro_batches))
+            running.difference_update([record.trial] * (event.kind == "complete"))
+            yield event
+
+    running, seen = set(), set()
+    content = study(images, train={"batch_size": 64, "epochs": 3}, space={"train.lr": {"choice": [1, 2, 3, 4, 5]}})
+    machine = Machine(4, memory=int(room * memory_of(content, 64)))
+    done = pretend_run(content, tmp_path / "run", counted, at_once=4, machine=machine).records
+    assert [record.status for record in done] == ["complete"] * 5
+    assert max(seen) == (at_once, passes)
+
+
+def test_each_process_of_a_trial_needs_its_own_weights(images, tmp_path, capsys):
+    file = write_study(
+        tmp_path / "s.yaml", study(images, model=HUGE | {"depths": [1]}, resources={"gpus_per_trial": 0})
+    )
+    command(capsys, "check", file)
+    assert "can have 12.0 GB" in command(capsys, "check", file, "--set", "resources.workers_per_trial=2", status=2)
+
+
+def test_an_estimate_splits_or_rejects_a_batch_that_cannot_fit(images, tmp_path, capsys, monkeypatch):
+    sizes, loss = set(), Trainer._summed_loss
+    monkeypatch.setattr(Trainer, "_summed_loss", lambda trainer, x, y: sizes.add(len(x)) or loss(trainer, x, y))
+    content = study(images, train={"batch_size": 40})
+    monkeypatch.setattr("ablate.execution.estimate.this_machine", lambda: Machine(1, memory=memory_of(content, 12)))
+    file = write_study(tmp_path / "s.yaml", content)
+    assert "Estimated time" in command(capsys, "check", file, "--time")
+    assert sizes == {10}
+    assert "lower train.batch_size" in command(capsys, "check", file, "--time", "--set", "model.norm=batch", status=1)
+
+
+def test_a_model_that_cannot_be_timed_for_want_of_memory_gets_one_line(images, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ablate.execution.stopwatch.timing_of", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    content = study(images, space={"model.embed_dim": {"choice": [8, 12]}}, search={"cost": "latency"})
+    message = command(capsys, "run", write_study(tmp_path / "s.yaml", content), "--in-process", status=1)
+    assert message.endswith("lower search.latency_batch_size\n")

@@ -44,11 +44,16 @@ def _join_process_group(backend: str, rank: int, size: int) -> None:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         address = host, listener.getsockname()[1]
         store = dist.TCPStore(
-            *address, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            *address,
+            size,
+            is_master=True,
+            timeout=COLLECTIVE_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
     host, port = broadcast_from_rank_zero(address)
     if rank > 0:
-        store = dist.TCPStore(host, port, size)
+        store = dist.TCPStore(host, port, size, timeout=COLLECTIVE_TIMEOUT)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
 
 
