@@ -7,7 +7,7 @@
 # - The models are smaller, with three stages and patches of 2 pixels.
 # - A tenth of the training images is held out for validation.
 # - The warm-up starts from 1.2e-6, and not from 1e-6.
-# - Pixels are normalised by the mean and deviation measured on the training split, and not by ImageNet's constants.
+# - Pixels are normalised by the mean and standard deviation of the training split, and not by ImageNet's constants.
 # - RandAugment's warps are bilinear, and not bicubic. Random erasing draws one field of noise for a batch.
 # - Mixup and CutMix draw once for the whole batch, and not once on each GPU.
 # - Mixed precision is bf16 where the card has it, and not fp16.

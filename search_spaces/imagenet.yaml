@@ -4,7 +4,7 @@
 #
 # What still differs from the official code:
 # - The warm-up starts from 4e-8, and not from 1e-6.
-# - Pixels are normalised by the mean and deviation measured on the training split, and not by ImageNet's constants.
+# - Pixels are normalised by the mean and standard deviation of the training split, and not by ImageNet's constants.
 # - Evaluation keeps 87.5% of the shorter side, where the official rounding keeps 256 of 292 pixels.
 # - RandAugment's warps are bilinear, and not bicubic. Random erasing draws one field of noise for a batch.
 # - Mixup and CutMix draw once for the whole batch, and not once on each GPU.

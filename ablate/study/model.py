@@ -115,7 +115,7 @@ class ModelSpec(Section):
     heads: Annotated[int | tuple[int, ...], per_stage(whole(1, MAX_WIDTH))] | None = None
     """The number of heads. One value, or one per stage. By default 2 in the first stage, doubling at each later one."""
     head_dim: Annotated[int | tuple[int, ...], per_stage(whole(1, MAX_WIDTH))] | None = None
-    """Channels per head, in place of `heads`."""
+    """Channels per head, in place of `heads`. One value, or one per stage."""
     window_size: Annotated[Any, per_stage(word("global", otherwise=whole(1, 4096)))] = 4
     """The side of a window, or of `conv`'s kernel, in tokens, or `global`. One value, or one per stage."""
     mlp_ratio: Annotated[float | tuple[float, ...], per_stage(real(gt=0, le=64))] = 4.0

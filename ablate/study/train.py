@@ -30,7 +30,7 @@ class TrainSpec(Section):
     """The last layer's learning rate as a multiple of `lr`. By default higher in fine-tuning, where it is new."""
     optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "scaled_muon"
     """`scaled_muon`, or timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or
-    `muon`."""
+    `muon`. With pretrained weights the default is `adamw`."""
     weight_decay: NonNegative = 0.1
     """Each optimiser has its own default. Biases, norms, position tables and the class token are not decayed."""
     schedule: Annotated[str, of_type(word("linear", "cosine", "constant"))] = "linear"

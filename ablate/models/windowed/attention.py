@@ -46,9 +46,8 @@ class Attention(nn.Module):
             # `qkv` gives a row for each token, part and head. These orders gather the rows of each window.
             slots, heads = layout.slots[:, None], torch.arange(spec.heads)[:, None]
             parts = torch.arange(3).view(3, 1, 1, 1)
-            self.to_windows = Windows(
-                ((slots * 3 + parts) * spec.heads + heads).view(3, -1)
-            )  # [3, B, windows, heads, N]
+            rows = (slots * 3 + parts) * spec.heads + heads
+            self.to_windows = Windows(rows.view(3, -1))  # [3, B, windows, heads, N]
             self.from_windows = Windows((slots * spec.heads + heads).view(1, -1))  # [B, windows, heads, N]
             mask = torch.where(layout.allowed, 0.0, -torch.inf)[:, None] if layout.masked else None
             positions = relative_positions(spec) if spec.relative_position else None

@@ -8,7 +8,7 @@ from sklearn.gaussian_process.kernels import Kernel
 
 # Prior medians, for accuracies scaled to variance 1: the three terms of the kernel, then the noise.
 _VARIANCES = [0.3, 0.3, 0.7, 0.03]
-_VARIANCE_STDS = [1.2, 1.2, 1.2, 1.8]  # prior standard z of their logarithms
+_VARIANCE_STDS = [1.2, 1.2, 1.2, 1.8]  # prior standard deviations of their logarithms
 _RELEVANCE_STD = 1.0
 _ITERATIONS = 12
 SLOPE, SLOPE_VARIANCE = 0.7, 0.1  # the prior of a score's slope on the score at the rung before
