@@ -3,7 +3,7 @@
     python -m benchmarks.recipe FOLDER [PART ...]
 
 FOLDER holds the data, such as CIFAR-10 in class folders. The part `time`, which is the default, gives the CPU time to
-the accuracy that timm's Swin reaches with AdamW at its best rate of three. The others are tables of docs/training.md.
+the accuracy that timm's Swin reaches with AdamW at its best rate. The others are tables of docs/training.md.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
 
 from ablate.training.device import configure_process, device_name
@@ -18,7 +19,7 @@ from benchmarks.peers import Shape, timm_swin
 from benchmarks.recipe_runs import Result, header, images, mean, row, trial
 from benchmarks.recipe_tables import SEEDS, TABLES
 
-PEER_RATES = 1.5e-3, 3e-3, 6e-3
+PEER_RATES = 1.5e-3, 3e-3, 6e-3  # to begin with
 
 
 def shape_for(folder: str) -> Shape:
@@ -47,17 +48,19 @@ def time_to_accuracy(folder: str, peer_epochs: int, processes: int) -> None:
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         below, above = (pool.map if processes > 1 else map)(run, (low, high))
     accuracies = {low: below.accuracy, middle: timed.accuracy, high: above.accuracy}
-    target = max((accuracy for accuracy in accuracies.values() if accuracy >= 0), default=100.0)  # NaN diverged
+    # Until a worse rate lies on each side of the best. NaN diverged, and a tie goes to the earlier rate.
+    while (best := max(accuracies, key=lambda lr: np.nan_to_num(accuracies[lr]))) in (min(accuracies), max(accuracies)):
+        lr = 2 * best if best == max(accuracies) else best / 2
+        accuracies[lr] = run(lr).accuracy
+    target = accuracies[best]
     header("Recipe", "Epochs", "Accuracy", "CPU time, s")
-    for lr, accuracy in accuracies.items():
+    for lr, accuracy in sorted(accuracies.items()):
         row(f"timm's Swin, AdamW at {lr:g}", peer_epochs, accuracy, timed.seconds if lr == middle else "")
     for epochs in range(1, peer_epochs + 1):  # whole runs, as the schedule depends on a run's length
         result = ours(folder, epochs)
         row(f"ablate's default, mean of {len(SEEDS)} seeds", epochs, result.accuracy, result.seconds)
         if result.accuracy >= target:
             print(f"\nThe default reaches {target:.1f}% in {timed.seconds / result.seconds:.1f} times less CPU time.")
-            if target != timed.accuracy:
-                print("The peer's best rate is at an edge of the three, so another may be better still.")
             return
     print(f"\nThe default does not reach {target:.1f}%.")
 
@@ -67,7 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("folder", metavar="FOLDER")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(["time", *TABLES]))
     parser.add_argument("--peer-epochs", type=int, default=12, metavar="N", help="12 by default")
-    parser.add_argument("--processes", type=int, default=2, metavar="N", help="for the peer's two untimed rates")
+    parser.add_argument("--processes", type=int, default=2, metavar="N", help="for the peer's first untimed rates")
     options = parser.parse_args(arguments)
     parts = TABLES | {"time": partial(time_to_accuracy, peer_epochs=options.peer_epochs, processes=options.processes)}
     if set(options.parts) - set(parts):

@@ -18,21 +18,24 @@ def test_the_command_trains_both_sides(images, capsys, monkeypatch):
     monkeypatch.setattr(recipe, "SEEDS", (0,))
     recipe.main([str(images), "--peer-epochs=1", "--processes=1"])
     output = capsys.readouterr().out
-    accuracies = [float(line.split("|")[3]) for line in output.splitlines() if line.startswith(("| timm", "| ablate"))]
-    assert len(accuracies) == 4 and accuracies[3] > max(accuracies[:3])
-    assert f"reaches {max(accuracies[:3]):.1f}%" in output
+    rows = [line.split("|") for line in output.splitlines() if line.startswith(("| timm", "| ablate"))]
+    *peers, ours = [float(row[3]) for row in rows]
+    assert len(peers) >= 3 and ours > max(peers)
+    assert f"reaches {max(peers):.1f}%" in output
 
 
 @pytest.mark.parametrize(
     ("peers", "verdict"),
     [
         ([50, 55, 52], "reaches 55.0% in 6.0 times less CPU time.\n"),
-        ([math.nan, 55, 61], "reaches 61.0% in 4.0 times less CPU time.\nThe peer's best rate is at an edge"),
+        ([math.nan, 55, 58, 61, math.nan], "reaches 61.0% in 4.0 times less CPU time.\n"),
+        ([55, 50, 45, 61], "reaches 55.0%"),
         ([50, 99, 52], "does not reach 99.0%"),
     ],
 )
 def test_the_shortest_run_that_reaches_the_peers_best_counts(peers, verdict, capsys, monkeypatch):
-    monkeypatch.setattr(recipe, "peer", lambda folder, epochs, lr: Result(peers[recipe.PEER_RATES.index(lr)], 120))
+    by_rate = {recipe.PEER_RATES[0] * 2**step: accuracy for step, accuracy in enumerate(peers)}
+    monkeypatch.setattr(recipe, "peer", lambda folder, epochs, lr: Result(by_rate.get(lr, 10), 120))
     monkeypatch.setattr(recipe, "ours", lambda folder, epochs: Result(40 + 10 * epochs, 10 * epochs))
     recipe.time_to_accuracy("", peer_epochs=4, processes=1)
     assert verdict in capsys.readouterr().out
