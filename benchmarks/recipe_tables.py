@@ -36,10 +36,10 @@ def over_seeds(data: Batches, model: Section, train: Section, seeds: tuple[int, 
 
 
 def accuracy(folder: str) -> None:
-    header("Data, epochs, width", "Block", *(f"Seed {seed}" for seed in SEEDS), "Mean")
-    for block, (source, epochs, width) in product(BLOCKS, [("fashion_mnist_sample", 4, 24), (folder, 3, 32)]):
-        results = [trial(images(source), small(block, width), {"epochs": epochs, "batch_size": 64}, s) for s in SEEDS]
-        row(f"{Path(source).name}, {epochs}, {width}", block, *(r.accuracy for r in [*results, mean(results)]))
+    header("Block", *(f"Seed {seed}" for seed in SEEDS), "Mean")
+    for block in BLOCKS:
+        results = [trial(images(folder), small(block, 32), {"epochs": 3, "batch_size": 64}, seed) for seed in SEEDS]
+        row(block, *(result.accuracy for result in [*results, mean(results)]))
 
 
 def small_data(folder: str) -> None:

@@ -1,6 +1,6 @@
 # timm's models on the same plot as a front of ours.
 #   python -m ablate.run search_spaces/baselines.yaml
-# 3 minutes of CPU time on an AMD EPYC, shared over your cores.
+# 2 minutes of CPU time on an AMD EPYC, shared over your cores.
 # Ours reach 86% to 89%, and timm's, which are made for larger images, 84% to 86%.
 data: {source: fashion_mnist_sample, image_size: 32}
 model: {patch_size: 4, depths: [2, 2], window_size: 4, mlp_ratio: 2}
