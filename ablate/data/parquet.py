@@ -74,7 +74,7 @@ def _open_split(files: list[Path], split: str, spec: DataSpec, notify: Notify) -
     rows = [row for sheet in sheets for row in sheet.rows]
     for column in numeric[0]:  # over all shards, as one may hold a single class
         # As in a ClassLabel, -1 marks a missing label, unless it is one of a pair of classes.
-        if len({row[column] for row in rows}) != 2:
+        if len({row[column] for row in rows} - {""}) != 2:
             for row in rows:
                 row[column] = "" if row[column] in ("-1", "-1.0") else row[column]
     names = [name for sheet in sheets for name in sheet.names]

@@ -97,6 +97,14 @@ def test_minus_one_means_the_same_however_the_rows_are_sharded(root, tmp_path, l
     assert described("sharded", [rows[:-10], rows[-10:]]) == whole
 
 
+def test_a_blank_among_minus_one_and_one_is_the_only_row_without_a_label(root, tmp_path):
+    pixels = [path.read_bytes() for path in files(root, "test")]
+    pq.write_table(pa.table({"image": pixels, "label": [-1, 1] * 5 + [None, 1]}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="row 10: no label") as raised:
+        opened(tmp_path / "a.parquet")
+    assert str(raised.value).count("no label") == 1
+
+
 def test_a_search_reads_no_test_parquet(root, tmp_path):
     next(as_parquet(root, tmp_path).glob("data/test-*")).write_bytes(b"cut")
     with pytest.raises(InputError, match=r"cannot read .*test-.* as Parquet"):
