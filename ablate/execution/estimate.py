@@ -11,7 +11,6 @@ import torch
 
 from ablate.data.batches import Batches
 from ablate.data.dataset import Dataset
-from ablate.errors import RunFailed
 from ablate.execution.memory_use import if_out_of_memory
 from ablate.execution.resources import ResourcePolicy, host_bytes, policy_for, slots, this_machine
 from ablate.plan.candidate import Candidate
@@ -22,7 +21,6 @@ from ablate.training.trainer import Execution, Trainer
 MODELS = 6
 STEPS = 8
 SECONDS_PER_MODEL = 3
-TOO_LARGE = "a batch does not fit in memory, so it cannot be timed; lower train.batch_size"
 
 
 def _pace(steps: Iterator[object], wait: Callable[[], None]) -> float:
@@ -38,8 +36,6 @@ def _pace(steps: Iterator[object], wait: Callable[[], None]) -> float:
 
 def _epoch_seconds(candidate: Candidate, batches: Batches, policy: ResourcePolicy) -> float:
     recipe, dataset, resources = candidate.train, batches.dataset, policy.resources_for(candidate)
-    if not policy.fits(candidate, resources):
-        raise RunFailed(TOO_LARGE)
     micro_batches = resources.processes * resources.micro_batches
     trainer = Trainer(candidate.architecture, recipe, 0, batches, Execution(micro_batches, compile="never"))
     wait = torch.cuda.synchronize if batches.device.type == "cuda" else lambda: None
@@ -57,7 +53,7 @@ def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candid
     ranked = sorted(candidates, key=lambda candidate: candidate.counts.flops * candidate.train.epochs)
     taken = min(MODELS, len(ranked))
     sample = [ranked[int((index + 0.5) * len(ranked) / taken)] for index in range(taken)]
-    with if_out_of_memory(TOO_LARGE):
+    with if_out_of_memory("a batch does not fit in memory, so it cannot be timed; lower train.batch_size"):
         each = fmean(c.train.epochs * _epoch_seconds(c, batches, policy) for c in sample)
     # Trials that share a card slow each other by an unknown amount, so they are counted as taking turns.
     alone = replace(resources, gpus=math.ceil(resources.gpus))

@@ -5,16 +5,16 @@ import re
 import time
 from collections import deque
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ablate.console import notify
 from ablate.errors import RunFailed
 from ablate.execution.executor import Event, Executor
-from ablate.execution.memory_use import too_large
 from ablate.execution.outputs import Outputs
 from ablate.execution.progress import Display
-from ablate.execution.resources import ResourcePolicy, Resources, enlarged, host_bytes
+from ablate.execution.resources import ResourcePolicy, Resources, enlarged, host_bytes, why_it_cannot_fit
 from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
@@ -55,6 +55,7 @@ class Loop:
         self._limit, self._deadline = time_limit or math.inf, math.inf
         self._running: dict[int, _Attempt] = {}
         self._waiting: deque[_Attempt] = deque()  # to be retried, or for room in memory
+        self._notify_once = cache(notify)
         self._signatures = {r.key: r.signature for r in store.records.values() if r.signature and r.has_result}
 
     @property
@@ -77,6 +78,7 @@ class Loop:
         while len(self._running) + len(new) < capacity and (attempt := self._next_attempt()):
             others = [*self._running.values(), *new]
             if others and not self._policy.holds(sum(host_bytes(a.candidate, a.resources) for a in [*others, attempt])):
+                self._notify_once("Fewer trials run at a time than the CPUs allow, so that they fit in memory.")
                 self._waiting.appendleft(attempt)
                 break
             new.append(attempt)
@@ -95,9 +97,13 @@ class Loop:
             if task is None:
                 return None
             candidate = self._planner.recorded(task.record)
-            if not (reason := too_large(candidate, self._policy.memory_limit)):  # the start checked only a sample
-                return _Attempt(task, candidate, self._policy.resources_for(candidate))
-            self._finish(task.record, "failed", reason=reason)
+            if reason := why_it_cannot_fit(self._policy.spec, self._policy.machines, candidate):
+                self._finish(task.record, "failed", reason=reason)  # the start checked only a sample
+                continue
+            resources = self._policy.resources_for(candidate)
+            if (passes := resources.micro_batches) > 1:
+                notify(f"To fit in memory, {task.record.name} trains each batch in {passes} passes.")
+            return _Attempt(task, candidate, resources)
 
     def _is_last(self, attempt: _Attempt, event: Event) -> bool:
         """Act on an event, and say whether the attempt is over."""

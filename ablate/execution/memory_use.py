@@ -1,5 +1,6 @@
 """How much memory a trial takes, and which models cannot fit."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from ablate.plan.candidate import Candidate
 
 CONTEXT_BYTES = 750_000_000  # allowed for a process's CUDA context, which torch's allocator does not count
 PROCESS_BYTES = 2 * CONTEXT_BYTES  # with the libraries' workspaces
+HOST_PROCESS_BYTES = 600_000_000  # allowed for a process on CPUs, with torch loaded
+TEMPORARIES = 1.3  # a step on CPUs peaks at about this many times what it keeps for the backward pass
 
 
 def _state_bytes(candidate: Candidate) -> int:
@@ -18,14 +21,15 @@ def _state_bytes(candidate: Candidate) -> int:
     return 16 * candidate.counts.params - 12 * candidate.counts.frozen
 
 
-def working_bytes(candidate: Candidate, images: int) -> int:
-    """With the activations of a pass over so many images, in fp32."""
-    return _state_bytes(candidate) + 4 * candidate.counts.activations * images
-
-
 def training_bytes(candidate: Candidate) -> int:
-    """On a GPU, where activations in half precision leave room for temporaries."""
-    return PROCESS_BYTES + working_bytes(candidate, candidate.train.batch_size)
+    """On a GPU, with a batch's activations at fp32, which leaves room for temporaries."""
+    return PROCESS_BYTES + _state_bytes(candidate) + 4 * candidate.counts.activations * candidate.train.batch_size
+
+
+def cpu_bytes(candidate: Candidate, parts: int) -> float:
+    """For a process on CPUs that holds one of so many parts of a batch at a time."""
+    images = math.ceil(candidate.train.batch_size / parts)
+    return HOST_PROCESS_BYTES + _state_bytes(candidate) + TEMPORARIES * 4 * candidate.counts.activations * images
 
 
 def too_large(candidate: Candidate, limit: int | None) -> str | None:

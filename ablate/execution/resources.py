@@ -9,7 +9,7 @@ import joblib
 import torch
 
 from ablate.errors import InvalidSettings
-from ablate.execution.memory_use import too_large, training_bytes, working_bytes
+from ablate.execution.memory_use import cpu_bytes, too_large, training_bytes
 from ablate.memory import total_bytes
 from ablate.plan.candidate import Candidate
 from ablate.study.sections import ResourcesSpec
@@ -54,18 +54,33 @@ def this_machine() -> Machine:
     return Machine(cpus, len(cards), min(cards, default=None), device_name(best_device()), total_bytes())
 
 
+def _uses_cards(spec: ResourcesSpec, machines: Sequence[Machine]) -> bool:
+    return any(machine.gpus for machine in machines) if spec.gpus_per_trial == "auto" else bool(spec.gpus_per_trial)
+
+
 def memory_limit(spec: ResourcesSpec, machines: Sequence[Machine]) -> int | None:
     """The most bytes that a training process can have, of a card or else of a machine. None if it is not known."""
-    uses_cards = any(machine.gpus for machine in machines) if spec.gpus_per_trial == "auto" else spec.gpus_per_trial
-    if not uses_cards:
+    if not _uses_cards(spec, machines):
         together = math.ceil(spec.workers_per_trial / len(machines))
         return max((machine.memory // together for machine in machines if machine.memory), default=None)
     return spec.gpu_memory or max((machine.gpu_memory for machine in machines if machine.gpu_memory), default=None)
 
 
+def why_it_cannot_fit(spec: ResourcesSpec, machines: Sequence[Machine], candidate: Candidate) -> str | None:
+    limit = memory_limit(spec, machines)
+    if (reason := too_large(candidate, limit)) or not limit or _uses_cards(spec, machines):
+        return reason
+    if candidate.counts.batch_norm and (needed := cpu_bytes(candidate, spec.workers_per_trial)) > limit:
+        return (
+            f"a batch takes about {needed / 1e9:,.1f} GB, and a trial can have {limit / 1e9:,.1f} GB. "
+            "BatchNorm cannot take it in parts, so lower train.batch_size"
+        )
+    return None
+
+
 def require_fit(study: Study, machines: Sequence[Machine], candidates: Sequence[Candidate]) -> None:
-    limit = memory_limit(study.spec.resources, machines)
-    if not (reasons := [reason for candidate in candidates if (reason := too_large(candidate, limit))]):
+    found = (why_it_cannot_fit(study.spec.resources, machines, candidate) for candidate in candidates)
+    if not (reasons := list(filter(None, found))):
         return
     if study.spec.search and len(reasons) < len(candidates):
         advice = "leave the largest models out with search.max_params"
@@ -89,10 +104,10 @@ def slots(resources: Resources, machines: Sequence[Machine]) -> int:
     return sum(map(processes, machines)) // resources.processes
 
 
-def host_bytes(candidate: Candidate, resources: Resources) -> int:
+def host_bytes(candidate: Candidate, resources: Resources) -> float:
     """What all of a trial's processes need of the machines' own memory to train, which on cards is left out."""
-    images = math.ceil(candidate.train.batch_size / (resources.processes * resources.micro_batches))
-    return 0 if resources.gpus else resources.processes * working_bytes(candidate, images)
+    parts = resources.processes * resources.micro_batches
+    return 0 if resources.gpus else resources.processes * cpu_bytes(candidate, parts)
 
 
 def leaves_cards_unfilled(resources: Resources, machines: Sequence[Machine]) -> bool:
@@ -113,7 +128,7 @@ class ResourcePolicy:
         """`expected` is a sample of the models to come. Raises InvalidSettings if a trial could never be placed."""
         self.spec, self.machines = spec, machines
         self.card = spec.gpu_memory or min((m.gpu_memory for m in machines if m.gpu_memory), default=None)
-        self.memory_limit = memory_limit(spec, machines)
+        self._memory_limit = memory_limit(spec, machines)
         cards, asked = sum(machine.gpus for machine in machines), spec.gpus_per_trial
         self.packs = asked == "auto" and cards > 0 and spec.workers_per_trial == 1
         gpus = 1.0 if self.packs else 0.0 if asked == "auto" else min(asked, 1.0)
@@ -149,13 +164,10 @@ class ResourcePolicy:
         if self.packs:
             return replace(resources, gpus=max(resources.gpus, self._share(candidate)))
         # A card that is full raises an error, and the trial is retried. A machine that is full may kill anything.
-        while not self.fits(candidate, resources) and (larger := enlarged(resources, candidate)):
+        limit = resources.processes * (self._memory_limit or math.inf)
+        while host_bytes(candidate, resources) > limit and (larger := enlarged(resources, candidate)):
             resources = larger
         return resources
-
-    def fits(self, candidate: Candidate, resources: Resources) -> bool:
-        """Whether a trial that has the machines to itself stays within their memory."""
-        return host_bytes(candidate, resources) / resources.processes <= (self.memory_limit or math.inf)
 
     def holds(self, nbytes: float) -> bool:
         """Whether the machines have this much memory between them."""

@@ -1,9 +1,12 @@
 """Places that cannot be written and models that cannot fit are named before any work is done."""
 
+import math
+
 import pytest
 import torch
 
 import ablate
+from ablate.execution.memory_use import HOST_PROCESS_BYTES, TEMPORARIES
 from ablate.execution.resources import Machine
 from ablate.training.trainer import Trainer
 from tests.execution.made_up import by_size, pretend_run
@@ -105,14 +108,16 @@ def test_an_unusable_tmpdir_gets_one_line(folder, images, tmp_path, capsys, monk
     assert "Set TMPDIR" in message and not (tmp_path / "runs").exists()
 
 
-def memory_of(content, images):
-    """Weights, gradients, two moments and the activations of so many images."""
-    counts = ablate.measure(TINY | content.get("model", {}), 16, 1, 10)
-    return 16 * counts.params + 4 * counts.activations * images
+def memory_of(images):
+    """A process with weights, gradients, two moments, and the activations and temporaries of so many images."""
+    counts = ablate.measure(TINY, 16, 1, 10)
+    return math.ceil(HOST_PROCESS_BYTES + 16 * counts.params + TEMPORARIES * 4 * counts.activations * images)
 
 
-@pytest.mark.parametrize(("room", "at_once", "passes"), [(5, 4, 1), (2.5, 2, 1), (1, 1, 1), (0.7, 1, 2)])
-def test_cpus_run_no_more_at_once_than_the_memory_holds(images, tmp_path, room, at_once, passes):
+@pytest.mark.parametrize(
+    ("trials", "batch", "at_once", "passes"), [(5, 64, 4, 1), (2, 64, 2, 1), (1, 64, 1, 1), (1, 63, 1, 2)]
+)
+def test_cpus_run_no_more_at_once_than_the_memory_holds(images, tmp_path, capsys, trials, batch, at_once, passes):
     def counted(record, resources):
         running.add(record.trial)
         for event in by_size(record, resources):
@@ -122,10 +127,12 @@ def test_cpus_run_no_more_at_once_than_the_memory_holds(images, tmp_path, room, 
 
     running, seen = set(), set()
     content = study(images, train={"batch_size": 64, "epochs": 3}, space={"train.lr": {"choice": [1, 2, 3, 4, 5]}})
-    machine = Machine(4, memory=int(room * memory_of(content, 64)))
+    machine = Machine(4, memory=trials * memory_of(batch))
     done = pretend_run(content, tmp_path / "run", counted, at_once=4, machine=machine).records
     assert [record.status for record in done] == ["complete"] * 5
     assert max(seen) == (at_once, passes)
+    said = capsys.readouterr().err
+    assert (said.count("Fewer trials run"), "each batch in 2 passes" in said) == (at_once < 4, passes == 2)
 
 
 def test_each_process_of_a_trial_needs_its_own_weights(images, tmp_path, capsys):
@@ -140,11 +147,11 @@ def test_an_estimate_splits_or_rejects_a_batch_that_cannot_fit(images, tmp_path,
     sizes, loss = set(), Trainer._summed_loss
     monkeypatch.setattr(Trainer, "_summed_loss", lambda trainer, x, y: sizes.add(len(x)) or loss(trainer, x, y))
     content = study(images, train={"batch_size": 40})
-    monkeypatch.setattr("ablate.execution.estimate.this_machine", lambda: Machine(1, memory=memory_of(content, 12)))
+    monkeypatch.setattr("ablate.execution.estimate.this_machine", lambda: Machine(1, memory=memory_of(12)))
     file = write_study(tmp_path / "s.yaml", content)
     assert "Estimated time" in command(capsys, "check", file, "--time")
     assert sizes == {10}
-    assert "lower train.batch_size" in command(capsys, "check", file, "--time", "--set", "model.norm=batch", status=1)
+    assert "lower train.batch_size" in command(capsys, "check", file, "--time", "--set", "model.norm=batch", status=2)
 
 
 def test_a_model_that_cannot_be_timed_for_want_of_memory_gets_one_line(images, tmp_path, capsys, monkeypatch):
@@ -152,3 +159,12 @@ def test_a_model_that_cannot_be_timed_for_want_of_memory_gets_one_line(images, t
     content = study(images, space={"model.embed_dim": {"choice": [8, 12]}}, search={"cost": "latency"})
     message = command(capsys, "run", write_study(tmp_path / "s.yaml", content), "--in-process", status=1)
     assert message.endswith("lower search.latency_batch_size\n")
+
+
+@pytest.mark.parametrize("arguments", [["check"], ["run"]])
+def test_a_batch_that_batch_norm_cannot_split_is_rejected(arguments, images, tmp_path, capsys):
+    model = {"norm": "batch", "embed_dim": 2048, "patch_size": 1}
+    content = study(images, model=model, train={"batch_size": 1024}, resources={"gpus_per_trial": 0})
+    file = write_study(tmp_path / "s.yaml", content)
+    assert "so lower train.batch_size" in command(capsys, *arguments, file, status=2)
+    command(capsys, "check", file, "--set", "model.norm=layer")
