@@ -15,13 +15,13 @@ import numpy as np
 from sklearn.datasets import load_digits
 from torch import nn
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
 from ablate.models.checkpoints import read_checkpoint
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.recipes import RECIPES, recipe_defaults
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from ablate.training.trainer import Diverged, Trainer
 
 Section = Mapping[str, Any]

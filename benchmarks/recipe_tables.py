@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import timm
 
-from ablate.data.batches import Batches
 from ablate.plan.loading import load_study
 from ablate.plan.planner import Planner
 from ablate.plan.survey import survey
 from ablate.study.recipes import FROM_SCRATCH
 from ablate.study.train import OPTIMIZERS
+from ablate.training.batches.batches import Batches
 from benchmarks.recipe_runs import Section, digits, header, images, mean, row, trial
 
 BLOCKS = ("attention", "spatial_mlp")

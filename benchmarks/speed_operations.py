@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import Dataset, open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from ablate.training.device import best_device, configure_process
-from ablate.training.scaled_muon import ScaledMuon
+from ablate.training.optim.scaled_muon import ScaledMuon
 from ablate.training.trainer import Trainer
 from benchmarks.speed_steps import Step, in_turns
 

@@ -9,12 +9,12 @@ from statistics import fmean, median
 
 import torch
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import Dataset
 from ablate.execution.memory_use import if_out_of_memory
 from ablate.execution.resources import ResourcePolicy, host_bytes, policy_for, slots, this_machine
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
+from ablate.training.batches.batches import Batches
 from ablate.training.device import configure_process
 from ablate.training.trainer import Execution, Trainer
 

@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 
 from ablate.analysis.metrics import all_scores, predictions_from
-from ablate.data.batches import Batches
 from ablate.data.splits import Split
 from ablate.errors import is_users
 from ablate.execution.executor import Context, Event
@@ -27,6 +26,7 @@ from ablate.store.predictions import Predictions, encode
 from ablate.store.records import FORMAT_VERSION, Epoch, TrialRecord
 from ablate.study.model import recorded_model
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from ablate.training.device import configure_process, device_name
 from ablate.training.signature import signature_of
 from ablate.training.trainer import Diverged, Execution, Trainer

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ablate.data.batches import normalised, per_channel
 from ablate.data.preparation import Preparation, prepare
 from ablate.errors import InputError
 from ablate.models.exported import Config, Preprocessing, load_network, read_config
 from ablate.store.records import Signature
 from ablate.study.plugins import PROGRAM
+from ablate.training.batches.batches import normalised, per_channel
 from ablate.training.device import use_precision
 from ablate.training.signature import difference, signature_of
 

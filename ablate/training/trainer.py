@@ -14,17 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ablate.data.batches import Batches
 from ablate.data.draws import share
 from ablate.data.splits import Split
 from ablate.models.batch_norm import SharedStatistics, batch_norms
 from ablate.models.checkpoints import State
 from ablate.models.family import Architecture
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from ablate.training.casting import CastTogether
 from ablate.training.compiling import Compiler
 from ablate.training.device import use_precision
-from ablate.training.optimisation import make_optimizer, make_schedule
+from ablate.training.optim.optimisers import make_optimizer, make_schedule
 
 
 class Diverged(Exception):

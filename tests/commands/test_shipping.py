@@ -12,10 +12,10 @@ from PIL import Image, ImageOps
 from sklearn.metrics import accuracy_score
 
 import ablate
-from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
 from ablate.errors import Interrupted
 from ablate.study.data import DataSpec
+from ablate.training.batches.batches import Batches
 from ablate.training.trainer import Trainer
 from tests.execution.made_up import learning, pretend_run
 from tests.studies import ROOT, command, files_of, records, study, without_timings, write_study

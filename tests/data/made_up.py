@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
 from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 
 NAMES = ["top", "trouser", "pullover"]  # not in alphabetical order
 

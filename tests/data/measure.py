@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import describe
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from tests.data.made_up import noise, opened, save, spec
 
 RECIPES = {

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from ablate.data.batches import Batches
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from tests.data.made_up import deep_png, folder, noise, npz, opened, save, sheet
 
 AS_FORMAT_1 = {"fit": "crop", "pixel_range": "full", "group": "none", "layout": "literal"}

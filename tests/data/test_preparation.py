@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from timm.data.transforms_factory import transforms_imagenet_eval
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import open_test
 from ablate.data.draws import BOX_DRAWS
 from ablate.data.images import decode
 from ablate.data.preparation import Preparation, prepare
 from ablate.errors import InputError
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from tests.data.made_up import accuracy, deep_png, folder, noise, npz, opened, save, spec
 
 ORACLES = {

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from timm.layers import BatchNormAct2d
 
 import ablate
-from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.factories import registered_reference
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
 from ablate.training.trainer import Execution, Trainer
 from tests.execution.made_up import by_size, ends, pretend_run
 from tests.studies import TINY, planner_for, study

@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
+from ablate.training.batches.batches import Batches
 from ablate.training.compiling import Compiler
-from ablate.training.optimisation import make_schedule
+from ablate.training.optim.optimisers import make_schedule
 from ablate.training.trainer import Diverged, Execution, Trainer
 from benchmarks.speed_operations import counted
 from tests.studies import TINY

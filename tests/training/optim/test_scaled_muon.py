@@ -8,8 +8,8 @@ from torch import nn
 
 from ablate.data.dataset import open_dataset
 from ablate.study.data import DataSpec
-from ablate.training.orthogonalising import QUINTIC, ROUNDS, orthogonalise
-from ablate.training.scaled_muon import SHORT_RUN, ScaledMuon
+from ablate.training.optim.orthogonalising import QUINTIC, ROUNDS, orthogonalise
+from ablate.training.optim.scaled_muon import SHORT_RUN, ScaledMuon
 from benchmarks.speed_operations import per_step
 
 

@@ -8,9 +8,9 @@ from scipy.stats import ks_2samp
 from timm.data import auto_augment
 from torchvision.transforms import RandomResizedCrop
 
-from ablate.data import augment, randaugment
 from ablate.data.draws import BOX_DRAWS, Purpose, Step, crop_boxes
-from ablate.data.transfer import Parcel
+from ablate.training.batches import augment, randaugment
+from ablate.training.batches.transfer import Parcel
 from tests.data.made_up import noise
 
 

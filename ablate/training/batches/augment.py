@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ablate.data.draws import BOX_DRAWS, Purpose, Step, crop_boxes, random_boxes
-from ablate.data.transfer import Parcel
+from ablate.training.batches.transfer import Parcel
 
 Transform = Callable[[Tensor], Tensor]
 Shape = tuple[int, int, int]  # of one image: C, H, W

@@ -9,7 +9,7 @@ from timm.scheduler.scheduler import Scheduler
 from torch import nn
 
 from ablate.study.train import TrainSpec
-from ablate.training.scaled_muon import ScaledMuon
+from ablate.training.optim.scaled_muon import ScaledMuon
 
 FUSED = ("adamw", "adam")  # fused SGD never sets its momentum if the loss scaler skips the first step
 

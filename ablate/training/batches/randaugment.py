@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ablate.data.augment import Shape, Transform, warp
 from ablate.data.draws import Purpose, Step
-from ablate.data.transfer import Parcel
+from ablate.training.batches.augment import Shape, Transform, warp
+from ablate.training.batches.transfer import Parcel
 
 LAYERS = 2
 PROBABILITY = 0.5  # that a layer's operation is applied

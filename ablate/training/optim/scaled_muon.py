@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from ablate.training.orthogonalising import Directions
+from ablate.training.optim.orthogonalising import Directions
 
 MOMENTUM = 0.8  # Muon's usual 0.95 costs attention up to four points in a short run
 ADAM_BETAS = 0.9, 0.99

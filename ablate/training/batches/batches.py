@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ablate.data import augment
-from ablate.data.augment import Transform
 from ablate.data.dataset import Dataset
 from ablate.data.draws import BOX_DRAWS, Purpose, Step, share, steps
-from ablate.data.randaugment import randaugment
 from ablate.data.splits import Split
-from ablate.data.streaming import Request, stream
-from ablate.data.transfer import Parcel, send
 from ablate.study.train import TrainSpec
+from ablate.training.batches import augment
+from ablate.training.batches.augment import Transform
+from ablate.training.batches.randaugment import randaugment
+from ablate.training.batches.streaming import Request, stream
+from ablate.training.batches.transfer import Parcel, send
 
 GPU_SHARE = 0.1  # of the free memory in a trial's share of a card, which a copy of the pixels may take
 COPY_BYTES = 64_000_000

@@ -12,10 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.data.batches import Batches
-from ablate.data.streaming import stream
 from ablate.errors import AblateError
 from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
+from ablate.training.batches.streaming import stream
 from benchmarks.speed_operations import per_batch
 from tests.data.made_up import folder, npz, opened, save
 

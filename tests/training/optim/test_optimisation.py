@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from ablate.data.batches import Batches
 from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
-from ablate.training.optimisation import make_optimizer, make_schedule
+from ablate.training.batches.batches import Batches
+from ablate.training.optim.optimisers import make_optimizer, make_schedule
 from ablate.training.trainer import Execution, Trainer
 from tests.studies import TINY
 

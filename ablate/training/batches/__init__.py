@@ -1,0 +1,1 @@
+"""From a split to augmented batches on a device."""
