@@ -18,6 +18,7 @@ REACH = 10  # a row's step over `lr`, so that rates of AdamW's usual sizes mean 
 SHORT_RUN = 150  # steps; the best rate is level in shorter runs, and falls as 1/sqrt(steps) in longer ones
 SMALL = 64, 256  # the most rows and columns, either way round, of a matrix that is padded to join others
 Shapes = dict[Any, tuple[int, int]]  # by parameter, the rows and columns of its matrices
+Rate = float | Tensor  # a CUDA graph would freeze a number
 
 
 def matrix_shape(parameter: Tensor, owner: nn.Module) -> tuple[int, int] | None:
@@ -59,6 +60,9 @@ class ScaledMuon(torch.optim.Optimizer):
 
     A model may also have `lr_factors()`, which maps the names of some parameters to multiples of the rate.
 
+    A group's `lr` may be a 0-d tensor on the parameters' device. A step can then be captured in a CUDA graph, once an
+    earlier one has made the state.
+
     >>> optimizer = ScaledMuon(nn.Linear(8, 4), lr=5e-3, weight_decay=0.1, steps=1000)
     """
 
@@ -78,21 +82,22 @@ class ScaledMuon(torch.optim.Optimizer):
             loss = closure() if closure else None
         # GradScaler sets these two for the length of the call.
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        together: dict[tuple[float, float, object], Shapes] = defaultdict(dict)
+        together: dict[tuple[Rate, float, float, object], Shapes] = defaultdict(dict)
         for group in self.param_groups:
-            rate, shape = group["lr"] * group["lr_factor"], group["shape"]
+            lr, factor, shape = group["lr"], group["lr_factor"], group["shape"]
             if not (parameters := [parameter for parameter in group["params"] if parameter.grad is not None]):
                 continue
             if shape:
                 is_padded = self.pads_small_matrices and min(shape) <= SMALL[0] and max(shape) <= SMALL[1]
-                together[rate, group["weight_decay"], SMALL if is_padded else shape] |= dict.fromkeys(parameters, shape)
+                key = lr, factor, group["weight_decay"], SMALL if is_padded else shape  # a tensor counts by identity
+                together[key] |= dict.fromkeys(parameters, shape)
             else:
-                self._adam(parameters, rate, scale, overflow)
-        for (rate, decay, _), shapes in together.items():
-            self._muon(shapes, rate, decay, scale, overflow)
+                self._adam(parameters, lr * factor, scale, overflow)
+        for (lr, factor, decay, _), shapes in together.items():
+            self._muon(shapes, lr * factor, decay, scale, overflow)
         return loss
 
-    def _muon(self, shapes: Shapes, rate: float, decay: float, scale: Tensor | None, overflow: Tensor | None) -> None:
+    def _muon(self, shapes: Shapes, rate: Rate, decay: float, scale: Tensor | None, overflow: Tensor | None) -> None:
         parameters = list(shapes)
         stacks = tuple((p.numel() // (rows * columns), rows, columns) for p, (rows, columns) in shapes.items())
         kept = [self._buffer(parameter, "momentum") for parameter in parameters]
@@ -104,13 +109,14 @@ class ScaledMuon(torch.optim.Optimizer):
         updates = self._directions(stacks, ahead.device)(ahead)
         if decay:
             updates.add_(_flat(parameters), alpha=decay)
+        updates.mul_(rate)
         if overflow is not None:
             skip = overflow.bool()
             momenta, updates = torch.where(skip, before, momenta), updates.masked_fill_(skip, 0)
         torch._foreach_copy_(kept, _split_like(momenta, parameters))
-        torch._foreach_add_(parameters, _split_like(updates, parameters), alpha=-rate)
+        torch._foreach_sub_(parameters, _split_like(updates, parameters))
 
-    def _adam(self, parameters: list[Any], rate: float, scale: Tensor | None, overflow: Tensor | None) -> None:
+    def _adam(self, parameters: list[Any], rate: Rate, scale: Tensor | None, overflow: Tensor | None) -> None:
         for parameter in parameters:
             if "step" not in self.state[parameter]:
                 self.state[parameter]["step"] = parameter.new_zeros((), dtype=torch.float32)

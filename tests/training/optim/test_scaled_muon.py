@@ -89,6 +89,19 @@ def test_loss_scaling_changes_nothing_and_an_overflow_is_skipped(unscale):
     torch.testing.assert_close(list(scaled.parameters()), list(plain.parameters()), atol=0, rtol=0)
 
 
+def test_a_rate_in_a_tensor_gives_the_steps_that_a_number_does():
+    plain, other = small_net(), small_net()
+    first, second = (ScaledMuon(net, lr=1, weight_decay=0.1, steps=3) for net in (plain, other))
+    for rate in (0.01, 0.03, 0.002):
+        for mine, theirs in zip(plain.parameters(), other.parameters(), strict=True):
+            mine.grad = theirs.grad = torch.randn_like(mine)
+        for optimizer, lr in ((first, rate), (second, torch.tensor(rate))):
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+    torch.testing.assert_close(other.state_dict(), plain.state_dict())
+
+
 def stepped(shapes, pads, device="cpu"):
     """Three steps of some matrices and stacks of them, of which the last never has a gradient other than zero."""
     torch.manual_seed(0)
