@@ -1,5 +1,6 @@
 """Every mixer and shift, over random geometries, against loops and formulas written from the definitions."""
 
+import weakref
 from dataclasses import replace
 from itertools import product
 from math import ceil
@@ -15,6 +16,7 @@ from ablate.models.counting import count
 from ablate.models.windowed.attention import fused_attention
 from ablate.models.windowed.block import build_block
 from ablate.models.windowed.specs import BlockSpec
+from ablate.models.windowed.windows import CACHED_BATCH_SIZES, Windows
 
 MIXERS = ["attention", "spatial_mlp", "pooling", "identity"]
 SHIFTS = ["pad", "mask", "cyclic", "none"]
@@ -160,6 +162,16 @@ def test_stochastic_depth_drops_whole_images_and_keeps_the_mean():
     assert (added == 0).float().mean() == pytest.approx(0.25, abs=0.03)
     rates = [b.drop_path for stage in ablate.build_model({"drop_path": 0.3}, 32).stages for b in stage.blocks]
     assert rates == pytest.approx([0, 0.1, 0.2, 0.3])
+
+
+def test_other_batch_sizes_free_no_indices_that_a_step_has_read():
+    windows = Windows(torch.tensor([[2, 0, 1]]))
+    read = [weakref.ref(indices) for indices in windows._indices(8)]
+    for batch in range(1, 20):
+        x = torch.randn(batch, 3, 2)
+        assert torch.equal(windows.split(x).view_as(x), x[:, [2, 0, 1]])
+    assert all(kept() is indices for kept, indices in zip(read, windows._indices(8), strict=True))
+    assert len(windows._cached) == CACHED_BATCH_SIZES
 
 
 def test_measuring_leaves_the_random_state_alone():

@@ -13,6 +13,8 @@ from ablate.models.windowed.shifts import PADDING
 from ablate.models.windowed.specs import BlockSpec
 from ablate.registry import SHIFTS
 
+CACHED_BATCH_SIZES = 4  # for training and for scoring, each with its short last batch
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -91,8 +93,8 @@ class Windows(nn.Module):
         order = self.order[:, None] + images * self.rows
         inverse = self.place // inner * (batch * inner) + self.place % inner + images * inner
         indices = order.flatten(), inverse.flatten()
-        if cacheable:
-            self._cached = {(batch, self.order.device): indices}
+        if cacheable and len(self._cached) < CACHED_BATCH_SIZES:  # none is ever evicted: a CUDA graph may read it
+            self._cached[batch, self.order.device] = indices
         return indices
 
     def split(self, x: Tensor) -> Tensor:
