@@ -17,6 +17,7 @@ from ablate.models.windowed.attention import fused_attention
 from ablate.models.windowed.block import build_block
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.windows import CACHED_BATCH_SIZES, Windows
+from ablate.training.device import use_precision
 
 MIXERS = ["attention", "spatial_mlp", "pooling", "identity"]
 SHIFTS = ["pad", "mask", "cyclic", "none"]
@@ -180,9 +181,18 @@ def test_measuring_leaves_the_random_state_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.fixture
+def without_tf32():
+    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    use_precision(torch.device("cuda"), "fp32")
+    yield
+    torch.set_float32_matmul_precision(products)
+    torch.backends.cudnn.allow_tf32 = convolutions
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(("block", "shift"), list(product(MIXERS, SHIFTS)))
-def test_a_gpu_gives_the_cpus_results(block, shift):
+def test_a_gpu_gives_the_cpus_results(block, shift, without_tf32):
     net, images = ablate.build_model({"block": block, "shift": shift, "window_size": 3}, 28), torch.randn(4, 3, 28, 28)
     results = []
     for device in ("cpu", "cuda"):
