@@ -1,1 +1,1 @@
-"""Sources of images, their splits, and augmented batches. Only `batches` and what it imports need torch."""
+"""Sources of images, and their checked splits. Nothing here needs torch."""

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, ConfigDict
 
+from ablate.data.boxes import crop_boxes
 from ablate.data.depth import Range
-from ablate.data.draws import crop_boxes
 from ablate.data.images import decode, eight_bits
 from ablate.errors import InputError
 from ablate.study.values import Size

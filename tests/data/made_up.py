@@ -81,7 +81,7 @@ def accuracy(data):
     weights = torch.zeros(data.channels * 8 * 8, len(data.classes), requires_grad=True)
     optimizer = torch.optim.SGD([weights], lr=0.02)
     for epoch in range(3):
-        for images, labels, _ in batches.train(TrainSpec(batch_size=9, flip=True), 0, epoch):
+        for images, labels, _ in steps(batches.train(TrainSpec(batch_size=9, flip=True), 0, epoch)):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(images.flatten(1) @ weights, labels).backward()
             optimizer.step()
@@ -120,3 +120,8 @@ def write_parquet(path, images, names=NAMES, **columns):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path)
     return path
+
+
+def steps(chunks):
+    """Each step's images, targets and batch size."""
+    return [(*step, chunk.batch_size) for chunk in chunks for step in zip(chunk.images, chunk.targets, strict=True)]

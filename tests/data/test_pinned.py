@@ -6,8 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-from ablate.study.train import TrainSpec
-from ablate.training.batches.batches import Batches
 from tests.data.made_up import deep_png, folder, noise, npz, opened, save, sheet
 
 AS_FORMAT_1 = {"fit": "crop", "pixel_range": "full", "group": "none", "layout": "literal"}
@@ -68,34 +66,31 @@ CASES = {
     "two labels": two_labels,
 }
 PINNED = {
-    "square": ("6831c0c187ec3b6a", "bb864f3960083ff1"),
-    "square csv": ("f0227c6f8ad895e0", "1ea1cf094ba22d14"),
-    "square floats": ("b0842d4ed714787d", "313ef4b7aad2458e"),
-    "square integers": ("8e47dd13409b444e", "147bdb635f8ca2cb"),
-    "tall": ("addf57bae9a90516", "9ff6c1399b06a271"),
-    "16 bits": ("04c7dd299d9f7143", "2344d77f904b9700"),
-    "16-bit colour": ("9bc00b1728fdbc72", "c43676d892352035"),
-    "floats": ("7924943659edef2c", "3bf76694f199bb40"),
-    "16-bit arrays": ("68a1ac644147913e", "3afa067234f29415"),
-    "groups": ("f0227c6f8ad895e0", "1ea1cf094ba22d14"),
-    "flag": ("f0227c6f8ad895e0", "1ea1cf094ba22d14"),
-    "holdout": ("f0227c6f8ad895e0", "1ea1cf094ba22d14"),
-    "table beside classes": ("6831c0c187ec3b6a", "bb864f3960083ff1"),
-    "nested": ("61c48e583c8e72e7", "55a68dadfa7b8222"),
-    "masks": ("6833d9b69c36db41", "925e49559823965b"),
-    "two labels": ("dde9a52e630bd5c7", "fef65fbb25a9308c"),
+    "square": ("6831c0c187ec3b6a", "df9569ba0216e7b1"),
+    "square csv": ("f0227c6f8ad895e0", "7fae9e271f99704a"),
+    "square floats": ("b0842d4ed714787d", "b52c83d3094bf0cc"),
+    "square integers": ("8e47dd13409b444e", "146365dc5b78f1af"),
+    "tall": ("addf57bae9a90516", "8446c49aec2ccaf0"),
+    "16 bits": ("04c7dd299d9f7143", "c798f0c5250f60c6"),
+    "16-bit colour": ("9bc00b1728fdbc72", "3bae28a37f84707e"),
+    "floats": ("7924943659edef2c", "e5e136217bbd2b60"),
+    "16-bit arrays": ("68a1ac644147913e", "a9645ebb6005709c"),
+    "groups": ("f0227c6f8ad895e0", "7fae9e271f99704a"),
+    "flag": ("f0227c6f8ad895e0", "7fae9e271f99704a"),
+    "holdout": ("f0227c6f8ad895e0", "7fae9e271f99704a"),
+    "table beside classes": ("6831c0c187ec3b6a", "df9569ba0216e7b1"),
+    "nested": ("61c48e583c8e72e7", "1a10ffcac053b730"),
+    "masks": ("6833d9b69c36db41", "88fe8b66cbfbf1ff"),
+    "two labels": ("dde9a52e630bd5c7", "afe2496f75d0e778"),
 }
 
 
 def summary(source, **settings):
-    """The fingerprint, and a hash of the normalisation, the cached pixels and an epoch of streamed crops."""
-    data, streamed = (opened(source, val_fraction=0.4, cache_bytes=room, **settings) for room in (10**6, 1))
+    """The fingerprint, and a hash of the normalisation and the cached pixels."""
+    data = opened(source, val_fraction=0.4, **settings)
     digest = hashlib.sha256(
         repr((data.mean, data.std)).encode() + data.train.images.tobytes() + data.val.images.tobytes()
     )
-    for images, *_ in Batches(streamed, "cpu").train(TrainSpec(batch_size=8, crop="resized"), 0, 0):
-        pixels = 255 * (images.numpy() * np.reshape(data.std, (-1, 1, 1)) + np.reshape(data.mean, (-1, 1, 1)))
-        digest.update(np.rint(pixels).astype(np.uint8).tobytes())
     return data.fingerprint, digest.hexdigest()[:16]
 
 

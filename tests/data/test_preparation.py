@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from timm.data.transforms_factory import transforms_imagenet_eval
 
+from ablate.data.boxes import BOX_DRAWS
 from ablate.data.dataset import open_test
-from ablate.data.draws import BOX_DRAWS
 from ablate.data.images import decode
 from ablate.data.preparation import Preparation, prepare
 from ablate.errors import InputError
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
-from tests.data.made_up import accuracy, deep_png, folder, noise, npz, opened, save, spec
+from tests.data.made_up import accuracy, deep_png, folder, noise, npz, opened, save, spec, steps
 
 ORACLES = {
     "stretch": lambda image, size: tv.resize(image, size, tv.InterpolationMode.BICUBIC),
@@ -58,8 +58,8 @@ def test_eval_crop_cuts_scored_images_alone_and_is_told_apart(tmp_path, fit):
         assert np.array_equal([prepare(path, cut.preparation) for path in paths], split.images)
         larger = [prepare(path, Preparation(image_size=(10, 10), channels=3, fit=fit)) for path in paths]
         assert fit == "crop" or np.array_equal(np.array(larger)[..., 1:9, 1:9], split.images)
-    for batch in (lambda of: of.train(TrainSpec(batch_size=4), 0, 0), lambda of: of.evaluate(of.dataset.val, 4)):
-        assert np.array_equal(*(next(batch(Batches(data, "cpu")))[0] for data in (streamed, cut)))
+    for batch in (lambda of: steps(of.train(TrainSpec(batch_size=4), 0, 0)), lambda of: of.evaluate(of.dataset.val, 4)):
+        assert np.array_equal(*(next(iter(batch(Batches(data, "cpu"))))[0] for data in (streamed, cut)))
 
 
 def test_a_sliver_is_padded_and_not_lost():

@@ -1,8 +1,8 @@
-"""RandAugment on a batch, with the operations and strengths of timm's `rand-m9-mstd0.5-inc1` at any magnitude.
+"""RandAugment on many images, with the operations and strengths of timm's `rand-m9-mstd0.5-inc1` at any magnitude.
 
 timm's operations take one Pillow image, and torchvision's one strength for a whole batch. Here each image has its own
 level, from -1 to 1, whose size is the magnitude over 10. All warps run as one, and so do all operations that are a
-table from old pixel values to new: their matrices and tables are made on the host.
+table from old pixel values to new: the host turns their levels into the coefficients of one formula.
 """
 
 from collections.abc import Callable
@@ -12,40 +12,106 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ablate.data.draws import Purpose, Step
-from ablate.training.batches.augment import Shape, Transform, warp
-from ablate.training.batches.transfer import Parcel
+from ablate.training.batches.augment import warp
+from ablate.training.batches.transfer import Arrays
 
 LAYERS = 2
 PROBABILITY = 0.5  # that a layer's operation is applied
 MAGNITUDE_STD = 0.5
 ENHANCEMENT = 0.9  # at a level of 1
-VALUES = np.arange(256, dtype=np.float32)
+TABLES = ("Invert", "PosterizeIncreasing", "SolarizeIncreasing", "SolarizeAdd", "BrightnessIncreasing")
+WARPS = ("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel")
+OTHERS = ("ColorIncreasing", "ContrastIncreasing", "SharpnessIncreasing", "AutoContrast", "Equalize")
+OPERATIONS = (*TABLES, *WARPS, *OTHERS)  # a random number picks from these, so their order is part of what a seed means
 
 
-def _posterize(level: float) -> np.ndarray:
-    spacing = 2 ** (4 + int(4 * abs(level)))
-    return VALUES // spacing * spacing
+def arguments(operations: np.ndarray, levels: np.ndarray, aspect: float) -> Arrays:
+    """What `layer` takes, from each image's level and place in OPERATIONS. A place past their end leaves it alone.
+
+    `aspect` is the images' height over their width.
+    """
+    rows = np.argsort(operations.astype(np.uint8), kind="stable")
+    ends = np.bincount(operations, minlength=len(OPERATIONS)).cumsum()[: len(OPERATIONS)].tolist()
+    levels = levels[rows]
+    parts = [levels[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    others = parts[-len(OTHERS) :]
+    return {
+        "rows": rows[: ends[-1]],
+        "tables": _coefficients(*parts[: len(TABLES)]),
+        "warps": _matrices(aspect, *parts[len(TABLES) : -len(OTHERS)]),
+        **{name: -ENHANCEMENT * part.reshape(-1, 1, 1, 1) for name, part in zip(OTHERS, others, strict=True)},
+    }
 
 
-def _rotate(level: float, aspect: float) -> list[list[float]]:
-    cos, sin = np.cos(np.deg2rad(30 * level)), np.sin(np.deg2rad(30 * level))
-    return [[cos, -sin * aspect, 0], [sin / aspect, cos, 0]]
+def layer(pixels: Tensor, fill: Tensor, rows: Tensor, **groups: Tensor) -> Tensor:
+    """On uint8 images. Each group takes as many of `rows` as it has arguments.
+
+    `fill` [C, 1, 1] is the colour of what a warp brings into view.
+    """
+    if not len(rows):
+        return pixels
+    functions: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+        "tables": _look_up,
+        "warps": lambda part, theta: warp(part - fill, theta, "zeros").add_(fill),
+        "ColorIncreasing": lambda part, weights: _blend(part, _grey, weights),
+        "ContrastIncreasing": lambda part, weights: _blend(part, _mean_grey, weights),
+        "SharpnessIncreasing": lambda part, weights: _blend(part, _smooth, weights),
+        "AutoContrast": lambda part, _: _auto_contrast(part),
+        "Equalize": lambda part, _: _equalize(part),
+    }
+    parts = pixels.index_select(0, rows).split_with_sizes([groups[name].shape[0] for name in functions])
+    images = [functions[name](part, groups[name]) for name, part in zip(functions, parts, strict=True) if part.numel()]
+    return pixels.index_copy(0, rows, torch.cat(images).round_().clamp_(0, 255).byte())
 
 
-def _auto_contrast(pixels: Tensor) -> Tensor:
+def _filled(neutral: tuple[float, ...], *parts: tuple[np.ndarray, dict[int, np.ndarray | float]]) -> np.ndarray:
+    """A row for each level of each part: `neutral`, but for the columns that the part gives."""
+    table, start = np.full((sum(len(levels) for levels, _ in parts), len(neutral)), neutral, np.float32), 0
+    for levels, columns in parts:
+        for column, values in columns.items():
+            table[start : start + len(levels), column] = values
+        start += len(levels)
+    return table
+
+
+def _coefficients(*levels: np.ndarray) -> np.ndarray:
+    """[n, 4, 1] for `_look_up`."""
+    invert, posterize, solarize, add, brightness = levels
+    return _filled(
+        (1, 256, 0, 1),
+        (invert, {1: 0}),
+        (posterize, {0: 2 ** (4 + np.floor(4 * abs(posterize)))}),
+        (solarize, {1: 256 - np.floor(256 * abs(solarize))}),
+        (add, {2: np.floor(110 * abs(add))}),
+        (brightness, {3: 1 + ENHANCEMENT * brightness}),
+    )[..., None]
+
+
+def _look_up(pixels: Tensor, coefficients: Tensor) -> Tensor:
+    spacing, inverted_from, added_to_dark, gain = coefficients.unbind(1)
+    values = torch.arange(256.0, device=pixels.device)
+    tables = torch.where(values < inverted_from, (values / spacing).floor_().mul_(spacing * gain), 255 - values)
+    return tables.addcmul_(added_to_dark, values < 128).gather(1, pixels.flatten(1).long()).view(pixels.shape)
+
+
+def _matrices(aspect: float, *levels: np.ndarray) -> np.ndarray:
+    """[n, 2, 3] for `warp`. A shear's offset holds an edge still, as timm's does."""
+    rotate, shear_x, shear_y, move_x, move_y = levels
+    cos, sin = np.cos(np.deg2rad(30) * rotate), np.sin(np.deg2rad(30) * rotate)
+    return _filled(
+        (1, 0, 0, 0, 1, 0),
+        (rotate, {0: cos, 1: -aspect * sin, 3: sin / aspect, 4: cos}),
+        (shear_x, dict.fromkeys((1, 2), 0.3 * aspect * shear_x)),
+        (shear_y, dict.fromkeys((3, 5), 0.3 / aspect * shear_y)),
+        (move_x, {2: 2 * 0.45 * move_x}),
+        (move_y, {5: 2 * 0.45 * move_y}),
+    ).reshape(-1, 2, 3)
+
+
+def _blend(pixels: Tensor, plain: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
+    """Toward the plain version of each image, or away from it at a negative weight."""
     images = pixels.float()
-    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
-    return torch.where(high > low, (images - low) * 255 / (high - low), images)
-
-
-def _equalize(pixels: Tensor) -> Tensor:
-    """As Pillow does it: the brightest value that occurs is left out of the step."""
-    values = pixels.flatten(2).long()
-    counts = values.new_zeros(*values.shape[:2], 256).scatter_(2, values, 1, reduce="add")
-    darker = (counts.cumsum(2) - counts).gather(2, values)  # for each pixel, how many are
-    step = darker.amax(2, keepdim=True) // 255
-    return torch.where(step > 0, (darker + step // 2) / step, values).floor_().view(pixels.shape)
+    return images.lerp_(plain(images), weights)
 
 
 def _grey(images: Tensor) -> Tensor:
@@ -53,6 +119,10 @@ def _grey(images: Tensor) -> Tensor:
         return images
     red, green, blue = images.split(1, dim=1)
     return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def _mean_grey(images: Tensor) -> Tensor:
+    return _grey(images.mean((2, 3), keepdim=True))
 
 
 def _smooth(images: Tensor) -> Tensor:
@@ -63,79 +133,19 @@ def _smooth(images: Tensor) -> Tensor:
     return smooth
 
 
-# From a level, the new value of each old one.
-TABLES: dict[str, Callable[[float], np.ndarray]] = {
-    "Invert": lambda level: 255 - VALUES,
-    "PosterizeIncreasing": _posterize,
-    "SolarizeIncreasing": lambda level: np.where(256 - int(256 * abs(level)) > VALUES, VALUES, 255 - VALUES),
-    "SolarizeAdd": lambda level: np.where(VALUES < 128, VALUES + int(110 * abs(level)), VALUES),
-    "BrightnessIncreasing": lambda level: VALUES + ENHANCEMENT * level * VALUES,
-}
-# From a level and the height over the width, `warp`'s matrix. A shear's offset holds an edge still, as timm's does.
-WARPS: dict[str, Callable[[float, float], list[list[float]]]] = {
-    "Rotate": _rotate,
-    "ShearX": lambda level, aspect: [[1, 0.3 * level * aspect, 0.3 * level * aspect], [0, 1, 0]],
-    "ShearY": lambda level, aspect: [[1, 0, 0], [0.3 * level / aspect, 1, 0.3 * level / aspect]],
-    "TranslateXRel": lambda level, aspect: [[1, 0, 2 * 0.45 * level], [0, 1, 0]],
-    "TranslateYRel": lambda level, aspect: [[1, 0, 0], [0, 1, 2 * 0.45 * level]],
-}
-# The plain version of an image, which a positive level moves it away from.
-BLENDS: dict[str, Transform] = {
-    "ColorIncreasing": _grey,
-    "ContrastIncreasing": lambda images: _grey(images.mean((2, 3), keepdim=True)),
-    "SharpnessIncreasing": _smooth,
-}
-WITHOUT_LEVEL: dict[str, Transform] = {"AutoContrast": _auto_contrast, "Equalize": _equalize}
-# A random number picks from these, so their order is part of what a seed means.
-OPERATIONS = (
-    *("AutoContrast", "Equalize", "Invert", "PosterizeIncreasing", "SolarizeIncreasing", "SolarizeAdd"),
-    *("ColorIncreasing", "ContrastIncreasing", "BrightnessIncreasing", "SharpnessIncreasing", *WARPS),
-)
-Drawn = list[tuple[str, float]]  # an operation and a level for each image
+def _auto_contrast(pixels: Tensor) -> Tensor:
+    images = pixels.float()
+    low = images.amin((2, 3), keepdim=True)
+    spread = images.amax((2, 3), keepdim=True) - low
+    varies = spread > 0
+    return images.sub_(low * varies).mul_(torch.where(varies, 255 / spread, 1))
 
 
-def _together(drawn: Drawn, shape: Shape, fill: Tensor, parcel: Parcel) -> Transform:
-    """From uint8 to float images, for operations that run as one."""
-    first = drawn[0][0]
-    if first in TABLES:
-        tables = parcel.add(np.array([TABLES[name](level) for name, level in drawn], np.float32))
-        return lambda pixels: tables().gather(1, pixels.flatten(1).long()).view(pixels.shape)
-    if first in WARPS:
-        theta = np.array([WARPS[name](level, shape[1] / shape[2]) for name, level in drawn])
-        move = warp(theta, shape, "zeros", parcel)
-        return lambda pixels: move(pixels - fill).add_(fill)
-    if first in BLENDS:
-        weights = parcel.add(np.array([-ENHANCEMENT * level for _, level in drawn]).reshape(-1, 1, 1, 1))
-        return lambda pixels: (images := pixels.float()).lerp_(BLENDS[first](images), weights())
-    return WITHOUT_LEVEL[first]
-
-
-def layer(drawn: dict[int, tuple[str, float]], shape: Shape, fill: Tensor, parcel: Parcel) -> Transform:
-    """On uint8 images, the operation and level that each of these rows drew.
-
-    `fill` [C, 1, 1] is the colour of what a warp brings into view.
-    """
-    groups: dict[str, list[int]] = {}
-    for row, (name, _) in drawn.items():
-        groups.setdefault("tables" if name in TABLES else "warps" if name in WARPS else name, []).append(row)
-    rows = parcel.add(np.concatenate(list(groups.values())))
-    transforms = [_together([drawn[row] for row in group], shape, fill, parcel) for group in groups.values()]
-
-    def apply(pixels: Tensor) -> Tensor:
-        parts = pixels.index_select(0, rows()).split([len(group) for group in groups.values()])
-        images = torch.cat([transform(part) for transform, part in zip(transforms, parts, strict=True)])
-        return pixels.index_copy(0, rows(), images.round_().clamp_(0, 255).byte())
-
-    return apply
-
-
-def randaugment(magnitude: float, shape: Shape, fill: Tensor, step: Step, parcel: Parcel) -> list[Transform]:
-    """One transform for each layer that any image takes."""
-    rng, size = step.generator(Purpose.RANDAUGMENT), (len(step.batch), LAYERS)
-    choices = np.where(rng.random(size) < PROBABILITY, rng.integers(len(OPERATIONS), size=size), -1)[step.loaded]
-    levels = (rng.normal(magnitude, MAGNITUDE_STD, size).clip(0, 10) / 10 * rng.choice([-1, 1], size))[step.loaded]
-    layers = (
-        {row: (OPERATIONS[choice], strengths[row]) for row, choice in enumerate(chosen) if choice >= 0}
-        for chosen, strengths in zip(choices.T.tolist(), levels.T.tolist(), strict=True)
-    )
-    return [layer(drawn, shape, fill, parcel) for drawn in layers if drawn]
+def _equalize(pixels: Tensor) -> Tensor:
+    """As Pillow does it: the brightest value that occurs is left out of the step."""
+    values = pixels.flatten(2).long()
+    counts = values.new_zeros(*values.shape[:2], 256).scatter_(2, values, 1, reduce="add")
+    darker = counts.cumsum(2).sub_(counts).float()  # for each value, how many pixels are
+    step = darker.gather(2, pixels.flatten(2).amax(2, keepdim=True).long()) // 255
+    tables = torch.where(step > 0, darker.add_(step // 2).div_(step).floor_(), torch.arange(256.0, device=step.device))
+    return tables.gather(2, values).view(pixels.shape)

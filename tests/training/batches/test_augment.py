@@ -5,24 +5,33 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter, ImageOps
 from scipy.stats import ks_2samp
-from timm.data import auto_augment
+from timm.data import Mixup, auto_augment
 from torchvision.transforms import RandomResizedCrop
 
-from ablate.data.draws import BOX_DRAWS, Purpose, Step, crop_boxes
+from ablate.data.boxes import BOX_DRAWS, crop_boxes
+from ablate.study.train import TrainSpec
 from ablate.training.batches import augment, randaugment
-from ablate.training.batches.transfer import Parcel
+from ablate.training.batches.draws import Draws, Span
+from ablate.training.batches.transfer import send_together
 from tests.data.made_up import noise
 
 
-def step(count, number=0):
-    return Step((0, 0, number), np.arange(count), slice(None), slice(None))
+def span(count, steps=1):
+    return Span(np.zeros((steps, count), int), slice(0, count), slice(0, count))
 
 
-def ready(augmentation, *arguments):
-    parcel = Parcel()
-    transform = augmentation(*arguments, parcel)
-    parcel.send(torch.device("cpu"))
-    return transform
+def draws(shape, **recipe):
+    return Draws(TrainSpec(**recipe), tuple(shape), 0, 0)
+
+
+def sent(arrays):
+    return send_together({0: arrays}, torch.device("cpu"))[0]
+
+
+def operated(pixels, names, levels, fill=None):
+    places = np.array([[*randaugment.OPERATIONS, None].index(name) for name in names])
+    arguments = randaugment.arguments(places, np.array(levels, float), pixels.shape[2] / pixels.shape[3])
+    return randaugment.layer(pixels, fill, **sent(arguments))
 
 
 def copies(image, count):
@@ -43,13 +52,13 @@ def test_pad_crop_gives_each_image_its_own_shift_of_up_to_an_eighth():
     image = noise(0, (3, 8, 16))
     padded = np.pad(image, [(0, 0), (1, 1), (2, 2)])
     shifts = {padded[:, top : top + 8, left : left + 16].tobytes() for top in range(3) for left in range(5)}
-    crops = ready(augment.pad_crop, image.shape, step(200))(copies(image, 200))
+    crops = augment.pad_crop(copies(image, 200), **sent(draws(image.shape).shifts(span(200))))
     assert {crop.numpy().tobytes() for crop in crops} == shifts
 
 
 def test_flip_mirrors_about_half():
     image = noise(0, (3, 4, 4))
-    flipped = ready(augment.flip, step(400))(copies(image, 400)).numpy()
+    flipped = augment.flip(copies(image, 400), **sent(draws(image.shape).flips(span(400)))).numpy()
     mirrored, same = ((flipped == each).all(axis=(1, 2, 3)) for each in (image[..., ::-1], image))
     assert (mirrored ^ same).all()
     assert 160 < mirrored.sum() < 240
@@ -60,22 +69,24 @@ def test_crop_boxes_are_distributed_as_torchvisions(size):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         theirs = [RandomResizedCrop.get_params(torch.empty(size), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(600)]
-    left, top, right, bottom = crop_boxes(np.random.default_rng(0).random((600, *BOX_DRAWS)), *size).T
+    left, top, right, bottom = crop_boxes(np.random.default_rng(0).random((600, BOX_DRAWS)), *size).T
     for ours, expected in zip((top, left, bottom - top, right - left), np.transpose(theirs), strict=True):
         assert ks_2samp(ours, expected, method="asymp").pvalue > 0.001
 
 
 def test_resized_crop_equals_pillows():
     image = photo("RGB")
-    boxes = crop_boxes(step(8).uniform(Purpose.CROP, *BOX_DRAWS), 36, 48)
-    crops = ready(augment.resized_crop, (3, 36, 48), step(8))(copies(planes(image), 8))
+    boxes = crop_boxes(draws((3, 36, 48)).crops(span(8)), 36, 48)
+    crops = augment.resized_crop(copies(planes(image), 8), **sent(draws((3, 36, 48)).zooms(span(8))))
     for crop, box in zip(crops, boxes, strict=True):
         expected = planes(image.resize(image.size, Image.Resampling.BILINEAR, tuple(box)))
         assert np.abs(crop.numpy().astype(int) - expected).max() <= 1
 
 
 def test_erasing_fills_one_box_of_the_right_size_with_noise():
-    erased = ready(augment.erase, 0.25, (3, 32, 32), step(400))(torch.full((400, 3, 32, 32), 9.0))
+    drawn = draws((3, 32, 40), erasing=0.25)
+    images, strip = torch.full((400, 3, 32, 40), 9.0), torch.from_numpy(drawn.noise())
+    erased = augment.erase(images, strip, **sent(drawn.erasures(span(400))))
     masks = [mask for mask in erased[:, 0] != 9 if mask.any()]
     assert 70 < len(masks) < 130
     for mask in masks:
@@ -87,16 +98,21 @@ def test_erasing_fills_one_box_of_the_right_size_with_noise():
 @pytest.mark.parametrize(("mixup", "cutmix", "kinds"), [(0.8, 0, {False}), (0, 1, {True}), (0.8, 1, {False, True})])
 def test_mixed_targets_are_the_shares_of_the_pixels(mixup, cutmix, kinds):
     images = torch.eye(5)[:, :, None, None].expand(5, 5, 12, 16)  # image i is white in channel i alone
-    cut, own = set(), []
-    for number in range(60):
-        mix, probabilities = ready(augment.mix, mixup, cutmix, 5, (5, 12, 16), step(5, number))
-        mixed, targets = mix(images), probabilities(torch.arange(5))
-        torch.testing.assert_close(mixed.mean((2, 3)), targets)
-        torch.testing.assert_close(targets.sum(1), torch.ones(5))
-        cut.add(bool(((mixed == 0) | (mixed == 1)).all()))
-        own.append(targets[0, 0].item())
-    assert cut == kinds
-    assert np.std(own) > 0.1
+    drawn = sent(draws((5, 12, 16), mixup=mixup, cutmix=cutmix).mixtures(span(5, steps=60)))
+    mixed, targets = augment.mix(images.expand(60, -1, -1, -1, -1), torch.arange(5).expand(60, 5), 5, **drawn)
+    torch.testing.assert_close(mixed.mean((3, 4)), targets)
+    torch.testing.assert_close(targets.sum(2), torch.ones(60, 5))
+    assert set(((mixed == 0) | (mixed == 1)).flatten(1).all(1).tolist()) == kinds
+    assert targets[:, 0, 0].std() > 0.1
+    assert torch.equal(targets[:, 0, 0], targets[:, 3, 3])  # one weight for a batch
+
+
+@pytest.mark.parametrize(("mixup", "cutmix"), [(0.8, 0), (0, 1.0), (0.2, 2.0)])
+def test_mixing_weights_are_distributed_as_timms(mixup, cutmix):
+    np.random.seed(0)
+    theirs = [Mixup(mixup, cutmix)._mix_batch(torch.zeros(2, 1, 90, 120)) for _ in range(1500)]
+    ours = 1 - draws((1, 90, 120), mixup=mixup, cutmix=cutmix).mixtures(span(2, steps=1500))["shares"]
+    assert ks_2samp(ours.round(6), np.round(theirs, 6), method="asymp").pvalue > 0.001
 
 
 def test_randaugment_has_timms_operations():
@@ -112,7 +128,7 @@ def test_each_operation_equals_timms(name, monkeypatch):
         settings = {"img_mean": fill, "interpolation": Image.Resampling.BILINEAR}
         expected = planes(auto_augment.AugmentOp(name, prob=1, magnitude=magnitude, hparams=settings)(image))
         pixels, colour = copies(planes(image), 1), torch.tensor(fill).float().view(-1, 1, 1)
-        found = ready(randaugment.layer, {0: (name, sign * magnitude / 10)}, pixels.shape[1:], colour)(pixels)
+        found = operated(pixels, [name], [sign * magnitude / 10], colour)
         errors = np.abs(found[0].numpy().astype(int) - expected)
         # Pillow leaves a warped image's edge hard, and here it is blended with the fill.
         assert np.quantile(errors, 0.9 if name in randaugment.WARPS else 1) <= 1
@@ -120,22 +136,22 @@ def test_each_operation_equals_timms(name, monkeypatch):
 
 def test_randaugment_draws_per_image_and_leaves_a_quarter_alone():
     pixels = copies(planes(photo("RGB")), 300)
-    first, second = ready(randaugment.randaugment, 9, pixels.shape[1:], torch.zeros(3, 1, 1), step(300))
-    found = second(first(pixels))
+    found = pixels
+    for layer in draws(pixels.shape[1:], randaugment=9).layers(span(300)):
+        found = randaugment.layer(found, torch.zeros(3, 1, 1), **sent(layer))
     assert 50 < (found == pixels).flatten(1).all(1).sum() < 100
     assert len({image.numpy().tobytes() for image in found}) > 120
 
 
 def test_an_image_gets_in_a_batch_what_it_would_get_alone():
     pixels, fill = torch.from_numpy(noise(0, (40, 3, 10, 12))), torch.full((3, 1, 1), 99.0)
-    drawn = {row: (randaugment.OPERATIONS[row % 15], row / 20 - 1) for row in range(3, 40)}
-    together = ready(randaugment.layer, drawn, (3, 10, 12), fill)(pixels)
-    alone = [ready(randaugment.layer, {0: drawn[row]}, (3, 10, 12), fill)(pixels[row, None]) for row in drawn]
-    torch.testing.assert_close(together, torch.cat([pixels[:3], *alone]), atol=1, rtol=0)
+    names, levels = [None] * 3 + [randaugment.OPERATIONS[row % 15] for row in range(37)], np.linspace(-1, 1, 40)
+    alone = torch.cat([operated(pixels[row, None], [names[row]], [levels[row]], fill) for row in range(3, 40)])
+    torch.testing.assert_close(operated(pixels, names, levels, fill), torch.cat([pixels[:3], alone]), atol=1, rtol=0)
 
 
 @given(st.integers(0, 999), st.integers(1, 256), st.integers(1, 40))
 def test_equalize_equals_pillows_to_the_bit(seed, levels, side):
     image = Image.fromarray(np.random.default_rng(seed).integers(levels, size=(side, 33, 3), dtype=np.uint8))
-    found = ready(randaugment.layer, {0: ("Equalize", 0)}, (3, side, 33), None)(copies(planes(image), 1))
+    found = operated(copies(planes(image), 1), ["Equalize"], [0])
     assert np.array_equal(found[0], planes(ImageOps.equalize(image)))

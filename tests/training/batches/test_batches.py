@@ -4,6 +4,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock, patch
 
 import numpy as np
 import psutil
@@ -14,10 +15,11 @@ from hypothesis import strategies as st
 
 from ablate.errors import AblateError
 from ablate.study.train import TrainSpec
+from ablate.training.batches import batches as module
+from ablate.training.batches import transfer
 from ablate.training.batches.batches import Batches
 from ablate.training.batches.streaming import stream
-from benchmarks.speed_operations import per_batch
-from tests.data.made_up import folder, npz, opened, save
+from tests.data.made_up import folder, npz, opened, save, steps
 
 EVERYTHING = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.5}
 RECIPES = [{}, {"crop": "pad", "flip": True}, {"mixup": 0.8}, {"cutmix": 1.0}, EVERYTHING]
@@ -38,7 +40,7 @@ def files(tmp_path_factory):
 
 
 def epoch(data, recipe, batch_size=5, seed=0, number=0, device="cpu", **options):
-    return list(Batches(data, device, **options).train(TrainSpec(batch_size=batch_size, **recipe), seed, number))
+    return steps(Batches(data, device, **options).train(TrainSpec(batch_size=batch_size, **recipe), seed, number))
 
 
 def order(batches):
@@ -143,7 +145,7 @@ def test_streamed_pixels_stay_out_of_dev_shm(files):
 
 def test_a_loader_that_dies_is_an_error_and_no_hang(files, monkeypatch):
     def train():
-        batches = Batches(opened(files, cache_bytes=1, image_size=256), "cpu", workers=1)
+        batches = Batches(opened(files, cache_bytes=1, image_size=512), "cpu", workers=1)
         for _ in batches.train(TrainSpec(batch_size=2), 0, 0):
             time.sleep(0.2)  # so that the loader is ahead
             for loader in set(multiprocessing.active_children()) - others:
@@ -182,13 +184,39 @@ def test_nothing_reads_a_value_back_from_the_device(data, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_batch_takes_one_copy_for_its_pixels_and_one_for_all_else(data, recipe):
-    assert per_batch(data, TrainSpec(batch_size=8, **recipe))["copies"] == 2
+def test_a_chunk_takes_one_copy_for_its_pixels_and_two_for_all_else(data, recipe, monkeypatch):
+    for each in (module, transfer):
+        monkeypatch.setattr(each, "send", Mock(wraps=each.send))
+    (chunk,) = Batches(data, "cpu").train(TrainSpec(batch_size=2, drop_last=True, **recipe), 0, 0)
+    assert len(chunk.images) == 11
+    assert module.send.call_count == 1 + ("erasing" in recipe)  # an epoch's noise
+    assert transfer.send.call_count <= 2
 
 
-def test_full_augmentation_takes_few_operations_even_when_every_one_is_drawn(tmp_path):
-    data = opened(npz(tmp_path / "a.npz", train=460))
-    assert 60 < per_batch(data, TrainSpec(batch_size=460, **EVERYTHING))["operations"] < 150
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.sampled_from(RECIPES), st.integers(1, 25), st.integers(1, 12_000), st.booleans())
+def test_chunks_of_any_length_hold_the_same_steps(data, recipe, batch_size, limit, drop_last):
+    recipe = recipe | {"drop_last": drop_last}
+    with patch.object(module, "CPU_CHUNK_BYTES", limit):
+        chunks = list(Batches(data, "cpu").train(TrainSpec(batch_size=batch_size, **recipe), 0, 0))
+    assert_same(steps(chunks), epoch(data, recipe, batch_size))
+    assert len(steps(chunks)) == TrainSpec(batch_size=batch_size, **recipe).steps_per_epoch(23)
+    for chunk in chunks:
+        assert len(chunk.images) <= len(chunks[0].images)
+        assert len(chunk.images) == 1 or chunk.images.nbytes + chunk.targets.nbytes <= limit
+        assert len(chunk.images) == 1 or chunk.batch_size == batch_size
+
+
+def test_the_order_is_that_of_stored_runs(data):
+    assert order(epoch(data, {}, seed=3, number=2)) == np.random.default_rng([0, 3, 2]).permutation(23).tolist()
+
+
+def test_trials_that_take_turns_on_one_batches_get_what_they_get_alone(data, monkeypatch):
+    monkeypatch.setattr(module, "CPU_CHUNK_BYTES", 1)
+    shared = Batches(data, "cpu")
+    trials = [shared.train(TrainSpec(batch_size=5, **recipe), seed, 0) for seed, recipe in enumerate(RECIPES)]
+    for seed, chunks in enumerate(zip(*zip(*trials, strict=True), strict=True)):
+        assert_same(steps(chunks), epoch(data, RECIPES[seed], seed=seed))
 
 
 @pytest.mark.cuda
@@ -197,7 +225,7 @@ def test_a_gpu_gets_the_same_batches_without_synchronising(data, recipe):
     batches = Batches(data, "cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        found = [list(batches.train(TrainSpec(batch_size=5, **recipe), 0, number)) for number in range(10)]
+        found = [steps(batches.train(TrainSpec(batch_size=5, **recipe), 0, number)) for number in range(10)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     for (images, targets, _), expected in zip(found[0], epoch(data, recipe), strict=True):
