@@ -1,10 +1,12 @@
 """Running and reading studies from Python."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ablate.errors import InputError
 from ablate.plan.loading import study_for_run
 from ablate.store.folder import RunFolder
 from ablate.study.data import GIVEN_IN_PYTHON, DataSpec
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     import optuna
     import pandas as pd
     import plotly.graph_objects as go
+
+    from ablate.execution.executor import Executor
 
 
 class Run:
@@ -166,10 +170,25 @@ def run_study(
     if datasets is not None:
         overrides = [*overrides, f"data.source={DataSpec().source}", f"data.factory={GIVEN_IN_PYTHON}"]
     loaded, folder = study_for_run(study, overrides, out)  # first, so that a bad file is refused before torch loads
-    from ablate.execution.runner import make_executor, run
+    executor = make_executor(address, in_process)
+    # A run that exists may be done already, and then needs no Ray.
+    with nullcontext() if folder.is_run() else executor.warming_up(loaded.spec.resources):
+        from ablate.execution.runner import run
 
-    run(loaded, folder, make_executor(address, in_process), write_report, retry_failed, datasets)
+        run(loaded, folder, executor, write_report, retry_failed, datasets)
     return Run(folder.path)
+
+
+def make_executor(address: str | None, in_process: bool) -> "Executor":
+    if in_process:
+        if address:
+            raise InputError("a run in this process joins no cluster; give --in-process or --address, not both")
+        from ablate.execution.workers.inline import InlineExecutor
+
+        return InlineExecutor()
+    from ablate.execution.ray.executor import RayExecutor
+
+    return RayExecutor(address)
 
 
 def write_report(folder: RunFolder) -> Path:

@@ -208,11 +208,11 @@ def confirm(
 
     folder = RunFolder(run)
     folder.manifest()
-    from ablate.api import write_report
+    from ablate.api import make_executor, write_report
     from ablate.commands.results import show_result
     from ablate.execution import runner
 
-    executor = runner.make_executor(address, in_process)
+    executor = make_executor(address, in_process)
     runner.confirm(folder, seeds, overrides or (), executor, write_report, trials or ())
     show_result(run)
 
@@ -261,9 +261,8 @@ def retrain(
     in_process: InProcess = False,
 ) -> None:
     """Train the model that `export` would choose for three times as long, and export it."""
-    from ablate.api import write_report
+    from ablate.api import make_executor, write_report
     from ablate.commands.retrain import retrain
-    from ablate.execution.runner import make_executor
 
     retrain(
         run,

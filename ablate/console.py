@@ -3,8 +3,9 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import IO, Any
 
 from rich.console import Console
@@ -48,6 +49,7 @@ class _Console(Console):
 
 
 messages, results = _Console(stderr=True), _Console(stderr=False)
+_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
 def printable(text: str) -> str:
@@ -56,7 +58,20 @@ def printable(text: str) -> str:
 
 
 def notify(text: str) -> None:
-    messages.print(printable(text))
+    if listener := _listener.get():
+        listener(text)
+    else:
+        messages.print(printable(text))
+
+
+@contextmanager
+def diverted(listener: Callable[[str], None]) -> Iterator[None]:
+    """Sends this thread's messages elsewhere: the user does not see a worker's own output."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def show(text: str = "") -> None:

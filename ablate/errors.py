@@ -38,6 +38,10 @@ class RunFailed(AblateError):
     """A study started and could not give a result."""
 
 
+class StorageError(RunFailed):
+    """The storage is full or out of reach. No trial is to blame, and none could go on."""
+
+
 class Interrupted(BaseException):
     """A signal ended the run. It is no KeyboardInterrupt, which Typer would always turn into status 130."""
 

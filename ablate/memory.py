@@ -1,6 +1,8 @@
 """How much memory this process may have. In a container or a batch job, psutil gives the host's figures."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -26,3 +28,19 @@ def total_bytes() -> int:
 
 def free_bytes() -> int:
     return min(psutil.virtual_memory().available, total_bytes())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED"))
+    return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

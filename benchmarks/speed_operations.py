@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
@@ -17,8 +18,6 @@ from ablate.training.optim.scaled_muon import ScaledMuon
 from ablate.training.trainer import Trainer
 from benchmarks.speed_steps import Step, in_turns
 
-FULL_AUGMENTATION = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.25}
-AUGMENTATIONS = {"none": {}, "pad crop and flip": {"crop": "pad", "flip": True}, "all": FULL_AUGMENTATION}
 STEPS = {
     "`scaled_muon`, padding": ("scaled_muon", True),
     "`scaled_muon`, a shape at a time": ("scaled_muon", False),
@@ -49,23 +48,16 @@ def counted(work: Callable[[], object]) -> Counter[str]:
     return counting.counts
 
 
-def per_batch(dataset: Dataset, recipe: TrainSpec) -> dict[str, float]:
-    """The mean over an epoch. The meta device stands for a GPU that has no room for the pixels."""
-    batches = Batches(dataset, torch.device("meta"))
-    counts = counted(lambda: list(batches.train(recipe, 0, 0)))
-    return {kind: counts[kind] / recipe.steps_per_epoch(len(dataset.train)) for kind in KINDS}
-
-
 def default_step(dataset: Dataset, optimizer: str, pads: bool, dtype: torch.dtype | None = None) -> Step:
     """A trial's own, for the default model, once the optimiser has made its state."""
     architecture = architecture_of({}, dataset.image_size, dataset.channels, len(dataset.classes))
     trainer = Trainer(architecture, TrainSpec(optimizer=optimizer), 0, Batches(dataset, best_device()))
-    trainer.dtype = dtype or trainer.dtype
-    if isinstance(trainer.optimizer, ScaledMuon):
-        trainer.optimizer.pads_small_matrices = pads
-    batch = next(trainer.batches.train(trainer.recipe, 0, 0))
-    trainer.step(*batch)
-    return lambda: trainer.step(*batch)
+    trainer.step.dtype = dtype or trainer.step.dtype
+    if isinstance(trainer.step.optimizer, ScaledMuon):
+        trainer.step.optimizer.pads_small_matrices = pads
+    steps = (step for _ in count() for step in trainer.steps())
+    next(steps)
+    return steps.__next__
 
 
 def per_step(dataset: Dataset, optimizer: str, pads: bool = True) -> Counter[str]:
@@ -83,5 +75,3 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|")
     for (name, step), seconds in zip(STEPS.items(), times, strict=True):
         row(f"Model and {name}", per_step(dataset, *step), f"{1e3 * seconds:.1f}")
-    for name, keys in AUGMENTATIONS.items():
-        row(f"Augmentation: {name}", per_batch(dataset, TrainSpec(**keys)))

@@ -98,13 +98,16 @@ def _share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (others.searchsorted(values, "left") + others.searchsorted(values, "right")) / (2 * len(others))
 
 
-def predictions_from(labels: np.ndarray, logits: np.ndarray) -> Predictions:
+def predictions_from(labels: np.ndarray, logits: np.ndarray, with_auc: bool = True) -> Predictions:
+    """AUC sorts the images once for each class, which at 1,000 classes takes seconds."""
     parts = (logits[start : start + ROWS_AT_ONCE].astype(float) for start in range(0, len(logits), ROWS_AT_ONCE))
     normalisers = np.concatenate([logsumexp(part, axis=1) for part in parts])
-    return Predictions(logits.argmax(1), np.exp(logits.max(1) - normalisers), _auc_values(labels, logits, normalisers))
+    areas = _auc_values(labels, logits, normalisers) if with_auc else np.zeros(0)
+    return Predictions(logits.argmax(1), np.exp(logits.max(1) - normalisers), areas)
 
 
 def all_scores(labels: np.ndarray, predictions: Predictions) -> Scores:
     # Rounded, or the order in which their images were summed would tell equal scores apart. Top-1's sum is exact.
-    scores = {name: round(float(entry(labels, predictions).mean()), 12) for name, entry in METRICS.items()}
+    values = {name: entry(labels, predictions) for name, entry in METRICS.items()}
+    scores = {name: round(float(each.mean()), 12) for name, each in values.items() if len(each)}
     return scores | {"accuracy": float(accuracy(labels, predictions).mean())}

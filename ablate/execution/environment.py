@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+
+NO_INSTANCE_ROLES = "AWS_EC2_METADATA_DISABLED"
 
 
 @contextmanager
@@ -17,3 +19,8 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def without_instance_roles() -> AbstractContextManager[None]:
+    """Keeps the S3 client from asking a metadata address for credentials, unless the user has said that it may."""
+    return environment({NO_INSTANCE_ROLES: os.environ.get(NO_INSTANCE_ROLES, "true")})

@@ -1,19 +1,25 @@
-"""What the loop asks of an executor, and what it hears back."""
+"""What the loop asks of an executor. It loads no torch, so that Ray can start while that is imported."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
-from ablate.data.dataset import Dataset
-from ablate.data.splits import Split
-from ablate.execution.resources import Machine, Resources
-from ablate.execution.storage import Storage
-from ablate.models.checkpoints import State
-from ablate.schedulers.scheduler import Task
-from ablate.store.records import Epoch, Scores, Signature
-from ablate.study.study import Study
+from ablate.execution.events import Event
+from ablate.execution.resources import Machine, Resources, this_machine
+from ablate.study.sections import ResourcesSpec
+
+if TYPE_CHECKING:
+    from ablate.data.dataset import Dataset
+    from ablate.data.splits import Split
+    from ablate.execution.storage import Storage
+    from ablate.models.checkpoints import State
+    from ablate.schedulers.scheduler import Task
+    from ablate.study.study import Study
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,33 +30,25 @@ class Context:
     test: Split | None  # only in a confirmation
     pretrained: dict[str, State]  # by the value of `model.weights`
     storage: Storage
-    compile: str
-
-
-Progress = Literal["started", "built", "alive", "epoch"]
-Outcome = Literal["complete", "paused", "diverged", "crashed", "out_of_memory", "storage_failed"]
-FAILURES = ("crashed", "out_of_memory", "storage_failed")
-
-
-@dataclass(frozen=True)
-class Event:
-    trial: int
-    kind: Progress | Outcome
-    curve: list[Epoch] = field(default_factory=list)
-    message: str = ""
-    device: str | None = None
-    card: str | None = None  # the node and the GPU that Ray gave it
-    signature: Signature | None = None
-    test_scores: Scores = field(default_factory=dict)
+    metric: str
+    spec: ResourcesSpec
 
 
 class Executor(ABC):
     """Runs tasks somewhere. It decides nothing, and writes no record."""
 
-    machines: list[Machine]  # a cluster's are known only once it has started
     on_cluster = False
     dashboard: str | None = None
     greeting: str | None = None  # what the user is told once it has started
+
+    @cached_property
+    def machines(self) -> list[Machine]:
+        """A cluster's are known only once it has started."""
+        return [this_machine()]
+
+    def warming_up(self, spec: ResourcesSpec) -> AbstractContextManager[None]:
+        """Plan a launch inside this, and the executor gets ready meanwhile."""
+        return nullcontext()
 
     @abstractmethod
     def started(self, context: Context, study: Study, logs: Path) -> AbstractContextManager[None]:
@@ -58,7 +56,7 @@ class Executor(ABC):
 
     @abstractmethod
     def capacity(self, typical: Resources) -> int:
-        """How many tasks it should hold at once."""
+        """How many such tasks it should hold at once."""
 
     @abstractmethod
     def submit(self, task: Task, resources: Resources) -> None: ...

@@ -1,8 +1,8 @@
 """One launch: start the executor, and train what the scheduler asks for."""
 
-import os
 import platform
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.metadata import distributions
 
@@ -11,7 +11,7 @@ from ablate.console import notify
 from ablate.data.dataset import Dataset
 from ablate.data.splits import Split
 from ablate.errors import RunFailed
-from ablate.execution.environment import environment
+from ablate.execution.environment import without_instance_roles
 from ablate.execution.executor import Context, Executor
 from ablate.execution.heartbeat import HeartbeatWriter
 from ablate.execution.loggers.feed import logging_to
@@ -19,7 +19,7 @@ from ablate.execution.loop import Loop
 from ablate.execution.outputs import Outputs, WriteReport
 from ablate.execution.progress import Display
 from ablate.execution.resources import ResourcePolicy, policy_for, slots
-from ablate.execution.storage import NO_INSTANCE_ROLES, Storage, open_storage
+from ablate.execution.storage import Storage, open_storage
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.records import LaunchRecord
@@ -38,17 +38,15 @@ class Launch:
 
     def policy(self, scheduler: Scheduler | None = None) -> ResourcePolicy:
         """Raises if a trial asks for more than there is."""
-        expected, trials = (scheduler.expected, scheduler.total) if scheduler else ((), 1)
-        return policy_for(self.planner.study, self.executor.machines, self.dataset.streamed, expected, trials)
+        expected = scheduler.expected if scheduler else ()
+        return policy_for(self.planner.study, self.executor.machines, self.dataset, expected)
 
     def train(self, store: Store, scheduler: Scheduler) -> None:
         """All that is left. The executor is not started if nothing is."""
         done = [record.trial for record in scheduler.trials() if record.status != "running"]
-        # Without a cluster, the S3 client too is kept from asking a metadata address for credentials.
-        asks = self.executor.on_cluster or NO_INSTANCE_ROLES in os.environ
         heartbeat = HeartbeatWriter(store.folder, len(done), scheduler.total)
         with (
-            environment({} if asks else {NO_INSTANCE_ROLES: "true"}),
+            nullcontext() if self.executor.on_cluster else without_instance_roles(),
             Outputs(store, self.write_report) as outputs,
             logging_to(self.planner.study.spec.logging, store),
             heartbeat,
@@ -80,7 +78,7 @@ class Launch:
     ) -> None:
         study = self.planner.study
         pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
-        context = Context(self.dataset, self.test, pretrained, storage, study.spec.resources.compile)
+        context = Context(self.dataset, self.test, pretrained, storage, study.metric, study.spec.resources)
         with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
             self._announce(store, policy)
@@ -101,9 +99,9 @@ class Launch:
         device = ", ".join(dict.fromkeys(names))
         at_once = min(slots(typical, machines), self.executor.capacity(typical))
         at_once = min(at_once, policy.spec.max_concurrent or at_once)
-        gpus, cpus = typical.gpus * typical.processes, typical.cpus * typical.processes
-        each = f"{gpus:.3g} GPU{' or more' * (policy.packs and gpus < 1)}" if gpus else counted(cpus, "CPU")
-        notify(f"Training on {device}: {at_once} at a time, with {each} each.")
+        each = counted(typical.processes, "GPU") if typical.gpus else counted(typical.cpus * typical.processes, "CPU")
+        sharing = f"up to {typical.crowd} sharing {each}" if typical.crowd > 1 else f"with {each} each"
+        notify(f"Training on {device}: {at_once} at a time, {sharing}.")
         if self.executor.greeting:
             notify(self.executor.greeting)
         versions = {name: found.version for name in LIBRARIES for found in distributions(name=name)}

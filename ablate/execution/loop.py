@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ablate.console import notify
-from ablate.errors import RunFailed
-from ablate.execution.executor import Event, Executor
+from ablate.errors import RunFailed, StorageError
+from ablate.execution.events import Event
+from ablate.execution.executor import Executor
 from ablate.execution.outputs import Outputs
 from ablate.execution.progress import Display
-from ablate.execution.resources import ResourcePolicy, Resources, enlarged, host_bytes, why_it_cannot_fit
-from ablate.execution.storage import Storage, StorageError, Torn, checkpoint_name, predictions_name, weights_name
+from ablate.execution.resources import ResourcePolicy, Resources, host_bytes, why_it_cannot_fit, with_more_room
+from ablate.execution.storage import Storage, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler, Task
@@ -34,8 +35,8 @@ class _Attempt:
     task: Task  # with the trial's latest record
     candidate: Candidate
     resources: Resources
-    crashes: int = 0  # since the last finished epoch
-    card: str | None = None
+    crashes: int = 0  # since the last new epoch, as are the losses
+    losses: int = 0
 
 
 class Loop:
@@ -73,20 +74,20 @@ class Loop:
             self._outputs.refresh_now_and_then()
 
     def _fill(self, executor: Executor) -> None:
-        capacity = min(executor.capacity(self._policy.typical), self._policy.spec.max_concurrent or math.inf)
-        new: list[_Attempt] = []
-        while len(self._running) + len(new) < capacity and (attempt := self._next_attempt()):
-            others = [*self._running.values(), *new]
-            if others and not self._policy.holds(sum(host_bytes(a.candidate, a.resources) for a in [*others, attempt])):
-                self._notify_once("Fewer trials run at a time than the CPUs allow, so that they fit in memory.")
+        typical, most = self._policy.typical, self._policy.spec.max_concurrent or math.inf
+        room = executor.capacity(typical) * typical.load + 1e-9
+        room -= sum(attempt.resources.load for attempt in self._running.values())
+        while len(self._running) < most and room >= typical.load and (attempt := self._next_attempt()):
+            held = [*self._running.values(), attempt]
+            fits_in_memory = self._policy.holds(sum(host_bytes(each.candidate, each.resources) for each in held))
+            if self._running and not (fits_in_memory and attempt.resources.load <= room):
+                if not fits_in_memory:
+                    self._notify_once("Fewer trials run at a time than the CPUs allow, so that they fit in memory.")
                 self._waiting.appendleft(attempt)
                 break
-            new.append(attempt)
-        held = [(attempt.card, attempt.resources) for attempt in self._running.values()]
-        spread = self._policy.spread(held, [attempt.resources for attempt in new])
-        for attempt, resources in zip(new, spread, strict=True):
-            self._running[attempt.task.record.trial] = replace(attempt, resources=resources, card=None)
-            executor.submit(attempt.task, resources)
+            room -= attempt.resources.load
+            self._running[attempt.task.record.trial] = attempt
+            executor.submit(attempt.task, attempt.resources)
 
     def _next_attempt(self) -> _Attempt | None:
         if self._waiting:
@@ -113,17 +114,15 @@ class Loop:
                 if self.out_of_time and record.trial not in self._store.records:
                     return True
                 self._deadline = min(self._deadline, time.monotonic() + self._limit)
-                attempt.card = event.card
                 self._update(attempt, status="running", device=event.device)
             case "built":
                 assert event.signature
                 self._require_same_network(record, event.signature)
                 self._update(attempt, signature=event.signature)
-            case "alive":
-                if event.message:
-                    notify(event.message)
-            case "epoch":
-                attempt.crashes = 0 if len(curve) > len(record.curve) else attempt.crashes
+            case "notice":
+                self._notify_once(event.message)
+            case "epoch" if len(curve) > len(record.curve):  # or else it is catching up from an earlier checkpoint
+                attempt.crashes = attempt.losses = 0
                 self._update(attempt, curve=curve)
             case "paused":
                 self._scheduler.observe(record := self._update(attempt, status="paused", curve=curve))
@@ -147,6 +146,8 @@ class Loop:
                 return self._out_of_memory(attempt, event.message)
             case "crashed":
                 return self._crashed(attempt, event.message)
+            case "lost":
+                return self._lost(attempt, event.message)
             case "storage_failed":
                 raise StorageError(event.message)
         return False
@@ -167,15 +168,27 @@ class Loop:
         self._waiting.appendleft(attempt)
         return True
 
+    def _lost(self, attempt: _Attempt, reason: str) -> bool:
+        """Any of a worker's trials may have brought it down. One that is lost again at the same epoch goes on alone,
+        where a crash is its own."""
+        attempt.losses += 1
+        if attempt.losses > 1 and attempt.resources.crowd == 1:
+            return self._crashed(attempt, reason)
+        if attempt.losses > 1:
+            attempt.resources = replace(attempt.resources, crowd=1)
+        notify(
+            f"{attempt.task.record.name} goes on from its checkpoint{', alone' if attempt.losses > 1 else ''}: {reason}"
+        )
+        self._waiting.appendleft(attempt)
+        return True
+
     def _out_of_memory(self, attempt: _Attempt, reason: str) -> bool:
-        record = attempt.task.record
-        if not (larger := enlarged(attempt.resources, attempt.candidate)):
-            why = "; BatchNorm would learn otherwise from a batch in parts, so lower train.batch_size"
-            return self._end(attempt, "failed", reason=reason + why * attempt.candidate.counts.batch_norm)
-        more_gpu = larger.gpus > attempt.resources.gpus
-        how = f"{larger.gpus:g} of a GPU" if more_gpu else f"each batch in {larger.micro_batches} passes"
-        notify(f"{record.name} ran out of memory, and is retried with {how}.")
-        attempt.resources = larger
+        if not (remedy := with_more_room(attempt.resources, attempt.candidate)):
+            if attempt.candidate.counts.batch_norm:
+                reason += "; BatchNorm would learn otherwise from a batch in parts, so lower train.batch_size"
+            return self._end(attempt, "failed", reason=reason)
+        attempt.resources, how = remedy
+        notify(f"{attempt.task.record.name} ran out of memory, and is retried with {how}.")
         self._waiting.appendleft(attempt)
         return True
 

@@ -1,42 +1,49 @@
-"""What each trial reserves, given the machines there are."""
+"""What each trial gets, given the machines there are."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import joblib
-import torch
 
 from ablate.errors import InvalidSettings
-from ablate.execution.memory_use import cpu_bytes, too_large, training_bytes
+from ablate.execution.memory_use import WORKER_BYTES, cpu_bytes, too_large, training_bytes
 from ablate.memory import total_bytes
 from ablate.plan.candidate import Candidate
-from ablate.study.sections import ResourcesSpec
+from ablate.study.sections import MOST_TRIALS_PER_WORKER, ResourcesSpec
 from ablate.study.study import Study
-from ablate.training.device import best_device, device_name, usable_gpus
 
-SHARES = (0.125, 0.25, 0.5, 1.0)  # few sizes, as an actor is reused only for a trial of the same size
+if TYPE_CHECKING:
+    from ablate.data.dataset import Dataset
+
 MAX_LOADERS = 12
+MOST_AUTO_CROWD = 16  # beyond this the one thread that feeds them is the limit
+FILLING_FLOPS = 3.8e9  # in a batch, for each of a card's multiprocessors: such a trial keeps the card busy by itself
+SCORING_VALUES = 250_000_000  # in all of a scoring batch's activations on a GPU, of which few are alive at once
+MOST_SCORED = 4096  # images in such a batch
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What one trial reserves. The figures are per training process."""
+    """What one trial gets. The first four describe its workers, and are the same for all trials of a launch."""
 
     processes: int = 1
     threads: int = 1
     loaders: int = 0
-    gpus: float = 0.0
+    gpus: int = 0
+    crowd: int = 1  # how many trials like it one worker trains at once
+    graphs: bool = False
     micro_batches: int = 1
+    scoring_batch: int = 0  # where that is to be larger than twice a pass
 
     @property
     def cpus(self) -> int:
         return self.threads + self.loaders
 
-    def fitting_in(self, share: float) -> int:
-        """How many such processes fit in this much of one card."""
-        return math.floor(share / self.gpus + 1e-9)
+    @property
+    def load(self) -> float:
+        return 1 / self.crowd
 
 
 @dataclass(frozen=True)
@@ -46,12 +53,23 @@ class Machine:
     gpu_memory: int | None = None  # of its smallest card; None where the GPUs are only logical
     device: str = ""
     memory: int | None = None
+    multiprocessors: int | None = None  # of its smallest card
+
+
+def usable_cpus() -> int:
+    """It heeds a container's limit, and what Slurm or taskset left to this process."""
+    return int(joblib.cpu_count())
 
 
 def this_machine() -> Machine:
-    cards = [torch.cuda.get_device_properties(index).total_memory for index in range(usable_gpus())]
-    cpus = joblib.cpu_count()  # heeds a container's limit, and what Slurm or taskset left to this process
-    return Machine(cpus, len(cards), min(cards, default=None), device_name(best_device()), total_bytes())
+    import torch  # only now, as Ray is started before it loads
+
+    from ablate.training.device import best_device, device_name, usable_gpus
+
+    cards = [torch.cuda.get_device_properties(index) for index in range(usable_gpus())]
+    memory = min((card.total_memory for card in cards), default=None)
+    multiprocessors = min((card.multi_processor_count for card in cards), default=None)
+    return Machine(usable_cpus(), len(cards), memory, device_name(best_device()), total_bytes(), multiprocessors)
 
 
 def _uses_cards(spec: ResourcesSpec, machines: Sequence[Machine]) -> bool:
@@ -89,51 +107,40 @@ def require_fit(study: Study, machines: Sequence[Machine], candidates: Sequence[
     raise study.document.error([("model", f"{reasons[0]}; {advice}")])
 
 
-def _share_among(count: int) -> float:
-    """The share with which so many trials fill a card. Ray counts in steps of 0.0001."""
-    return 10_000 // count / 10_000
+def worker_count(resources: Resources, machines: Sequence[Machine]) -> int:
+    """How many such processes the machines hold. A card has one."""
+    return sum(min(m.cpus // resources.cpus, m.gpus if resources.gpus else m.cpus) for m in machines)
 
 
 def slots(resources: Resources, machines: Sequence[Machine]) -> int:
     """How many such trials run at once."""
-
-    def processes(machine: Machine) -> int:
-        by_gpu = machine.gpus * resources.fitting_in(1) if resources.gpus else machine.cpus
-        return min(machine.cpus // resources.cpus, by_gpu)
-
-    return sum(map(processes, machines)) // resources.processes
+    return worker_count(resources, machines) // resources.processes * resources.crowd
 
 
 def host_bytes(candidate: Candidate, resources: Resources) -> float:
     """What all of a trial's processes need of the machines' own memory to train, which on cards is left out."""
     parts = resources.processes * resources.micro_batches
-    return 0 if resources.gpus else resources.processes * cpu_bytes(candidate, parts)
+    return 0 if resources.gpus else resources.processes * cpu_bytes(candidate, parts, resources.load)
 
 
-def leaves_cards_unfilled(resources: Resources, machines: Sequence[Machine]) -> bool:
-    """Whether the CPUs run out before such trials have filled the cards."""
-    cards = sum(machine.gpus for machine in machines)
-    return 0 < resources.gpus < 1 and slots(resources, machines) < cards * resources.fitting_in(1)
+def gaining_crowd(candidate: Candidate, multiprocessors: int) -> int:
+    """How many such trials it takes to keep a card busy. A small step's kernels each use a part of it, and their
+    number grows more slowly than the step's work."""
+    work = max(candidate.flops, 1) * candidate.train.batch_size
+    return min(max(round(math.sqrt(FILLING_FLOPS * multiprocessors / work)), 1), MOST_AUTO_CROWD)
 
 
 class ResourcePolicy:
     def __init__(
-        self,
-        spec: ResourcesSpec,
-        machines: Sequence[Machine],
-        streamed: bool,
-        expected: Sequence[Candidate],
-        trials: int,
+        self, spec: ResourcesSpec, machines: Sequence[Machine], dataset: "Dataset", expected: Sequence[Candidate]
     ) -> None:
         """`expected` is a sample of the models to come. Raises InvalidSettings if a trial could never be placed."""
-        self.spec, self.machines = spec, machines
-        self.card = spec.gpu_memory or min((m.gpu_memory for m in machines if m.gpu_memory), default=None)
+        self.spec, self.machines, self._dataset = spec, machines, dataset
         self._memory_limit = memory_limit(spec, machines)
-        cards, asked = sum(machine.gpus for machine in machines), spec.gpus_per_trial
-        self.packs = asked == "auto" and cards > 0 and spec.workers_per_trial == 1
-        gpus = 1.0 if self.packs else 0.0 if asked == "auto" else min(asked, 1.0)
-        processes = spec.workers_per_trial if asked == "auto" or asked <= 1 else int(asked)
-        self.typical = Resources(processes, spec.cpus_per_trial, self._loaders(gpus) if streamed else 0, gpus)
+        cards, asked, processes = sum(machine.gpus for machine in machines), spec.gpus_per_trial, spec.processes
+        gpus = int(_uses_cards(spec, machines) and spec.workers_per_trial == 1)
+        loaders, graphs = self._loaders(gpus) if dataset.streamed else 0, spec.graphs == "auto" and processes == 1
+        self.typical = Resources(processes, spec.cpus_per_trial, loaders, gpus, graphs=graphs)
         if asked != "auto" and asked > cards:
             raise InvalidSettings([("resources.gpus_per_trial", f"asks for {asked:g} GPUs, and there are {cards}")])
         if not slots(self.typical, machines):
@@ -141,31 +148,40 @@ class ResourcePolicy:
             most, needed = max(machine.cpus for machine in machines), self.typical.cpus
             words = f"a trial needs {processes} × {needed} CPUs" if processes > 1 else f"a trial needs {needed} CPUs"
             raise InvalidSettings([(f"resources.{key}", f"{words}, and the largest machine has {most}")])
-        if self.packs:
-            # No smaller a share than it takes to run all that can run.
-            at_once = min(trials, spec.max_concurrent or trials, slots(replace(self.typical, gpus=SHARES[0]), machines))
-            smallest = _share_among(max(math.ceil(at_once / cards), 1))
-            self.typical = replace(self.typical, gpus=max([smallest, *map(self._share, expected)]))
+        self.typical = replace(self.typical, crowd=max(map(self._crowd, expected), default=1))
 
-    def _loaders(self, gpus: float) -> int:
+    def _loaders(self, gpus: int) -> int:
         if self.spec.loader_workers != "auto":
             return int(self.spec.loader_workers)
         if not gpus:  # decoding is little work beside training on a CPU
             spare = max(machine.cpus for machine in self.machines) // self.spec.workers_per_trial
             return int(spare > self.spec.cpus_per_trial)
         per_card = min((machine.cpus // machine.gpus for machine in self.machines if machine.gpus), default=0)
-        return max(0, min(MAX_LOADERS, int(per_card * gpus) - self.spec.cpus_per_trial))
+        return max(0, min(MAX_LOADERS, per_card - self.spec.cpus_per_trial))
 
-    def _share(self, candidate: Candidate) -> float:
-        return next((share for share in SHARES if training_bytes(candidate) <= share * (self.card or 0)), 1.0)
+    def _crowd(self, candidate: Candidate) -> int:
+        if self.spec.trials_per_worker != "auto":
+            return int(self.spec.trials_per_worker)
+        if not self.typical.gpus:
+            return 1
+        if (share := self.spec.gpus_per_trial) != "auto":
+            return min(max(math.floor(1 / share + 1e-9), 1), MOST_TRIALS_PER_WORKER)
+        if self._dataset.streamed:  # the loaders are the limit, and one trial has them all
+            return 1
+        known = [machine for machine in self.machines if machine.gpu_memory]
+        card = self.spec.gpu_memory or min((machine.gpu_memory or 0 for machine in known), default=0)
+        fitting = int((card - WORKER_BYTES - self._dataset.nbytes) // training_bytes(candidate))
+        sizes = (machine.multiprocessors for machine in known if machine.multiprocessors)
+        return max(min([fitting, MOST_AUTO_CROWD, *(gaining_crowd(candidate, size) for size in sizes)]), 1)
 
     def resources_for(self, candidate: Candidate) -> Resources:
-        resources = self.typical
-        if self.packs:
-            return replace(resources, gpus=max(resources.gpus, self._share(candidate)))
+        resources = replace(self.typical, crowd=self._crowd(candidate))
+        if resources.gpus:  # scoring is eager, so it should take few passes
+            images = min(SCORING_VALUES // max(candidate.counts.activations, 1), MOST_SCORED)
+            return replace(resources, scoring_batch=0 if self._dataset.streamed else images)
         # A card that is full raises an error, and the trial is retried. A machine that is full may kill anything.
         limit = resources.processes * (self._memory_limit or math.inf)
-        while host_bytes(candidate, resources) > limit and (larger := enlarged(resources, candidate)):
+        while host_bytes(candidate, resources) > limit and (larger := _in_more_passes(resources, candidate)):
             resources = larger
         return resources
 
@@ -173,46 +189,29 @@ class ResourcePolicy:
         """Whether the machines have this much memory between them."""
         return nbytes <= sum(machine.memory or math.inf for machine in self.machines)
 
-    def spread(self, held: Sequence[tuple[str | None, Resources]], new: Sequence[Resources]) -> list[Resources]:
-        """`new`, with shares that leave no card idle. `held` has the other tasks, and the cards of those that run.
-
-        Ray fills one card before it starts the next, and cannot be told which to take. So the tasks that are meant for
-        an idle card ask for all of it between them.
-        """
-        if not self.packs:
-            return list(new)
-        # A task that needs more than most keeps its share, and is counted with those that are yet to start.
-        usual = [at for at, resources in enumerate(new) if resources.gpus <= self.typical.gpus]
-        used: dict[str | None, float] = defaultdict(float)
-        for card, resources in [*held, *((None, r) for at, r in enumerate(new) if at not in usual)]:
-            used[card] += resources.gpus
-        unplaced = used.pop(None, 0)
-        idle = sum(machine.gpus for machine in self.machines) - len(used) - math.ceil(unplaced)
-        gaps = sum(self.typical.fitting_in(1 - share) for share in [*used.values(), unplaced % 1 or 1])
-        for_idle = usual[-max(idle, len(usual) - gaps) :]  # the last, as the gaps must be filled first
-        if idle <= 0 or not for_idle:
-            return list(new)
-        each, extra = divmod(len(for_idle), idle)
-        tenants = [each + 1] * extra + [each] * (idle - extra)
-        shares = dict(zip(for_idle, (_share_among(count) for count in tenants for _ in range(count)), strict=True))
-        return [replace(resources, gpus=max(resources.gpus, shares.get(at, 0))) for at, resources in enumerate(new)]
-
 
 def policy_for(
-    study: Study, machines: Sequence[Machine], streamed: bool, expected: Sequence[Candidate], trials: int
+    study: Study, machines: Sequence[Machine], dataset: "Dataset", expected: Sequence[Candidate]
 ) -> ResourcePolicy:
     """Raises, with the line of the study file, if a trial asks for more than there is."""
     require_fit(study, machines, expected)
     try:
-        return ResourcePolicy(study.spec.resources, machines, streamed, expected, trials)
+        return ResourcePolicy(study.spec.resources, machines, dataset, expected)
     except InvalidSettings as error:
         raise study.document.error(error.problems) from None
 
 
-def enlarged(resources: Resources, candidate: Candidate) -> Resources | None:
-    """After running out of memory: a clearly larger share of the card, or else smaller passes at the same batch."""
-    if 0 < resources.gpus < 1:
-        return replace(resources, gpus=next((share for share in SHARES if share >= 1.4 * resources.gpus), 1.0))
-    if not candidate.counts.batch_norm and resources.micro_batches * resources.processes < candidate.train.batch_size:
-        return replace(resources, micro_batches=2 * resources.micro_batches)
-    return None
+def with_more_room(resources: Resources, candidate: Candidate) -> tuple[Resources, str] | None:
+    """After running out of memory, and in words. Passes come last, as only they change more than the rounding."""
+    if resources.crowd > 1:
+        return replace(resources, crowd=1), "its worker to itself"
+    if resources.gpus and (resources.graphs or resources.scoring_batch):
+        return replace(resources, graphs=False, scoring_batch=0), "no graph and smaller batches in scoring"
+    larger = _in_more_passes(resources, candidate)
+    return (larger, f"each batch in {larger.micro_batches} passes") if larger else None
+
+
+def _in_more_passes(resources: Resources, candidate: Candidate) -> Resources | None:
+    if candidate.counts.batch_norm or resources.micro_batches * resources.processes >= candidate.train.batch_size:
+        return None
+    return replace(resources, micro_batches=2 * resources.micro_batches)

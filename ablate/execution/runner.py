@@ -37,18 +37,6 @@ from ablate.study.study import Study
 SURVEYED = 64  # models of a space too large to count, before a search starts
 
 
-def make_executor(address: str | None, in_process: bool) -> Executor:
-    if in_process:
-        if address:
-            raise InputError("a run in this process joins no cluster; give --in-process or --address, not both")
-        from ablate.execution.inline import InlineExecutor
-
-        return InlineExecutor()
-    from ablate.execution.ray.executor import RayExecutor
-
-    return RayExecutor(address)
-
-
 def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None) -> Launch:
     dataset = open_dataset(study.spec.data, notify, given=given)
     study = with_scoring(study, dataset)

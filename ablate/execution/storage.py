@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pyarrow.fs
 
-from ablate.errors import RunFailed
+from ablate.errors import RunFailed, StorageError
+from ablate.execution.environment import NO_INSTANCE_ROLES
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder
 from ablate.store.records import TrialRecord
@@ -18,11 +19,6 @@ from ablate.store.store import Store
 from ablate.study.study import Study
 
 DIGEST_BYTES = 32
-NO_INSTANCE_ROLES = "AWS_EC2_METADATA_DISABLED"  # "true" keeps the S3 client from asking a metadata address
-
-
-class StorageError(RunFailed):
-    """The storage is full or out of reach. No trial is to blame, and none could go on."""
 
 
 class Torn(Exception):

@@ -12,7 +12,7 @@ from ablate.errors import InputError, InvalidSettings
 from ablate.models.family import Architecture
 from ablate.plan.planner import Planner
 from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import Manifest, Signature, TrialRecord
+from ablate.store.records import Epoch, Manifest, Signature, TrialRecord
 from ablate.study.defaults import present_defaults
 from ablate.study.plugins import code_digest, find_plugin, load_plugins
 from ablate.study.reading import ALTERNATIVES, OPEN_SECTIONS, flatten
@@ -35,13 +35,20 @@ def study_changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
         changes.append("data.cache_bytes: resized crops of streamed files differ from those of cached images")
     if old.kind == "search" and (was := old.study["search"]["seed"]) != (now := new.study["search"]["seed"]):
         changes.append(f"search.seed: was {was}, now {now}")
-    if any(new.metric not in record.curve[-1].scores for record in records if record.curve):
-        changes.append(f"metric: was {old.metric}, and ablate 0.1.0 did not score its trials by {new.metric}")
+    if any(new.metric not in epoch.scores for record in records for epoch in _deciding_epochs(record, study)):
+        changes.append(f"metric: was {old.metric}, and not all epochs that count were scored by {new.metric}")
     if old.metric != new.metric and (was := old.study["train"]["class_weights"]) != study.spec.train.class_weights:
         changes.append(
             f"metric: was {old.metric}; to score these trials by {new.metric}, set train.class_weights: {was}"
         )
     return changes + _setting_changes(old, records, study)
+
+
+def _deciding_epochs(record: TrialRecord, study: Study) -> list[Epoch]:
+    """Those whose scores are used. Only a search that pauses trials goes by their curves."""
+    if study.spec.search and study.spec.search.pauses:
+        return record.curve
+    return record.curve[-1:] if record.status in ("complete", "stopped", "paused") else []
 
 
 def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str) -> list[str]:

@@ -56,7 +56,8 @@ def summary(snapshot: Snapshot, alive: bool) -> str:
 def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[Training]:
     """Their curves share one scale."""
     metric, ids = snapshot.manifest.metric, model_ids(snapshot)
-    scores = [epoch.scores[metric] for record in records for epoch in record.curve]
+    curves = [{e.epoch: e.scores[metric] for e in record.curve if metric in e.scores} for record in records]
+    scores = [score for curve in curves for score in curve.values()]
     low, high = min(scores, default=0) - 0.01, max(scores, default=1) + 0.01
     return [
         Training(
@@ -64,10 +65,10 @@ def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[Training]:
             ", ".join(filter(None, [PURPOSES[record.phase], record.arm, record.arm and f"seed {record.seed}"])),
             ids.get(record.trial),
             f"epoch {min(len(record.curve) + 1, record.train['epochs'])} of {record.train['epochs']}",
-            percent(record.curve[-1].scores[metric]) if record.curve else "",
-            [(e.epoch / record.train["epochs"], (e.scores[metric] - low) / (high - low)) for e in record.curve],
+            percent(curve[max(curve)]) if curve else "",
+            [(epoch / record.train["epochs"], (score - low) / (high - low)) for epoch, score in curve.items()],
         )
-        for record in records
+        for record, curve in zip(records, curves, strict=True)
     ]
 
 

@@ -158,7 +158,7 @@ class SearchScheduler(Scheduler):
     def _note(self, record: TrialRecord) -> None:
         """Enter a trial's present state in the history, which puts the last choice out of date."""
         outcome = OUTCOMES.get(record.status, Outcome.FAILED)
-        scores = [epoch.scores[self._metric] for epoch in record.curve]
+        scores = [epoch.scores[self._metric] for epoch in record.curve] if self._shares else []
         rungs = self._rungs(record.train["epochs"])
         if outcome is Outcome.SCORED:
             accuracies = [*(scores[:epoch][-1] for epoch in rungs[:-1]), record.scores[self._metric]]

@@ -15,7 +15,7 @@ class Predictions:
 
     predicted: np.ndarray  # the class
     probability: np.ndarray  # of that class
-    auc: np.ndarray  # values whose mean is the AUC, which could not be had from the other two
+    auc: np.ndarray  # values whose mean is the AUC, which could not be had from the other two; empty if not wanted
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,7 @@ SAMPLERS = {
 LOGGERS = ("tensorboard", "mlflow", "wandb")
 MAX_SEEDS = 1000
 USUAL_TRIALS, MAX_TRIALS = 16, 100_000
+MOST_TRIALS_PER_WORKER = 32  # torch has no more CUDA streams to give
 RATE_STEP = 2  # between the learning rates of `tune: auto`
 
 
@@ -154,7 +155,11 @@ class AblationSpec(Section):
 
 class ResourcesSpec(Section):
     gpus_per_trial: Annotated[Any, of_type(word("auto", otherwise=real(ge=0, le=1024)))] = "auto"
-    """`auto` lets small trials share a GPU, or uses CPUs if there is none. 2 or more trains data-parallel."""
+    """`auto` lets trials share a GPU, or uses CPUs if there is none. 0 keeps to the CPUs, 1 gives each trial a GPU,
+    0.25 puts four on one, and 2 or more trains data-parallel."""
+    trials_per_worker: Annotated[Any, of_type(word("auto", otherwise=whole(1, MOST_TRIALS_PER_WORKER)))] = "auto"
+    """Trials that one process trains at once. Each GPU has one such worker. `auto` is 1 on CPUs, and on a GPU as many
+    as fit and still gain."""
     cpus_per_trial: Annotated[int, of_type(whole(1, 1024))] = 1
     """Threads of each training process."""
     workers_per_trial: Annotated[int, of_type(whole(1, 1024))] = 1
@@ -164,9 +169,13 @@ class ResourcesSpec(Section):
     max_concurrent: Annotated[int, of_type(whole(1, 100_000))] | None = None
     """Trials at once. By default as many as fit."""
     gpu_memory: Quantity | None = None
-    """The bytes of each GPU that `gpus_per_trial: auto` may use, such as `40G`. By default the smallest GPU's."""
+    """The bytes of each GPU that `trials_per_worker: auto` may use, such as `40G`. By default the smallest GPU's."""
     compile: Annotated[Any, of_type(word("auto", "always", "never"))] = "auto"
     """`always`, `never`, or `auto`: `torch.compile` on a GPU, for a trial that is long enough to repay it."""
+    graphs: Annotated[Any, of_type(word("auto", "never"))] = "auto"
+    """`auto` replays the training step as a CUDA graph where that is safe. Or `never`."""
+    checkpoint_every: Duration = 10.0
+    """A trial's state is saved after the first epoch that ends this long after the last save, and when it pauses."""
     storage: str | None = None
     """A path or `s3://` URI that all nodes reach, for checkpoints. By default the run folder."""
     retries: Annotated[int, of_type(whole(0, 100))] = 3
@@ -187,7 +196,16 @@ class ResourcesSpec(Section):
             raise ValueError("gpus_per_trial above 1 must be a whole number")
         if self.workers_per_trial > 1 and self.gpus_per_trial not in ("auto", 0):
             raise ValueError("workers_per_trial is for CPUs; with GPUs, gpus_per_trial sets the workers")
+        if self.trials_per_worker not in ("auto", 1) and self.processes > 1:
+            raise ValueError(
+                "trials_per_worker is not for data-parallel trials, which have their workers to themselves"
+            )
         return self
+
+    @property
+    def processes(self) -> int:
+        """Of one trial."""
+        return int(max(self.workers_per_trial, 0 if self.gpus_per_trial == "auto" else self.gpus_per_trial))
 
 
 def _text(value: Any) -> Any:

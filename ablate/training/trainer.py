@@ -1,30 +1,29 @@
-"""The training loop."""
+"""The training loop: epochs of steps, scoring, and the state that a checkpoint holds."""
 
 import math
-import random
+import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from ablate.data.draws import share
 from ablate.data.splits import Split
-from ablate.models.batch_norm import SharedStatistics, batch_norms
 from ablate.models.checkpoints import State
 from ablate.models.family import Architecture
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
-from ablate.training.casting import CastTogether
+from ablate.training.batches.draws import share
 from ablate.training.compiling import Compiler
-from ablate.training.device import use_precision
-from ablate.training.optim.optimisers import make_optimizer, make_schedule
+from ablate.training.graph import Replayer
+from ablate.training.lanes import CudaLane, Lane, Work, to_the_end
+from ablate.training.optim.optimisers import learning_rates, restore_optimizer
+from ablate.training.randomness import seed_everything
+from ablate.training.step import Inputs, Step
 
 
 class Diverged(Exception):
@@ -35,19 +34,17 @@ class Diverged(Exception):
 class Execution:
     """How a trial is run. None of it changes what is learnt, beyond rounding."""
 
-    micro_batches: int = 1  # a model with BatchNorm takes its batch in one pass all the same
+    micro_batches: int = 1
     compile: str = "auto"
-    on_step: Callable[[], None] = lambda: None
-
-
-def seed_everything(*entropy: int) -> None:
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    torch.manual_seed(seed)
-    np.random.seed(seed)  # these two are for plugins
-    random.seed(seed)
+    graphs: bool = True
+    scoring_batch_size: int = 0  # at least
+    lane: Lane = field(default_factory=Lane)
+    clock: Callable[[], float] = time.perf_counter  # the trial's share of its device's time
 
 
 class Trainer:
+    """Make and drive it inside its lane."""
+
     def __init__(
         self,
         architecture: Architecture,
@@ -57,85 +54,75 @@ class Trainer:
         execution: Execution | None = None,
         pretrained: State | None = None,
     ) -> None:
-        self.recipe, self.seed, self.batches, self.execution = recipe, seed, batches, execution or Execution()
+        self.execution = execution = execution or Execution()
+        self.recipe, self.seed, self.batches, self._lane = recipe, seed, batches, execution.lane
         self.device, self.world_size = batches.device, batches.world_size
         seed_everything(seed)
-        self.net = architecture.build(pretrained).to(self.device)
-        self.forward: Any = self.net
-        self._has_batch_norm = bool(batch_norms(self.net))
-        if self.world_size > 1:
-            self._statistics = SharedStatistics(self.net)
-            self.forward = DistributedDataParallel(
-                self.net, gradient_as_bucket_view=True, find_unused_parameters=architecture.uses_outside_code
-            )
-        self.parameters = list(self.net.parameters())
+        self.net, self._is_ours = architecture.build(pretrained).to(self.device), not architecture.uses_outside_code
+        self.compiler = Compiler(self.net, execution.compile, self.device, execution.clock)
+        passes = execution.micro_batches
+        self.step = Step(self.net, recipe, batches, passes=passes, compiler=self.compiler, is_ours=self._is_ours)
+        self.replayer: Replayer | None = None  # made with the first batch
         self.steps_per_epoch = recipe.steps_per_epoch(len(batches.dataset.train))
-        self.optimizer = make_optimizer(self.net, recipe, self.steps_per_epoch)
-        self.schedule = make_schedule(self.optimizer, recipe, self.steps_per_epoch)
-        self.dtype = use_precision(self.device, recipe.precision)
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
-        self.class_weights = self._balancing_weights() if recipe.class_weights == "balanced" else None
         self.epoch = 0  # finished epochs
         # Without activations to keep, twice the training batch fits.
-        self.scoring_batch_size = max(2 * recipe.batch_size // (self.execution.micro_batches * self.world_size), 1)
-        own = share(min(recipe.batch_size, len(batches.dataset.train)), batches.rank, self.world_size)
-        self._passes = 1 if self._has_batch_norm else self.execution.micro_batches
-        usual_size = math.ceil((own.stop - own.start) / self._passes)
-        self.compiler = Compiler(self.net, self.execution.compile, usual_size, self.device)
-        # Between processes, gradients are to be sent layer by layer. Other people's layers may want their own types.
-        alone = self.world_size == 1 and not architecture.uses_outside_code
-        self._cast_together = CastTogether(self.net) if alone else None
+        self.scoring_batch_size = max(
+            2 * recipe.batch_size // (passes * self.world_size), execution.scoring_batch_size, 1
+        )
 
     def train_epoch(self) -> float:
-        """The mean loss. Nothing waits for the GPU until the epoch ends."""
-        # Each epoch starts from its own seed, so a resumed trial draws what an undisturbed one would have.
-        seed_everything(self.seed, self.epoch + 1, self.batches.rank)
-        self.net.train()
-        loss = torch.zeros((), device=self.device)
-        first, images = self.epoch * self.steps_per_epoch, 0
-        for step, batch in enumerate(self.batches.train(self.recipe, self.seed, self.epoch), first):
-            self.schedule.step_update(step)
-            loss += self.step(*batch)
-            images += batch[-1] if self._learns_from(batch[-1]) else 0
-            self.execution.on_step()
-            self.compiler.after_step(self.recipe.epochs * self.steps_per_epoch - step)
+        return to_the_end(self.training(), self._lane)
+
+    def predict(self, split: Split) -> np.ndarray:
+        return to_the_end(self.predicting(split), self._lane)
+
+    def training(self) -> Work[float]:
+        """One epoch, and its mean loss. Only its end reads from the device."""
+        images = 0
+        for batch_size in self.steps():
+            images += batch_size
+            yield self._lane.after_step()
         self.epoch += 1
-        mean = self._summed(loss).item() / images
+        yield self._lane.is_idle
+        mean = self._summed(self.step.loss).item() / images
         if not math.isfinite(mean):
             raise Diverged(f"the training loss was {mean} in epoch {self.epoch}")
         return mean
 
-    def step(self, images: Tensor, targets: Tensor, batch_size: int) -> Tensor:
-        """One update from this process's share of a batch of `batch_size`. Returns the share's summed loss."""
-        weight, total = 1.0, torch.zeros((), device=self.device)
-        if not self._learns_from(batch_size):
-            return total
-        if not len(images):  # a short last batch can leave a process nothing, and the others wait for its gradient
-            images, targets, weight = (
-                images.new_zeros(1, *images.shape[1:]),
-                targets.new_zeros(1, *targets.shape[1:]),
-                0,
-            )
-        if self.world_size > 1:
-            self._statistics.weight = weight
-        parts = list(zip(images.chunk(self._passes), targets.chunk(self._passes), strict=True))
-        for index, (inputs, labels) in enumerate(parts, 1):
-            with self.forward.no_sync() if self.world_size > 1 and index < len(parts) else nullcontext():
-                with self._autocast():
-                    loss = self._summed_loss(self._training_logits(inputs), labels)
-                # Processes' gradients are averaged, so this makes the mean over the whole batch.
-                self.scaler.scale(loss * (weight * self.world_size / batch_size)).backward()
-            total.add_(loss.detach(), alpha=weight)
-        if self.recipe.clip_grad:
-            self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.parameters, self.recipe.clip_grad, foreach=True)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return total
+    def steps(self) -> Iterator[int]:
+        """Queues the next epoch's steps, and gives each one's batch size."""
+        # Each epoch starts from its own seed, so a resumed trial draws what an undisturbed one would have.
+        seed_everything(self.seed, self.epoch + 1, self.batches.rank)
+        self.net.train()
+        self.step.loss.zero_()
+        if self.replayer:
+            self.replayer.check_model()
+        taken, total = self.epoch * self.steps_per_epoch, self.recipe.epochs * self.steps_per_epoch
+        for chunk in self.batches.train(self.recipe, self.seed, self.epoch):
+            if chunk.batch_size == 1 and self.step.has_batch_norm:
+                continue  # a last image has no statistics to give. It is another one in each epoch.
+            rates = learning_rates(self.recipe, self.steps_per_epoch, taken + np.arange(len(chunk.images)))
+            self.replayer = replayer = self.replayer or self._replayer(Inputs.with_room_for(chunk))
+            is_short = chunk.batch_size != replayer.inputs.batch_size
+            inputs = Inputs.with_room_for(chunk) if is_short else replayer.inputs
+            inputs.load(chunk, rates)
+            for rate in rates.tolist():
+                if is_short:
+                    self.step.finish(self.step(inputs), rate)
+                else:
+                    if replayer.may_compile and self.compiler.is_due(total - taken):
+                        replayer.start_over()
+                        self.compiler.compile()
+                    replayer.take(rate)
+                taken += 1
+                yield inputs.batch_size
 
-    @torch.no_grad()
-    def predict(self, split: Split) -> np.ndarray:
+    def _replayer(self, inputs: Inputs) -> Replayer:
+        may_capture = self.execution.graphs and self.world_size == 1
+        lane = self._lane if may_capture and isinstance(self._lane, CudaLane) else None
+        return Replayer(self.step, inputs, lane, is_ours=self._is_ours)
+
+    def predicting(self, split: Split) -> Work[np.ndarray]:
         """The logits of every image, [N, classes], in each process."""
         if self.world_size > 1:  # running statistics are saved from the first process
             for buffer in (self.net.get_buffer(n) for n, _ in self.net.named_buffers() if n in self.net.state_dict()):
@@ -145,8 +132,10 @@ class Trainer:
         for part in self.logits_by_batch(split):
             logits[row : row + len(part)] = part
             row += len(part)
-            self.execution.on_step()
-        if not self._summed(logits).isfinite().all():
+            yield self._lane.after_step()
+        is_finite = self._summed(logits).isfinite().all()
+        yield self._lane.is_idle
+        if not is_finite:
             raise Diverged(f"the model's outputs were not finite after epoch {self.epoch}")
         return logits.cpu().numpy()
 
@@ -155,48 +144,34 @@ class Trainer:
         """Of this process's share of the split."""
         self.net.eval()
         for images, _ in self.batches.evaluate(split, self.scoring_batch_size):
-            with self._autocast(), torch.compiler.set_stance("force_eager"):
+            with self.step.autocast(), self.compiler.bypassed():
                 logits = self.net(images)
             yield logits
 
+    def weights(self) -> dict[str, Any]:
+        """On the host."""
+        weights = self.net.state_dict()
+        weights.update(_on_host(dict(weights)))  # in place, as it also holds the layers' versions
+        return weights
+
     def state(self) -> dict[str, Any]:
-        parts = {"net": self.net, "optimizer": self.optimizer, "scaler": self.scaler}
-        return {"epoch": self.epoch} | {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+        """On the host. On a CPU it shares the trainer's tensors, so save it before the next step."""
+        optimizer, scaler = _on_host(self.step.optimizer.state_dict()), self.step.scaler.state_dict()
+        return {"epoch": self.epoch, "net": self.weights(), "optimizer": optimizer, "scaler": scaler}
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Before the first step."""
         self.epoch = state["epoch"]
         self.net.load_state_dict(state["net"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        restore_optimizer(self.step.optimizer, state["optimizer"])
         if state["scaler"]:  # empty if the earlier epochs ran on a device that needs no loss scaling
-            self.scaler.load_state_dict(state["scaler"])
-
-    def _training_logits(self, images: Tensor) -> Tensor:
-        if self._cast_together and self.dtype != torch.float32 and not self.compiler.has_compiled:
-            return self._cast_together(images, self.dtype)
-        with self.compiler.for_batch(len(images)):
-            return self.forward(images)
-
-    def _learns_from(self, batch_size: int) -> bool:
-        """BatchNorm has no statistics to take from a last batch of one image. It is another image in each epoch."""
-        return batch_size > 1 or not self._has_batch_norm
-
-    def _balancing_weights(self) -> Tensor:
-        """Their mean over the training images is 1."""
-        counts = torch.tensor(np.bincount(self.batches.dataset.train.labels), dtype=torch.float32, device=self.device)
-        return counts.mean() / counts
-
-    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        smoothing, weights = self.recipe.label_smoothing, self.class_weights
-        if weights is None:
-            return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
-        # By the image: torch's `weight` would also weigh the smoothing, and push every image toward the rare classes.
-        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
-        return (losses * (weights[targets] if targets.ndim == 1 else (targets * weights).sum(1))).sum()
-
-    def _autocast(self) -> Any:
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+            self.step.scaler.load_state_dict(state["scaler"])
 
     def _summed(self, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+
+def _on_host(state: dict[str, Any]) -> dict[str, Any]:
+    return tree_map_only(Tensor, Tensor.cpu, state)

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 from ablate.errors import RunFailed
 from ablate.execution import runner
-from ablate.execution.executor import Event
-from ablate.execution.inline import InlineExecutor
+from ablate.execution.events import Event
+from ablate.execution.executor import Executor
 from ablate.execution.resources import Machine
 from ablate.execution.storage import checkpoint_name, predictions_name, weights_name
 from ablate.plan.loading import study_for_run
@@ -46,18 +46,30 @@ def halting_in(trial, behaviour=by_size):
     return halting
 
 
-class MadeUp(InlineExecutor):
-    """It is its own worker: `behaviour(record, resources)` gives a task's events."""
+class MadeUp(Executor):
+    """`behaviour(record, resources)` gives a task's events. Tasks take turns, an event each."""
 
     def __init__(self, behaviour=by_size, at_once=3, machine=Machine(4)):  # noqa: B008 - frozen
-        super().__init__(at_once)
-        self.behaviour, self.machines = behaviour, [machine]
+        self.behaviour, self.at_once, self.machines, self.running = behaviour, at_once, [machine], {}
 
     @contextmanager
     def started(self, context, *rest):
-        with super().started(context, *rest):
-            self.worker, self.storage = self, context.storage
-            yield
+        self.storage = context.storage
+        yield
+
+    def capacity(self, typical):
+        return self.at_once
+
+    def submit(self, task, resources):
+        self.running[task.record.trial] = self.run(task, resources)
+
+    def poll(self):
+        trial = next(iter(self.running))
+        self.running[trial] = events = self.running.pop(trial)
+        return next(events)
+
+    def release(self, trial):
+        self.running.pop(trial).close()
 
     def predictions(self, record):
         return encode({})

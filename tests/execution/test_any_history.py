@@ -11,7 +11,7 @@ import pytest
 
 import ablate
 from ablate.commands.export import export_run
-from ablate.execution.inline import InlineExecutor
+from ablate.execution.workers.inline import InlineExecutor
 from tests.execution.made_up import confirm_on, run_on
 from tests.studies import TINY, records, study, write_study
 

@@ -9,7 +9,7 @@ import pytest
 
 import ablate
 from ablate.errors import InputError, RunFailed
-from ablate.execution.inline import InlineExecutor
+from ablate.execution.workers.inline import InlineExecutor
 from tests.execution.made_up import confirm_on, run_on
 from tests.studies import command, files_of, records, study, write_study
 

@@ -74,7 +74,7 @@ def test_a_study_completes_although_a_node_is_removed(cluster, bucket, storage, 
         plugins=[plugin],
         model={"block": "troubled", "options": {"trouble": "gate", "folder": str(tmp_path)}},
         space={"model.mlp_ratio": {"choice": [1, 2]}},
-        resources={"storage": uri} if storage == "s3" else {},
+        resources={"checkpoint_every": 1e-6} | ({"storage": uri} if storage == "s3" else {}),
     )
     file, out, log = write_study(tmp_path / "s.yaml", content), tmp_path / "run", tmp_path / "log"
     if storage == "s3":
@@ -117,5 +117,5 @@ def test_a_node_that_lacks_the_data_says_so(cluster, images, tmp_path):
     gone = Split(np.array([os.fsencode(tmp_path / "gone.png")]), np.zeros(1, int), np.zeros(1, "u8"), streamed=True)
     dataset = replace(open_dataset(DataSpec(source=str(images))), train=gone)
     storage = Storage.at(str(tmp_path), "checkpoints")
-    with ray_session(cluster[0].address, Machine(1), 0), pytest.raises(InputError, match=r"lacks the data.*gone\.png"):
-        inspect_nodes(ray.put(Context(dataset, None, {}, storage, "never")), storage, ())
+    with ray_session(cluster[0].address, Machine(1)), pytest.raises(InputError, match=r"lacks the data.*gone\.png"):
+        inspect_nodes(ray.put(Context(dataset, None, {}, storage, "accuracy", None)), storage, ())

@@ -10,7 +10,7 @@ import pytest
 
 import ablate
 from ablate.errors import InputError, RunFailed
-from ablate.execution.inline import InlineExecutor
+from ablate.execution.workers.inline import InlineExecutor
 from tests.execution.made_up import MadeUp, by_size, confirm_on, ends, halting_in, learning, pretend_run, run_on
 from tests.studies import command, files_of, records, study, without_timings, write_study
 

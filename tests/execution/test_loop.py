@@ -2,15 +2,16 @@
 
 import shutil
 from collections import Counter
-from itertools import chain
+from itertools import chain, islice
+from types import SimpleNamespace
 
 import pytest
 
 import ablate
 from ablate.errors import InputError, RunFailed
 from ablate.execution import runner
-from ablate.execution.inline import InlineExecutor
 from ablate.execution.resources import Machine
+from ablate.execution.workers.inline import InlineExecutor
 from ablate.schedulers.ablation import AblationScheduler
 from ablate.schedulers.scheduler import Task
 from ablate.store.folder import RunFolder
@@ -23,6 +24,7 @@ SPACE = {
     "model.heads": {"choice": [2, 4]},
     "model.window_size": {"choice": [2, 4, 8]},
 }
+CARD = Machine(16, 1, 80 * 10**9)
 DISTINCT = 14  # width 6 takes no 4 heads, and windows 4 and 8 are one model
 
 
@@ -151,19 +153,56 @@ def test_trials_that_all_fail_alike_stop_the_study(search, tmp_path):
     assert {(record.status, record.train["batch_size"]) for record in mended} == {("complete", 8)}
 
 
-def test_running_out_of_memory_gets_a_larger_share_and_then_smaller_passes(search, tmp_path):
+def test_running_out_of_memory_gets_the_card_to_itself_then_no_graph_and_only_then_smaller_passes(search, tmp_path):
     tried = []
 
     def behaviour(record, resources):
         if record.trial == 0:
-            tried.append((resources.gpus, resources.micro_batches))
+            tried.append((resources.crowd, resources.graphs, resources.micro_batches))
             if resources.micro_batches < 4:
                 return ends(record, "out_of_memory")
         return by_size(record, resources)
 
-    records = pretend_run(search(), tmp_path, behaviour, machine=Machine(16, 1, 80 * 10**9)).records
-    assert tried == [(0.3333, 1), (0.5, 1), (1, 1), (1, 2), (1, 4)]
+    records = pretend_run(search(), tmp_path, behaviour, machine=CARD, overrides=["resources.retries=0"]).records
+    assert tried == [(16, True, 1), (1, True, 1), (1, False, 1), (1, False, 2), (1, False, 4)]
     assert (records[0].status, records[0].train["batch_size"]) == ("complete", 32)
+
+
+def test_a_trial_that_brings_its_worker_down_fails_alone_and_costs_its_neighbours_nothing(search, tmp_path):
+    class SharedCard(MadeUp):
+        def poll(self):
+            if 0 in self.running and not lost:
+                lost.extend(self.running)
+                crowds.append(len(lost))
+            if not lost:
+                return super().poll()
+            return ends(SimpleNamespace(trial=lost.pop()), "lost" if crowds[-1] > 1 else "crashed", "CUDA error")[0]
+
+        def submit(self, *task):
+            waiting.append(task) if lost else super().submit(*task)  # for the new process
+
+        def release(self, trial):
+            super().release(trial)
+            while waiting and not lost:
+                self.submit(*waiting.pop(0))
+
+    lost, waiting, crowds = [], [], []
+    records = run_on(
+        SharedCard(at_once=16, machine=CARD), search(), tmp_path, overrides=["resources.retries=0"]
+    ).records
+    assert [(r.status, r.reason) for r in records] == [("failed", "CUDA error"), *[("complete", None)] * 3]
+    assert crowds[0] == 4 and crowds[-1] == 1 and len(crowds) <= 3
+
+
+def test_a_trial_that_always_crashes_at_one_epoch_fails_although_it_goes_back_to_an_older_checkpoint(search, tmp_path):
+    def from_the_start(record, resources):
+        attempts.append(len(record.curve))
+        return chain(islice(by_size(record.model_copy(update={"curve": []}), resources), 3), ends(record, "crashed"))
+
+    attempts = []
+    with pytest.raises(RunFailed, match="no trial completed"):
+        pretend_run(search(trials=1), tmp_path, from_the_start, overrides=["train.epochs=9"])
+    assert attempts == [0, 3, 3, 3]
 
 
 def test_a_full_disk_stops_the_launch_and_costs_no_trial(search, tmp_path):

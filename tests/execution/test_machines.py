@@ -224,7 +224,7 @@ def test_a_start_that_times_out_is_tried_again(monkeypatch, capsys):
 
     start, waits, before = ray.init, ["0", "60"], psutil.Process().children(recursive=True)
     monkeypatch.setattr(ray, "init", impatient_at_first)
-    with ray_session(None, Machine(1), 0):
+    with ray_session(None, Machine(1)):
         assert ray.get(ray.put(7)) == 7
         bystander = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # as a logger starts its service
         assert sum(child.name() == "gcs_server" for child in living(psutil.Process().children())) == 1
@@ -233,6 +233,6 @@ def test_a_start_that_times_out_is_tried_again(monkeypatch, capsys):
     assert "Ray did not start, and is tried again" in capsys.readouterr().err
 
     waits = ["0"] * 3
-    with pytest.raises(RunFailed, match="did not start in 3 tries"), ray_session(None, Machine(1), 0):
+    with pytest.raises(RunFailed, match="did not start in 3 tries"), ray_session(None, Machine(1)):
         pass
     wait_for(lambda: not living(set(psutil.Process().children(recursive=True)) - set(before)), seconds=10)

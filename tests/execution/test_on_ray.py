@@ -26,7 +26,7 @@ ON_CPUS = {"gpus_per_trial": 0}
 
 @pytest.fixture(scope="module", autouse=True)
 def ray():
-    with ray_session(None, Machine(cpus=5, gpus=4), 0):
+    with ray_session(None, Machine(cpus=5, gpus=4)):
         yield
 
 

@@ -1,69 +1,72 @@
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ablate.errors import InvalidSettings
-from ablate.execution.memory_use import allocator_fraction
+from ablate.errors import InvalidSettings, StorageError
 from ablate.execution.resources import Machine, ResourcePolicy, slots
-from ablate.execution.storage import Storage, StorageError, Torn
+from ablate.execution.storage import Storage, Torn
+from ablate.execution.workers.placement import place
 from ablate.study.sections import ResourcesSpec
 from tests.studies import planner_for
 
-SERVER = Machine(32, 2, 80 * 10**9)
+SERVER = Machine(32, 2, 80 * 10**9, multiprocessors=132)
+CIFAR_SWIN = {"embed_dim": 96, "depths": [2, 6, 4], "patch_size": 2, "window_size": 4, "mlp_ratio": 2}
 
 
-def reserved(machine, trials=100, streamed=False, content=None, **resources):
-    candidate = planner_for(content or {}, channels=3).candidate({})
-    share = ResourcePolicy(ResourcesSpec(**resources), [machine], streamed, [candidate], trials).resources_for(
-        candidate
-    )
-    return share, slots(share, [machine])
+def reserved(machine, streamed=False, content=None, pixel_bytes=0, **resources):
+    candidate, dataset = planner_for(content or {}, channels=3).candidate({}), SimpleNamespace()
+    dataset.streamed, dataset.nbytes = streamed, pixel_bytes
+    given = ResourcePolicy(ResourcesSpec(**resources), [machine], dataset, [candidate]).resources_for(candidate)
+    return given, slots(given, [machine])
 
 
 def test_the_same_file_uses_gpus_where_there_are_any():
-    assert [(a.gpus, at_once) for a, at_once in (reserved(Machine(4)), reserved(SERVER))] == [(0, 4), (0.125, 16)]
+    assert [(a.gpus, at_once) for a, at_once in (reserved(Machine(4)), reserved(SERVER))] == [(0, 4), (1, 32)]
 
 
-def test_few_trials_spread_over_the_cards_and_large_ones_get_more():
-    assert reserved(SERVER, trials=2)[0].gpus == 1
-    swin = {"data": {"image_size": 224}, "model": {"preset": "swin_tiny"}}
-    shares = [reserved(SERVER, content=swin | {"train": {"batch_size": size}})[0].gpus for size in (16, 128, 1024)]
-    assert shares == [0.125, 0.25, 1]
+def test_the_crowd_shrinks_as_a_trial_fills_the_card_or_its_memory():
+    cifar = {"model": CIFAR_SWIN, "train": {"batch_size": 128}}
+    swin = {"data": {"image_size": 224}, "model": {"preset": "swin_tiny"}, "train": {"batch_size": 128}}
+    assert [reserved(SERVER, content=content)[0].crowd for content in ({}, cifar, swin)] == [16, 4, 1]
+    assert reserved(Machine(8, 1, 80 * 10**9, multiprocessors=40), content=cifar)[0].crowd == 2
+    assert [reserved(SERVER, gpu_memory=size)[0].crowd for size in ("1G", "4G", "16G")] == [1, 5, 16]
+    assert reserved(SERVER, gpu_memory="4G", pixel_bytes=10**9)[0].crowd == 3
+    assert reserved(SERVER, streamed=True)[0].crowd == 1
 
 
-@given(st.integers(1, 8), st.integers(1, 80), st.integers(1, 100), st.randoms(use_true_random=False))
-def test_trials_start_on_idle_cards_first_and_none_waits_while_there_is_room(cards, cpus, trials, rng):
-    """Against a model of Ray, which gives a share to the fullest card that has room for it."""
-
-    def free():
-        return {f"{card}": 1 - sum(held.gpus for at, held in running if at == f"{card}") for card in range(cards)}
-
-    machine = Machine(cpus, cards, 80 * 10**9)
-    policy, running = ResourcePolicy(ResourcesSpec(), [machine], False, [], trials), []
-    while trials:
-        idle = sum(room == 1 for room in free().values())
-        room = sum(policy.typical.fitting_in(room) for room in free().values())
-        most = min(trials, room, slots(policy.typical, [machine]) - len(running))
-        count = rng.choice([most, rng.randint(0, most)]) if running else most  # a scheduler may hold some back
-        for new in policy.spread(running, [policy.typical] * count):
-            running.append((min((room, card) for card, room in free().items() if room > new.gpus - 1e-9)[1], new))
-        trials -= count
-        assert sum(room == 1 for room in free().values()) == max(idle - count, 0)
-        running.pop(rng.randrange(len(running)))
+@pytest.mark.parametrize(
+    ("resources", "at_once"),
+    [
+        ({"gpus_per_trial": 1}, 2),
+        ({"gpus_per_trial": 0.25}, 8),
+        ({"gpus_per_trial": 0.3}, 6),
+        ({"gpus_per_trial": 0.001}, 64),
+        ({"trials_per_worker": 3}, 6),
+        ({"trials_per_worker": 3, "gpus_per_trial": 0, "cpus_per_trial": 8}, 12),
+    ],
+)
+def test_a_number_holds_on_cards_and_on_cpus(resources, at_once):
+    assert reserved(SERVER, **resources)[1] == at_once
 
 
-def test_a_large_trial_keeps_its_share_and_the_small_ones_take_the_rest():
-    policy = ResourcePolicy(ResourcesSpec(), [SERVER], False, [], 4)
-    new = [replace(policy.typical, gpus=share) for share in (1, 0.5, 0.5)]
-    assert policy.spread([], new) == new
+def test_a_data_parallel_trial_shares_no_worker():
+    with pytest.raises(ValueError, match="not for data-parallel"):
+        ResourcesSpec(trials_per_worker=2, gpus_per_trial=2)
 
 
-def test_eight_trials_on_a_card_leave_room_for_their_cuda_contexts():
-    card = 24 * 10**9
-    assert 0.7 * card < 8 * allocator_fraction(0.125, card) * card < card - 8 * 500_000_000
-    assert allocator_fraction(1, card) == 1
+LOADS = st.integers(1, 16).map(lambda crowd: 1 / crowd)
+
+
+@given(st.lists(LOADS, max_size=40), st.lists(st.just(0.0) | LOADS, min_size=1, max_size=8))
+def test_no_worker_is_overfilled_and_none_is_idle_while_a_task_waits_or_shares(waiting, held):
+    after, chosen = list(held), place(waiting, held)
+    for load, worker in zip(waiting, chosen, strict=False):
+        assert after[worker] == 0 or 0 not in after
+        after[worker] += load
+    assert max(after) < 1.0001
+    assert len(chosen) == len(waiting) or min(after) + waiting[len(chosen)] > 1
 
 
 def test_streaming_reserves_cpus_for_its_loaders():

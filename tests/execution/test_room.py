@@ -8,6 +8,7 @@ import torch
 import ablate
 from ablate.execution.memory_use import HOST_PROCESS_BYTES, TEMPORARIES
 from ablate.execution.resources import Machine
+from ablate.training.step import Step
 from ablate.training.trainer import Trainer
 from tests.execution.made_up import by_size, pretend_run
 from tests.studies import TINY, command, records, study, write_study
@@ -79,7 +80,7 @@ def test_an_estimate_times_scoring_as_a_trial_does_it(images, tmp_path, capsys, 
 
     def watched(trainer, *arguments):
         build(trainer, *arguments)
-        trainer.dtype = torch.bfloat16
+        trainer.step.dtype = torch.bfloat16
         trainer.net.register_forward_hook(lambda net, _, logits: calls.add((net.training, len(logits), logits.dtype)))
 
     monkeypatch.setattr(Trainer, "__init__", watched)
@@ -144,8 +145,8 @@ def test_each_process_of_a_trial_needs_its_own_weights(images, tmp_path, capsys)
 
 
 def test_an_estimate_splits_or_rejects_a_batch_that_cannot_fit(images, tmp_path, capsys, monkeypatch):
-    sizes, loss = set(), Trainer._summed_loss
-    monkeypatch.setattr(Trainer, "_summed_loss", lambda trainer, x, y: sizes.add(len(x)) or loss(trainer, x, y))
+    sizes, loss = set(), Step._summed_loss
+    monkeypatch.setattr(Step, "_summed_loss", lambda trainer, x, y: sizes.add(len(x)) or loss(trainer, x, y))
     content = study(images, train={"batch_size": 40})
     monkeypatch.setattr("ablate.execution.estimate.this_machine", lambda: Machine(1, memory=memory_of(12)))
     file = write_study(tmp_path / "s.yaml", content)

@@ -11,8 +11,8 @@ from optuna.samplers import RandomSampler, TPESampler
 import ablate
 from ablate.errors import InputError, RunFailed
 from ablate.execution import stopwatch
-from ablate.execution.inline import InlineExecutor
 from ablate.execution.resources import Machine
+from ablate.execution.workers.inline import InlineExecutor
 from ablate.schedulers import proposals, search
 from ablate.store.folder import RunFolder
 from ablate.store.records import Timing

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ablate
-from ablate.execution.inline import InlineExecutor
+from ablate.execution.workers.inline import InlineExecutor
 from ablate.store.records import FORMAT_VERSION
 from tests.execution.made_up import confirm_on, run_on
 from tests.studies import ROOT, command, files_of, records

@@ -1,10 +1,10 @@
 import io
-import math
 from itertools import count
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from torch._dynamo.backends.common import aot_autograd
 
 from ablate.data.dataset import open_dataset
@@ -13,7 +13,7 @@ from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.compiling import Compiler
-from ablate.training.optim.optimisers import make_schedule
+from ablate.training.optim.optimisers import learning_rates
 from ablate.training.trainer import Diverged, Execution, Trainer
 from benchmarks.speed_operations import counted
 from tests.studies import TINY
@@ -79,7 +79,8 @@ def test_steps_equal_a_textbook_loop(make, micro_batches):
     trainer, net = make(execution=Execution(micro_batches), batch_size=70, **recipe), make().net
     optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9, nesterov=True)
     for epoch in range(2):
-        for images, labels, _ in trainer.batches.train(trainer.recipe, 0, epoch):
+        chunks = trainer.batches.train(trainer.recipe, 0, epoch)
+        for images, labels in (batch for chunk in chunks for batch in zip(chunk.images, chunk.targets, strict=True)):
             torch.nn.functional.cross_entropy(net(images), labels, label_smoothing=0.1).backward()
             torch.nn.utils.clip_grad_norm_(net.parameters(), 0.3)
             optimizer.step()
@@ -88,20 +89,22 @@ def test_steps_equal_a_textbook_loop(make, micro_batches):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "decay"),
-    [("linear", lambda t: 1 - t), ("cosine", lambda t: (1 + math.cos(math.pi * t)) / 2), ("constant", lambda t: 1)],
+    ("schedule", "timms", "lowest"),
+    [("linear", PolyLRScheduler, 0.1), ("cosine", CosineLRScheduler, 0.1), ("constant", CosineLRScheduler, 1)],
 )
-def test_the_learning_rate_warms_up_and_decays(schedule, decay):
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    scheduler = make_schedule(optimizer, TrainSpec(epochs=4, lr=1, warmup_epochs=1, schedule=schedule), 4)
+def test_the_learning_rate_warms_up_and_decays_as_in_timm(schedule, timms, lowest):
+    optimizer, options = torch.optim.SGD([torch.zeros(1)], lr=1), {"power": 1} if schedule == "linear" else {}
+    warmup = {"warmup_t": 4, "warmup_lr_init": 0.2, "warmup_prefix": True}
+    scheduler = timms(optimizer, 12, lr_min=lowest, t_in_epochs=False, **warmup, **options)
     rates = [scheduler.step_update(step) or optimizer.param_groups[0]["lr"] for step in range(16)]
-    assert rates == pytest.approx([0.2, 0.4, 0.6, 0.8, *(decay(step / 12) for step in range(12))])
+    recipe = TrainSpec(epochs=4, lr=1, min_lr=0.1, warmup_epochs=1, schedule=schedule)
+    assert learning_rates(recipe, 4, np.arange(16)).tolist() == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("block", ["attention", "spatial_mlp"])
 def test_only_matrices_are_decayed(make, block):
     trainer = make(model={"block": block, "position": "both"})
-    decayed = {id(p) for group in trainer.optimizer.param_groups if group["weight_decay"] for p in group["params"]}
+    decayed = {id(p) for group in trainer.step.optimizer.param_groups if group["weight_decay"] for p in group["params"]}
     for name, parameter in trainer.net.named_parameters():
         assert (id(parameter) in decayed) == (name.endswith("weight") and "norm" not in name), name
 
@@ -114,12 +117,11 @@ def test_divergence_is_noticed(make):
 @pytest.mark.parametrize("block", ["attention", "spatial_mlp"])
 def test_mixed_precision_gives_autocasts_results_with_far_fewer_casts(make, block):
     ours, plain = (make(model={"block": block}, execution=Execution(2)) for _ in range(2))
-    plain._cast_together, casts = None, []
-    batch = next(ours.batches.train(ours.recipe, 0, 0))
+    plain.step._cast_together, casts = None, []
     for trainer in (ours, plain):
-        trainer.dtype = torch.bfloat16
-        trainer.step(*batch)
-        casts.append(counted(lambda of=trainer: of.step(*batch))["casts"])
+        trainer.step.dtype = torch.bfloat16
+        next(steps := trainer.steps())
+        casts.append(counted(steps.__next__)["casts"])
     torch.testing.assert_close(ours.net.state_dict(), plain.net.state_dict(), atol=0, rtol=0)
     assert 0 < casts[0] < casts[1] / 2
 
@@ -169,13 +171,9 @@ def test_an_error_in_compiling_the_backward_pass_fails_only_a_trial_that_asked(m
 @pytest.mark.parametrize(
     ("device", "steps_left", "expected"), [("cuda", 10_000, 1), ("cuda", 8000, 0), ("cpu", 10_000, 0)]
 )
-def test_a_gpu_compiles_unasked_only_with_a_quarter_of_an_hour_left(device, steps_left, expected, monkeypatch):
-    monkeypatch.setattr("ablate.training.compiling.time", SimpleNamespace(perf_counter=count(0, 0.1).__next__))
-    calls = []
-    compiler = Compiler(SimpleNamespace(compile=lambda **_: calls.append(1)), "auto", 32, torch.device(device))
-    for _ in range(100):
-        compiler.after_step(steps_left)
-    assert len(calls) == expected
+def test_a_gpu_compiles_unasked_only_with_a_quarter_of_an_hour_left(device, steps_left, expected):
+    compiler = Compiler(None, "auto", torch.device(device), count(0, 0.1).__next__)
+    assert sum(compiler.is_due(steps_left) for _ in range(300)) == expected
 
 
 @pytest.mark.cuda
@@ -193,7 +191,7 @@ def test_no_step_waits_for_the_gpu(make):
     trainer.train_epoch()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses = [trainer.step(*batch) for batch in trainer.batches.train(trainer.recipe, 0, 1)]
+        images = sum(trainer.steps())
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.stack(losses).isfinite().all()
+    assert images == 400 and trainer.step.loss.isfinite()

@@ -2,15 +2,18 @@
 
 import uuid
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ablate.errors import InputError
+from ablate.errors import InputError, StorageError
 from ablate.execution.executor import Context
 from ablate.execution.resources import Machine, this_machine
-from ablate.execution.storage import Storage, StorageError
 from ablate.study.plugins import Plugin, load_plugins
+
+if TYPE_CHECKING:
+    from ablate.execution.storage import Storage
 
 PROBE_SECONDS = 300
 
@@ -34,7 +37,7 @@ def _probe(context: Context, marker: str, plugins: tuple[Plugin, ...]) -> tuple[
     return this_machine(), faults
 
 
-def inspect_nodes(context: "ray.ObjectRef[Context]", storage: Storage, plugins: tuple[Plugin, ...]) -> list[Machine]:
+def inspect_nodes(context: "ray.ObjectRef[Context]", storage: "Storage", plugins: tuple[Plugin, ...]) -> list[Machine]:
     """Also copies the data set to each node's object store, once."""
     if not (machines := live_machines()):
         raise InputError("the Ray cluster has no node with a CPU to train on")

@@ -3,7 +3,7 @@
 import socket
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
-from ray.util.queue import Queue
+from ray.util.queue import Empty, Queue
 
-from ablate.execution.executor import FAILURES, Event
-from ablate.execution.ray.remote import Setup, run_task
+from ablate.execution.events import FAILURES, Event, failure
+from ablate.execution.ray.remote import Setup, open_worker
 from ablate.execution.resources import Resources
-from ablate.execution.worker import failure
 from ablate.schedulers.scheduler import Task
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)  # the others wait while one process compiles, or uploads a checkpoint
+HEARTBEAT_SECONDS = 10
 
 
 class _SharingCards(Backend):
@@ -59,23 +59,29 @@ def _join_process_group(backend: str, rank: int, size: int) -> None:
 
 def _process(config: dict[str, Any]) -> None:
     rank, setup, resources = ray.train.get_context().get_world_rank(), config["setup"], config["resources"]
-
-    def emit(event: Event) -> None:
-        if rank == 0 or event.kind in FAILURES:
-            config["events"].put(event)
-
-    if resources.gpus and torch.cuda.is_available():
+    on_gpu, task, news = resources.gpus and torch.cuda.is_available(), config["task"], config["news"]
+    if on_gpu:
         torch.cuda.set_device(ray.train.torch.get_device())
-    _join_process_group("nccl" if resources.gpus and setup.cuda else "gloo", rank, resources.processes)
-    run_task(setup, config["task"], resources, emit, rank)
+    _join_process_group("nccl" if on_gpu else "gloo", rank, resources.processes)
+    try:
+        worker = open_worker(setup, rank)
+    except Exception as error:
+        return news.put([failure(task.record.trial, error)])
+    worker.join(task, resources)
+    events: list[Event] = []
+    while not any(event.is_last for event in events):
+        events = worker.advance(min(HEARTBEAT_SECONDS, setup.hang_timeout / 4))
+        worker.require_progress(setup.hang_timeout)
+        if rank == 0 or any(event.kind in FAILURES for event in events):
+            news.put(events)
 
 
-def train_in_parallel(setup: Setup, task: Task, resources: Resources, emit: Callable[[Event], None]) -> None:
-    """Relay the first process's events until the driver ends the task, which ends this actor and all it started."""
-    events, storage = Queue(actor_options={"num_cpus": 0}), ray.get(setup.context).storage
+def train_in_parallel(setup: Setup, task: Task, resources: Resources) -> Iterator[list[Event]]:
+    """The first process's events, until the driver ends the task, which ends this actor and all it started."""
+    news, storage = Queue(actor_options={"num_cpus": 0}), ray.get(setup.context).storage
     trainer = ray.train.torch.TorchTrainer(
         _process,
-        train_loop_config={"setup": setup, "task": task, "resources": resources, "events": events},
+        train_loop_config={"setup": setup, "task": task, "resources": resources, "news": news},
         torch_config=_OwnProcessGroup(),
         scaling_config=ray.train.ScalingConfig(
             num_workers=resources.processes,
@@ -93,8 +99,12 @@ def train_in_parallel(setup: Setup, task: Task, resources: Resources, emit: Call
         try:
             trainer.fit()
         except Exception as error:
-            events.put(failure(task.record.trial, error))
+            news.put([failure(task.record.trial, error)])
 
     threading.Thread(target=fit, daemon=True).start()
+    yield news.get()  # its processes may have had to wait for room
     while True:
-        emit(events.get())
+        try:
+            yield news.get(timeout=setup.hang_timeout)
+        except Empty:
+            yield [Event(task.record.trial, "crashed", message=f"timed out: no step for {setup.hang_timeout:g} s")]

@@ -1,28 +1,38 @@
 """Running tasks as Ray Tune's trials, on a private local Ray or on a cluster."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import ray
-import torch
-from ray.tune.experiment import Trial
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ablate.console import notify
-from ablate.execution.executor import FAILURES, Context, Event, Executor
+from ablate.execution.environment import without_instance_roles
+from ablate.execution.events import FAILURES, Event
+from ablate.execution.executor import Context, Executor
 from ablate.execution.ray.cluster import inspect_nodes, live_machines
+from ablate.execution.ray.dispatcher import Dispatcher, Order
 from ablate.execution.ray.remote import Setup
 from ablate.execution.ray.scratch import temporary_folder
-from ablate.execution.ray.session import cluster_address, ray_session
-from ablate.execution.ray.tuner import SteppedTuner
-from ablate.execution.resources import Resources, leaves_cards_unfilled, slots, this_machine
-from ablate.schedulers.scheduler import Task
+from ablate.execution.ray.session import Session, cluster_address, ray_session, starting_ray
+from ablate.execution.resources import Resources, worker_count
 from ablate.study.plugins import registered_by_the_program
-from ablate.study.study import Study
+from ablate.study.sections import ResourcesSpec
+
+if TYPE_CHECKING:
+    from ablate.execution.ray.tuner import SteppedTuner
+    from ablate.schedulers.scheduler import Task
+    from ablate.study.study import Study
 
 RECOUNT_SECONDS = 5
+EARLY_CPU_WORKERS = 2  # before the study is planned, it is not known how many it can use or the memory can hold
 
 
 class RayExecutor(Executor):
@@ -31,95 +41,106 @@ class RayExecutor(Executor):
         self.on_cluster = bool(self._address)
         if not self.on_cluster:
             temporary_folder()  # so that an unusable one is named before the data is read
-        self.machines = [this_machine()]
+        self._held = ExitStack()
+        self._early: Session | None = None
+        self._dispatcher: Any = None
         self._tuner: SteppedTuner | None = None
-        self._silent: dict[int, float] = {}  # seconds since each task's last event, once it has had one
-        self._timed_out: set[int] = set()
-        self._polled, self._room, self._counted = time.monotonic(), 0, -math.inf
+        self._orders: dict[int, Order] = {}  # by trial
+        self._numbers = count()
+        self._room, self._counted = 0, -math.inf
+
+    @contextmanager
+    def warming_up(self, spec: ResourcesSpec) -> Iterator[None]:
+        if self.on_cluster:
+            yield
+            return
+        with without_instance_roles(), self._held:  # the workers inherit the environment
+            self._early = self._held.enter_context(starting_ray(None, lambda: self._start_workers(spec)))
+            yield
+
+    def _start_workers(self, spec: ResourcesSpec) -> None:
+        """Those that the study most likely needs."""
+        if spec.processes > 1:
+            return
+        machines = list(live_machines().values())
+        guess = Resources(threads=spec.cpus_per_trial, gpus=int(bool(machines[0].gpus and spec.gpus_per_trial)))
+        room = worker_count(guess, machines)
+        self._scale(guess, min(room if guess.gpus else EARLY_CPU_WORKERS, room, spec.max_concurrent or room), room)
 
     @contextmanager
     def started(self, context: Context, study: Study, logs: Path) -> Iterator[None]:
-        if not self.on_cluster and torch.cuda.device_count() > self.machines[0].gpus:
-            notify("torch sees a GPU and cannot use it. Is the driver older than this build of torch needs?")
-        with ray_session(self._address, self.machines[0], _shared_bytes(context), logs / "ray") as session:
-            self._session = session
+        with self._held:
+            self._session = session = self._connected(logs / "ray")
             shared = ray.put(context)
             if self.on_cluster:
                 self.machines = inspect_nodes(shared, context.storage, study.plugins)
             if session.dashboard:
                 self.dashboard = session.dashboard
                 self.greeting = f"Ray dashboard: {session.dashboard}\n  for its token, run: {session.token_command}"
-            self._storage, self._hang_timeout = context.storage, study.spec.resources.hang_timeout
-            self._setup = Setup(
-                context=shared,
-                plugins=study.plugins,
-                registered=ray.put(registered_by_the_program()),
-                cuda=any(machine.gpu_memory for machine in self.machines),
-                heartbeat_seconds=min(10.0, self._hang_timeout / 4),
-            )
+            self._storage, registered = context.storage, ray.put(registered_by_the_program())
+            self._setup = Setup(shared, ray.put(study.plugins), registered, context.spec.hang_timeout)
             try:
                 yield
             finally:
                 if self._tuner:
                     self._tuner.close()
+                if self._dispatcher:  # with its workers, which in a Ray of the user's would keep their cards
+                    ray.kill(self._dispatcher)
+
+    def _connected(self, logs: Path) -> Session:
+        import torch
+
+        if self.on_cluster:
+            return self._held.enter_context(ray_session(self._address, None))
+        if torch.cuda.device_count() > (machine := self.machines[0]).gpus:
+            notify("torch sees a GPU and cannot use it. Is the driver older than this build of torch needs?")
+        session = self._early or self._held.enter_context(starting_ray(machine))
+        session.logs = logs
+        session.wait()
+        if self._early and ray.cluster_resources().get("GPU", 0) != machine.gpus:  # torch's count is what holds
+            self._held.close()
+            self._early = self._dispatcher = None
+            return self._connected(logs)
+        return session
 
     def capacity(self, typical: Resources) -> int:
         if time.monotonic() - self._counted > RECOUNT_SECONDS:  # nodes come and go
-            machines = list(live_machines().values())
-            # One task more waits in line: the next free actor goes straight to it, and an autoscaler sees demand.
-            # Not where tasks get shares of several sizes: its own must be the one that comes free.
-            waits = typical.processes == 1 and not leaves_cards_unfilled(typical, machines)
-            self._room = max(slots(typical, machines) + waits, 1)
-            self._counted = time.monotonic()
-        return self._room
+            self._room, self._counted = worker_count(typical, list(live_machines().values())), time.monotonic()
+        if typical.processes > 1:
+            return max(self._room // typical.processes, 1)
+        return self._room * typical.crowd + 1  # one waits in line, for the next worker that has room
 
     def submit(self, task: Task, resources: Resources) -> None:
-        self._tuner = self._tuner or SteppedTuner(self._storage, reuse_actors=resources.processes == 1)
-        # Ray Train reserves the processes of a data-parallel trial itself.
-        bundle = {"CPU": resources.cpus, "GPU": resources.gpus} if resources.processes == 1 else {"memory": 1_000_000}
-        shipped = ray.put((self._setup, task, resources))
-        self._tuner.submit({"trial": task.record.trial, "name": task.record.name, "bundle": bundle, "task": shipped})
+        from ablate.execution.ray.tuner import SteppedTuner  # Tune takes a second to import
+
+        record, is_parallel = task.record, resources.processes > 1
+        order = Order(next(self._numbers), record.trial, resources.load, ray.put((task, resources)))
+        self._orders[record.trial] = order
+        if not is_parallel:  # Ray Train reserves the processes of a data-parallel trial itself
+            self._scale(resources, min(len(self._orders), self._room + self.on_cluster), self._room)
+        if not self._tuner:
+            self._tuner = SteppedTuner(self._storage, reuse_actors=not is_parallel)
+            if not is_parallel:
+                self._dispatcher.configure.remote(self._setup)
+        route = ray.put((self._setup, None if is_parallel else self._dispatcher, order))
+        self._tuner.submit({"trial": record.trial, "name": record.name, "epoch": len(record.curve) + 1, "route": route})
+
+    def _scale(self, resources: Resources, workers: int, room: int) -> None:
+        if not self._dispatcher:  # on the driver's node, which the launch cannot outlive anyway
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+            options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 100_000}
+            self._dispatcher = ray.remote(Dispatcher).options(**options).remote()
+        self._dispatcher.scale.remote({"num_cpus": resources.cpus, "num_gpus": resources.gpus}, workers, room)
 
     def poll(self) -> Event | None:
         assert self._tuner
-        self._end_the_silent(self._tuner)
-        if isinstance(heard := self._tuner.step(), Trial):
-            heard = self._death(heard)
-        if heard:
-            self._silent[heard.trial] = 0.0
-            self._session.had_failure |= heard.kind in FAILURES
-        return heard
+        if event := self._tuner.step():
+            self._session.had_failure |= event.kind in FAILURES
+        return event
 
     def release(self, trial: int) -> None:
         assert self._tuner
         self._tuner.release(trial)
-        self._silent.pop(trial, None)
-        self._timed_out.discard(trial)
-
-    def _end_the_silent(self, tuner: SteppedTuner) -> None:
-        # Time in which the driver was busy, and so not listening, does not count against a worker.
-        now = time.monotonic()
-        waited, self._polled = min(now - self._polled, 1.0), now
-        for trial in self._silent.keys() - self._timed_out:
-            self._silent[trial] += waited
-            if self._silent[trial] > self._hang_timeout:
-                self._timed_out.add(trial)
-                tuner.kill(trial)
-
-    def _death(self, dead: Trial) -> Event:
-        trial = dead.config["trial"]
-        # `get_pickled_error` looks in the storage, which Tune has not yet copied this file to.
-        error = ray.cloudpickle.loads(Path(file).read_bytes()) if (file := dead.pickled_error_file) else None
-        if isinstance(error, ray.exceptions.OutOfMemoryError):
-            return Event(trial, "out_of_memory", message="the node ran out of memory")
-        if trial in self._timed_out:
-            return Event(trial, "crashed", message=f"timed out: no step for {self._hang_timeout:g} s")
-        if isinstance(error, ray.exceptions.RayTaskError):
-            return Event(trial, "crashed", message=str(error).strip().splitlines()[-1])
-        return Event(trial, "crashed", message="its worker process or node died")
-
-
-def _shared_bytes(context: Context) -> int:
-    splits = [split for split in (context.dataset.train, context.dataset.val, context.test) if split is not None]
-    weights = sum(tensor.nbytes for state in context.pretrained.values() for tensor in state.values())
-    return weights + sum(split.images.nbytes + 24 * len(split) for split in splits)
+        order = self._orders.pop(trial)
+        if self._dispatcher:
+            self._dispatcher.release.remote(order.number)

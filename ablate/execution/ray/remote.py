@@ -1,59 +1,72 @@
-"""What one of Ray's processes needs before it can train: the launch's context, and the user's code."""
+"""A worker in one of Ray's processes. The dispatcher imports this, so torch loads only when a worker needs it."""
 
+from __future__ import annotations
+
+import os
 import signal
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import ray
-import torch
 
-from ablate.execution.executor import Event
-from ablate.execution.memory_use import allocator_fraction
-from ablate.execution.ray.session import STOP_SIGNALS
-from ablate.execution.resources import Resources
-from ablate.execution.worker import Worker, failure
-from ablate.registry import KINDS
-from ablate.schedulers.scheduler import Task
-from ablate.study.plugins import Plugin, load_plugins
+from ablate.execution.events import Event, failure
+
+if TYPE_CHECKING:
+    from ablate.execution.workers.worker import Worker
+
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
 
 
 @dataclass(frozen=True)
 class Setup:
-    context: Any  # a reference into Ray's object store, as is `registered`
-    plugins: tuple[Plugin, ...]
+    """What a process needs before it can train. The first three are references into Ray's object store."""
+
+    context: Any
+    plugins: Any
     registered: Any  # what the driver's own program registered
-    cuda: bool  # false where Ray's GPUs are only logical
-    heartbeat_seconds: float
+    hang_timeout: float
 
 
-@lru_cache(maxsize=1)
-def _worker(setup: Setup, rank: int) -> Worker:
-    load_plugins(setup.plugins)
+def open_worker(setup: Setup, rank: int = 0) -> Worker:
+    from ablate.execution.workers.worker import Worker
+    from ablate.registry import KINDS
+    from ablate.study.plugins import load_plugins
+
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a local Ray starts with them blocked
+    load_plugins(ray.get(setup.plugins))
     for (kind, name), entry in ray.get(setup.registered).items():
         KINDS[kind][name] = entry
     return Worker(ray.get(setup.context), rank)
 
 
-def run_task(setup: Setup, task: Task, resources: Resources, emit: Callable[[Event], None], rank: int = 0) -> None:
-    trial, last = task.record.trial, time.monotonic()
+class RemoteWorker:
+    """An actor. Its methods are called in this order."""
 
-    def heartbeat() -> None:
-        nonlocal last
-        if time.monotonic() - last > setup.heartbeat_seconds:
-            emit(Event(trial, "alive"))
-            last = time.monotonic()
+    def warm_up(self) -> None:
+        """All that takes long and needs nothing of the study."""
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # or streams share 8 queues, and wait on each other
+        for module in ("ablate.execution.workers.worker", "torch._dynamo"):  # any optimiser imports the second
+            import_module(module)
+        import torch
 
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a local Ray starts with them blocked
-    try:
-        worker = _worker(setup, rank)
-    except Exception as error:
-        return emit(failure(trial, error))
-    if resources.gpus and torch.cuda.is_available():
-        card_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        torch.cuda.set_per_process_memory_fraction(allocator_fraction(resources.gpus, card_bytes))
-    card = f"{ray.get_runtime_context().get_node_id()} {ray.get_gpu_ids()}" if resources.gpus else None
-    for event in worker.run(task, resources, heartbeat):
-        emit(replace(event, card=card))
+        if ray.get_gpu_ids() and torch.cuda.is_available():
+            torch.zeros(1, device="cuda")
+
+    def open(self, setup: Setup) -> None:
+        self._hang_timeout = setup.hang_timeout
+        try:
+            self._worker: Worker | Exception = open_worker(setup)
+        except Exception as error:  # a new process would fare no better, so each task is told
+            self._worker = error
+
+    def advance(self, leaving: list[int], joining: dict[int, Any], seconds: float) -> list[Event]:
+        """`joining` has a reference to each trial's task and resources."""
+        if isinstance(self._worker, Exception):
+            return [failure(trial, self._worker) for trial in joining]
+        for trial in leaving:
+            self._worker.leave(trial)
+        for work in joining.values():
+            self._worker.join(*ray.get(work))
+        self._worker.require_progress(self._hang_timeout)
+        return self._worker.advance(seconds)

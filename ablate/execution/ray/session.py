@@ -7,8 +7,9 @@ import shutil
 import signal
 import sysconfig
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,12 +20,11 @@ from ablate.console import notify
 from ablate.errors import InputError, Interrupted, RunFailed
 from ablate.execution.environment import environment
 from ablate.execution.ray.local import kept_local
+from ablate.execution.ray.remote import STOP_SIGNALS
 from ablate.execution.ray.scratch import keep_logs, scratch_folder
-from ablate.execution.resources import Machine
+from ablate.execution.resources import Machine, usable_cpus
 
 STARTS = 3  # Ray gives each of its parts 30 seconds, which a loaded machine can miss
-STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
-SPARE_OBJECT_STORE = 300_000_000
 QUIET = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner at any verbosity
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -41,7 +41,13 @@ QUIET = {
 class Session:
     dashboard: str | None
     token_command: str | None = None
-    had_failure: bool = False  # then a local Ray's logs are kept
+    had_failure: bool = False
+    logs: Path | None = None  # where a local Ray's are kept after a failure
+    start: Future[None] | None = None  # of a local Ray; the first two are set when it is done
+
+    def wait(self) -> None:
+        if self.start:
+            self.start.result()
 
 
 def cluster_address(address: str | None) -> str | None:
@@ -89,19 +95,6 @@ def _init(**options: object) -> str | None:
     return f"http://{started.dashboard_url}" if started.dashboard_url else None
 
 
-@contextmanager
-def _stop_signals_held_back() -> Iterator[None]:
-    """Processes started here inherit the mask, so Ray outlives a signal to the whole job, as from Slurm or a terminal.
-
-    With Ray gone first, the driver would wait a minute for it and die without a report.
-    """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _end_ray(parts: list[psutil.Process]) -> None:
     """Ray's own processes and their descendants, and no other child of this one, such as a logger's service."""
     started = list(parts)
@@ -119,8 +112,7 @@ def _end_ray(parts: list[psutil.Process]) -> None:
 def _start_local(parts: list[psutil.Process], **options: object) -> str | None:
     for attempt in range(1, STARTS + 1):
         try:
-            with _stop_signals_held_back():
-                return _init(address="local", dashboard_host="127.0.0.1", **options)
+            return _init(address="local", dashboard_host="127.0.0.1", **options)
         except Exception as error:  # Ray's time-outs have no type of their own
             _end_ray(parts)
             reason = " ".join(str(error).split())[:300]
@@ -130,26 +122,35 @@ def _start_local(parts: list[psutil.Process], **options: object) -> str | None:
 
 
 @contextmanager
-def _local(machine: Machine, shared_bytes: int, logs: Path | None) -> Iterator[Session]:
-    session = Session(None)
-    with kept_local() as parts, scratch_folder() as scratch:
+def starting_ray(machine: Machine | None, then: Callable[[], None] = lambda: None) -> Iterator[Session]:
+    """A private local Ray, which starts in the background and calls `then`. Without a machine, it counts the GPUs."""
+    session, cpus, gpus = Session(None), machine.cpus if machine else usable_cpus(), machine.gpus if machine else None
+
+    def start() -> None:
+        # Ray's processes inherit the mask, and so outlive a signal to the whole job, as from Slurm or a terminal.
+        # With Ray gone first, the driver would wait a minute for it and die without a report.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        session.dashboard = _start_local(parts, num_cpus=cpus, num_gpus=gpus, _temp_dir=str(scratch))
+        session.token_command = _token_command()
+        then()
+
+    # The thread stays to the end: Linux ends Ray's processes with the thread that started them.
+    with (
+        _quiet(),
+        kept_local() as parts,
+        scratch_folder() as scratch,
+        ThreadPoolExecutor(1) as thread,
+    ):
         try:
-            session.dashboard = _start_local(
-                parts,
-                num_cpus=machine.cpus,
-                num_gpus=machine.gpus,
-                object_store_memory=shared_bytes + SPARE_OBJECT_STORE,
-                _temp_dir=str(scratch),
-            )
-            session.token_command = _token_command()
+            session.start = thread.submit(start)
             yield session
         except Exception as error:
             session.had_failure |= not isinstance(error, InputError)
             raise
         finally:
-            _end_ray(parts)
-            if session.had_failure and logs:
-                keep_logs(scratch, logs)
+            thread.submit(_end_ray, parts).result()  # after the start, if that is still under way
+            if session.had_failure and session.logs:
+                keep_logs(scratch, session.logs)
 
 
 @contextmanager
@@ -165,13 +166,11 @@ def _joined(address: str) -> Iterator[Session]:
 
 
 @contextmanager
-def ray_session(
-    address: str | None, machine: Machine, shared_bytes: int, logs: Path | None = None
-) -> Iterator[Session]:
-    """After a failure, a local Ray's logs are copied to the folder `logs`."""
-    with _quiet():
-        if ray.is_initialized():
-            yield Session(None)
-        else:
-            with _joined(address) if address else _local(machine, shared_bytes, logs) as session:
-                yield session
+def ray_session(address: str | None, machine: Machine | None) -> Iterator[Session]:
+    if address or ray.is_initialized():
+        with _quiet(), nullcontext(Session(None)) if ray.is_initialized() else _joined(str(address)) as session:
+            yield session
+    else:
+        with starting_ray(machine) as session:
+            session.wait()
+            yield session

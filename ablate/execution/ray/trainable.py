@@ -1,31 +1,38 @@
-"""The function that Tune runs for each task."""
+"""Tune's trial for each task. It is thin: it loads no torch, hands the task on, and reports what it hears."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray import tune
 from ray._raylet import setproctitle
 
-from ablate.execution.executor import Event
-from ablate.execution.ray.remote import run_task
+from ablate.execution.events import Event
 
 
-def train_trial(config: dict[str, Any]) -> None:
-    setup, task, resources = ray.get(config["task"])
-    name, epoch = task.record.name, len(task.record.curve) + 1
+class ThinTrial(tune.Trainable):
+    def setup(self, config: dict[str, Any]) -> None:
+        self._name, self._epoch = config["name"], config["epoch"]
+        self._news = _news(*ray.get(config["route"]))
 
-    def emit(event: Event) -> None:
-        nonlocal epoch
-        last = {**event.curve[-1].model_dump(exclude={"scores"}), **event.curve[-1].scores} if event.curve else {}
-        if event.kind == "epoch":
-            print(name, last, flush=True)  # to this worker's log in the Ray dashboard
-        tune.report({"event": event, **last})
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.setup(new_config)
+        return True
+
+    def step(self) -> dict[str, Any]:
         # A reused actor keeps its first name in the dashboard, so the process says which trial it is on.
-        epoch = max(epoch, len(event.curve) + 1)
-        setproctitle(f"ray::{name} epoch {epoch}")
+        setproctitle(f"ray::{self._name} epoch {self._epoch}")
+        events, last = next(self._news), {}
+        for epoch in (event.curve[-1] for event in events if event.kind == "epoch"):
+            self._epoch, last = epoch.epoch + 1, {**epoch.model_dump(exclude={"scores"}), **epoch.scores}
+            print(self._name, last, flush=True)  # to this trial's log in the Ray dashboard
+        return {"events": events, **last}
 
-    if resources.processes == 1:
-        return run_task(setup, task, resources, emit)
-    from ablate.execution.ray.data_parallel import train_in_parallel  # Ray Train is slow to import
 
-    train_in_parallel(setup, task, resources, emit)
+def _news(setup: Any, dispatcher: Any, order: Any) -> Iterator[list[Event]]:
+    if not dispatcher:
+        from ablate.execution.ray.data_parallel import train_in_parallel  # Ray Train is slow to import
+
+        yield from train_in_parallel(setup, *ray.get(order.work))
+    while True:
+        yield ray.get(dispatcher.follow.remote(order))

@@ -9,13 +9,14 @@ import threading
 import uuid
 from collections import deque
 from typing import Any
+from unittest import mock
 
-import ray
 from ray import tune
+from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 
-from ablate.execution.executor import Event
-from ablate.execution.ray.trainable import train_trial
+from ablate.execution.events import Event
+from ablate.execution.ray.trainable import ThinTrial
 from ablate.execution.storage import Storage
 
 
@@ -23,13 +24,29 @@ class _Halt(Exception):
     """Ends Tune's loop so that it releases its actors, and spends no time on a summary of its own."""
 
 
+THIN = tune.PlacementGroupFactory([{"memory": 1_000_000}])  # a trial must ask for something
+
+
+class _KeepingActors(TuneController):
+    """Tune takes actors to hold scarce resources. So it ends one that is idle for a moment, and one that is still
+    starting when another comes free. With short tasks it would for ever be starting them."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._actor_cache.increase_max(THIN, by=1_000_000)
+
+    def _maybe_reuse_cached_actor(self, trial: Trial) -> bool:
+        is_starting = trial in self._trial_to_actor and trial not in self._resetting_trials
+        return not is_starting and super()._maybe_reuse_cached_actor(trial)
+
+
 class SteppedTuner:
     def __init__(self, storage: Storage, reuse_actors: bool) -> None:
         self.waiting: deque[dict[str, Any]] = deque()  # configs that Tune has not yet asked for
         self.ids: dict[int, str] = {}  # Tune's, by the number of our trial, until that is released
-        self.started: dict[str, Trial] = {}
+        self.live: set[str] = set()  # those ids
         self.halted = False
-        self._heard: queue.SimpleQueue[Event | Trial | BaseException | None] = queue.SimpleQueue()
+        self._heard: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
         self._turn = threading.Semaphore(0)
         self._thread = threading.Thread(target=self._fit, args=(storage, reuse_actors), daemon=True)
 
@@ -40,14 +57,10 @@ class SteppedTuner:
         self.waiting.append(config)
 
     def release(self, trial: int) -> None:
-        self.started.pop(self.ids.pop(trial), None)
+        self.live.discard(self.ids.pop(trial))
 
-    def kill(self, trial: int) -> None:
-        if actor := self.started[self.ids[trial]].temporary_state.ray_actor:
-            ray.kill(actor)
-
-    def step(self) -> Event | Trial | None:
-        """Let Tune run until it has an event, a trial whose worker died, or nothing to say."""
+    def step(self) -> Event | None:
+        """Let Tune run until it has an event, or nothing to say."""
         if self._thread.ident is None:
             self._thread.start()
         else:
@@ -62,15 +75,15 @@ class SteppedTuner:
         if self._thread.is_alive():
             self._thread.join()
 
-    def hand_over(self, heard: Event | Trial | None) -> None:
+    def hand_over(self, heard: Event | None) -> None:
         if not self.halted:
             self._heard.put(heard)
             self._turn.acquire()
 
     def _fit(self, storage: Storage, reuse_actors: bool) -> None:
         try:
-            tune.Tuner(
-                tune.with_resources(train_trial, lambda config: tune.PlacementGroupFactory([config["bundle"]])),
+            tuner = tune.Tuner(
+                tune.with_resources(ThinTrial, THIN),
                 tune_config=tune.TuneConfig(
                     search_alg=_Searcher(self),
                     num_samples=-1,
@@ -84,9 +97,12 @@ class SteppedTuner:
                     storage_filesystem=storage.filesystem,
                     stop=_Stopper(self),
                     callbacks=[_Watcher(self)],
+                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
                 ),
-            ).fit()
+            )
+            with mock.patch("ray.tune.tune.TuneController", _KeepingActors):
+                tuner.fit()
             raise RuntimeError("Ray Tune ended before its trials did")
         except BaseException as error:  # nobody listens after `close`
             self._heard.put(error)
@@ -102,6 +118,7 @@ class _Searcher(tune.search.Searcher):
             return self.FINISHED if self.tuner.halted else None
         config = self.tuner.waiting.popleft()
         self.tuner.ids[config["trial"]] = trial_id
+        self.tuner.live.add(trial_id)
         return config
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -113,10 +130,10 @@ class _Stopper(tune.Stopper):
         self.tuner = tuner
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        if not (event := result.pop("event", None)) or trial_id not in self.tuner.started:
-            return False
-        self.tuner.hand_over(event)
-        return trial_id not in self.tuner.started
+        for event in result.pop("events", ()):
+            if trial_id in self.tuner.live:
+                self.tuner.hand_over(event)
+        return trial_id not in self.tuner.live
 
     def stop_all(self) -> bool:
         return False
@@ -126,12 +143,9 @@ class _Watcher(tune.Callback):
     def __init__(self, tuner: SteppedTuner) -> None:
         self.tuner = tuner
 
-    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self.tuner.started[trial.trial_id] = trial
-
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        if self.tuner.ids.get(trial.config["trial"]) == trial.trial_id:
-            self.tuner.hand_over(trial)
+        if trial.trial_id in self.tuner.live:
+            self.tuner.hand_over(Event(trial.config["trial"], "lost", message="its Tune trial's process or node died"))
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         self.tuner.hand_over(None)

@@ -1,37 +1,49 @@
-"""Optimisers and schedules, set up from a recipe."""
+"""Optimisers and learning rates, set up from a recipe."""
 
 from typing import Any
 
+import numpy as np
 import torch
-from timm.optim import create_optimizer_v2
-from timm.scheduler import CosineLRScheduler, PolyLRScheduler
-from timm.scheduler.scheduler import Scheduler
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ablate.study.train import TrainSpec
 from ablate.training.optim.scaled_muon import ScaledMuon
 
-FUSED = ("adamw", "adam")  # fused SGD never sets its momentum if the loss scaler skips the first step
+FUSED = ("adamw", "adam", "sgd")
+CAPTURABLE = ("scaled_muon", *FUSED)  # they take the rate as a tensor, and count their steps on the device
+EXECUTION_KEYS = ("fused", "foreach", "capturable")  # of a group: these follow the device, and not a checkpoint
 
 
-def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> torch.optim.Optimizer:
+def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> Optimizer:
     optimizer = _optimizer(net, recipe, steps_per_epoch)
     if recipe.head_lr_factor != 1:
         _set_head_apart(optimizer, net, recipe.head_lr_factor)
     return optimizer
 
 
-def _optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> torch.optim.Optimizer:
+def _optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> Optimizer:
     if recipe.optimizer == "scaled_muon":
         return ScaledMuon(net, lr=recipe.lr, weight_decay=recipe.weight_decay, steps=recipe.epochs * steps_per_epoch)
+    from timm.optim import create_optimizer_v2  # timm takes seconds to load
+
     options: dict[str, Any] = {"fused": True} if recipe.optimizer in FUSED else {}
+    if recipe.optimizer in ("adam", "adamw"):
+        options["capturable"] = next(net.parameters()).is_cuda
     if recipe.optimizer == "lamb":
         options["max_grad_norm"] = recipe.lamb_clip or None
-    return create_optimizer_v2(net, recipe.optimizer, lr=recipe.lr, weight_decay=recipe.weight_decay, **options)
+    optimizer: Any = create_optimizer_v2(
+        net, recipe.optimizer, lr=recipe.lr, weight_decay=recipe.weight_decay, **options
+    )
+    optimizer._warned_capturable_if_run_uncaptured = True  # the first steps and a short batch are meant to be eager
+    if recipe.optimizer == "sgd":  # fused, it would leave the momentum unset if the loss scaler skipped the first step
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
-def _set_head_apart(optimizer: torch.optim.Optimizer, net: nn.Module, factor: float) -> None:
-    """The head is the last layer with a matrix. The schedule multiplies a group's rate by its `lr_scale`."""
+def _set_head_apart(optimizer: Optimizer, net: nn.Module, factor: float) -> None:
+    """The head is the last layer with a matrix."""
     layers = [layer for layer in net.modules() if any(p.ndim > 1 for p in layer.parameters(recurse=False))]
     head = {parameter for layer in layers[-1:] for parameter in layer.parameters(recurse=False)}
     for group in list(optimizer.param_groups):
@@ -40,19 +52,31 @@ def _set_head_apart(optimizer: torch.optim.Optimizer, net: nn.Module, factor: fl
             optimizer.add_param_group(group | {"params": own, "lr_scale": factor})
 
 
-def make_schedule(optimizer: torch.optim.Optimizer, recipe: TrainSpec, steps_per_epoch: int) -> Scheduler:
-    """The learning rate depends on the step's number alone, so a checkpoint needs nothing of it."""
+def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """This replaces its tensors, so it comes before any capture."""
+    own = optimizer.state_dict()
+    groups = [
+        ours | {key: value for key, value in theirs.items() if key not in EXECUTION_KEYS}
+        for ours, theirs in zip(own["param_groups"], saved["param_groups"], strict=True)
+    ]
+    optimizer.load_state_dict({"state": own["state"] | saved["state"], "param_groups": groups})
+
+
+def set_rate(optimizer: Optimizer, rate: Tensor | float) -> None:
+    """Each group gets it times its `lr_scale`."""
+    rates = {1: rate}
+    for group in optimizer.param_groups:
+        if (scale := group.get("lr_scale", 1)) not in rates:
+            rates[scale] = rate * scale
+        group["lr"] = rates[scale]
+
+
+def learning_rates(recipe: TrainSpec, steps_per_epoch: int, steps: np.ndarray) -> np.ndarray:
+    """They depend on the steps' numbers alone, so a checkpoint needs nothing of them."""
     total = recipe.epochs * steps_per_epoch
     share = recipe.warmup if recipe.warmup_epochs is None else recipe.warmup_epochs / recipe.epochs
     warmup = min(round(total * share), total - 1)
-    options: dict[str, Any] = {
-        "t_initial": total - warmup,
-        "lr_min": recipe.lr if recipe.schedule == "constant" else recipe.min_lr,
-        "warmup_t": warmup,
-        "warmup_lr_init": recipe.lr / (warmup + 1),
-        "warmup_prefix": True,
-        "t_in_epochs": False,
-    }
-    if recipe.schedule == "cosine":
-        return CosineLRScheduler(optimizer, **options)
-    return PolyLRScheduler(optimizer, power=1.0, **options)
+    done = (steps - warmup) / (total - warmup)
+    left = (1 + np.cos(np.pi * done)) / 2 if recipe.schedule == "cosine" else 1 - done
+    lowest = recipe.lr if recipe.schedule == "constant" else recipe.min_lr
+    return np.where(steps < warmup, recipe.lr * (steps + 1) / (warmup + 1), lowest + (recipe.lr - lowest) * left)

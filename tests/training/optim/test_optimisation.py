@@ -9,8 +9,8 @@ from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.batches.batches import Batches
-from ablate.training.optim.optimisers import make_optimizer, make_schedule
-from ablate.training.trainer import Execution, Trainer
+from ablate.training.optim.optimisers import make_optimizer, set_rate
+from ablate.training.trainer import Trainer
 from tests.studies import TINY
 
 
@@ -25,10 +25,10 @@ def batches(images):
 )
 def test_drop_last_leaves_out_a_short_batch_unless_it_is_the_only_one(batches, batch_size, drop_last, sizes):
     recipe = TrainSpec(epochs=2, batch_size=batch_size, drop_last=drop_last, lr=1e-9, warmup=0)
-    assert [len(images) for images, _, _ in batches.train(recipe, 0, 0)] == sizes
+    assert [len(images) for chunk in batches.train(recipe, 0, 0) for images in chunk.images] == sizes
     rates = []
-    execution = Execution(on_step=lambda: rates.append(trainer.optimizer.param_groups[0]["lr"] / recipe.lr))
-    trainer = Trainer(architecture_of(TINY | {"init": "published"}, 16, 1, 10), recipe, 0, batches, execution)
+    trainer = Trainer(architecture_of(TINY | {"init": "published"}, 16, 1, 10), recipe, 0, batches)
+    trainer.step.optimizer.register_step_pre_hook(lambda of, *_: rates.append(float(of.param_groups[0]["lr"]) / 1e-9))
     losses = [trainer.train_epoch() for _ in range(2)]
     assert losses == pytest.approx([2.303] * 2, abs=0.02), "a mean over the images seen, of a model that guesses"
     assert rates == pytest.approx([1 - step / (2 * len(sizes)) for step in range(2 * len(sizes))])
@@ -50,7 +50,7 @@ def test_the_head_alone_goes_further_by_its_factor(optimizer):
         net = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 4), nn.LayerNorm(4))
         recipe = TrainSpec(optimizer=optimizer, lr=1e-3, weight_decay=0, head_lr_factor=factor)
         before, stepper = [p.detach().clone() for p in net.parameters()], make_optimizer(net, recipe, 10)
-        make_schedule(stepper, recipe, 10).step_update(9)
+        set_rate(stepper, 1e-3)
         (net(torch.randn(5, 6)) * torch.randn(5, 4)).sum().backward()
         stepper.step()
         return torch.stack([(p.detach() - start).norm() for p, start in zip(net.parameters(), before, strict=True)])
@@ -68,4 +68,4 @@ def test_a_default_attention_trial_resumes_bit_for_bit(batches, tmp_path):
     resumed.restore(torch.load(tmp_path / "state", weights_only=True))
     assert resumed.train_epoch() == steady.train_epoch()
     torch.testing.assert_close(resumed.net.state_dict(), steady.net.state_dict(), atol=0, rtol=0)
-    torch.testing.assert_close(*(t.optimizer.state_dict()["state"] for t in (resumed, steady)), atol=0, rtol=0)
+    torch.testing.assert_close(*(t.step.optimizer.state_dict()["state"] for t in (resumed, steady)), atol=0, rtol=0)

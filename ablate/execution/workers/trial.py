@@ -1,0 +1,163 @@
+"""One task, in whichever process trains it: from the trial's checkpoint to its weights."""
+
+import io
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from ablate.analysis.metrics import all_scores, predictions_from
+from ablate.console import notify
+from ablate.data.splits import Split
+from ablate.execution.events import Event
+from ablate.execution.executor import Context
+from ablate.execution.resources import Resources
+from ablate.execution.storage import Torn, checkpoint_name, predictions_name, weights_name
+from ablate.models.families import resolve
+from ablate.models.family import DataShape
+from ablate.schedulers.scheduler import Task
+from ablate.store.migrations import upgraded_curve
+from ablate.store.predictions import Predictions, encode
+from ablate.store.records import FORMAT_VERSION, Epoch, Scores, Signature
+from ablate.study.model import recorded_model
+from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches
+from ablate.training.device import device_name
+from ablate.training.lanes import Lane, Ready, Result, Work
+from ablate.training.signature import difference, signature_of
+from ablate.training.trainer import Diverged, Execution, Trainer
+
+Events = Generator[Event | Ready | None, None, None]
+
+
+class Shared:
+    """What a worker's trials have in common, and what outlasts them: above all the data on the device."""
+
+    def __init__(self, context: Context, rank: int, clock: Callable[[], float]) -> None:
+        self.context, self.rank, self.clock = context, rank, clock
+        self.batches = lru_cache(maxsize=1)(partial(Batches, context.dataset, rank=rank))
+        self.signature = lru_cache(maxsize=256)(signature_of)
+        self.helpers = ThreadPoolExecutor(thread_name_prefix="ablate")
+
+    def aside(self, job: Callable[..., Result], *arguments: Any) -> Work[Result]:
+        """In a thread, while the other trials go on. It must not touch the device, or any global generator."""
+        future = self.helpers.submit(job, *arguments)
+        yield future.done
+        return future.result()
+
+
+class Trial:
+    def __init__(self, task: Task, resources: Resources, device: torch.device, lane: Lane, shared: Shared) -> None:
+        self._task, self._record, self._resources = task, task.record, resources
+        self._device, self._lane, self._shared, self._context = device, lane, shared, shared.context
+        self._signature: Signature | None = None
+        self._curve: list[Epoch] = []
+
+    def events(self) -> Events:
+        """The last is its outcome."""
+        record, dataset = self._record, self._context.dataset
+        yield Event(record.trial, "started", device=device_name(self._device))
+        shape = DataShape(dataset.image_size, dataset.channels, len(dataset.classes))
+        architecture = resolve(recorded_model(record.model), shape)
+        if architecture.uses_outside_code:
+            self._signature = self._shared.signature(architecture)
+            yield Event(record.trial, "built", signature=self._signature)
+        pretrained = self._context.pretrained[name] if (name := record.model["weights"]) else None
+        recipe = TrainSpec(**record.train)
+        trainer = Trainer(architecture, recipe, record.seed, self._batches(), self._execution(), pretrained)
+        yield from self._restore(trainer)
+        if len(self._curve) > len(record.curve):  # saved just before a crash, and never reported
+            yield Event(record.trial, "epoch", self._curve)
+        try:
+            yield from self._train(trainer)
+        except Diverged as error:
+            yield Event(record.trial, "diverged", self._curve, str(error))
+
+    def _batches(self) -> Batches:
+        resources, statistics = self._resources, self._record.model["normalise"]
+        batches = self._shared.batches(self._device, workers=resources.loaders, world_size=resources.processes)
+        return batches if statistics == "data" else batches.normalised_by(**statistics)
+
+    def _execution(self) -> Execution:
+        given, compile = self._resources, self._context.spec.compile
+        return Execution(
+            given.micro_batches, compile, given.graphs, given.scoring_batch, self._lane, self._shared.clock
+        )
+
+    def _train(self, trainer: Trainer) -> Events:
+        context, clock, saved = self._context, self._shared.clock, time.monotonic()
+        last, predictions = trainer.recipe.epochs, {}
+        while trainer.epoch < self._task.until:
+            started = clock()
+            loss = yield from trainer.training()
+            with_auc = trainer.epoch == last or context.metric == "auc"
+            predictions["val"], scores = yield from self._score(trainer, context.dataset.val, with_auc)
+            self._curve = [
+                *self._curve,
+                Epoch(epoch=trainer.epoch, loss=loss, scores=scores, seconds=clock() - started),
+            ]
+            is_due = time.monotonic() - saved >= context.spec.checkpoint_every
+            if is_due or self._task.until == trainer.epoch < last:
+                yield from self._save(trainer)
+                saved = time.monotonic()
+            yield Event(self._record.trial, "epoch", self._curve)
+        if trainer.epoch < last:
+            yield Event(self._record.trial, "paused", self._curve)
+            return
+        test_scores: Scores = {}
+        if not predictions:  # after a crash past the last epoch
+            predictions["val"], _ = yield from self._score(trainer, context.dataset.val, with_auc=True)
+        if context.test is not None:
+            predictions["test"], test_scores = yield from self._score(trainer, context.test, with_auc=True)
+        if self._shared.rank == 0:
+            yield from self._shared.aside(self._write_results, trainer.weights(), predictions)
+        yield Event(self._record.trial, "complete", self._curve, test_scores=test_scores)
+
+    def _score(self, trainer: Trainer, split: Split, with_auc: bool) -> Work[tuple[Predictions, Scores]]:
+        logits = yield from trainer.predicting(split)
+        return (yield from self._shared.aside(_scored, split.labels, logits, with_auc))
+
+    def _restore(self, trainer: Trainer) -> Work[None]:
+        try:
+            state = yield from self._shared.aside(self._read_checkpoint)
+        except Torn as error:
+            return notify(f"The checkpoint {error}, so trial {self._record.trial} starts again.")
+        if not state:
+            if self._record.status == "paused":
+                notify(f"Trial {self._record.trial} has no checkpoint, so it starts again.")
+            return
+        # A worker does not wait for the driver's verdict on its network, so one that was refused may have left this.
+        if self._signature and state.get("signature") and difference(Signature(**state["signature"]), self._signature):
+            return notify(f"Trial {self._record.trial} has a checkpoint of another network, so it starts again.")
+        trainer.restore(state)
+        self._curve = [Epoch(**epoch) for epoch in upgraded_curve(state["curve"], state.get("format_version", 1))]
+
+    def _read_checkpoint(self) -> dict[str, Any] | None:
+        saved = self._context.storage.read(checkpoint_name(self._record))
+        return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True) if saved else None
+
+    def _save(self, trainer: Trainer) -> Work[None]:
+        if self._shared.rank == 0:
+            ours = {"format_version": FORMAT_VERSION, "curve": [epoch.model_dump() for epoch in self._curve]}
+            signature = {"signature": self._signature and self._signature.model_dump()}
+            yield from self._shared.aside(self._write_checkpoint, trainer.state() | ours | signature)
+
+    def _write_checkpoint(self, state: dict[str, Any]) -> None:
+        torch.save(state, buffer := io.BytesIO())
+        self._context.storage.write(checkpoint_name(self._record), buffer.getvalue())
+
+    def _write_results(self, weights: dict[str, Any], predictions: dict[str, Predictions]) -> None:
+        if self._record.phase == "main":
+            apart = {name: tensor.contiguous().clone() for name, tensor in weights.items()}  # tied ones too
+            self._context.storage.write(weights_name(self._record), safetensors.torch.save(apart))
+        self._context.storage.write(predictions_name(self._record), encode(predictions))
+
+
+def _scored(labels: np.ndarray, logits: np.ndarray, with_auc: bool) -> tuple[Predictions, Scores]:
+    predictions = predictions_from(labels, logits, with_auc)
+    return predictions, all_scores(labels, predictions)

@@ -1,0 +1,133 @@
+"""Replaying the step as a CUDA graph, once that has proved to do what the eager step does."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ablate.console import notify
+from ablate.memory import is_out_of_memory
+from ablate.training.lanes import CudaLane
+from ablate.training.python_dependence import WATCHED_STEPS, Watcher
+from ablate.training.step import Gradients, Inputs, Step
+
+EAGER_STEPS = 2 + WATCHED_STEPS  # at most, before a step is only a replay
+TOLERANCE = 0.05  # of a step's own size. Rounding in half precision is about a tenth of it.
+
+
+class Replayer:
+    """Takes the steps on `inputs`. Those before the capture are real ones, which also make all that a graph needs
+    to find in place: the optimiser's state, cuBLAS's workspace, and whatever the model caches."""
+
+    def __init__(self, step: Step, inputs: Inputs, lane: CudaLane | None, *, is_ours: bool) -> None:
+        """Without a lane, all steps are eager."""
+        self.inputs, self._step, self._lane = inputs, step, lane
+        self._watcher = None if is_ours or not lane else Watcher(step.net, inputs.images.device)
+        self._watched_left = WATCHED_STEPS if self._watcher else 0
+        self._is_warm = False
+        self._gradients: Gradients | None = None  # the graph's
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._gradients is not None
+
+    @property
+    def may_compile(self) -> bool:
+        """The watcher must see the model's own code run, and a GPU's kernels are checked in an eager step."""
+        return not self._watched_left and (self._is_warm or not self.inputs.images.is_cuda)
+
+    def take(self, rate: float) -> None:
+        if self._lane and self._gradients is not None:
+            self._lane.replay()
+            gradients = self._gradients
+        elif self._lane and self._is_warm:
+            gradients = (
+                self._watched(self._watcher) if self._watcher and self._watched_left else self._captured(self._lane)
+            )
+        else:
+            gradients, self._is_warm = self._step(self.inputs), True
+        self._step.finish(gradients, rate)
+
+    def start_over(self) -> None:
+        """For a step that now queues other work."""
+        if self._lane:
+            self._lane.drop_graph()
+        self._gradients, self._is_warm = None, False
+
+    def check_model(self) -> None:
+        """Before an epoch. Scoring, a short batch and `train()` run the model's code, which a replay does not."""
+        if self._watcher and (reason := self._watcher.change()):
+            self._give_up(reason)
+
+    def _watched(self, watcher: Watcher) -> Gradients:
+        gradients = watcher.watch(partial(self._step, self.inputs))
+        self._watched_left -= 1
+        if watcher.reason:
+            self._give_up(watcher.reason)
+        return gradients
+
+    def _captured(self, lane: CudaLane) -> Gradients:
+        """One step, taken twice from the same state: eagerly, and as the graph's first replay."""
+        step, count = partial(self._step, self.inputs), len(self._step.parameters)
+        known = [*self._step.parameters, *self._step.state_tensors(), self.inputs.position]
+        tensors = list({id(t): t for t in (*known, *(self._watcher.tensors if self._watcher else ()))}.values())
+        before = _Snapshot(tensors, lane)
+        expected, after = step(), _Snapshot(tensors, lane)
+        before.restore()
+        try:
+            gradients = lane.capture(step)
+        except Exception as error:
+            self._step.abandon()
+            if is_out_of_memory(error):
+                raise
+            reason = f"its step cannot be captured ({str(error.__context__ or error).strip().splitlines()[0][:200]})"
+        else:
+            lane.replay()
+            parts = slice(count), slice(count, None)
+            states_agree = all(_agree(tensors[part], after.values[part], before.values[part]) for part in parts)
+            if states_agree and _gradients_agree(gradients, expected):
+                self._gradients = gradients
+                return gradients
+            reason = "the graph's first replay differed from the eager step"
+        after.restore()
+        self._give_up(reason)
+        return expected
+
+    def _give_up(self, reason: str) -> None:
+        notify(f"Training without a CUDA graph, which is slower, because {reason}.")
+        self.start_over()
+        self._lane, self._watcher, self._watched_left = None, None, 0
+
+
+class _Snapshot:
+    def __init__(self, tensors: list[Tensor], lane: CudaLane) -> None:
+        self._tensors, self._lane = tensors, lane
+        self.values, self._random_state = [tensor.detach().clone() for tensor in tensors], lane.random_state()
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, value in zip(self._tensors, self.values, strict=True):
+            if all(tensor.stride()):  # an expanded tensor cannot be written to, by the step either
+                tensor.copy_(value)
+        self._lane.set_random_state(self._random_state)
+
+
+def _distances(these: Sequence[Tensor], those: Sequence[Tensor]) -> Tensor:
+    differences = torch._foreach_sub([each.float() for each in these], [each.float() for each in those])
+    return torch.stack(torch._foreach_norm(differences)).cpu()
+
+
+@torch.no_grad()
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor], origin: Sequence[Tensor]) -> bool:
+    """Over all tensors at once: where a gradient is zero but for rounding, Adam's step is noise of full size."""
+    errors, sizes = _distances(found, expected), _distances(expected, origin)
+    finite = sizes.isfinite()  # a gradient that overflowed fp16, or a mask of infinities
+    return bool(errors[finite].norm() <= TOLERANCE * sizes[finite].norm())
+
+
+def _gradients_agree(found: Gradients, expected: Gradients) -> bool:
+    if [each is None for each in found] != [each is None for each in expected]:
+        return False
+    ours, theirs = ([each for each in gradients if each is not None] for gradients in (found, expected))
+    return _agree(ours, theirs, torch._foreach_mul(theirs, 0))

@@ -1,0 +1,156 @@
+"""The training step, from picking its batch to the optimiser's update. A CPU calls it, and a GPU replays it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ablate.models.batch_norm import SharedStatistics, batch_norms
+from ablate.study.train import TrainSpec
+from ablate.training.batches.batches import Batches, Chunk
+from ablate.training.batches.transfer import send
+from ablate.training.casting import CastTogether
+from ablate.training.compiling import Compiler
+from ablate.training.device import use_precision
+from ablate.training.optim.optimisers import CAPTURABLE, make_optimizer, set_rate
+
+Gradients = list[Tensor | None]  # one for each parameter
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The batches and rates of some steps, at addresses that stay the same."""
+
+    images: Tensor  # [steps, this process's share of a batch, C, H, W]
+    targets: Tensor
+    rates: Tensor  # [steps]
+    position: Tensor  # [1]: the next step's
+    batch_size: int  # over all processes
+
+    @classmethod
+    def with_room_for(cls, chunk: Chunk) -> Self:
+        images, targets = torch.empty_like(chunk.images), torch.empty_like(chunk.targets)
+        return cls(
+            images, targets, images.new_empty(len(images)), images.new_zeros(1, dtype=torch.long), chunk.batch_size
+        )
+
+    def load(self, chunk: Chunk, rates: np.ndarray) -> None:
+        steps = len(rates)
+        self.images[:steps], self.targets[:steps] = chunk.images, chunk.targets
+        self.rates[:steps] = send(rates.astype(np.float32), self.rates.device)
+        self.position.zero_()
+
+    def pick(self) -> list[Tensor]:
+        picked = [each.index_select(0, self.position)[0] for each in (self.images, self.targets, self.rates)]
+        self.position.add_(1)
+        return picked
+
+
+class Step:
+    """A graph freezes every Python number, branch and address. So what varies from step to step is in a tensor."""
+
+    def __init__(
+        self, net: nn.Module, recipe: TrainSpec, batches: Batches, *, passes: int, compiler: Compiler, is_ours: bool
+    ) -> None:
+        """A model with BatchNorm takes its batch in one pass, whatever `passes` is."""
+        self.net, self._recipe, self._compiler, self._world_size = net, recipe, compiler, batches.world_size
+        self.parameters = list(net.parameters())
+        self.has_batch_norm = bool(batch_norms(net))
+        self._passes = 1 if self.has_batch_norm else passes
+        self._forward: Any = net
+        if self._world_size > 1:
+            self._statistics = SharedStatistics(net)
+            self._forward = DistributedDataParallel(
+                net, gradient_as_bucket_view=True, find_unused_parameters=not is_ours
+            )
+        # Between processes, gradients are to be sent layer by layer. Other people's layers may want their own types.
+        self._cast_together = CastTogether(net) if is_ours and self._world_size == 1 else None
+        self._device, labels = batches.device, batches.dataset.train.labels
+        self.dtype = use_precision(self._device, recipe.precision)
+        self.optimizer = make_optimizer(net, recipe, recipe.steps_per_epoch(len(labels)))
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=self.dtype == torch.float16)
+        self.includes_update = recipe.optimizer in CAPTURABLE
+        self._class_weights = None
+        if recipe.class_weights == "balanced":  # their mean over the training images is 1
+            counts = send(np.bincount(labels).astype(np.float32), self._device)
+            self._class_weights = counts.mean() / counts
+        self.loss = torch.zeros((), device=self._device)  # summed over this process's images
+
+    def __call__(self, inputs: Inputs) -> Gradients:
+        """All of the step that a graph can hold. `finish` does the rest."""
+        images, targets, rate = inputs.pick()
+        self._backward(images, targets, inputs.batch_size)
+        gradients = [parameter.grad for parameter in self.parameters]
+        if self.includes_update:
+            self._update(rate)
+        self.optimizer.zero_grad()
+        return gradients
+
+    def finish(self, gradients: Gradients, rate: float) -> None:
+        """The update of an optimiser that computes in Python."""
+        if not self.includes_update:
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                parameter.grad = gradient
+            self._update(rate)
+            self.optimizer.zero_grad()
+
+    def abandon(self) -> None:
+        """After a call that raised half-way."""
+        self.optimizer.zero_grad()
+        if self.scaler.is_enabled():
+            self.scaler._per_optimizer_states.clear()
+
+    def state_tensors(self) -> list[Tensor]:
+        """All that a call changes, besides the parameters and its inputs' position."""
+        moments = [value for state in self.optimizer.state.values() for value in state.values()]
+        scaling = [self.scaler._scale, self.scaler._growth_tracker] if self.scaler.is_enabled() else []
+        updated = [*moments, *scaling] if self.includes_update else []
+        return [self.loss, *self.net.buffers(), *(value for value in updated if isinstance(value, Tensor))]
+
+    def autocast(self) -> Any:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self._device.type, self.dtype, cache_enabled=False)  # a graph cannot hold its cache
+
+    def _backward(self, images: Tensor, targets: Tensor, batch_size: int) -> None:
+        weight = 1.0
+        if not len(images):  # a short last batch can leave a process nothing, and the others wait for its gradient
+            images, targets = (each.new_zeros(1, *each.shape[1:]) for each in (images, targets))
+            weight = 0.0
+        if self._world_size > 1:
+            self._statistics.weight = weight
+        parts = list(zip(images.chunk(self._passes), targets.chunk(self._passes), strict=True))
+        for index, (inputs, labels) in enumerate(parts, 1):
+            with self._forward.no_sync() if self._world_size > 1 and index < len(parts) else nullcontext():
+                with self.autocast(), self._compiler.for_pass(len(inputs)):
+                    loss = self._summed_loss(self._network()(inputs), labels)
+                # Processes' gradients are averaged, so this makes the mean over the whole batch.
+                self.scaler.scale(loss * (weight * self._world_size / batch_size)).backward()
+            self.loss.add_(loss.detach(), alpha=weight)
+
+    def _network(self) -> Callable[[Tensor], Tensor]:
+        if (together := self._cast_together) and self.dtype != torch.float32 and not self._compiler.has_compiled:
+            return lambda images: together(images, self.dtype)
+        return self._forward
+
+    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        smoothing, weights = self._recipe.label_smoothing, self._class_weights
+        if weights is None:
+            return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+        # By the image: torch's `weight` would also weigh the smoothing, and push every image toward the rare classes.
+        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+        return (losses * (weights[targets] if targets.ndim == 1 else (targets * weights).sum(1))).sum()
+
+    def _update(self, rate: Tensor | float) -> None:
+        if self._recipe.clip_grad:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters, self._recipe.clip_grad, foreach=True)
+        set_rate(self.optimizer, rate)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
