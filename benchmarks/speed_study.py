@@ -1,6 +1,7 @@
 """A whole study, from the command to its exit, against the same trials built by hand."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -20,9 +21,11 @@ GRID = {"embed_dim": [16, 24, 32], "mlp_ratio": [1, 2], "window_size": [2, 4]}
 POINTS = [dict(zip(GRID, values, strict=True)) for values in product(*GRID.values())]
 
 
-def timed(*arguments: str | Path) -> tuple[float, str]:
-    started = time.monotonic()
-    finished = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
+def timed(*arguments: str | Path, cpus: int | None = None) -> tuple[float, str]:
+    started, limit = time.monotonic(), {"LOKY_MAX_CPU_COUNT": str(cpus)} if cpus else {}  # joblib counts the CPUs
+    finished = subprocess.run(
+        [sys.executable, "-m", *arguments], capture_output=True, text=True, env=os.environ | limit
+    )
     if finished.returncode:
         sys.exit(finished.stderr)
     return time.monotonic() - started, finished.stdout

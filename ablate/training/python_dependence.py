@@ -147,7 +147,8 @@ class Watcher:
         names = {name for code in self._globals for name in code.co_names} | {"forward", "backward", "train"}
         pending: list[tuple[str, Any]] = [("self", self._net)]
         pending += [(n, scope[n]) for code, scope in self._globals.items() for n in code.co_names if n in scope]
-        seen = {}  # with the objects, so that no id is reused
+        # With the objects, so that no id is reused. The global generators are seeded for each epoch, and watched apart.
+        seen: dict[int, Any] = {id(each): each for each in (random._inst, np.random.mtrand._rand)}
         while pending:
             name, value = pending.pop()
             if isinstance(value, (*ATOMS, Tensor)):

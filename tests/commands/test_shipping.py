@@ -157,16 +157,16 @@ def test_retrain_chooses_as_export_does_and_resumes_to_the_same_weights(run, cli
         assert ablate.load_model(name).preprocessing == ablate.load_model(f"{name}-exported").preprocessing
     assert origin_of(tmp_path / "small")["params"] < origin_of(tmp_path / "best")["params"]
 
-    trained, train_epoch = [], Trainer.train_epoch
+    trained, training = [], Trainer.training
 
     def interrupted_once(trainer):
         trained.append(trainer.epoch)
         if len(trained) == 4:
             raise Interrupted(2)
-        return train_epoch(trainer)
+        return training(trainer)
 
-    monkeypatch.setattr(Trainer, "train_epoch", interrupted_once)
-    arguments = ["retrain", run.path, "--out", "resumed", "--in-process"]
+    monkeypatch.setattr(Trainer, "training", interrupted_once)
+    arguments = ["retrain", run.path, "--out", "resumed", "--in-process", "--set", "resources.checkpoint_every=1e-6"]
     assert "The same command carries on" in cli(*arguments, status=130)
     cli(*arguments)
     cli(*arguments)

@@ -33,8 +33,9 @@ class Watched(InlineExecutor):
     def poll(self):
         if (left := self.events) == 0:
             raise KeyboardInterrupt
-        self.events, event = left - 1, super().poll()
-        self.finished[self.slots[event.trial]] += event.kind == "complete"
+        if event := super().poll():
+            self.events = left - 1
+            self.finished[self.slots[event.trial]] += event.kind == "complete"
         return event
 
 

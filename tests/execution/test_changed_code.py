@@ -164,7 +164,7 @@ def test_an_edit_in_the_middle_of_a_launch_pools_nothing(project, installed):
             if task.record.trial == 2:  # and a fresh worker imports it
                 edit(site / "parts" / "layers.py", "GELU", "ReLU")
                 forget()
-                self.worker = type(self.worker)(self.worker.context)
+                self._worker._shared.signature.cache_clear()
             super().submit(task, resources)
 
     with pytest.raises(RunFailed, match="theirs is now another network"):

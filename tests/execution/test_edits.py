@@ -185,13 +185,15 @@ def test_scores_on_two_test_splits_are_never_pooled(images, tmp_path):
 
 class Interrupting(InlineExecutor):
     def poll(self):
-        if len((event := super().poll()).curve) == 2:
+        if (event := super().poll()) and len(event.curve) == 2:
             raise KeyboardInterrupt
         return event
 
 
 def test_copies_of_a_run_keep_their_own_checkpoints_and_a_moved_one_leaves_none_behind(images, tmp_path):
-    content = study(images, train={"epochs": 4}, resources={"storage": str(tmp_path / "shared")})
+    content = study(
+        images, train={"epochs": 4}, resources={"storage": str(tmp_path / "shared"), "checkpoint_every": 1e-6}
+    )
     with pytest.raises(KeyboardInterrupt):
         run_on(Interrupting(), content, tmp_path / "first")
     checkpoints, first_epoch = files_of(tmp_path / "shared"), records(tmp_path / "first")[0].curve[0]

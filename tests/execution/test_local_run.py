@@ -9,11 +9,15 @@ import urllib.request
 
 import psutil
 import pytest
+import ray
 from playwright.sync_api import expect
 
+import ablate
 from tests.browser import chromium, dashboard, page, plotted, wait_for_models  # noqa: F401
+from tests.execution.crowd import mixed_ablation
+from tests.faults import living
 from tests.proxy import proxy  # noqa: F401
-from tests.studies import ROOT, records, start, study, wait_for, write_study
+from tests.studies import ROOT, files_of, records, start, study, wait_for, without_timings, write_study
 
 pytestmark = pytest.mark.xdist_group("ray")  # one Ray at a time
 
@@ -87,3 +91,23 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, chromium,
     expected = r"The metric is |Training on |Ray dashboard: |  for its token|\[\d/2\] 00\d-|The space is exhausted"
     assert [line for line in log.read_text().splitlines() if not re.match(expected, line)] == []
     assert [record.status for record in records(out)] == ["complete"] * 2
+
+
+def test_four_trials_to_a_worker_give_the_records_of_one_at_a_time(images, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 1)
+    crowd = ablate.run_study(
+        mixed_ablation(images), tmp_path / "crowd", overrides=["resources.trials_per_worker=4"]
+    ).path
+    assert "4 at a time, up to 4 sharing 1 CPU" in capsys.readouterr().err
+    alone = ablate.run_study(mixed_ablation(images), tmp_path / "alone", in_process=True).path
+    assert without_timings(crowd) == without_timings(alone) and len(records(crowd)) == 8
+    assert sorted(files_of(crowd / "weights").values()) == sorted(files_of(alone / "weights").values())
+
+
+def test_bad_data_ends_the_ray_that_was_started_early_and_leaves_nothing(tmp_path):
+    before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
+    with pytest.raises(ablate.InputError, match="there is no"):
+        ablate.run_study({"data": {"source": str(tmp_path / "gone")}}, tmp_path / "run")
+    wait_for(lambda: not living(set(psutil.Process().children(recursive=True)) - before), seconds=10)
+    assert not ray.is_initialized() and not (tmp_path / "run").exists()
+    assert [name for name in os.environ if name not in environment and name.startswith(("RAY_AUTH", "TUNE_"))] == []

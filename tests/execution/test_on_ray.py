@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import safetensors.torch
@@ -21,6 +22,7 @@ from tests.studies import ROOT, TINY, command, files_of, records, study, without
 pytestmark = pytest.mark.xdist_group("ray")  # one Ray at a time
 
 TROUBLES = str(ROOT / "tests" / "execution" / "troubles.py")
+CROWD = str(ROOT / "tests" / "execution" / "crowd.py")
 ON_CPUS = {"gpus_per_trial": 0}
 
 
@@ -95,7 +97,7 @@ def test_each_kind_of_trouble_ends_as_it_should(images, tmp_path, capsys):
         model={"block": "troubled", "options": {"folder": str(tmp_path)}},
         space={"model.options.trouble": {"choice": troubles}},
         ablation={"seeds": 1},
-        resources=ON_CPUS | {"retries": 1, "hang_timeout": 30, "max_concurrent": 1},
+        resources=ON_CPUS | {"retries": 1, "hang_timeout": 30, "max_concurrent": 1, "checkpoint_every": 1e-6},
     )
     content["space"]["model.options.trouble"]["choice"].remove("hang")
     ablate.run_study(content, out=tmp_path / "run")
@@ -114,35 +116,54 @@ def test_each_kind_of_trouble_ends_as_it_should(images, tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs must be logical ones")
-def test_five_small_trials_use_all_four_cards_and_start_from_weights(images, tmp_path):
-    @ablate.register_mixer("from_a_notebook")
-    class Meeting(torch.nn.Module):
-        """Notes its card, and goes on only when five trials run at once."""
+def test_six_small_trials_use_all_four_cards_with_one_process_each(images, tmp_path):
+    model = {"factory": f"{CROWD}:Meeting", "args": {"notes": str(tmp_path), "cards": 4}}
+    content = study(images, space={"train.lr": {"choice": [1e-3, 2e-3, 3e-3, 4e-3, 5e-3, 6e-3]}})
+    content |= {"model": model, "train": {"epochs": 12}, "resources": {"gpu_memory": "16G"}}
+    assert list(ablate.run_study(content, out=tmp_path / "run").trials["status"]) == ["complete"] * 6
+    trials = Counter((note.name.partition("-")[0], note.read_text()) for note in tmp_path.glob("*.note"))
+    assert sorted(card for _, card in trials) == ["[0]", "[1]", "[2]", "[3]"]
+    assert sorted(trials.values()) == [1, 1, 2, 2]
 
+
+@pytest.mark.slow
+def test_a_trial_that_kills_its_worker_costs_no_neighbour_a_result_or_a_retry(images, tmp_path, capsys):
+    model = {"factory": f"{CROWD}:Meeting", "args": {"notes": str(tmp_path), "cards": 2}}  # which are never there
+    arms = {"calm": {}, "other": {"train.lr": 0.02}, "fatal": {"model.args.fatal": True}}
+    resources = ON_CPUS | {"cpus_per_trial": 3, "trials_per_worker": 3, "retries": 0}  # one worker
+    content = study(images, ablation={"arms": arms, "seeds": 1}, resources=resources, train={"batch_size": 40})
+    run = ablate.run_study(content | {"model": model}, out=tmp_path / "run")
+    assert list(run.trials["status"]) == ["complete", "complete", "failed"]
+    said = capsys.readouterr().err
+    assert "000-calm-seed0 goes on from its checkpoint" in said and "is retried" not in said
+
+
+@pytest.mark.slow
+def test_a_notebooks_block_starts_from_weights_in_a_worker_and_tunes_trial_loads_no_torch(images, tmp_path):
+    @ablate.register_mixer("from_a_notebook")
+    class Looking(torch.nn.Module):
         def __init__(self, spec):
             super().__init__()
 
         def forward(self, x, allowed):
             import signal
-            import time
 
-            import ray
+            import psutil
 
-            if self.training:
+            if self.training and len(x) > 2 and not (tmp_path / "seen").exists():
                 assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []), "a trial must be stoppable"
-                (tmp_path / f"{os.getpid()}.card").write_text(json.dumps([ray.get_gpu_ids(), torch.get_num_threads()]))
-                while len(list(tmp_path.glob("*.card"))) < 5:
-                    time.sleep(0.1)
+                siblings = psutil.Process().parent().children()
+                (thin,) = (each for each in siblings if " ".join(each.cmdline()).startswith("ray::000-from_a_note"))
+                loaded = [any("libtorch" in part.path for part in p.memory_maps()) for p in (psutil.Process(), thin)]
+                (tmp_path / "seen").write_text(json.dumps([*loaded, torch.get_num_threads()]))
             return x
 
     source = ablate.build_model(TINY | {"block": "from_a_notebook"}, 16, 3, 1000)
     safetensors.torch.save_file(source.state_dict(), tmp_path / "pretrained.safetensors")
     model = {"block": "from_a_notebook", "weights": str(tmp_path / "pretrained.safetensors")}
-    space = {"train.lr": {"choice": [1e-9, 2e-9, 3e-9, 4e-9, 5e-9]}}
-    content = study(images, model=model, space=space, resources={"gpu_memory": "16G", "hang_timeout": 120})
+    content = study(images, model=model, train={"lr": 1e-9})
     run = ablate.run_study(content, out=tmp_path / "run")
-    assert list(run.trials["status"]) == ["complete"] * 5
-    assert {path.read_text() for path in tmp_path.glob("*.card")} == {f"[[{card}], 1]" for card in range(4)}
+    assert json.loads((tmp_path / "seen").read_text()) == [True, False, 1]
     tuned, name = safetensors.torch.load_file(RunFolder(run.path).weights_file(0)), "stages.0.blocks.0.mlp.fc1.weight"
     torch.testing.assert_close(tuned[name], source.state_dict()[name], atol=1e-6, rtol=0)
 

@@ -27,7 +27,8 @@ class Address:
     layout: tuple
 
     def tensor(self):
-        assert (storage := self.storage()) is not None, "the graph reads memory that has been freed"
+        storage = self.storage()
+        assert storage is not None, "the graph reads memory that has been freed"
         return torch.empty(0, dtype=self.dtype).set_(storage, *self.layout)
 
 

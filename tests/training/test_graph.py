@@ -175,7 +175,7 @@ def test_the_stand_in_shows_a_frozen_rate(make, card, monkeypatch):
     found = trained(replayed)
     rates = itertools.chain([1e-3] * 2, itertools.repeat(5e-3))
     assert replayed.replayer.is_replaying
-    with pytest.raises(AssertionError, match="not equal|not close"):
+    with pytest.raises(AssertionError, match="not close"):
         torch.testing.assert_close(found, trained(make(graphs=False, epochs=1, drop_last=True)))
 
 

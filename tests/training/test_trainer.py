@@ -164,6 +164,7 @@ def test_an_error_in_compiling_the_backward_pass_fails_only_a_trial_that_asked(m
     unasked.compiler.compile()  # as it does on a GPU, in a long trial
     torch.testing.assert_close(trained(unasked), trained(make(**recipe)), atol=0, rtol=0)
     assert tried
+    torch.compiler.reset()  # or it remembers not to try again
     with pytest.raises(RuntimeError, match="no C compiler"):
         trained(make(execution=Execution(compile="always"), **recipe))
 
