@@ -90,23 +90,25 @@ class Registry(dict[str, Entry]):
 
 BLOCKS = Registry(
     "block",
-    attention=Entry("ablate.models.windowed.attention:block", "Multi-head attention within each window."),
+    attention=Entry("ablate.models.windowed.mixers.attention:block", "Multi-head attention within each window."),
     spatial_mlp=Entry(
-        "ablate.models.windowed.spatial_mlp:block", "One learned token-to-token matrix per head.", ignores=["position"]
+        "ablate.models.windowed.mixers.spatial_mlp:block",
+        "One learned token-to-token matrix per head.",
+        ignores=["position"],
     ),
     conv=Entry(
-        "ablate.models.windowed.conv:block",
+        "ablate.models.windowed.mixers.conv:block",
         "A depthwise convolution, with `window_size` as its kernel's side.",
         ignores=["heads", "shift", "position"],
         slides=True,
     ),
     pooling=Entry(
-        "ablate.models.windowed.controls:pooling",
+        "ablate.models.windowed.mixers.controls:pooling",
         "Control: the window's mean minus the token.",
         ignores=["heads", "position"],
     ),
     identity=Entry(
-        "ablate.models.windowed.controls:identity",
+        "ablate.models.windowed.mixers.controls:identity",
         "Control: no mixing.",
         ignores=["heads", "window_size", "shift", "position"],
     ),

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ablate
 from ablate.models.counting import count
-from ablate.models.windowed.attention import fused_attention
 from ablate.models.windowed.block import build_block
+from ablate.models.windowed.mixers.attention import fused_attention
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.windows import CACHED_BATCH_SIZES, Windows
 from ablate.training.device import use_precision

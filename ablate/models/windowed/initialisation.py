@@ -8,11 +8,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ablate.models.windowed.attention import Attention
 from ablate.models.windowed.backbone import Backbone, Head, PatchEmbedding
 from ablate.models.windowed.block import Mlp
 from ablate.models.windowed.downsampling import Downsample
-from ablate.models.windowed.spatial_mlp import SpatialMlp
+from ablate.models.windowed.mixers.attention import Attention
+from ablate.models.windowed.mixers.spatial_mlp import SpatialMlp
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.stems import Patches
 
