@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ablate.models.batch_norm import batch_norms
 from ablate.models.family import Counts
+from ablate.models.kernels import kernels_allowed
 
 
 def _fused_attention(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
@@ -78,6 +79,7 @@ def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
     counter = FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH)
     # With gradients on, nn.MultiheadAttention and nn.TransformerEncoderLayer avoid their uncounted fast paths.
     with (
+        kernels_allowed(False),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
         _UncountedOperations(counter.flop_registry) as unknown,

@@ -12,6 +12,7 @@ from torch import nn
 
 from ablate.errors import InputError, RunFailed
 from ablate.models.exported import Preprocessing
+from ablate.models.kernels import kernels_allowed
 
 TOLERANCE = 1e-3  # of the largest logit
 
@@ -21,6 +22,7 @@ def require_onnx() -> None:
         raise InputError(f"--onnx needs the `onnx` extra: pip install {' '.join(missing)}")
 
 
+@kernels_allowed(False)
 def write_onnx(net: nn.Module, steps: Preprocessing, path: Path) -> float:
     """The batch is dynamic. Returns the largest difference from PyTorch's logits, at other batch sizes."""
     import onnxruntime

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ablate.models.family import Architecture
+from ablate.models.kernels import kernels_allowed
 from ablate.store.records import Signature
 from ablate.training.trainer import seed_everything
 
@@ -23,6 +24,7 @@ BUCKETS = 4
 TOLERANCES = {"initial weights": 1e-3, "outputs": 1e-5, "gradients": 1e-3, "outputs in training": 1e-5}
 
 
+@kernels_allowed(False)
 def signature_of(architecture: Architecture) -> Signature:
     try:
         first, second = (_probe(architecture, torch.float64) for _ in range(2))

@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ablate
 from ablate.models.counting import count
+from ablate.models.kernels import kernels_allowed
 from ablate.models.windowed.block import build_block
 from ablate.models.windowed.mixers.attention import fused_attention
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.windows import CACHED_BATCH_SIZES, Windows
-from ablate.training.device import use_precision
 
 MIXERS = ["attention", "spatial_mlp", "pooling", "identity"]
 SHIFTS = ["pad", "mask", "cyclic", "none"]
@@ -181,15 +181,6 @@ def test_measuring_leaves_the_random_state_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.fixture
-def without_tf32():
-    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    use_precision(torch.device("cuda"), "fp32")
-    yield
-    torch.set_float32_matmul_precision(products)
-    torch.backends.cudnn.allow_tf32 = convolutions
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize(("block", "shift"), list(product(MIXERS, SHIFTS)))
 def test_a_gpu_gives_the_cpus_results(block, shift, without_tf32):
@@ -216,6 +207,7 @@ def test_fused_attention_gets_heads_of_a_multiple_of_8_and_gives_the_same_result
 
 
 @pytest.mark.cuda
+@kernels_allowed(False)
 def test_the_default_model_needs_no_fallback_from_fused_attention():
     net = ablate.build_model({"block": "attention"}, 32).cuda()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]), torch.autocast("cuda"):

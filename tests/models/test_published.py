@@ -140,7 +140,7 @@ def test_fine_tuning_keeps_the_features_and_gets_a_new_head(tmp_path):
 def test_a_smaller_window_keeps_the_bias_of_each_offset():
     source, net = (ablate.build_model({"depths": [1], "window_size": side}, 32, 1, 2) for side in (4, 2))
     net.load_state_dict(adapt(net, source.state_dict()))
-    large, small = (n.stages[0].blocks[0].mixer._bias()[0] for n in (source, net))
+    large, small = (n.stages[0].blocks[0].mixer._bias() for n in (source, net))
     corner = [0, 1, 4, 5]
     assert torch.equal(small, large[:, corner][:, :, corner])
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ablate.models.windowed.block import block_specs, build_block
+from ablate.models.windowed.block import Blocks, block_specs, build_block
 from ablate.models.windowed.layers import build_norm, linear
 from ablate.models.windowed.specs import BackboneSpec
 from ablate.registry import DOWNSAMPLES, STEMS
@@ -60,7 +60,7 @@ class Backbone(nn.Module):
         self.embedding = PatchEmbedding(architecture)
         self.stages = nn.Sequential()
         for index, specs in enumerate(block_specs(architecture)):
-            stage: OrderedDict[str, nn.Module] = OrderedDict(blocks=nn.Sequential(*map(build_block, specs)))
+            stage: OrderedDict[str, nn.Module] = OrderedDict(blocks=Blocks(*map(build_block, specs)))
             if index + 1 < len(architecture.stages):
                 next_width = architecture.stages[index + 1].spec.width
                 stage["merging"] = DOWNSAMPLES[architecture.downsample](specs[0], next_width)

@@ -1,10 +1,22 @@
 """The windowed block that every token mixer sits in."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ablate.models.windowed.kernels.fusing import (
+    Branch,
+    LayerNorm,
+    add_and_norm,
+    fusing_wanted,
+    has_movable_bias,
+    is_untouched,
+    linear_and_act,
+)
 from ablate.models.windowed.layers import build_act, build_norm, layer_scale, linear
 from ablate.models.windowed.specs import BackboneSpec, BlockSpec
 from ablate.models.windowed.windows import Windows, lay_out, with_padding, without_padding
@@ -12,24 +24,31 @@ from ablate.registry import BLOCKS, MLPS
 
 
 class Mlp(nn.Module):
+    starts_with_product = True
+
     def __init__(self, spec: BlockSpec, branches: int = 1) -> None:
         super().__init__()
         self.fc1, self.fc2 = linear(spec.width, branches * spec.mlp_width), linear(spec.mlp_width, spec.width)
         self.act = build_act(spec, spec.mlp_width)
 
+    def before_projection(self, x: Tensor) -> tuple[Tensor, nn.Module]:
+        return linear_and_act(x, self.fc1, self.act), self.fc2
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(x)))
+        return self.fc2(self.before_projection(x)[0])
 
 
 class GatedMlp(Mlp):
     """With the gate and the values from one product, in the layout of timm's SwiGLUPacked."""
 
+    starts_with_product = True
+
     def __init__(self, spec: BlockSpec) -> None:
         super().__init__(spec, branches=2)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def before_projection(self, x: Tensor) -> tuple[Tensor, nn.Module]:
         gate, values = self.fc1(x).chunk(2, dim=-1)
-        return self.fc2(self.act(gate) * values)
+        return self.act(gate) * values, self.fc2
 
 
 def swiglu(spec: BlockSpec) -> GatedMlp:
@@ -51,16 +70,56 @@ class Block(nn.Module):
             self.norm2, self.scale2 = build_norm(spec), layer_scale(spec)
         self.mlp = mlp
 
-    def _add(self, x: Tensor, branch: Tensor, scale: nn.Module | None = None) -> Tensor:
-        branch = branch if scale is None else scale(branch)
+    def _branch(self, x: Tensor, values: Tensor, bias: Tensor | None = None) -> Branch:
         if not (self.training and self.drop_path):
-            return x + branch
+            return Branch(values, bias=bias)
         keep = 1 - self.drop_path
-        return torch.addcmul(x, branch, x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(keep), value=1 / keep)
+        return Branch(values, x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(keep), bias, 1 / keep)
+
+    def _add(self, x: Tensor, values: Tensor, scale: nn.Module | None = None) -> Tensor:
+        return self._branch(x, values if scale is None else scale(values)).added_to(x)
+
+    def _halves(self) -> list[tuple[nn.Module, Any, nn.Module | None]]:
+        first = self.norm1, self.mixer, self.scale1
+        return [first] if self.mlp is None else [first, (self.norm2, self.mlp, self.scale2)]
 
     def forward(self, x: Tensor) -> Tensor:
+        if fusing_wanted(x):
+            return _fused([self], x)
         x = self._add(x, self.mixer(self.norm1(x)), self.scale1)
         return x if self.mlp is None else self._add(x, self.mlp(self.norm2(x)), self.scale2)
+
+
+class Blocks(nn.Sequential):
+    """A stage's blocks. With kernels, each one's last add is left to the next one's norm."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if fusing_wanted(x) and len(self) and all(is_untouched(block, Block) for block in self):
+            return _fused(self, x)
+        return super().forward(x)
+
+
+def _fused(blocks: Iterable[Any], x: Tensor) -> Tensor:
+    """What the blocks compute, with each add, and the bias before it, in the kernel of the norm that follows."""
+    halves = [(block, *half) for block in blocks for half in block._halves()]
+    norms_after = [half[1] for half in halves[1:]]
+    branch = None
+    for (block, norm, layer, scale), following in zip_longest(halves, norms_after):
+        declared = vars(type(layer)) if is_untouched(layer) else {}  # a plugin's subclass inherits no promise
+        x, y = add_and_norm(x, branch, norm, "starts_with_product" in declared)
+        bias = None
+        if "before_projection" in declared and scale is None and type(following) is LayerNorm:
+            y, projection = layer.before_projection(y)
+            if has_movable_bias(projection):
+                y = F.linear(y, projection.weight)
+                bias = projection.bias.to(y.dtype)
+            else:
+                y = projection(y)
+        else:
+            y = layer(y) if scale is None else scale(layer(y))
+        branch = block._branch(x, y, bias)
+    assert branch
+    return branch.added_to(x)
 
 
 class OverWindows(nn.Module):

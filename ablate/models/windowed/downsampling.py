@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ablate.models.windowed.kernels.fusing import add_and_norm
 from ablate.models.windowed.layers import build_norm, linear
 from ablate.models.windowed.specs import BlockSpec
 
@@ -19,13 +20,16 @@ class Downsample(nn.Module):
         super().__init__()
         self.norm, self.reduction = norm, reduction
 
+    def _normed(self, x: Tensor) -> Tensor:
+        return add_and_norm(x, None, self.norm, for_product=True)[1]
+
 
 class PatchMerging(Downsample):
     def __init__(self, spec: BlockSpec, width: int) -> None:
         super().__init__(build_norm(spec, 4 * spec.width), linear(4 * spec.width, width, bias=False))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.reduction(self.norm(_joined(x)))
+        return self.reduction(self._normed(_joined(x)))
 
 
 class StridedConv(Downsample):
@@ -35,7 +39,7 @@ class StridedConv(Downsample):
         super().__init__(build_norm(spec), linear(4 * spec.width, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.reduction(_joined(self.norm(x)))
+        return self.reduction(_joined(self._normed(x)))
 
 
 class AveragePool(Downsample):
@@ -44,4 +48,4 @@ class AveragePool(Downsample):
 
     def forward(self, x: Tensor) -> Tensor:
         means = F.avg_pool2d(x.permute(0, 3, 1, 2), 2, ceil_mode=True)
-        return self.reduction(self.norm(means.permute(0, 2, 3, 1)))
+        return self.reduction(self._normed(means.permute(0, 2, 3, 1)))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from ablate.models.windowed.kernels.fusing import LayerNorm
 from ablate.models.windowed.specs import BlockSpec
 from ablate.registry import ACTS, NORMS
 
@@ -47,7 +48,7 @@ def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 
 
 def layer_norm(spec: BlockSpec) -> nn.Module:
-    return nn.LayerNorm(spec.width, spec.norm_eps)
+    return LayerNorm(spec.width, spec.norm_eps)
 
 
 def rms_norm(spec: BlockSpec) -> nn.Module:

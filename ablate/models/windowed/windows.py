@@ -30,6 +30,11 @@ class Layout:
     def masked(self) -> bool:
         return bool((self.regions != self.regions[:, :1]).any())
 
+    @property
+    def table(self) -> Tensor:
+        """[windows, 2, N]: the slots and their regions, as the kernels read them."""
+        return torch.stack([self.slots, self.regions], 1).int()
+
 
 def lay_out(spec: BlockSpec) -> Layout:
     with torch.device("cpu"):  # also while a model is built without weights, on the meta device

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ablate.models.windowed.block import Block
+from ablate.models.windowed.kernels.choice import fits_kernel, is_trusted, kernels_wanted
 from ablate.models.windowed.layers import linear
+from ablate.models.windowed.mixers.groups import Groups
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.windows import Windows, lay_out, with_padding, without_padding
 
@@ -34,8 +36,9 @@ def relative_positions(spec: BlockSpec) -> Tensor:
 
 
 class Attention(nn.Module):
-    positions: Tensor | None
+    starts_with_product = True
     mask: Tensor | None
+    table: Tensor
 
     def __init__(self, spec: BlockSpec) -> None:
         super().__init__()
@@ -50,22 +53,23 @@ class Attention(nn.Module):
             self.to_windows = Windows(rows.view(3, -1))  # [3, B, windows, heads, N]
             self.from_windows = Windows((slots * spec.heads + heads).view(1, -1))  # [B, windows, heads, N]
             mask = torch.where(layout.allowed, 0.0, -torch.inf)[:, None] if layout.masked else None
-            positions = relative_positions(spec) if spec.relative_position else None
+            self.positions = Groups(relative_positions(spec).flatten()) if spec.relative_position else None
         self.register_buffer("mask", mask, persistent=False)
-        self.register_buffer("positions", positions, persistent=False)
-        if positions is not None:
-            self.bias_table = nn.Parameter(torch.randn(int(positions.max()) + 1, spec.heads) * 0.02)
+        self.register_buffer("table", layout.table, persistent=False)
+        self.geometry = spec.map_size, spec.window, spec.shift, spec.heads
+        if self.positions is not None:
+            self.bias_table = nn.Parameter(torch.randn(len(self.positions), spec.heads) * 0.02)
 
     def _bias(self) -> Tensor | None:
-        """The position bias and the mask in one tensor, [windows or 1, heads or 1, N, N]."""
+        """[heads, N, N]"""
         if self.positions is None:
-            return self.mask
-        bias = self.bias_table.t().index_select(1, self.positions.flatten()).view(1, -1, self.tokens, self.tokens)
-        return bias if self.mask is None else bias + self.mask
+            return None
+        return self.positions.spread(self.bias_table.t()).view(-1, self.tokens, self.tokens)
 
-    def _attend(self, qkv: Tensor) -> Tensor:
+    def _attend(self, qkv: Tensor, bias: Tensor | None) -> Tensor:
         """`qkv` is [3, B, windows × heads, N, d]."""
-        bias = self._bias()
+        if self.mask is not None:
+            bias = self.mask if bias is None else bias + self.mask
         if bias is not None:
             bias = bias.to(qkv.dtype).expand(self.count, self.heads, -1, -1).reshape(1, -1, self.tokens, self.tokens)
         if qkv.is_cuda:
@@ -77,11 +81,32 @@ class Attention(nn.Module):
         scores = torch.add(bias, q @ k.mT, alpha=q.shape[-1] ** -0.5)
         return scores.softmax(-1) @ v
 
+    def plain(self, qkv: Tensor, bias: Tensor | None) -> Tensor:
+        """[B, tokens, 3C] to [B, tokens, C], with or without the tokens of padding."""
+        padded = with_padding(qkv[:, None], self.count * self.tokens)
+        windows = self.to_windows.split(padded)
+        windows = windows.view(3, -1, self.count * self.heads, self.tokens, windows.shape[-1])
+        mixed = self.from_windows.join(self._attend(windows, bias), padded[..., : qkv.shape[2] // 3])
+        return mixed[:, : qkv.shape[1]] if padded.shape[1] > qkv.shape[1] else mixed
+
+    def _by_kernel(self, qkv: Tensor, bias: Tensor | None) -> Tensor:
+        from ablate.models.windowed.kernels.attention import window_attention
+
+        return window_attention(qkv, bias, self.table, self.heads)
+
+    def before_projection(self, x: Tensor) -> tuple[Tensor, nn.Module]:
+        """With the kernel, which needs no padding."""
+        qkv, bias = self.qkv(x.flatten(1, 2)), self._bias()
+        bias = None if bias is None else bias.float()
+        fits = fits_kernel(self.table)
+        trusted = fits and is_trusted("attention", self._by_kernel, self.plain, [qkv], [bias], self.geometry)
+        return (self._by_kernel if trusted else self.plain)(qkv, bias).unflatten(1, x.shape[1:3]), self.proj
+
     def forward(self, x: Tensor) -> Tensor:
-        padded = with_padding(x, self.count * self.tokens)
-        qkv = self.to_windows.split(self.qkv(padded))
-        qkv = qkv.view(3, -1, self.count * self.heads, self.tokens, qkv.shape[-1])
-        return without_padding(self.proj(self.from_windows.join(self._attend(qkv), padded)), x)
+        if kernels_wanted(x):
+            return self.proj(self.before_projection(x)[0])
+        qkv = self.qkv(with_padding(x, self.count * self.tokens))
+        return without_padding(self.proj(self.plain(qkv, self._bias())), x)
 
 
 def block(spec: BlockSpec) -> Block:

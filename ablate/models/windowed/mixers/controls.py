@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ablate.models.windowed.block import Block
+from ablate.models.windowed.mixers.groups import Groups
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.windows import lay_out
 
@@ -11,7 +12,6 @@ from ablate.models.windowed.windows import lay_out
 class Pooling(nn.Module):
     """The mean of the tokens that a token is allowed to see, minus the token."""
 
-    group: Tensor
     size: Tensor
 
     def __init__(self, spec: BlockSpec) -> None:
@@ -21,14 +21,11 @@ class Pooling(nn.Module):
         by_token = layout.slots.flatten().argsort()[: spec.map_size[0] * spec.map_size[1]]
         pairs = torch.stack([window, layout.regions], -1).flatten(0, 1)[by_token]
         _, group, size = pairs.unique(dim=0, return_inverse=True, return_counts=True)
-        self.register_buffer("group", group, persistent=False)
+        self.groups = Groups(group)
         self.register_buffer("size", size[:, None], persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(1, 2)
-        sums = tokens.new_zeros(x.shape[0], len(self.size), x.shape[-1])
-        sums = sums.scatter_add(1, self.group[None, :, None].expand_as(tokens), tokens)
-        return (sums / self.size).index_select(1, self.group).view_as(x) - x
+        return self.groups.spread(self.groups.sum(x.flatten(1, 2)) / self.size).view_as(x) - x
 
 
 def pooling(spec: BlockSpec) -> Block:

@@ -10,6 +10,8 @@ from ablate.models.windowed.specs import BlockSpec
 class DepthwiseConv(nn.Conv2d):
     """[B, H, W, C] to the same shape. An even kernel reaches one token further down and right than up and left."""
 
+    starts_with_product = True
+
     def __init__(self, spec: BlockSpec) -> None:
         rows, columns = spec.window
         padding = (rows - 1) // 2, (columns - 1) // 2
