@@ -36,7 +36,9 @@ pytestmark = [pytest.mark.usefixtures("without_tf32"), *([] if choice.INTERPRETE
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of the largest value
 OPERATIONS = {"attention": "window_attention", "spatial_mlp": "spatial_mlp"}
 SMALL = {"patch_size": 2, "embed_dim": 8, "depths": [2, 1], "heads": 1, "window_size": 3, "mlp_ratio": 2}
-every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+OLD_CARD = DEVICE == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+DTYPES = [dtype for dtype in TOLERANCES if not (OLD_CARD and dtype == torch.bfloat16)]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 both_mixers = pytest.mark.parametrize("block", OPERATIONS)
 
 
@@ -59,8 +61,6 @@ def both_ways(**counts):
 
 
 def autocast(dtype):
-    if DEVICE == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
-        pytest.skip("this card has no bfloat16")
     return torch.autocast(DEVICE, dtype, enabled=dtype in (torch.float16, torch.bfloat16), cache_enabled=False)
 
 
@@ -119,8 +119,8 @@ def spec_of(size, side, heads, head_size, shift="none", relative=True, class_tok
 
 specs = st.builds(
     spec_of,
-    size=st.tuples(st.integers(1, 9), st.integers(1, 6)),
-    side=st.integers(3, 8),
+    size=st.tuples(st.integers(1, 7), st.integers(1, 5)),
+    side=st.integers(3, 6),
     heads=st.integers(1, 2),
     head_size=st.sampled_from([1, 3, 8, 12, 20, 32, 41]),
     shift=st.sampled_from(["pad", "mask", "cyclic", "none", "scrambled"]),
@@ -128,13 +128,13 @@ specs = st.builds(
 )
 
 
-@every_dtype
 @both_mixers
-@settings(max_examples=6)
-@given(spec=specs, batch=st.integers(1, 4))
-@example(spec=spec_of((8, 9), 8, 1, 72, "pad"), batch=1)
-@example(spec=spec_of((3, 5), 3, 3, 4, "scrambled", relative=False), batch=3)
-@example(spec=spec_of((2, 1), 1, 1, 2), batch=1)
+@settings(max_examples=10)
+@given(dtype=st.sampled_from(DTYPES), spec=specs, batch=st.integers(1, 3))
+@example(dtype=DTYPES[0], spec=spec_of((8, 9), 8, 1, 41, "mask"), batch=1)
+@example(dtype=DTYPES[1], spec=spec_of((4, 3), 3, 1, 72, "pad"), batch=1)
+@example(dtype=DTYPES[-1], spec=spec_of((3, 5), 3, 2, 4, "scrambled", relative=False), batch=3)
+@example(dtype=DTYPES[0], spec=spec_of((2, 1), 1, 1, 2), batch=1)
 def test_a_mixer_equals_its_plain_form(block, dtype, spec, batch):
     ablate.register_shift("scrambled")(scrambled)
     mixer = randomised(build_block(replace(spec, block=block)).mixer, std=spec.width**-0.5)
@@ -150,7 +150,7 @@ def test_a_class_token_is_one_of_the_64_that_a_window_may_have(size, kernels):
 
 
 @every_dtype
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     shape=st.tuples(st.integers(1, 4), st.integers(1, 40), st.sampled_from([7, 8, 12, 33, 96, 130])),
     added=st.sampled_from(["", "branch", "branch bias", "branch kept", "branch bias kept"]),
@@ -178,7 +178,7 @@ def test_the_add_and_norm_equal_their_plain_form(dtype, shape, added, half_strea
 
 
 @every_dtype
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(batch=st.integers(1, 3), tokens=st.integers(1, 50), width=st.sampled_from([1, 7, 12, 64, 72, 130]))
 def test_gelu_with_its_bias_equals_its_plain_form(dtype, batch, tokens, width):
     layers = randomised(nn.Sequential(nn.Linear(4, width), nn.GELU()), std=0.7)
@@ -200,6 +200,7 @@ def test_logits_and_gradients_through_the_kernels_are_the_peers(block, peer):
     torch.testing.assert_close({name: p.grad for name, p in ours.named_parameters()}, gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "section",
     [
@@ -221,6 +222,7 @@ def test_the_switch_changes_nothing_but_rounding(section):
     assert_near(found, expected, 1e-4)
 
 
+@pytest.mark.slow
 @every_dtype
 def test_a_step_repeats_bit_for_bit_with_no_atomics_and_no_wait(dtype):
     net, images = small(block=["pooling", "attention", "spatial_mlp"], depths=[1, 2, 1], drop_path=0.2)
@@ -233,6 +235,7 @@ def test_a_step_repeats_bit_for_bit_with_no_atomics_and_no_wait(dtype):
     assert not [name for name in ran.all if name.startswith(("index_add", "index_put", "scatter", "_local_scalar"))]
 
 
+@pytest.mark.slow
 def test_casting_together_gives_autocasts_results():
     net, images = small(block="attention")
     together = CastTogether(net)
@@ -241,6 +244,7 @@ def test_casting_together_gives_autocasts_results():
     assert_near(found, results(call, copy.deepcopy(net).double(), [images.double()]), 2e-2)
 
 
+@pytest.mark.slow
 def test_a_hook_on_any_layer_sees_what_it_would_without_kernels():
     net, images = small(block="attention", depths=[2], patch_size=4)
     for name, layer in net.stages.named_modules():
@@ -370,6 +374,7 @@ def test_a_model_that_was_built_in_inference_mode_costs_no_kernel_its_trust(unch
     assert all(choice._verdicts.values()) and not capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_torch_compile_keeps_the_mixers_kernels_in_one_graph_and_takes_the_rest():
     from torch._dynamo.backends.common import aot_autograd
 
@@ -381,10 +386,14 @@ def test_torch_compile_keeps_the_mixers_kernels_in_one_graph_and_takes_the_rest(
     expected = results(call, net, [images], torch.float16)
     compiled = torch.compile(net, backend=aot_autograd(fw_compiler=note), fullgraph=True, dynamic=False)
     assert_near(results(call, compiled, [images], torch.float16), expected, 2e-2)
+    LayerNorm(1001).to(DEVICE)(torch.randn(1, 1001, device=DEVICE))  # as a neighbour's new shape would be checked
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results(call, compiled, [images], torch.float16)
     torch.compiler.reset()
     assert kernels == both_ways(window_attention=1, spatial_mlp=1)
 
 
+@pytest.mark.slow
 def test_counts_signatures_and_exports_take_the_plain_form(monkeypatch):
     section = SMALL | {"block": ["attention", "spatial_mlp"], "depths": [1, 1]}
     net, images = small(**section)

@@ -11,8 +11,9 @@ from ablate.models.kernels import are_kernels_allowed, kernels_allowed
 from tests.studies import ROOT
 
 STEP = """
-import torch, ablate
-net = ablate.build_model({"block": ["attention", "spatial_mlp"]}, 16, 3, 10)
+import torch
+from ablate.models.families import architecture_of  # `build_model` loads torch's FLOP counter, which looks for Triton
+net = architecture_of({"block": ["attention", "spatial_mlp"]}, 16, 3, 10).build()
 net(torch.randn(2, 3, 16, 16)).sum().backward()
 assert all(parameter.grad.isfinite().all() for parameter in net.parameters())
 """
@@ -25,10 +26,13 @@ def python(*arguments, interpret):
     return done
 
 
-def test_the_kernels_agree_in_the_interpreter():
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_kernels_agree_in_the_interpreter(marks):
     pytest.importorskip("triton")
-    tests = Path(__file__).with_name("test_agreement.py")
-    summary = python("-m", "pytest", "-n0", "-m", "not cuda", str(tests), interpret=True).stdout.splitlines()[-1]
+    tests = str(Path(__file__).with_name("test_agreement.py"))
+    summary = python("-m", "pytest", "-n0", "-m", f"{marks} and not cuda", tests, interpret=True).stdout.splitlines()[
+        -1
+    ]
     assert "passed" in summary and "skipped" not in summary
 
 

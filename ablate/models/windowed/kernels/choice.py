@@ -26,7 +26,8 @@ _announced: set[Hashable] = set()
 def kernels_wanted(x: Tensor) -> bool:
     if not (x.is_cuda or (INTERPRETED and x.is_cpu)) or not are_kernels_allowed():
         return False
-    traced = torch.jit.is_tracing() or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+    exporting = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` also holds under torch.compile
+    traced = exporting or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
     return not traced and type(x) is Tensor and x.dtype in TOLERANCES and x.numel() > 0
 
 
@@ -105,7 +106,9 @@ def _compare(
             errors, sizes = torch.stack(torch._foreach_norm([*differences, *exact], torch.inf)).view(2, -1)
             worst = float((errors / sizes.clamp(min=1)).max())
     if not worst <= max(TOLERANCES[result.dtype] for result in found):
-        raise ArithmeticError(f"the two differ by {worst:.2g} of the largest value, for images of {shapes[0][1:]}")
+        raise ArithmeticError(
+            f"the two differ by {worst:.2g} of the largest value, at the shape {list(found[0].shape)}"
+        )
 
 
 def _forward(form: Form, values: Inputs) -> tuple[tuple[Tensor, ...], list[Tensor]]:

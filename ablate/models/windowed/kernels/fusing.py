@@ -3,7 +3,7 @@
 A fused layer is not called as a module, so only a built-in one that has no hook is fused.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,7 @@ class LayerNorm(nn.LayerNorm):
         return fused[1] if fused else super().forward(x)
 
 
-def add_and_norm(x: Tensor, branch: Branch | None, norm: nn.Module, for_product: bool) -> tuple[Tensor, Tensor]:
+def add_and_norm(x: Tensor, branch: Branch | None, norm: Any, for_product: bool) -> tuple[Tensor, Tensor]:
     """The sum, and its norm. If only a matrix product will read that, it may come in the product's type."""
     if fusing_wanted(x) and is_untouched(norm, LayerNorm) and (fused := _by_kernel(norm, x, branch, for_product)):
         return fused
@@ -74,16 +74,17 @@ def _by_kernel(norm: LayerNorm, x: Tensor, branch: Branch | None, for_product: b
         return tensors[0] if values is None else total, y
 
     def plain(x: Tensor, values: Tensor | None, kept: Tensor | None, *vectors: Tensor) -> tuple[Tensor, Tensor]:
+        branch_bias, weight, bias = vectors
         if values is not None:
-            x = Branch(values, None if kept is None else kept.detach(), vectors[0], 2.0).added_to(x)
-        return x, F.layer_norm(x, x.shape[-1:], *vectors[1:], 0.5)
+            x = Branch(values, None if kept is None else kept.detach(), branch_bias, 2.0).added_to(x)
+        return x, F.layer_norm(x, x.shape[-1:], weight, bias, 0.5)
 
     batched, shared = (x, values, kept), (branch_bias, norm.weight.float(), norm.bias.float())
     trusted = is_trusted("LayerNorm", kernel, plain, batched, shared, dtype)
     return kernel(*batched, *shared, gain=gain, eps=norm.eps) if trusted else None
 
 
-def linear_and_act(x: Tensor, layer: nn.Module, act: nn.Module) -> Tensor:
+def linear_and_act(x: Tensor, layer: Any, act: nn.Module) -> Tensor:
     if not (fusing_wanted(x) and has_movable_bias(layer) and is_untouched(act, nn.GELU) and act.approximate == "none"):
         return act(layer(x))
     product = F.linear(x, layer.weight)

@@ -1,4 +1,4 @@
-"""The residual add and LayerNorm as one kernel each way. Their plain form is in `fusing.add_and_norm`.
+"""The residual add and LayerNorm as one kernel each way. Their plain form is `Branch.added_to` and torch's norm.
 
 Rows are narrow, so a program takes many. What is to be added is chosen at run time, by masks, to save variants.
 """

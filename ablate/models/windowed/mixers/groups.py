@@ -27,7 +27,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Linear.forward(gradient, *ctx.saved_tensors, not ctx.sums), None, None, None, None
+        group, members, present = ctx.saved_tensors
+        return _Linear.forward(gradient, group, members, present, not ctx.sums), None, None, None, None
 
 
 class Groups(nn.Module):
