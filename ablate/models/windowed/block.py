@@ -100,7 +100,11 @@ class Blocks(nn.Sequential):
 
 
 def _fused(blocks: Iterable[Any], x: Tensor) -> Tensor:
-    """What the blocks compute, with each add, and the bias before it, in the kernel of the norm that follows."""
+    """What the blocks compute, with each add, and the bias before it, in the kernel of the norm that follows.
+
+    A layer's own class may declare `starts_with_product`, to get its input in the product's type, and
+    `before_projection`, which returns the input of its last linear layer, and that layer.
+    """
     halves = [(block, *half) for block in blocks for half in block._halves()]
     norms_after = [half[1] for half in halves[1:]]
     branch = None

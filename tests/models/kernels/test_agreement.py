@@ -56,6 +56,13 @@ class Operations(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_set_aside():
+    verdicts = choice._verdicts  # a test that breaks a kernel swaps these for its own
+    yield
+    assert [key for key, agrees in verdicts.items() if not agrees] == []
+
+
 def both_ways(**counts):
     return counts | {f"{name}_backward": number for name, number in counts.items()}
 
@@ -175,6 +182,16 @@ def test_the_add_and_norm_equal_their_plain_form(dtype, shape, added, half_strea
         return total, F.layer_norm(total, shape[-1:], norm.weight, norm.bias, 1e-2)
 
     assert_agrees(fused, plain, norm, inputs, dtype, add_and_norm=1)
+
+
+def test_a_norm_of_half_precision_can_give_float32_as_it_does_under_a_gpus_autocast():
+    from ablate.models.windowed.kernels import layer_norm
+
+    def fused(norm, x):
+        return layer_norm.add_and_norm(x, None, None, None, norm.weight, norm.bias, 1.0, norm.eps, torch.float32)[1]
+
+    x = torch.randn(2, 5, 24, device=DEVICE).half()
+    assert_agrees(fused, call, randomised(LayerNorm(24)), [x], torch.float16, add_and_norm=1)
 
 
 @every_dtype
@@ -422,7 +439,7 @@ def test_a_graph_of_a_real_step_replays_it_bit_for_bit(block):
 
     def step():
         with autocast(torch.float16):
-            return torch.autograd.grad(net(images).float().square().sum(), list(net.parameters()))
+            return torch.autograd.grad(net(images).float().square().mean(), list(net.parameters()))
 
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()), Operations() as ran:

@@ -109,8 +109,9 @@ def test_the_largest_shapes_fit_in_shared_memory(capability, half):
             attention(dtype, LARGEST_WINDOW, size)
             mlp(dtype, LARGEST_WINDOW, size)
         norm(torch.float32, dtype, WIDEST_NORM)
+        norm(dtype, torch.float32, 96, adds=False)  # after the stem, under autocast
         gelu(dtype, 4 * WIDEST_NORM)
-    assert len(compiled) == 16
+    assert len(compiled) == 18
     assert_fit(compiled, capability)
 
 
