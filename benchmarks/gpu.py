@@ -1,11 +1,13 @@
-"""All that only a GPU can show, in eight minutes, with neither Ray nor Optuna.
+"""All that only a GPU can show.
 
-    python -m benchmarks.gpu
+    python -m benchmarks.gpu [tests] [search] [tiny] [cifar] [swin_t] [swin_mlp_t] [optimiser]
 
-It runs the CUDA tests and a real study, and then times us beside timm. On a CPU it runs smaller shapes with no time
-limit, and the CUDA tests skip. The exit status is 1 if a part fails or runs out of time.
+`tests` runs the CUDA tests. `search` times the README's command, and alone needs Ray and Optuna. The next four time
+whole studies beside timm, eager and compiled. On a CPU those run tiny batches, only to rehearse, and the CUDA tests
+skip. The exit status is 1 if a part fails or, on a GPU, takes over eight minutes.
 """
 
+import argparse
 import os
 import signal
 import subprocess
@@ -18,23 +20,22 @@ from ablate.training.device import best_device, device_name
 
 ROOT = Path(__file__).parents[1]
 SECONDS = 480
-MOST_SECONDS = {"CUDA tests": 150, "A study": 60, "Eager steps": 150}  # so that none starves those after it
+STUDIES = ("tiny", "cifar", "swin_t", "swin_mlp_t")
 
 
 def parts(scratch: str) -> dict[str, list[str]]:
-    """Python's arguments for each. The last gets all the time that is left."""
-    files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "@pytest.mark.cuda" in file.read_text()]
-    study = ["search_spaces/mixer.yaml", "--set", "ablation.seeds=2", "--set", "train.epochs=1", "--out", scratch]
+    """Python's arguments for each."""
+    files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in file.read_text()]
     return {
-        "CUDA tests": ["pytest", "-q", "-m", "cuda", "-o", "addopts=--import-mode=importlib", *files],
-        "A study": ["ablate.run", *study, "--in-process"],
-        "Eager steps": ["benchmarks.speed", "operations", "steps", "precision"],
-        "Compiled steps": ["benchmarks.speed", "compiled"],
+        "tests": ["-m", "pytest", "-q", "-m", "cuda", "-o", "addopts=--import-mode=importlib", *files],
+        "search": ["-m", "ablate.run", "search_spaces/swin_mlp.yaml", "--out", scratch],
+        **{name: ["-c", f"from benchmarks.speed_packed import compare; compare({name!r})"] for name in STUDIES},
+        "optimiser": ["-m", "benchmarks.speed", "optimiser"],
     }
 
 
 def outcome(arguments: list[str], seconds: float | None) -> str:
-    with subprocess.Popen([sys.executable, "-m", *arguments], cwd=ROOT, process_group=0) as process:
+    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, process_group=0) as process:
         try:
             return "failed" if process.wait(seconds) else "done"
         except subprocess.TimeoutExpired:
@@ -45,14 +46,20 @@ def outcome(arguments: list[str], seconds: float | None) -> str:
 
 
 def main() -> None:
-    device, deadline, outcomes = best_device(), time.monotonic() + SECONDS, {}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="all of them by default")
+    asked, outcomes = parser.parse_args().parts, {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, arguments in parts(scratch).items():
+        known, device = parts(scratch), best_device()
+        if set(asked) - set(known):
+            parser.error(f"the parts are {', '.join(known)}")
+        for name in asked or known:
             print(f"\n## {name}, on {device_name(device)}\n", flush=True)
             started = time.monotonic()
-            allowed = MOST_SECONDS.get(name, deadline - started)
-            result = outcome(arguments, allowed if device.type == "cuda" else None)
-            outcomes[name] = result, time.monotonic() - started
+            outcomes[name] = (
+                outcome(known[name], SECONDS if device.type == "cuda" else None),
+                time.monotonic() - started,
+            )
     print("", *(f"{name}: {result}, in {seconds:.0f} s" for name, (result, seconds) in outcomes.items()), sep="\n")
     sys.exit(any(result != "done" for result, _ in outcomes.values()))
 

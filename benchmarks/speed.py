@@ -1,14 +1,14 @@
 """ablate beside its peers, in one run on this machine's CPU or GPU.
 
-    python -m benchmarks.speed [operations] [steps] [precision] [compiled] [study] [driver]
+    python -m benchmarks.speed [steps] [host] [optimiser] [loader] [packed] [study] [budget] [driver]
 
-Only the last two need Ray and Optuna.
+Only the last three need Ray and Optuna.
 """
 
 import argparse
 from importlib import import_module
 
-PARTS = ("operations", "steps", "precision", "compiled", "study", "driver")
+PARTS = ("steps", "host", "optimiser", "loader", "packed", "study", "budget", "driver")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

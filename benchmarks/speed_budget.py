@@ -30,7 +30,5 @@ def main() -> None:
         seconds, _ = timed("ablate.run", file, "--out", Path(scratch, "run"), cpus=WORKERS)
         records = ablate.load_run(Path(scratch, "run")).snapshot.records
     epochs = [epoch.seconds for record in records for epoch in record.curve]
-    print(
-        f"\n{len(records)} trials, with {len(epochs)} epochs of {median(epochs):.2f} s at the median, in {seconds:.0f} s"
-    )
+    print(f"\n{len(records)} trials in {seconds:.0f} s: {len(epochs)} epochs of {median(epochs):.2f} s at the median")
     print(f"{WORKERS} workers trained or validated for {sum(epochs) / WORKERS / seconds:.0%} of the command's time")

@@ -1,11 +1,9 @@
 """One training step (forward, backward and fused AdamW), ours and the peer's in turns."""
 
-import multiprocessing
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import geometric_mean, median
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +22,6 @@ SHAPES = [
 ]
 PEERS = {"attention": ("timm's Swin", timm_swin), "spatial_mlp": ("Conv1d form", conv_swin_mlp)}
 SECONDS, LEAST_ROUNDS = 5, 9
-PACKED = 8
 Step = Callable[[], object]
 
 
@@ -36,10 +33,9 @@ def shapes_for(device: torch.device) -> list[Shape]:
     return [*SHAPES[:2], replace(SHAPES[2], batch_size=128)] if device.type == "cuda" else SHAPES
 
 
-def stepper(net: nn.Module, shape: Shape, device: torch.device, dtype: torch.dtype | None = None) -> Step:
-    """By default in a trial's precision. On a GPU, float32 means TF32."""
-    usual, optimizer = use_precision(device, "auto"), torch.optim.AdamW(net.to(device).parameters(), 1e-4, fused=True)
-    dtype = dtype or usual
+def stepper(net: nn.Module, shape: Shape, device: torch.device) -> Step:
+    """Eager, in a trial's precision."""
+    dtype, optimizer = use_precision(device, "auto"), torch.optim.AdamW(net.to(device).parameters(), 1e-4, fused=True)
     images = torch.randn(shape.batch_size, shape.channels, shape.image_size, shape.image_size, device=device)
     labels = torch.randint(shape.classes, (shape.batch_size,), device=device)
     # As a trial calls ours, when it is not compiled.
@@ -82,27 +78,6 @@ def peak(device: torch.device) -> float:
     return side**3 / min(seconds(lambda: matrix @ matrix, device) for _ in range(10))
 
 
-def _steps_a_second(build: str, barrier: Any, results: Any) -> None:
-    configure_process(1)
-    device, shape = best_device(), SHAPES[0]
-    step = stepper(timm_swin(shape) if build == "peer" else ours(shape, "attention"), shape, device)
-    seconds(step, device)
-    barrier.wait()
-    times = []
-    while sum(times) < SECONDS / 10:  # each is of ten steps
-        times.append(seconds(step, device))
-    results.put(len(times) / sum(times))
-
-
-def packed_rate(build: str, processes: int) -> float:
-    """Steps a second over all of `processes` small trials on one device, as `gpus_per_trial: auto` packs them."""
-    spawn = multiprocessing.get_context("spawn")
-    barrier, results = spawn.Barrier(processes), spawn.Queue()
-    for _ in range(processes):
-        spawn.Process(target=_steps_a_second, args=(build, barrier, results), daemon=True).start()
-    return sum(results.get(timeout=600) for _ in range(processes))
-
-
 def main() -> None:
     configure_process(1)  # for the peers too
     device = best_device()
@@ -121,6 +96,3 @@ def main() -> None:
             )
             print(f"| {block} | {shape.name} | {shape.batch_size} | {figures} |", flush=True)
         print(f"| {block} | geometric mean, against {peer_name} | | | | **{geometric_mean(ratios):.2f}** | | |")
-    if device.type == "cuda":
-        packed = packed_rate("ours", PACKED) / packed_rate("peer", 1)
-        print(f"\n{PACKED} small trials on a card: {packed:.2f} times the rate of timm's one")

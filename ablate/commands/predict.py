@@ -59,7 +59,7 @@ def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, t
         ) from error
     rows: list[list[str | float | None]] = []
     faults, labelled = [], []
-    for at, result in enumerate(logits_of(net, files, on, config.origin.get("train", {}))):
+    for at, result in enumerate(logits_of(net, files, on, config)):
         if isinstance(result, InputError):
             faults.append(str(result))
             rows.append([files[at], None, None])

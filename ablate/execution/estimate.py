@@ -11,6 +11,7 @@ from statistics import fmean, median
 from ablate.data.dataset import Dataset
 from ablate.execution.memory_use import if_out_of_memory
 from ablate.execution.resources import ResourcePolicy, host_bytes, policy_for, slots, this_machine
+from ablate.models.kernels import kernels_allowed
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.training.batches.batches import Batches
@@ -39,7 +40,7 @@ def _pace(steps: Iterator[object], lane: Lane) -> float:
 def _epoch_seconds(candidate: Candidate, batches: Batches, policy: ResourcePolicy, lane: Lane) -> float:
     recipe, val, given = candidate.train, batches.dataset.val, policy.resources_for(candidate)
     execution = Execution(given.processes * given.micro_batches, "never", given.graphs, given.scoring_batch, lane)
-    with lane.entered():
+    with lane.entered(), kernels_allowed(policy.spec.kernels == "auto"):
         trainer = Trainer(candidate.architecture, recipe, 0, batches, execution)
         steps = (step for _ in count() for step in trainer.steps())
         if given.gpus and given.graphs:

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 MAX_LOADERS = 12
 MOST_AUTO_CROWD = 16  # beyond this the one thread that feeds them is the limit
 FILLING_FLOPS = 3.8e9  # in a batch, for each of a card's multiprocessors: such a trial keeps the card busy by itself
-SCORING_VALUES = 250_000_000  # in all of a scoring batch's activations on a GPU, of which few are alive at once
-MOST_SCORED = 4096  # images in such a batch
 
 
 @dataclass(frozen=True)
@@ -176,9 +174,8 @@ class ResourcePolicy:
 
     def resources_for(self, candidate: Candidate) -> Resources:
         resources = replace(self.typical, crowd=self._crowd(candidate))
-        if resources.gpus:  # scoring is eager, so it should take few passes
-            images = min(SCORING_VALUES // max(candidate.counts.activations, 1), MOST_SCORED)
-            return replace(resources, scoring_batch=0 if self._dataset.streamed else images)
+        if resources.gpus:
+            return replace(resources, scoring_batch=candidate.counts.gpu_scoring_batch)
         # A card that is full raises an error, and the trial is retried. A machine that is full may kill anything.
         limit = resources.processes * (self._memory_limit or math.inf)
         while host_bytes(candidate, resources) > limit and (larger := _in_more_passes(resources, candidate)):

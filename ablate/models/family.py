@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
     from ablate.models.pretrained import Checkpoint
 
+SCORING_VALUES = 250_000_000  # in all of a batch's activations, of which few are alive at once without gradients
+MOST_SCORED = 4096  # images
+
 
 @dataclass(frozen=True)
 class DataShape:
@@ -33,6 +36,11 @@ class Counts:
     uncounted: tuple[str, ...] = field(default=(), compare=False)  # heavy operations that `flops` leaves out
     batch_norm: bool = field(default=False, repr=False, compare=False)  # so a batch cannot be trained in parts
     frozen: int = field(default=0, repr=False, compare=False)  # of `params`, those that are not trained
+
+    @property
+    def gpu_scoring_batch(self) -> int:
+        """Scoring is eager, so on a GPU it should take few passes."""
+        return min(SCORING_VALUES // max(self.activations, 1), MOST_SCORED)
 
     def __add__(self, other: "Counts") -> "Counts":
         sums = self.flops + other.flops, self.params + other.params, self.activations + other.activations

@@ -174,12 +174,14 @@ class ResourcesSpec(Section):
     """`always`, `never`, or `auto`: `torch.compile` on a GPU, for a trial that is long enough to repay it."""
     graphs: Annotated[Any, of_type(word("auto", "never"))] = "auto"
     """`auto` replays the training step as a CUDA graph where that is safe. Or `never`."""
+    kernels: Annotated[Any, of_type(word("auto", "never"))] = "auto"
+    """`auto` runs the backbone's mixers, norms and GELU as Triton kernels on a GPU. Or `never`."""
     checkpoint_every: Duration = 10.0
     """A trial's state is saved after the first epoch that ends this long after the last save, and when it pauses."""
     storage: str | None = None
     """A path or `s3://` URI that all nodes reach, for checkpoints. By default the run folder."""
     retries: Annotated[int, of_type(whole(0, 100))] = 3
-    """Restarts of a crashed trial, counted since its last finished epoch."""
+    """Restarts of a crashed trial, counted since its last new epoch."""
     hang_timeout: Duration = 1800.0
     """A trial that takes no training or validation step for this many seconds counts as crashed."""
 

@@ -1,6 +1,6 @@
 """An exported model at work, on images that are prepared by the code that prepared validation's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -70,10 +70,13 @@ def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
 
 
 def logits_of(
-    net: Any, files: Sequence[str], device: torch.device, recipe: Mapping[str, Any]
+    net: Any, files: Sequence[str], device: torch.device, config: Config
 ) -> Iterator[np.ndarray | InputError]:
     """Each file's logits, or why it cannot be read. Batch size and precision are validation's: both affect rounding."""
+    recipe = config.origin.get("train", {})
     size, dtype = 2 * recipe.get("batch_size", 32), use_precision(device, recipe.get("precision", "fp32"))
+    if device.type == "cuda":
+        size = max(size, config.architecture().count().gpu_scoring_batch)
     net.to(device)
 
     def read(file: str) -> Tensor | InputError:

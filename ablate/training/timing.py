@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ablate.models.kernels import kernels_allowed
 from ablate.store.records import Timing
 
 WARM_UP = (3, 0.1)  # at least so many calls, and so many seconds
@@ -13,7 +14,10 @@ MEASURED = (30, 0.5)
 
 
 @torch.no_grad()
+@kernels_allowed(False)
 def timing_of(net: nn.Module, images: Tensor) -> Timing:
+    """In the plain form, which any PyTorch runs. Outside a graph, a kernel's launch would outweigh what it saves."""
+
     def run(calls: int, seconds: float) -> np.ndarray:
         times = [time.perf_counter()]
         while len(times) <= calls or times[-1] - times[0] < seconds:

@@ -15,7 +15,6 @@ from ablate.training.batches.batches import Batches
 from ablate.training.compiling import Compiler
 from ablate.training.optim.optimisers import learning_rates
 from ablate.training.trainer import Diverged, Execution, Trainer
-from benchmarks.speed_operations import counted
 from tests.studies import TINY
 
 AUGMENTED = {"crop": "pad", "flip": True, "randaugment": 5, "mixup": 0.4, "cutmix": 1, "erasing": 0.2}
@@ -121,7 +120,9 @@ def test_mixed_precision_gives_autocasts_results_with_far_fewer_casts(make, bloc
     for trainer in (ours, plain):
         trainer.step.dtype = torch.bfloat16
         next(steps := trainer.steps())
-        casts.append(counted(steps.__next__)["casts"])
+        with torch.profiler.profile() as profile:
+            next(steps)
+        casts.append(sum(event.name == "aten::_to_copy" for event in profile.events()))
     torch.testing.assert_close(ours.net.state_dict(), plain.net.state_dict(), atol=0, rtol=0)
     assert 0 < casts[0] < casts[1] / 2
 

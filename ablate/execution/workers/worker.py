@@ -15,6 +15,7 @@ from ablate.execution.events import Event, failure
 from ablate.execution.executor import Context
 from ablate.execution.resources import Resources
 from ablate.execution.workers.trial import Events, Shared, Trial
+from ablate.models.kernels import kernels_allowed
 from ablate.schedulers.scheduler import Task
 from ablate.training.device import configure_process, use_precision
 from ablate.training.lanes import Lane, Ready, new_lane
@@ -85,12 +86,13 @@ class Worker:
         """Train until there is news, or for this long. If it raises, the process must be replaced."""
         deadline, events = time.monotonic() + seconds, list[Event]()
         self._clock.share_among(len(self._tenants))
-        while self._tenants and not events and time.monotonic() < deadline:
-            ready = [tenant for tenant in self._tenants.values() if not tenant.ready or tenant.ready()]
-            if ready:
-                events = self._turn(min(ready, key=lambda tenant: tenant.host_seconds))
-            else:
-                time.sleep(NAP_SECONDS)
+        with kernels_allowed(self._shared.context.spec.kernels == "auto"):
+            while self._tenants and not events and time.monotonic() < deadline:
+                ready = [tenant for tenant in self._tenants.values() if not tenant.ready or tenant.ready()]
+                if ready:
+                    events = self._turn(min(ready, key=lambda tenant: tenant.host_seconds))
+                else:
+                    time.sleep(NAP_SECONDS)
         self._clock.share_among(0)
         return events
 

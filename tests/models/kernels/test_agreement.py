@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ablate
+from ablate.execution.workers.inline import InlineExecutor
 from ablate.models.counting import count
 from ablate.models.families import architecture_of
 from ablate.models.kernels import kernels_allowed
@@ -29,6 +31,9 @@ from ablate.models.windowed.specs import BlockSpec
 from ablate.training.casting import CastTogether
 from ablate.training.signature import _probe, signature_of
 from benchmarks.peers import Shape, conv_swin_mlp, timm_swin
+from tests.execution.made_up import run_on
+from tests.studies import study
+from tests.training import stand_in
 
 DEVICE = "cpu" if choice.INTERPRETED else "cuda"
 pytestmark = [pytest.mark.usefixtures("without_tf32"), *([] if choice.INTERPRETED else [pytest.mark.cuda])]
@@ -448,3 +453,22 @@ def test_a_graph_of_a_real_step_replays_it_bit_for_bit(block):
         replayed = step()
     graph.replay()
     assert len(ran.kernels) == 6 and all(map(torch.equal, eager, replayed))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the stand-in plays a card on a CPU")
+def test_a_study_replays_the_kernels_in_its_graph_unless_it_turns_them_off(images, tmp_path, monkeypatch):
+    def trained(**resources):
+        model = {"block": ["attention", "spatial_mlp"], "depths": [1, 1], "heads": 1, "drop_path": 0.2, "patch_size": 8}
+        content = study(tmp_path / "few.npz", model=model, train={"epochs": 1, "batch_size": 4}, resources=resources)
+        return run_on(InlineExecutor(), content, tmp_path / str(resources)).records[0].curve[0].loss
+
+    def noted(graph):
+        captured.append({call[0].overloadpacket.__name__ for call in graph.calls if call[0].namespace == "ablate"})
+        return end(graph)
+
+    data = np.load(images)
+    np.savez(tmp_path / "few.npz", train_images=data["train_images"][:22], train_labels=np.arange(22) % 2)
+    card, captured, end = stand_in.install(monkeypatch), [], stand_in.Graph.capture_end
+    monkeypatch.setattr(stand_in.Graph, "capture_end", noted)
+    assert trained() == pytest.approx(trained(kernels="never"), rel=1e-4)
+    assert len(captured[0]) == 8 and not captured[1] and card.replays == 2 * 4

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ablate.console import notify
+from ablate.memory import is_out_of_memory
 from ablate.models.kernels import are_kernels_allowed
 
 Form = Callable[..., Tensor | tuple[Tensor, ...]]
@@ -17,7 +18,6 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 LARGEST_WINDOW = 64  # in tokens
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}  # of a result's largest value
 CHECKED_IMAGES = 3  # one whole run of a program's loop, and one short one
-OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
 
 _verdicts: dict[Hashable, bool] = {}
 _announced: set[Hashable] = set()
@@ -60,7 +60,7 @@ def is_trusted(name: str, kernel: Form, plain: Form, batched: Inputs, shared: In
         _compare(kernel, plain, inputs, shapes, device)
         _verdicts[key] = True
     except Exception as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in OUT_OF_MEMORY):
+        if is_out_of_memory(error):
             return False  # with no verdict, so the next call tries again
         _verdicts[key] = False
         _announce(name, device, error)
