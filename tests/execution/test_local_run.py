@@ -106,8 +106,9 @@ def test_four_trials_to_a_worker_give_the_records_of_one_at_a_time(images, tmp_p
 
 def test_bad_data_ends_the_ray_that_was_started_early_and_leaves_nothing(tmp_path):
     before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
-    with pytest.raises(ablate.InputError, match="there is no"):
-        ablate.run_study({"data": {"source": str(tmp_path / "gone")}}, tmp_path / "run")
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(ablate.InputError, match="no images"):
+        ablate.run_study({"data": {"source": str(tmp_path / "empty")}}, tmp_path / "run")
     wait_for(lambda: not living(set(psutil.Process().children(recursive=True)) - before), seconds=10)
     assert not ray.is_initialized() and not (tmp_path / "run").exists()
     assert [name for name in os.environ if name not in environment and name.startswith(("RAY_AUTH", "TUNE_"))] == []

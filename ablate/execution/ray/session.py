@@ -12,9 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import ray
+from ray._private.node import Node
 
 from ablate.console import notify
 from ablate.errors import InputError, Interrupted, RunFailed
@@ -101,8 +103,11 @@ def _end_ray(parts: list[psutil.Process]) -> None:
     for part in parts:
         with suppress(psutil.NoSuchProcess):
             started += part.children(recursive=True)
+    kill_all = Node.kill_all_processes
     try:
-        ray.shutdown()
+        # They have SIGTERM blocked, so Ray would wait a second in vain for each.
+        with mock.patch.object(Node, "kill_all_processes", lambda node, **_: kill_all(node, check_alive=False)):
+            ray.shutdown()
     finally:
         for process in started:  # workers and agents outlive the node by some seconds otherwise
             with suppress(psutil.NoSuchProcess):
