@@ -46,7 +46,15 @@ def made_up(count: int, channels: int, side: int, classes: int = 100) -> Dataset
     pixels = rng.integers(256, size=(count, channels, side, side), dtype=np.uint8)
     split = Split(pixels, rng.integers(classes, size=count), np.zeros(count, np.uint64), False)
     preparation = Preparation(image_size=(side, side), channels=channels, fit="stretch")
-    return Dataset(list(map(str, range(classes))), preparation, [0.5] * channels, [0.3] * channels, "", split, split)
+    return Dataset(
+        list(map(str, range(classes))),
+        preparation,
+        [0.5] * channels,
+        [0.3] * channels,
+        "",
+        split,
+        split.take(np.arange(1)),
+    )
 
 
 def least_ms(epoch: Callable[[], Iterable[object]], repeats: int = 7) -> float:
@@ -61,9 +69,9 @@ def least_ms(epoch: Callable[[], Iterable[object]], repeats: int = 7) -> float:
 
 def per_step(dataset: Dataset, recipe: TrainSpec) -> tuple[float, float, float]:
     """Milliseconds without the operations on images, the operations launched, and milliseconds with their launches."""
-    batches, split = Batches(dataset, "cpu"), dataset.train
-    batches._resident[split] = torch.from_numpy(split.images), torch.from_numpy(split.labels)
-    steps = math.ceil(len(split) / recipe.batch_size)
+    with patch.object(module, "_free_bytes", lambda _: math.inf):
+        batches = Batches(dataset, "cpu")
+    steps = math.ceil(len(dataset.train) / recipe.batch_size)
     with patch.object(module, "CPU_CHUNK_BYTES", module.GPU_CHUNK_BYTES):
         with Counted() as counted:
             for _ in batches.train(recipe, 0, 0):

@@ -6,7 +6,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,8 @@ class Dataset:
     val: Split
     group: str | None = None  # the column that the splits' groups come from
     group_numbers: Mapping[str | int, int] = field(default_factory=dict)  # by name
+    original_sizes: np.ndarray | None = None  # [N, 2] of `train`; None where `crop: resized` crops its copies
+    originals: Split | None = None  # of `train`, streamed; there if they are cropped and were asked for
 
     @property
     def channels(self) -> int:
@@ -61,10 +63,17 @@ class Dataset:
         return self.train.streamed
 
     @property
-    def nbytes(self) -> int:
-        """Of the pixels held in memory."""
-        held = [split.images for split in (self.train, self.val) if not are_files(split.images)]
-        return sum(sum(each.nbytes for each in images) if images.dtype == object else images.nbytes for images in held)
+    def crops_originals(self) -> bool:
+        return self.original_sizes is not None
+
+    @property
+    def needs_loaders(self) -> bool:
+        return self.streamed or self.originals is not None
+
+    @property
+    def splits(self) -> list[Split]:
+        """Each that it holds, once."""
+        return list(dict.fromkeys(filter(None, (self.train, self.val, self.originals))))
 
     def preparation_of(self, split: Split) -> Preparation:
         """Training images are never cut down by `eval_crop`."""
@@ -74,17 +83,22 @@ class Dataset:
         """Which of an evenly spread sample of the streamed files this machine cannot read."""
         paths = [
             os.fsdecode(path)
-            for split in (self.train, self.val)
+            for split in self.splits
             if are_files(split.images)
             for path in split.images[:: math.ceil(len(split) / FILES_PROBED)]
         ]
         return [path for path in paths if not os.access(path, os.R_OK)]
 
 
-def open_dataset(spec: DataSpec, notify: Notify = silent, *, given: Given | None = None) -> Dataset:
-    """`given` holds PyTorch `Dataset`s by split, which take the place of `spec.source`."""
+def open_dataset(
+    spec: DataSpec, notify: Notify = silent, *, given: Given | None = None, cropped: bool = False
+) -> Dataset:
+    """`given` holds PyTorch `Dataset`s by split, which take the place of `spec.source`.
+
+    `cropped` says that some trial has `crop: resized`, for which the originals may have to be kept.
+    """
     with open_source(spec, notify, given) as source:
-        return _open(source, spec, notify)[0]
+        return _open(source, spec, notify, cropped)[0]
 
 
 def open_test(spec: DataSpec, dataset: Dataset, notify: Notify = silent, *, given: Given | None = None) -> Split | None:
@@ -93,10 +107,12 @@ def open_test(spec: DataSpec, dataset: Dataset, notify: Notify = silent, *, give
         return _open_test(source, spec, dataset, notify)[0]
 
 
-def describe(spec: DataSpec, notify: Notify = silent, *, given: Given | None = None) -> tuple[Dataset, dict[str, Any]]:
+def describe(
+    spec: DataSpec, notify: Notify = silent, *, given: Given | None = None, cropped: bool = False
+) -> tuple[Dataset, dict[str, Any]]:
     """The data set, and what `ablate check` shows. Faults of the test split are reported and do not stop a search."""
     with open_source(spec, notify, given) as source:
-        dataset, sizes, val_held_out = _open(source, spec, notify)
+        dataset, sizes, val_held_out = _open(source, spec, notify, cropped)
         splits = {"train": dataset.train, "val": dataset.val}
         problems = []
         try:
@@ -129,7 +145,7 @@ def _counts(split: Split, classes: list[str]) -> dict[str, Any]:
     return {"images": len(split), "per_class": dict(zip(classes, counts, strict=True)), **groups}
 
 
-def _open(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, Counter[Size], bool]:
+def _open(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tuple[Dataset, Counter[Size], bool]:
     """Also the original sizes, and whether the validation split was held out from the training images."""
     rows = choose_rows(source, spec, notify)
     train, val = rows.train, rows.val
@@ -156,16 +172,25 @@ def _open(source: Source, spec: DataSpec, notify: Notify) -> tuple[Dataset, Coun
     if absent := sorted(set(range(len(train.classes))) - set(validation.labels.tolist())):
         notify(f"No validation images of: {some([train.classes[label] for label in absent])}.")
 
+    shapes = np.concatenate([train_scan.records["size"], val_scan.records["size"][kept]])
+    trained_on = shapes if spec.train_on_val else shapes[: len(train)]
+    crops_originals = spec.crop_from == "original" and not preparation.keeps_whole(trained_on)
+    originals = _originals(training, train, train_scan, spec) if cropped and crops_originals else None
+
     if spec.train_on_val:
         seen = validation
         if spec.eval_crop != 1 and not seen.streamed:  # as training images, they keep their edges
             scan = _scan(val, "val", spec, spec.channels, room, train_scan.preparation, notify)
             seen = _split(val, scan, channels, rows.group, numbers).take(kept)
         training = training.followed_by(seen)
+        if originals and not training.streamed:
+            whole = _split(val, val_scan, channels, rows.group, numbers)
+            originals = originals.followed_by(_originals(whole, val, val_scan, spec).take(kept))
 
-    shapes = np.concatenate([train_scan.records["size"], val_scan.records["size"][kept]])
     fingerprint = _fingerprint(train.classes, preparation, shapes, training, validation)
     dataset = Dataset(train.classes, preparation, mean, std, fingerprint, training, validation, rows.group, numbers)
+    originals = training if originals and training.streamed else originals
+    dataset = replace(dataset, original_sizes=trained_on if crops_originals else None, originals=originals)
     return dataset, train_scan.sizes + val_scan.sizes, rows.val_held_out
 
 
@@ -196,6 +221,13 @@ def _split(part: Labelled, scan: Scan, channels: int, group: str | None, numbers
     pixels, groups = with_channels(scan.pixels, channels), numbered(part, group, numbers) if group else None
     digests = scan.records["digest"].copy()
     return Split(scan.images if pixels is None else pixels, part.labels, digests, pixels is None, groups)
+
+
+def _originals(split: Split, part: Labelled, scan: Scan, spec: DataSpec) -> Split:
+    """The split as it would be if it were streamed."""
+    needs_user_code = scan.images is part.images and part.images.dtype == object
+    images = held_in_memory(part.images, spec, to_crop=True) if needs_user_code else scan.images
+    return replace(split, images=images, streamed=True)
 
 
 def _scored_rows(

@@ -175,7 +175,7 @@ def _objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
-def held_in_memory(items: np.ndarray, spec: DataSpec) -> np.ndarray:
+def held_in_memory(items: np.ndarray, spec: DataSpec, to_crop: bool = False) -> np.ndarray:
     """The images themselves, at their own size, for loaders and workers that lack the user's code."""
     held, nbytes = [], 0
     for item in items:
@@ -189,9 +189,11 @@ def held_in_memory(items: np.ndarray, spec: DataSpec) -> np.ndarray:
             continue
         # Judged early, from the images so far, so that the refusal is quick.
         expected, what = nbytes * len(items) // len(held), "The data set's images"
-        advice = "raise data.cache_bytes, lower data.image_size, or give paths in place of images, which are streamed"
+        why = "are cropped at full size" if to_crop else "do not fit the cache"
+        way_out = "set `crop_from: copy` under `data`" if to_crop else "lower data.image_size"
+        advice = f"raise data.cache_bytes, {way_out}, or give paths in place of images, which are streamed"
         if expected > array_limit(spec):
-            raise InputError(f"{what} do not fit the cache, and take {expected / 1e9:,.1f} GB as they are; {advice}")
+            raise InputError(f"{what} {why}, and take {expected / 1e9:,.1f} GB as they are; {advice}")
         if len(held) <= ITEMS_PROBED:
             require_room(expected, what, advice)
     return _objects(held)

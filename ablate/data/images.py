@@ -1,5 +1,6 @@
 """One image, from a file, an array or Pillow, as upright 8-bit greyscale or RGB."""
 
+import math
 import os
 import re
 import sys
@@ -24,8 +25,11 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
-def decode(image: Any) -> Decoded:
-    """Upright and at its own depth, from a path, an array, a Pillow image or a call that gives one of those."""
+def decode(image: Any, spare: float = 1) -> Decoded:
+    """Upright and at its own depth, from a path, an array, a Pillow image or a call that gives one of those.
+
+    A JPEG file is decoded up to `spare` times smaller, which is faster.
+    """
     if callable(image):
         image = image()
     if isinstance(image, np.ndarray):
@@ -37,6 +41,8 @@ def decode(image: Any) -> Decoded:
         return _at_own_depth(ImageOps.exif_transpose(image))
     path = os.fsdecode(image)
     with Image.open(path, formats=FORMATS) as opened:
+        if spare >= 2:
+            opened.draft(None, (math.ceil(opened.width / spare), math.ceil(opened.height / spare)))
         deep_colour = _is_deep_colour(opened)
         _load_upright(opened)
         if deep_colour:
@@ -52,7 +58,10 @@ def eight_bits(image: Decoded, pixel_range: Range | None) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode == "L":
         return image
-    image = image.convert("RGB")
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    centre: Any = image.getpixel((image.width // 2, image.height // 2))
+    if len(set(centre)) > 1:  # which settles it for most photographs
+        return image
     red, green, blue = image.split()
     return red if red.tobytes() == green.tobytes() == blue.tobytes() else image
 

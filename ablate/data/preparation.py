@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,12 @@ from ablate.errors import InputError
 from ablate.study.values import Size
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+CROP = np.dtype(
+    [
+        ("box", "f8", 4),  # in shares of the image's width and height
+        ("spare", "f8"),  # how many times larger than `image_size` it is
+    ]
+)
 FIT_IN_WORDS = {
     "stretch": "resize all of it to {} (PIL.Image.Image.resize)",
     "pad": "resize all of it, keeping its shape, to lie centred on black in {} (PIL.ImageOps.pad)",
@@ -81,19 +87,38 @@ class Preparation(BaseModel):
         margins = (0, 0), (top, height - rows - top), (left, width - columns - left)
         return np.pad(self._resized(image, (rows, columns)), margins)
 
-    def cropped(self, image: Image.Image, draws: np.ndarray) -> np.ndarray:
-        """A random resized crop from the full-size image, with the proportions that `fitted` gives its subject."""
-        height, width = self.image_size
+    def random_crops(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """A CROP for each of the heights and widths [n, 2], with the proportions that `fitted` gives its subject."""
+        (height, width), (rows, columns) = self.image_size, sizes.T
+        frame, margins = sizes, np.zeros_like(sizes)  # what the box is drawn in, and what lies around the image there
         if self.fit == "pad":
-            rows = max(image.height, round(image.width * height / width))
-            columns = max(image.width, round(image.height * width / height))
-            canvas = Image.new(image.mode, (columns, rows))
-            canvas.paste(image, ((columns - image.width) // 2, (rows - image.height) // 2))
-            image = canvas
-        columns = max(1, round(image.height * width / height)) if self.fit == "stretch" else image.width
-        left, top, right, bottom = crop_boxes(draws[None], image.height, columns)[0]
-        across = image.width / columns
-        return self._resized(image, self.image_size, (left * across, top, min(right * across, image.width), bottom))
+            frame = np.maximum(sizes, np.rint(np.stack([columns * height / width, rows * width / height], axis=1)))
+            margins = (frame - sizes) // 2
+        elif self.fit == "stretch":
+            frame = np.stack([rows, np.maximum(np.rint(rows * width / height), 1)], axis=1)
+        crops = np.zeros(len(sizes), CROP)
+        covered = frame if self.fit == "stretch" else sizes
+        crops["box"] = (crop_boxes(draws, *frame.T) - np.tile(margins[:, ::-1], 2)) / np.tile(covered[:, ::-1], 2)
+        left, top, right, bottom = crops["box"].T
+        crops["spare"] = np.minimum((bottom - top) * rows / height, (right - left) * columns / width)
+        return crops
+
+    def region(self, stored: Any, crop: np.void) -> np.ndarray:
+        """uint8 [h, w, C] of an original, still to be resized to `image_size`. It is black beyond the image's edge."""
+        image = eight_bits(decode(stored, float(crop["spare"])), self.pixel_range)
+        left, top, right, bottom = (
+            round(x * side) for x, side in zip(crop["box"].tolist(), image.size * 2, strict=True)
+        )
+        if left == right:  # in a sliver that is stretched
+            left, right = (left - 1, right) if left else (0, 1)
+        region = image.crop((left, top, right, bottom))
+        return np.atleast_3d(np.array(region.convert("L") if self.channels == 1 else region))
+
+    def keeps_whole(self, sizes: np.ndarray) -> bool:
+        """Whether images of these heights and widths [n, 2] lose neither detail nor edges in being fitted."""
+        height, width = self.image_size
+        uncut = self.fit != "crop" or (sizes[:, 0] * width == sizes[:, 1] * height).all()
+        return bool(uncut and (sizes <= self.image_size).all())
 
     def _resized(self, image: Image.Image, size: Size, box: Box | None = None) -> np.ndarray:
         image = image.convert("L") if self.channels == 1 else image

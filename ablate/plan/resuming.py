@@ -30,9 +30,8 @@ def study_changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
     old, records = snapshot.manifest, [record for record in snapshot.records if record.has_result]
     if old.kind != new.kind:
         return [f"it is {'a search' if old.kind == 'search' else 'an ablation'}, and this study is not"]
-    changes = data_changes(old, new.study["data"], new.data.fingerprint)
-    if old.data.streamed != new.data.streamed and any(r.train["crop"] == "resized" for r in records):
-        changes.append("data.cache_bytes: resized crops of streamed files differ from those of cached images")
+    cropped = any(record.train["crop"] == "resized" for record in records)
+    changes = data_changes(old, new.study["data"], new.data.fingerprint, cropped)
     if old.kind == "search" and (was := old.study["search"]["seed"]) != (now := new.study["search"]["seed"]):
         changes.append(f"search.seed: was {was}, now {now}")
     if any(new.metric not in epoch.scores for record in records for epoch in _deciding_epochs(record, study)):
@@ -51,11 +50,12 @@ def _deciding_epochs(record: TrialRecord, study: Study) -> list[Epoch]:
     return record.curve[-1:] if record.status in ("complete", "stopped", "paused") else []
 
 
-def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str) -> list[str]:
-    if old.data.fingerprint == fingerprint:
-        return []
+def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str, cropped: bool = True) -> list[str]:
+    """`crop_from` changes no image of the fingerprint, and counts only for trials that are `cropped`."""
     before = old.study["data"]
     keys = [key for key in section if key in before and before[key] != section[key]]
+    if old.data.fingerprint == fingerprint and not (keys := [key for key in keys if cropped and key == "crop_from"]):
+        return []
     named = [f"data.{key}: was {setting(before[key])}, now {setting(section[key])}" for key in keys]
     return named or [f"data: the images or labels in {section['factory'] or section['source']} have changed"]
 

@@ -56,5 +56,11 @@ def upgraded_manifest(manifest: Content, version: int) -> Content:
             "study_file": f"{folder}/{manifest['name']}.yaml" if folder else None,  # where the name was not set
             "test_fingerprint": UNKNOWN_TEST,
         }
+    if "crop_from" not in (data := manifest["study"]["data"]):  # it followed from the size of the cache
+        crop_from = "original" if manifest["data"].get("streamed") else "copy"
+        manifest = manifest | {
+            "study": manifest["study"] | {"data": data | {"crop_from": crop_from}},
+            "defaults": manifest["defaults"] | {"data.crop_from": crop_from},
+        }
     sections = {name: completed(name, part) for name, part in manifest["study"].items() if isinstance(part, dict)}
     return manifest | {"study": manifest["study"] | sections}

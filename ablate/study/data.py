@@ -107,6 +107,9 @@ class DataSpec(Section):
     """How an image of another shape is fitted to `image_size`: `stretch`, `pad` with black, or `crop` to its centre."""
     eval_crop: Annotated[float, of_type(real(ge=0.25, le=1))] = 1.0
     """The central share of each side that validation and test images keep. ImageNet's is 0.875, with `fit: crop`."""
+    crop_from: Annotated[str, of_type(word("original", "copy"))] = "original"
+    """What `train.crop: resized` crops: each `original`, as ImageNet's recipe does, or its `copy` at `image_size`,
+    which is faster and has less detail."""
     pixel_range: Annotated[Any, checked_by(_pixel_range, RangeWord | tuple[float, float])] = "auto"
     """The pixel values of `[black, white]` in images of over 8 bits. `auto` is the training split's range, and `full`
     is 0 to 65,535, or 0 to 1 for floats."""

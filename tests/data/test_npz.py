@@ -75,6 +75,6 @@ def test_a_bomb_is_refused_from_its_header(tmp_path, cache_bytes, cause):
 def test_arrays_enlarged_past_the_cache_stay_at_their_own_size(tmp_path):
     data = opened(npz(tmp_path / "a.npz"), image_size=64, cache_bytes=100_000)
     assert data.streamed
-    assert data.nbytes == 30 * 8 * 8 * 3
+    assert data.train.images.nbytes + data.val.images.nbytes == 30 * 8 * 8 * 3
     with pytest.raises(InputError, match="enlarges these 28 × 28 images"):
         opened("fashion_mnist_sample", image_size=4096)

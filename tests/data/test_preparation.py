@@ -82,11 +82,20 @@ def test_the_fingerprint_follows_the_fit_where_it_changes_an_image(tmp_path):
 
 
 @pytest.mark.parametrize(("fit", "ratio"), [("stretch", 4), ("pad", 1), ("crop", 1)])
-def test_streamed_crops_keep_the_proportions_that_validation_has(fit, ratio):
+def test_crops_of_originals_keep_the_proportions_that_validation_has(fit, ratio):
     checks = Image.fromarray((np.indices((320, 80)) // 8 % 2).sum(axis=0).astype(np.uint8) % 2 * 255)
     preparation, rng = Preparation(image_size=(160, 160), channels=1, fit=fit), np.random.default_rng(0)
-    crops = np.concatenate([preparation.cropped(checks, rng.random(BOX_DRAWS)) > 127 for _ in range(20)])
-    assert np.diff(crops, axis=1).sum() / np.diff(crops, axis=2).sum() == pytest.approx(ratio, rel=0.25)
+    drawn = preparation.random_crops(np.tile([320, 80], (20, 1)), rng.random((20, BOX_DRAWS)))
+    crops = np.stack([Image.fromarray(preparation.region(checks, crop)[..., 0]).resize((160, 160)) for crop in drawn])
+    assert np.diff(crops > 127, axis=1).sum() / np.diff(crops > 127, axis=2).sum() == pytest.approx(ratio, rel=0.25)
+
+
+@given(st.sampled_from(["stretch", "crop"]), st.integers(1, 60), st.integers(1, 60), SIDES, st.integers(0, 99))
+def test_a_crop_of_an_original_is_never_empty_or_outside_it(fit, rows, columns, size, seed):
+    preparation = Preparation(image_size=size, channels=1, fit=fit)
+    draws = np.random.default_rng(seed).random((8, BOX_DRAWS))
+    for crop in preparation.random_crops(np.tile([rows, columns], (8, 1)), draws):
+        assert preparation.region(Image.new("L", (columns, rows), 255), crop).min() == 255
 
 
 def frame(index):

@@ -12,7 +12,7 @@ import ablate
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.store.records import FORMAT_VERSION
 from tests.execution.made_up import confirm_on, run_on
-from tests.studies import ROOT, command, files_of, records
+from tests.studies import ROOT, command, files_of, records, write_class_folders
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 
@@ -103,6 +103,30 @@ def test_a_confirmation_on_an_unknown_test_split_is_kept_and_not_pooled(copy, im
     new = confirm_on(InlineExecutor(), folder, 1, [f"data.source={images}"]).records
     assert new[:6] == old and [record.train for record in new[6:]] == [old[0].train] * 2
     assert ablate.load_run(folder).table["test_mean"].tolist() == [record.test_accuracy for record in new[6:]]
+
+
+@pytest.mark.parametrize(
+    ("name", "crop_from", "other"), [("cropped", "copy", "original"), ("cropped-streamed", "original", "copy")]
+)
+def test_a_run_goes_on_cropping_what_it_cropped_whatever_its_cache_is_now(name, crop_from, other, images, tmp_path):
+    old = records(folder := shutil.copytree(FIXTURES.parent / "format-2" / name, tmp_path / name))
+    moved = [f"data.source={write_class_folders(images, tmp_path / 'photos')}"]
+    moved.append(f"data.cache_bytes={1 if crop_from == 'copy' else 10**9}")
+    more = [*moved, "space.model.block={choice: [spatial_mlp, pooling]}", "search.trials=2"]
+
+    def launched(*overrides):
+        return run_on(InlineExecutor(), folder / "study.yaml", folder, overrides=[*more, *overrides])
+
+    with pytest.raises(ablate.InputError, match=f"data.crop_from: was {crop_from}, now {other}"):
+        launched(f"data.crop_from={other}")
+    with pytest.raises(ablate.InputError, match=f"data.crop_from: was {crop_from}, now {other}"):
+        confirm_on(InlineExecutor(), folder, 1, [*moved, f"data.crop_from={other}"])
+    for _ in range(2):  # the second time, from files that today's release wrote
+        new = launched()
+        assert new.manifest.study["data"]["crop_from"] == crop_from
+        assert new.records[0] == old[0] and [record.status for record in new.records] == ["complete"] * 2
+    confirmed = confirm_on(InlineExecutor(), folder, 1, moved).records[2:]
+    assert confirmed and {(r.status, r.key) for r in confirmed} <= {(r.status, r.key) for r in new.records}
 
 
 @pytest.mark.parametrize("name", ["run/run.json", "run/trials/00000.json", "export/config.json"])

@@ -37,11 +37,14 @@ def normalised(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     return pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).div_(std)
 
 
-def erase(images: Tensor, noise: Tensor, rows: Tensor, boxes: Tensor, offsets: Tensor) -> Tensor:
-    """In each of these rows, fill a box with the stretch of the strip `noise` that starts at its offset."""
+def erase_(images: Tensor, noise: Tensor, rows: Tensor, boxes: Tensor, offsets: Tensor) -> Tensor:
+    """In each of these rows, fill a box with the stretch of the strip `noise` that starts at its offset.
+
+    In place: at 224 px, a copy of the images would cost a CPU more than the erasing does.
+    """
     chosen = images.index_select(0, rows)
     stretches = noise.unfold(0, images.shape[1:].numel(), 1)[offsets].view(chosen.shape)
-    return images.index_copy(0, rows, chosen.lerp_(stretches, _inside(boxes, *images.shape[2:])))
+    return images.index_copy_(0, rows, chosen.lerp_(stretches, _inside(boxes, *images.shape[2:])))
 
 
 def mix(

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ablate.console import notify
 from ablate.data.dataset import Dataset
+from ablate.data.residence import resident_splits
 from ablate.data.splits import Split
 from ablate.study.train import TrainSpec
 from ablate.training.batches import augment, randaugment
@@ -18,8 +20,8 @@ from ablate.training.batches.augment import normalised
 from ablate.training.batches.draws import Draws, Span, share
 from ablate.training.batches.streaming import Request, stream
 from ablate.training.batches.transfer import Arrays, Tensors, send, send_together
+from ablate.training.batches.waiting import Waiting
 
-GPU_SHARE = 0.1  # of the free memory in a trial's share of a card, which a copy of the pixels may take
 COPY_BYTES = 64_000_000
 GPU_CHUNK_BYTES = 32 * 2**20  # spreads the cost of launching each operation over many steps
 CPU_CHUNK_BYTES = 3 * 2**20  # stays in the processor's cache
@@ -39,17 +41,24 @@ class Batches:
     """One serves many trials, on any CUDA streams: all that it holds is on the device once it is made."""
 
     def __init__(
-        self, dataset: Dataset, device: torch.device | str, *, workers: int = 0, rank: int = 0, world_size: int = 1
+        self,
+        dataset: Dataset,
+        device: torch.device | str,
+        *,
+        workers: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        test: Split | None = None,
     ) -> None:
+        """A GPU keeps the splits that it has room for, `test` among them."""
         self.dataset = dataset
         self.device = torch.device(device)
         self.workers, self.rank, self.world_size = workers, rank, world_size
         self._mean, self._std = per_channel(dataset.mean, self.device), per_channel(dataset.std, self.device)
         self._resident: dict[Split, tuple[Tensor, Tensor]] = {}  # pixels and labels
-        on_gpu = self.device.type == "cuda" and not dataset.streamed
-        if on_gpu and dataset.nbytes <= GPU_SHARE * _free_bytes(self.device):
-            for split in (dataset.train, dataset.val):
-                self._resident[split] = _copy(split.images, self.device), torch.tensor(split.labels, device=self.device)
+        for split in resident_splits(dataset, _free_bytes(self.device), test):
+            self._resident[split] = self._held(split), torch.tensor(split.labels, device=self.device)
+        self._waiting = Waiting(self.device)
 
     def normalised_by(self, mean: list[float], std: list[float]) -> "Batches":
         """With these in place of the data's own statistics. The two share their pixels."""
@@ -62,13 +71,22 @@ class Batches:
 
         Its first chunk is its longest, and as long in every epoch. A short last batch is a chunk of its own.
         """
-        split, steps = self.dataset.train, self._steps_per_chunk(recipe)
-        draws = Draws(recipe, (self.dataset.channels, *self.dataset.image_size), seed, epoch)
+        dataset = self.dataset
+        crops_originals = recipe.crop == "resized" and dataset.crops_originals
+        split = dataset.originals if crops_originals and dataset.originals else dataset.train
+        if crops_originals and not split.streamed:
+            raise ValueError("`crop: resized` needs these images' originals: open the data with `cropped=True`")
+        resident = split in self._resident and not crops_originals
+        decoded = split.streamed and not resident
+        steps = self._steps_per_chunk(recipe, decoded)
+        draws = Draws(recipe, (dataset.channels, *dataset.image_size), seed, epoch)
         noise = send(draws.noise(), self.device) if recipe.erasing else None
         spans, ahead = tee(draws.spans(len(split), steps, self.rank, self.world_size))
-        crop_originals = recipe.crop == "resized" and split.streamed
-        requests = ((span.rows, draws.crops(span) if crop_originals else None) for span in ahead)
-        for span, pixels in zip(spans, self._pixels(split, requests, steps * recipe.batch_size), strict=True):
+        requests = ((span.rows, self._crops(span, draws) if crops_originals else None) for span in ahead)
+        loaded = self._loaded(split, requests, steps * recipe.batch_size)
+        if decoded and self.rank == 0:
+            loaded = self._waiting.watched(loaded, self._advice(crops_originals))
+        for span, pixels in zip(spans, (None for _ in ahead) if resident else loaded, strict=True):
             picked = {"rows": span.rows} if pixels is None else {"labels": split.labels[span.rows]}
             drawn = send_together({"picked": picked, **self._drawn(draws, span)}, self.device)
             yield self._made(span, pixels, drawn, noise)
@@ -77,26 +95,51 @@ class Batches:
         """This rank's share of the split, in order. Ranks may get different numbers of batches."""
         own = share(len(split), self.rank, self.world_size)
         parts = [slice(start, min(start + batch_size, own.stop)) for start in range(own.start, own.stop, batch_size)]
+        if split in self._resident:
+            pixels, labels = self._resident[split]
+            yield from ((normalised(pixels[part], self._mean, self._std), labels[part]) for part in parts)
+            return
         requests = ((np.arange(part.start, part.stop), None) for part in parts)
-        for part, loaded in zip(parts, self._pixels(split, requests, batch_size), strict=True):
-            if loaded is None:
-                pixels, labels = (held[part] for held in self._resident[split])
-            else:
-                pixels, labels = send(loaded, self.device), send(split.labels[part].copy(), self.device)
-            yield normalised(pixels, self._mean, self._std), labels
+        for part, loaded in zip(parts, self._loaded(split, requests, batch_size), strict=True):
+            images = normalised(send(loaded, self.device), self._mean, self._std)
+            yield images, send(split.labels[part].copy(), self.device)
 
-    def _steps_per_chunk(self, recipe: TrainSpec) -> int:
+    def _held(self, split: Split) -> Tensor:
+        """The split's pixels on the device. They go in pieces, as a whole copy might not fit the host."""
+        shape = self.dataset.channels, *self.dataset.image_size
+        held = torch.empty((len(split), *shape), dtype=torch.uint8, device=self.device)
+        most = max(COPY_BYTES // math.prod(shape), 1)
+        if split.streamed:
+            most = min(most, STREAMED_CHUNK)
+            if split is self.dataset.train and self.rank == 0:
+                notify(f"Decoding the {len(split):,} training images once, to keep them on the GPU.")
+        requests = ((np.arange(start, min(start + most, len(split))), None) for start in range(0, len(split), most))
+        for piece, pixels in zip(held.split(most), self._loaded(split, requests, most), strict=True):
+            piece.copy_(torch.from_numpy(pixels))
+        return held
+
+    def _crops(self, span: Span, draws: Draws) -> np.ndarray:
+        assert self.dataset.original_sizes is not None
+        return self.dataset.preparation.random_crops(self.dataset.original_sizes[span.rows], draws.crops(span))
+
+    def _advice(self, crops_originals: bool) -> str:
+        loaders = f"Raise resources.loader_workers (now {self.workers})"
+        if crops_originals:  # no cache would help
+            return f"{loaders}: `crop: resized` decodes each original in every epoch."
+        dataset = self.dataset
+        nbytes = (len(dataset.train) + len(dataset.val)) * dataset.channels * math.prod(dataset.image_size)
+        return f"{loaders}, or raise data.cache_bytes to {math.ceil(nbytes / 1e8) / 10:g}e9 to keep them in memory."
+
+    def _steps_per_chunk(self, recipe: TrainSpec, decoded: bool) -> int:
         """The same on every rank."""
         dataset, own = self.dataset, math.ceil(recipe.batch_size / self.world_size)
         target_bytes = 4 * len(dataset.classes) if recipe.mixup or recipe.cutmix else 8
         limit = CPU_CHUNK_BYTES if self.device.type == "cpu" else GPU_CHUNK_BYTES
         images = limit // (4 * dataset.channels * math.prod(dataset.image_size) + target_bytes)
-        return max((min(images, STREAMED_CHUNK) if dataset.streamed else images) // own, 1)
+        return max((min(images, STREAMED_CHUNK) if decoded else images) // own, 1)
 
-    def _pixels(self, split: Split, requests: Iterable[Request], most: int) -> Iterator[np.ndarray | None]:
-        """On the host, or None where the device has the whole split. No request is for over `most` images."""
-        if split in self._resident:
-            return (None for _ in requests)
+    def _loaded(self, split: Split, requests: Iterable[Request], most: int) -> Iterator[np.ndarray]:
+        """Each request's pixels on the host, made once they are asked for. None is for over `most` images."""
         if not split.streamed:
             return (split.images[rows] for rows, _ in requests)
         preparation = self.dataset.preparation_of(split)
@@ -109,7 +152,7 @@ class Batches:
         if loaded is None:
             pixels, labels = (held.index_select(0, drawn["picked"]["rows"]) for held in self._resident[split])
         else:
-            pixels, labels = send(loaded, self.device), drawn["picked"]["labels"]
+            pixels, labels = send(loaded, self.device).contiguous(), drawn["picked"]["labels"]
         images = _augmented(pixels, drawn, self._mean, self._std, noise)
         shape = steps, len(labels) // steps
         images, targets = images.unflatten(0, shape), labels.view(shape)
@@ -122,7 +165,7 @@ class Batches:
         recipe = draws.recipe
         wanted = (
             ("pad_crop", recipe.crop == "pad", draws.shifts),
-            ("resized_crop", recipe.crop == "resized" and not self.dataset.streamed, draws.zooms),
+            ("resized_crop", recipe.crop == "resized" and not self.dataset.crops_originals, draws.zooms),
             ("flip", recipe.flip, draws.flips),
             ("erase", recipe.erasing, draws.erasures),
             ("mix", recipe.mixup or recipe.cutmix, draws.mixtures),
@@ -147,7 +190,7 @@ def _augmented(
         if layer in drawn:
             pixels = randaugment.layer(pixels, mean, **drawn[layer])
     images = normalised(pixels, mean, std)
-    return images if noise is None else augment.erase(images, noise, **drawn["erase"])
+    return images if noise is None else augment.erase_(images, noise, **drawn["erase"])
 
 
 def per_channel(statistic: list[float], device: torch.device) -> Tensor:
@@ -155,15 +198,8 @@ def per_channel(statistic: list[float], device: torch.device) -> Tensor:
     return torch.tensor([[[255 * value]] for value in statistic], dtype=torch.float32, device=device)
 
 
-def _copy(pixels: np.ndarray, device: torch.device) -> Tensor:
-    """In pieces, because torch cannot wrap a read-only array and a whole copy on the host would double it."""
-    held = torch.empty(pixels.shape, dtype=torch.uint8, device=device)
-    rows = max(1, COPY_BYTES // pixels[0].nbytes)
-    for start in range(0, len(pixels), rows):
-        held[start : start + rows] = torch.from_numpy(pixels[start : start + rows].copy())
-    return held
-
-
 def _free_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return 0
     free, total = torch.cuda.mem_get_info(device)
     return min(free, total * torch.cuda.get_per_process_memory_fraction(device.index))

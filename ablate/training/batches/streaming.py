@@ -1,4 +1,4 @@
-"""Batches of a split too large for memory, decoded by loader processes."""
+"""Images that are not held at their final size, decoded by loader processes."""
 
 import ctypes
 import math
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset
 
 from ablate.data.images import decode, eight_bits
@@ -17,7 +18,7 @@ from ablate.errors import AblateError
 
 TRIM_EVERY = 8  # batches; each can leave a hole of its own size
 AHEAD = 2  # batches that each loader may have ready
-Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the draws of their resized crops
+Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the CROP of each if they are cropped
 
 
 class _Decoder(Dataset[tuple[int, int]]):
@@ -28,16 +29,23 @@ class _Decoder(Dataset[tuple[int, int]]):
 
     def __getitem__(self, numbered: tuple[int, Request]) -> tuple[int, int]:
         """The slot that now holds the batch, and its number of images."""
-        (number, (rows, draws)), preparation = numbered, self.preparation
+        number, (rows, crops) = numbered
         pixels = self.slots[slot := number % len(self.slots)]
         for at, row in enumerate(rows):
             try:
-                image = eight_bits(decode(self.images[row]), preparation.pixel_range)
+                pixels[at] = self._fitted(row) if crops is None else self._cropped(row, crops[at])
             except (OSError, ValueError) as error:
                 name = name_of(self.images, row)
                 raise AblateError(f"{name} was readable when the run began and is not now: {error}") from error
-            pixels[at] = preparation.fitted(image) if draws is None else preparation.cropped(image, draws[at])
         return slot, len(rows)
+
+    def _fitted(self, row: int) -> np.ndarray:
+        return self.preparation.fitted(eight_bits(decode(self.images[row]), self.preparation.pixel_range))
+
+    def _cropped(self, row: int, crop: np.void) -> np.ndarray:
+        """torch has Pillow's bicubic filter in vector instructions, which is several times faster."""
+        region = torch.from_numpy(self.preparation.region(self.images[row], crop))[None].permute(0, 3, 1, 2)
+        return F.interpolate(region, self.preparation.image_size, mode="bicubic", antialias=True)[0].numpy()
 
 
 def stream(
@@ -46,8 +54,9 @@ def stream(
     """uint8 [b, C, H, W] for each request in order, which is valid until the next one is asked for."""
     # Forked loaders share this memory, which has no name. Tensors would go through /dev/shm, of which a container has
     # only 64 MB. A pipe is slow, and its reader waits for ever if a loader dies in the middle of a batch.
-    shape = AHEAD * workers + 1, min(batch_size, len(images)), preparation.channels, *preparation.image_size
-    slots = np.ndarray(shape, np.uint8, mmap.mmap(-1, math.prod(shape)))
+    shape = AHEAD * workers + 1, min(batch_size, len(images)), *preparation.image_size, preparation.channels
+    # The channels lie last in memory, as the decoder gives them: a GPU reorders them at no cost.
+    slots = np.ndarray(shape, np.uint8, mmap.mmap(-1, math.prod(shape))).transpose(0, 1, 4, 2, 3)
     loader = DataLoader(
         _Decoder(images, preparation, slots),
         batch_size=None,

@@ -86,7 +86,7 @@ def test_resized_crop_equals_pillows():
 def test_erasing_fills_one_box_of_the_right_size_with_noise():
     drawn = draws((3, 32, 40), erasing=0.25)
     images, strip = torch.full((400, 3, 32, 40), 9.0), torch.from_numpy(drawn.noise())
-    erased = augment.erase(images, strip, **sent(drawn.erasures(span(400))))
+    erased = augment.erase_(images, strip, **sent(drawn.erasures(span(400))))
     masks = [mask for mask in erased[:, 0] != 9 if mask.any()]
     assert 70 < len(masks) < 130
     for mask in masks:

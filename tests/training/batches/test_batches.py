@@ -3,7 +3,6 @@ import multiprocessing
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -13,13 +12,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ablate.data.dataset import open_dataset
 from ablate.errors import AblateError
 from ablate.study.train import TrainSpec
 from ablate.training.batches import batches as module
 from ablate.training.batches import transfer
 from ablate.training.batches.batches import Batches
 from ablate.training.batches.streaming import stream
-from tests.data.made_up import folder, npz, opened, save, steps
+from tests.data.made_up import folder, npz, opened, spec, steps
 
 EVERYTHING = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.5}
 RECIPES = [{}, {"crop": "pad", "flip": True}, {"mixup": 0.8}, {"cutmix": 1.0}, EVERYTHING]
@@ -107,11 +107,22 @@ def test_no_global_generator_is_read_or_changed(data, files):
         assert_same(*results)
 
 
-def test_streaming_gives_the_batches_of_the_cache(files, tmp_path):
-    recipe = EVERYTHING | {"crop": "pad"}
+@pytest.mark.parametrize(
+    ("crop", "settings"),
+    [
+        ("pad", {}),
+        ("resized", {}),
+        ("resized", {"image_size": 12}),
+        ("resized", {"image_size": 30}),
+        ("resized", {"crop_from": "copy"}),
+        ("resized", {"train_on_val": True, "eval_crop": 0.8}),
+    ],
+)
+def test_streaming_gives_the_batches_of_the_cache(files, tmp_path, crop, settings):
+    recipe = EVERYTHING | {"crop": crop}
     for source in (files, npz(tmp_path / "a.npz", shape=(12, 12))):
-        cached, streamed = opened(source), opened(source, cache_bytes=1)
-        assert streamed.streamed
+        cached, streamed = (open_dataset(spec(source, cache_bytes=n, **settings), cropped=True) for n in (10**6, 1))
+        assert streamed.streamed and not cached.streamed
         assert_same(epoch(streamed, recipe), epoch(cached, recipe))
         assert_same(*(list(Batches(each, "cpu").evaluate(each.val, 3)) for each in (streamed, cached)))
 
@@ -158,15 +169,6 @@ def test_a_loader_that_dies_is_an_error_and_no_hang(files, monkeypatch):
     others = set(multiprocessing.active_children())
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         ThreadPoolExecutor().submit(train).result(60)
-
-
-def test_streamed_crops_come_from_the_full_size_file(tmp_path):
-    for index in range(20):
-        wide = np.full((30, 90), index, np.uint8)
-        wide[:, :25] = wide[:, 65:] = 255  # outside the central square
-        save(tmp_path / "ab"[index % 2] / f"{index}.png", wide)
-    data = replace(opened(tmp_path, cache_bytes=1, fit="crop"), mean=[0.0], std=[1.0])
-    assert epoch(data, {}, 18)[0][0].max() < 0.5 < epoch(data, {"crop": "resized"}, 18)[0][0].max()
 
 
 def test_a_file_that_goes_during_a_run_is_named(tmp_path):
