@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ablate.data.dataset import describe, open_test
+from ablate.data.source import are_files
 from ablate.data.splits import stratified
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, npz, opened, save, spec
@@ -130,7 +131,7 @@ def test_describe_counts_every_split_and_reports_a_bad_test_file(tmp_path):
 def test_streamed_data_holds_no_pixels_and_knows_when_its_files_are_gone(tmp_path):
     root = folder(tmp_path, PETS)
     cached, streamed = opened(root), pickle.loads(pickle.dumps(opened(root, cache_bytes=1)))
-    assert (cached.nbytes, streamed.nbytes) == (12 * 3 * 8 * 8, 0)
+    assert [are_files(split.images) for split in (*cached.splits, *streamed.splits)] == [False, False, True, True]
     assert streamed.missing_files() == []
     (root / "val/dog/1.png").unlink()
     assert streamed.missing_files() == [str(root / "val/dog/1.png")]

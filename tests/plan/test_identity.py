@@ -33,7 +33,7 @@ def test_keys_never_change(model, train, key, function_key):
 
 
 def test_every_later_setting_says_what_was_done_before_it():
-    first = upgraded_manifest({"study": {}}, version=1)["defaults"]
+    first = upgraded_manifest({"study": {"data": {"crop_from": "copy"}}}, version=1)["defaults"]
     assert present_defaults().keys() - first.keys() == BEFORE_IT_EXISTED.keys(), "see ablate/study/defaults.py"
 
 

@@ -24,7 +24,7 @@ from ablate.training.batches.waiting import Waiting
 
 COPY_BYTES = 64_000_000
 GPU_CHUNK_BYTES = 32 * 2**20  # spreads the cost of launching each operation over many steps
-CPU_CHUNK_BYTES = 3 * 2**20  # stays in the processor's cache
+CPU_CHUNK_BYTES = 2 * 2**20  # stays in the processor's cache
 STREAMED_CHUNK = 256  # images; one loader decodes a whole chunk, so an epoch needs many
 
 
