@@ -6,7 +6,7 @@
 # - The warm-up starts from 4e-8, and not from 1e-6.
 # - Pixels are normalised by the mean and standard deviation of the training split, and not by ImageNet's constants.
 # - Evaluation keeps 87.5% of the shorter side, where the official rounding keeps 256 of 292 pixels.
-# - RandAugment's warps are bilinear, and not bicubic. Random erasing draws one field of noise for a batch.
+# - RandAugment's warps are bilinear, and not bicubic. Random erasing takes its noise from one strip for an epoch.
 # - Mixup and CutMix draw once for the whole batch, and not once on each GPU.
 # - Mixed precision is bf16 where the card has it, and not fp16.
 # - Validation images that are also training images, or that have two labels, are not scored.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import joblib
 
+from ablate.data.residence import resident_bytes, resident_splits
 from ablate.errors import InvalidSettings
 from ablate.execution.memory_use import WORKER_BYTES, cpu_bytes, too_large, training_bytes
 from ablate.memory import total_bytes
@@ -137,7 +138,7 @@ class ResourcePolicy:
         self._memory_limit = memory_limit(spec, machines)
         cards, asked, processes = sum(machine.gpus for machine in machines), spec.gpus_per_trial, spec.processes
         gpus = int(_uses_cards(spec, machines) and spec.workers_per_trial == 1)
-        loaders, graphs = self._loaders(gpus) if dataset.streamed else 0, spec.graphs == "auto" and processes == 1
+        loaders, graphs = self._loaders(gpus) if dataset.needs_loaders else 0, spec.graphs == "auto" and processes == 1
         self.typical = Resources(processes, spec.cpus_per_trial, loaders, gpus, graphs=graphs)
         if asked != "auto" and asked > cards:
             raise InvalidSettings([("resources.gpus_per_trial", f"asks for {asked:g} GPUs, and there are {cards}")])
@@ -164,11 +165,13 @@ class ResourcePolicy:
             return 1
         if (share := self.spec.gpus_per_trial) != "auto":
             return min(max(math.floor(1 / share + 1e-9), 1), MOST_TRIALS_PER_WORKER)
-        if self._dataset.streamed:  # the loaders are the limit, and one trial has them all
-            return 1
         known = [machine for machine in self.machines if machine.gpu_memory]
         card = self.spec.gpu_memory or min((machine.gpu_memory or 0 for machine in known), default=0)
-        fitting = int((card - WORKER_BYTES - self._dataset.nbytes) // training_bytes(candidate))
+        dataset, free = self._dataset, card - WORKER_BYTES
+        decodes = dataset.streamed and dataset.train not in resident_splits(dataset, free)
+        if decodes or (dataset.crops_originals and candidate.train.crop == "resized"):
+            return 1  # the loaders are the limit, and one trial has them all
+        fitting = int((free - resident_bytes(dataset, free)) // training_bytes(candidate))
         sizes = (machine.multiprocessors for machine in known if machine.multiprocessors)
         return max(min([fitting, MOST_AUTO_CROWD, *(gaining_crowd(candidate, size) for size in sizes)]), 1)
 

@@ -37,8 +37,8 @@ from ablate.study.study import Study
 SURVEYED = 64  # models of a space too large to count, before a search starts
 
 
-def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None) -> Launch:
-    dataset = open_dataset(study.spec.data, notify, given=given)
+def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None, cropped: bool) -> Launch:
+    dataset = open_dataset(study.spec.data, notify, given=given, cropped=cropped)
     study = with_scoring(study, dataset)
     launch = Launch(Planner(study, dataset.channels, len(dataset.classes)), dataset, executor, write_report)
     if not executor.on_cluster:
@@ -62,7 +62,7 @@ def run(
             held.enter_context(folder.locked())
             old = folder.read()
         given = factory_datasets(study) if given is None else given
-        launch = _prepare(study, executor, write_report, given)
+        launch = _prepare(study, executor, write_report, given, study.has_resized_crops)
         planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
         planner.load_all_weights()
@@ -161,7 +161,8 @@ def confirm(
             raise InputError(f"{folder.path} has no complete trial to confirm")
         study = study_of_run(folder, assignments)
         given = factory_datasets(study)
-        launch = _prepare(study, executor, write_report, given)
+        cropped = any(record.train["crop"] == "resized" for record in chosen)
+        launch = _prepare(study, executor, write_report, given, cropped)
         planner = launch.planner
         _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], launch.dataset.fingerprint))
         records = resuming.with_signatures(folder, snapshot, planner)

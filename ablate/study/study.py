@@ -64,6 +64,10 @@ class Study:
     def values_of(self, key: str) -> list[tuple[str, Any]]:
         return _values_of(key, self.document.content, self.space, self.arms)
 
+    @property
+    def has_resized_crops(self) -> bool:
+        return any(value == "resized" for _, value in self.values_of("train.crop"))
+
     def configure(self, changes: Mapping[str, Any]) -> tuple[ModelSpec, TrainSpec]:
         """The model and recipe with dotted keys overridden. Raises InvalidSettings."""
         sections = {key: self.document.content.get(key, {}) for key in ("model", "train")}

@@ -1,9 +1,11 @@
-from types import SimpleNamespace
-
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ablate.data.dataset import Dataset
+from ablate.data.preparation import Preparation
+from ablate.data.splits import Split
 from ablate.errors import InvalidSettings, StorageError
 from ablate.execution.resources import Machine, ResourcePolicy, slots
 from ablate.execution.storage import Storage, Torn
@@ -16,8 +18,10 @@ CIFAR_SWIN = {"embed_dim": 96, "depths": [2, 6, 4], "patch_size": 2, "window_siz
 
 
 def reserved(machine, streamed=False, content=None, pixel_bytes=0, **resources):
-    candidate, dataset = planner_for(content or {}, channels=3).candidate({}), SimpleNamespace()
-    dataset.streamed, dataset.nbytes = streamed, pixel_bytes
+    candidate, labels = planner_for(content or {}, channels=3).candidate({}), np.zeros(1, int)
+    train, val = (Split(labels, labels, labels, streamed) for _ in range(2))
+    shape = Preparation(image_size=(1, 10**12 if streamed else pixel_bytes // 2), channels=1, fit="stretch")
+    dataset = Dataset([], shape, [0], [1], "", train, val)
     given = ResourcePolicy(ResourcesSpec(**resources), [machine], dataset, [candidate]).resources_for(candidate)
     return given, slots(given, [machine])
 

@@ -40,7 +40,7 @@ class Shared:
 
     def __init__(self, context: Context, rank: int, clock: Callable[[], float]) -> None:
         self.context, self.rank, self.clock = context, rank, clock
-        self.batches = lru_cache(maxsize=1)(partial(Batches, context.dataset, rank=rank))
+        self.batches = lru_cache(maxsize=1)(partial(Batches, context.dataset, rank=rank, test=context.test))
         self.signature = lru_cache(maxsize=256)(signature_of)
         self.helpers = ThreadPoolExecutor(thread_name_prefix="ablate")
 
