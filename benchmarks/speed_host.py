@@ -1,14 +1,15 @@
-"""The host's work for a step's batch, which bounds how fast a GPU can be fed: `python -m benchmarks.speed_host`.
+"""The host's work for a step, which bounds how fast a GPU can be fed: `python -m benchmarks.speed_host`.
 
-It needs no GPU. The pixels count as lying on the device, and chunks are as long as they are on a GPU. Times are CPU
-times, the least of several epochs.
+It needs no GPU. A real worker runs a trial on a card whose replays do nothing. The pixels count as lying there, and
+chunks are as long as they are on a GPU. The time is that of the quickest epoch.
 """
 
 import math
-import time
-from collections.abc import Callable, Iterable
+import tempfile
+from contextlib import closing
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import torch
@@ -17,11 +18,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ablate.data.dataset import Dataset
 from ablate.data.preparation import Preparation
 from ablate.data.splits import Split
+from ablate.execution.executor import Context
+from ablate.execution.resources import Resources
+from ablate.execution.storage import Storage
+from ablate.execution.workers.worker import Worker
+from ablate.plan.loading import load_study
+from ablate.plan.planner import Planner
+from ablate.schedulers.scheduler import Task
 from ablate.study.train import TrainSpec
+from ablate.training import lanes
 from ablate.training.batches import batches as module
 from ablate.training.batches.batches import Batches, Chunk
+from ablate.training.batches.draws import Span
+from ablate.training.graph import Replayer
+from ablate.training.lanes import CudaLane, Lane
+from ablate.training.step import Step
 
-BATCH = 64
+BATCH, EPOCHS = 64, 7
 LAUNCH_MS = 0.01  # assumed for each operation or copy that reaches a GPU; a view is taken to cost a fifth of that
 FULL = {"flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.25}
 RECIPES: dict[str, dict[str, object]] = {
@@ -57,28 +70,61 @@ def made_up(count: int, channels: int, side: int, classes: int = 100) -> Dataset
     )
 
 
-def least_ms(epoch: Callable[[], Iterable[object]], repeats: int = 7) -> float:
-    def once() -> float:
-        start = time.process_time()
-        for _ in epoch():
+class IdleLane(CudaLane):
+    def __init__(self) -> None:
+        with patch.object(lanes, "cuda", MagicMock()):
+            super().__init__(0)
+        event = SimpleNamespace(query=lambda: True)
+        self._stream = SimpleNamespace(query=lambda: True, record_event=lambda: event, synchronize=lambda: None)
+
+    entered = Lane.entered
+
+    def replay(self) -> None:
+        pass
+
+
+def _no_pixels(batches: Batches, span: Span, *_: object) -> Chunk:
+    steps, batch_size = span.batches.shape
+    return Chunk(torch.empty(steps, 0), torch.empty(steps, 0), batch_size)
+
+
+def _as_if_captured(replayer: Replayer, lane: CudaLane) -> list[None]:
+    replayer._gradients = []
+    return []
+
+
+def epoch_ms(dataset: Dataset, train: dict[str, object]) -> float:
+    """What is left is the order, every draw, their packing for the device, the rates, and the worker's turns."""
+    study = load_study({"model": {"embed_dim": 8, "depths": [1]}, "train": train | {"epochs": EPOCHS + 1}})
+    record = Planner(study, dataset.channels, len(dataset.classes)).candidate({}).record(0, 0)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        patch.object(Batches, "_made", _no_pixels),
+        patch.object(Step, "__call__", lambda *_: []),
+        patch.object(Replayer, "_captured", _as_if_captured),
+        patch("ablate.execution.workers.worker.new_lane", lambda _: IdleLane()),
+        closing(
+            Worker(Context(dataset, None, {}, Storage.at(scratch, "s"), "accuracy", study.spec.resources))
+        ) as worker,
+    ):
+        worker.join(Task(record, EPOCHS), Resources(graphs=True))
+        while not ((events := worker.advance(1)) and events[-1].is_last):
             pass
-        return 1000 * (time.process_time() - start)
-
-    return min(once() for _ in range(repeats))
+    return 1000 * min(epoch.seconds for epoch in events[-1].curve)
 
 
-def per_step(dataset: Dataset, recipe: TrainSpec) -> tuple[float, float, float]:
-    """Milliseconds without the operations on images, the operations launched, and milliseconds with their launches."""
-    with patch.object(module, "_free_bytes", lambda _: math.inf):
+def per_step(dataset: Dataset, train: dict[str, object]) -> tuple[float, float, float]:
+    """Milliseconds without the tensor operations, those that are launched, and milliseconds with their launches."""
+    steps = math.ceil(len(dataset.train) / BATCH)
+    with (
+        patch.object(module, "_free_bytes", lambda _: math.inf),
+        patch.object(module, "CPU_CHUNK_BYTES", module.GPU_CHUNK_BYTES),
+    ):
         batches = Batches(dataset, "cpu")
-    steps = math.ceil(len(dataset.train) / recipe.batch_size)
-    with patch.object(module, "CPU_CHUNK_BYTES", module.GPU_CHUNK_BYTES):
         with Counted() as counted:
-            for _ in batches.train(recipe, 0, 0):
+            for _ in batches.train(TrainSpec.model_validate(train), 0, 0):
                 pass
-        # What is left is the order, every draw and argument, and their packing for the device.
-        with patch.object(Batches, "_made", lambda *_: Chunk):
-            host = least_ms(lambda: batches.train(recipe, 0, 0))
+        host = epoch_ms(dataset, train)
     launching = LAUNCH_MS * (counted.launches + counted.views / 5)
     return host / steps, counted.launches / steps, (host + launching) / steps
 
@@ -90,7 +136,7 @@ def main() -> None:
     for name, channels in (("colour", 3), ("grey", 1)):
         dataset = made_up(45_000, channels, 32)
         for augmentation, settings in RECIPES.items():
-            host, launches, total = per_step(dataset, TrainSpec.model_validate({"batch_size": BATCH, **settings}))
+            host, launches, total = per_step(dataset, {"batch_size": BATCH, **settings})
             print(f"| {name} | {augmentation} | {host:.4f} | {launches:.1f} | {total:.4f} |")
 
 

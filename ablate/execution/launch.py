@@ -102,6 +102,8 @@ class Launch:
         each = counted(typical.processes, "GPU") if typical.gpus else counted(typical.cpus * typical.processes, "CPU")
         sharing = f"up to {typical.crowd} sharing {each}" if typical.crowd > 1 else f"with {each} each"
         notify(f"Training on {device}: {at_once} at a time, {sharing}.")
+        if policy.decodes_once:
+            notify(f"Each GPU first decodes the {len(self.dataset.train):,} training images, and keeps them.")
         if self.executor.greeting:
             notify(self.executor.greeting)
         versions = {name: found.version for name in LIBRARIES for found in distributions(name=name)}

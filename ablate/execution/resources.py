@@ -33,6 +33,7 @@ class Resources:
     gpus: int = 0
     crowd: int = 1  # how many trials like it one worker trains at once
     graphs: bool = False
+    keeps_pixels: bool = True  # on a card, where they fit
     micro_batches: int = 1
     scoring_batch: int = 0  # where that is to be larger than twice a pass
 
@@ -136,6 +137,8 @@ class ResourcePolicy:
         """`expected` is a sample of the models to come. Raises InvalidSettings if a trial could never be placed."""
         self.spec, self.machines, self._dataset = spec, machines, dataset
         self._memory_limit = memory_limit(spec, machines)
+        card = spec.gpu_memory or min((m.gpu_memory for m in machines if m.gpu_memory), default=0)
+        self._free_on_card = card - WORKER_BYTES
         cards, asked, processes = sum(machine.gpus for machine in machines), spec.gpus_per_trial, spec.processes
         gpus = int(_uses_cards(spec, machines) and spec.workers_per_trial == 1)
         loaders, graphs = self._loaders(gpus) if dataset.needs_loaders else 0, spec.graphs == "auto" and processes == 1
@@ -158,6 +161,16 @@ class ResourcePolicy:
         per_card = min((machine.cpus // machine.gpus for machine in self.machines if machine.gpus), default=0)
         return max(0, min(MAX_LOADERS, per_card - self.spec.cpus_per_trial))
 
+    @property
+    def decodes_once(self) -> bool:
+        """Whether the training images are streamed, and a card will keep them."""
+        dataset = self._dataset
+        return (
+            bool(self.typical.gpus)
+            and dataset.streamed
+            and dataset.train in resident_splits(dataset, self._free_on_card)
+        )
+
     def _crowd(self, candidate: Candidate) -> int:
         if self.spec.trials_per_worker != "auto":
             return int(self.spec.trials_per_worker)
@@ -165,14 +178,13 @@ class ResourcePolicy:
             return 1
         if (share := self.spec.gpus_per_trial) != "auto":
             return min(max(math.floor(1 / share + 1e-9), 1), MOST_TRIALS_PER_WORKER)
-        known = [machine for machine in self.machines if machine.gpu_memory]
-        card = self.spec.gpu_memory or min((machine.gpu_memory or 0 for machine in known), default=0)
-        dataset, free = self._dataset, card - WORKER_BYTES
-        decodes = dataset.streamed and dataset.train not in resident_splits(dataset, free)
-        if decodes or (dataset.crops_originals and candidate.train.crop == "resized"):
+        dataset, free = self._dataset, self._free_on_card
+        if (dataset.streamed and not self.decodes_once) or (
+            dataset.crops_originals and candidate.train.crop == "resized"
+        ):
             return 1  # the loaders are the limit, and one trial has them all
         fitting = int((free - resident_bytes(dataset, free)) // training_bytes(candidate))
-        sizes = (machine.multiprocessors for machine in known if machine.multiprocessors)
+        sizes = (machine.multiprocessors for machine in self.machines if machine.multiprocessors)
         return max(min([fitting, MOST_AUTO_CROWD, *(gaining_crowd(candidate, size) for size in sizes)]), 1)
 
     def resources_for(self, candidate: Candidate) -> Resources:
@@ -205,8 +217,9 @@ def with_more_room(resources: Resources, candidate: Candidate) -> tuple[Resource
     """After running out of memory, and in words. Passes come last, as only they change more than the rounding."""
     if resources.crowd > 1:
         return replace(resources, crowd=1), "its worker to itself"
-    if resources.gpus and (resources.graphs or resources.scoring_batch):
-        return replace(resources, graphs=False, scoring_batch=0), "no graph and smaller batches in scoring"
+    if resources.gpus and resources.keeps_pixels:
+        lean = replace(resources, graphs=False, keeps_pixels=False, scoring_batch=0)
+        return lean, "no graph, and no copy of the data on the card"
     larger = _in_more_passes(resources, candidate)
     return (larger, f"each batch in {larger.micro_batches} passes") if larger else None
 

@@ -1,4 +1,4 @@
-"""Runs and exports that the first release wrote. The fixtures are never regenerated."""
+"""Runs and exports that the releases wrote. The fixtures are never regenerated."""
 
 import csv
 import json
@@ -25,7 +25,7 @@ def holds(new, old):
 
 @pytest.fixture
 def copy(tmp_path):
-    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
+    return lambda name, version=1: shutil.copytree(FIXTURES.with_name(f"format-{version}") / name, tmp_path / name)
 
 
 @pytest.fixture
@@ -37,9 +37,11 @@ def extend(images):
     return extend
 
 
-@pytest.mark.parametrize("name", ["run", "ablation", "interrupted"])
-def test_a_run_opens_whole_and_reading_changes_no_file(name, copy, capsys):
-    before = files_of(folder := copy(name))
+@pytest.mark.parametrize(
+    ("name", "version"), [("run", 1), ("ablation", 1), ("interrupted", 1), ("run", 2), ("ablation", 2), ("paused", 2)]
+)
+def test_a_run_opens_whole_and_reading_changes_no_file(name, version, copy, capsys):
+    before = files_of(folder := copy(name, version))
     run = ablate.load_run(folder)
     assert len(run.table) and run.figures and command(capsys, "table", folder)
     assert files_of(folder) == before and run.snapshot.damaged == []
@@ -47,15 +49,17 @@ def test_a_run_opens_whole_and_reading_changes_no_file(name, copy, capsys):
     files = [folder / "run.json", *sorted(folder.glob("trials/*")), *folder.glob("latency/*")]
     assert holds([part.model_dump(mode="json") for part in read], [json.loads(file.read_text()) for file in files])
     command(capsys, "report", folder)
-    new, old = (list(csv.DictReader((of / "trials.csv").read_text().splitlines())) for of in (folder, FIXTURES / name))
+    tables = (folder / "trials.csv").read_text(), before[folder / "trials.csv"].decode()
+    new, old = (list(csv.DictReader(table.splitlines())) for table in tables)
     assert holds(new, old) if name != "interrupted" else holds(new[:1], old[:1])
 
 
-def test_an_export_gives_the_accuracy_that_was_recorded(copy, images, tmp_path, capsys):
-    folder = copy("run")
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_export_gives_the_accuracy_that_was_recorded(version, copy, images, tmp_path, capsys):
+    folder = copy("run", version)
     assert "Test" in command(capsys, "table", folder)
     command(capsys, "export", folder, "--out", tmp_path / "again")
-    old, new, data = ablate.load_model(FIXTURES / "export"), ablate.load_model(tmp_path / "again"), np.load(images)
+    old, new, data = ablate.load_model(copy("export", version)), ablate.load_model(tmp_path / "again"), np.load(images)
     (mean,), (std,) = old.preprocessing["mean"], old.preprocessing["std"]
     pixels = (torch.tensor(data["val_images"])[:, None] / 255 - mean) / std
     assert torch.equal(old(pixels), new(pixels))
@@ -71,6 +75,28 @@ def test_an_interrupted_search_resumes_and_extends_as_the_first_release_did(copy
         ("2b6f225995f31c12", pytest.approx(1.6720, abs=2e-3)),
         ("4adb96677239fbf9", pytest.approx(1.8022, abs=2e-3)),
     ]
+
+
+def test_format_2s_checkpoints_of_four_optimisers_end_as_they_did_in_that_release(copy, extend):
+    old = records(folder := copy("interrupted", 2))
+    new = extend(folder)
+    assert [record.curve[:2] for record in new] == [record.curve for record in old], "so not trained again"
+    expected = {"scaled_muon": 1.2401, "adamw": 1.6800, "sgd": 2.0135, "lion": 1.6049}
+    assert {r.train["optimizer"]: r.curve[-1].loss for r in new} == pytest.approx(expected, abs=2e-3)
+
+
+def test_format_2s_paused_trials_go_on_with_a_larger_budget(copy, extend):
+    old = records(folder := copy("paused", 2))
+    new = extend(folder, "search.budget=1h", "search.early_stopping=false")
+    assert "paused" in {record.status for record in old} and {record.status for record in new} == {"complete"}
+    assert all(later.curve[: len(earlier.curve)] == earlier.curve for earlier, later in zip(old, new, strict=False))
+
+
+def test_format_2s_ablation_extends_and_confirms(copy, extend, images):
+    old = records(folder := copy("ablation", 2))
+    extend(folder, "ablation.seeds=3")
+    assert confirm_on(InlineExecutor(), folder, 1, [f"data.source={images}"]).records[: len(old)] == old
+    assert ablate.load_run(folder).table[["n", "confirm_n"]].values.tolist() == [[3, 1]] * 2
 
 
 def test_an_ablation_extends_and_confirms_with_its_recipe_although_its_plugin_has_a_new_comment(

@@ -64,7 +64,7 @@ def _process(config: dict[str, Any]) -> None:
         torch.cuda.set_device(ray.train.torch.get_device())
     _join_process_group("nccl" if on_gpu else "gloo", rank, resources.processes)
     try:
-        worker = open_worker(setup, rank)
+        worker = open_worker(setup, resources, rank)
     except Exception as error:
         return news.put([failure(task.record.trial, error)])
     worker.join(task, resources)

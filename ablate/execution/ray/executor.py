@@ -77,8 +77,8 @@ class RayExecutor(Executor):
             if session.dashboard:
                 self.dashboard = session.dashboard
                 self.greeting = f"Ray dashboard: {session.dashboard}\n  for its token, run: {session.token_command}"
-            self._storage, registered = context.storage, ray.put(registered_by_the_program())
-            self._setup = Setup(shared, ray.put(study.plugins), registered, context.spec.hang_timeout)
+            self._storage, self._hang_timeout = context.storage, context.spec.hang_timeout
+            self._shipped = shared, ray.put(study.plugins), ray.put(registered_by_the_program())
             try:
                 yield
             finally:
@@ -120,6 +120,7 @@ class RayExecutor(Executor):
             self._scale(resources, min(len(self._orders), self._room + self.on_cluster), self._room)
         if not self._tuner:
             self._tuner = SteppedTuner(self._storage, reuse_actors=not is_parallel)
+            self._setup = Setup(*self._shipped, ray.put(resources), self._hang_timeout)
             if not is_parallel:
                 self._dispatcher.configure.remote(self._setup)
         route = ray.put((self._setup, None if is_parallel else self._dispatcher, order))

@@ -13,6 +13,7 @@ import ray
 from ablate.execution.events import Event, failure
 
 if TYPE_CHECKING:
+    from ablate.execution.resources import Resources
     from ablate.execution.workers.worker import Worker
 
 STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
@@ -20,15 +21,16 @@ STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
 
 @dataclass(frozen=True)
 class Setup:
-    """What a process needs before it can train. The first three are references into Ray's object store."""
+    """What a process needs before it can train. The first four are references into Ray's object store."""
 
     context: Any
     plugins: Any
     registered: Any  # what the driver's own program registered
+    resources: Any  # of the first task
     hang_timeout: float
 
 
-def open_worker(setup: Setup, rank: int = 0) -> Worker:
+def open_worker(setup: Setup, resources: Resources, rank: int = 0) -> Worker:
     from ablate.execution.workers.worker import Worker
     from ablate.registry import KINDS
     from ablate.study.plugins import load_plugins
@@ -37,7 +39,9 @@ def open_worker(setup: Setup, rank: int = 0) -> Worker:
     load_plugins(ray.get(setup.plugins))
     for (kind, name), entry in ray.get(setup.registered).items():
         KINDS[kind][name] = entry
-    return Worker(ray.get(setup.context), rank)
+    worker = Worker(ray.get(setup.context), rank)
+    worker.load_data(resources)
+    return worker
 
 
 class RemoteWorker:
@@ -56,7 +60,7 @@ class RemoteWorker:
     def open(self, setup: Setup) -> None:
         self._hang_timeout = setup.hang_timeout
         try:
-            self._worker: Worker | Exception = open_worker(setup)
+            self._worker: Worker | Exception = open_worker(setup, ray.get(setup.resources))
         except Exception as error:  # a new process would fare no better, so each task is told
             self._worker = error
 

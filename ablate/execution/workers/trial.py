@@ -40,9 +40,12 @@ class Shared:
 
     def __init__(self, context: Context, rank: int, clock: Callable[[], float]) -> None:
         self.context, self.rank, self.clock = context, rank, clock
-        self.batches = lru_cache(maxsize=1)(partial(Batches, context.dataset, rank=rank, test=context.test))
+        self._batches = lru_cache(maxsize=1)(partial(Batches, context.dataset, rank=rank, test=context.test))
         self.signature = lru_cache(maxsize=256)(signature_of)
         self.helpers = ThreadPoolExecutor(thread_name_prefix="ablate")
+
+    def batches(self, device: torch.device, given: Resources) -> Batches:
+        return self._batches(device, workers=given.loaders, world_size=given.processes, keeps_pixels=given.keeps_pixels)
 
     def aside(self, job: Callable[..., Result], *arguments: Any) -> Work[Result]:
         """In a thread, while the other trials go on. It must not touch the device, or any global generator."""
@@ -79,8 +82,7 @@ class Trial:
             yield Event(record.trial, "diverged", self._curve, str(error))
 
     def _batches(self) -> Batches:
-        resources, statistics = self._resources, self._record.model["normalise"]
-        batches = self._shared.batches(self._device, workers=resources.loaders, world_size=resources.processes)
+        batches, statistics = self._shared.batches(self._device, self._resources), self._record.model["normalise"]
         return batches if statistics == "data" else batches.normalised_by(**statistics)
 
     def _execution(self) -> Execution:

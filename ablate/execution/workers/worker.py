@@ -66,9 +66,13 @@ class Worker:
         self._tenants: dict[int, _Tenant] = {}
         self._free_lanes: list[Lane] = []
 
+    def load_data(self, resources: Resources) -> None:
+        """Or else the first trial does. Decoding a streamed split on to the card can take longer than a hang may."""
+        configure_process(resources.threads)
+        self._shared.batches(_device_for(resources), resources)
+
     def join(self, task: Task, resources: Resources) -> None:
-        on_gpu = resources.gpus and torch.cuda.is_available()
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        device = _device_for(resources)
         configure_process(resources.threads)
         lane = self._free_lanes.pop() if self._free_lanes else new_lane(device)
         events, record = Trial(task, resources, device, lane, self._shared).events(), task.record
@@ -130,3 +134,8 @@ class Worker:
         if events and events[-1].is_last:
             self.leave(tenant.trial)  # after a CUDA error, which any trial may have caused, this raises
         return events
+
+
+def _device_for(resources: Resources) -> torch.device:
+    on_gpu = resources.gpus and torch.cuda.is_available()  # Ray's GPUs may be only logical
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ablate.console import notify
 from ablate.data.dataset import Dataset
 from ablate.data.residence import resident_splits
 from ablate.data.splits import Split
@@ -49,6 +48,7 @@ class Batches:
         rank: int = 0,
         world_size: int = 1,
         test: Split | None = None,
+        keeps_pixels: bool = True,
     ) -> None:
         """A GPU keeps the splits that it has room for, `test` among them."""
         self.dataset = dataset
@@ -56,7 +56,7 @@ class Batches:
         self.workers, self.rank, self.world_size = workers, rank, world_size
         self._mean, self._std = per_channel(dataset.mean, self.device), per_channel(dataset.std, self.device)
         self._resident: dict[Split, tuple[Tensor, Tensor]] = {}  # pixels and labels
-        for split in resident_splits(dataset, _free_bytes(self.device), test):
+        for split in resident_splits(dataset, _free_bytes(self.device) if keeps_pixels else 0, test):
             self._resident[split] = self._held(split), torch.tensor(split.labels, device=self.device)
         self._waiting = Waiting(self.device)
 
@@ -111,8 +111,6 @@ class Batches:
         most = max(COPY_BYTES // math.prod(shape), 1)
         if split.streamed:
             most = min(most, STREAMED_CHUNK)
-            if split is self.dataset.train and self.rank == 0:
-                notify(f"Decoding the {len(split):,} training images once, to keep them on the GPU.")
         requests = ((np.arange(start, min(start + most, len(split))), None) for start in range(0, len(split), most))
         for piece, pixels in zip(held.split(most), self._loaded(split, requests, most), strict=True):
             piece.copy_(torch.from_numpy(pixels))
