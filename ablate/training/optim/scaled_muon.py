@@ -1,27 +1,26 @@
 """The default optimiser: Muon for matrices and Adam for the rest, with one rate for every width and run length."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from ablate.training.optim.orthogonalising import Directions
+from ablate.training.optim.matrix_batches import MatrixBatch, Rate, Shape, batched, fast_half
 
 MOMENTUM = 0.8  # Muon's usual 0.95 costs attention up to four points in a short run
 ADAM_BETAS = 0.9, 0.99
 REACH = 10  # a row's step over `lr`, so that rates of AdamW's usual sizes mean much the same here
 SHORT_RUN = 150  # steps; the best rate is level in shorter runs, and falls as 1/sqrt(steps) in longer ones
-SMALL = 64, 256  # the most rows and columns, either way round, of a matrix that is padded to join others
-Shapes = dict[Any, tuple[int, int]]  # by parameter, the rows and columns of its matrices
-Rate = float | Tensor  # a CUDA graph would freeze a number
+Matrices = dict[Shape, list[Tensor]]  # the parameters that hold matrices of each shape
 
 
-def matrix_shape(parameter: Tensor, owner: nn.Module) -> tuple[int, int] | None:
+def matrix_shape(parameter: Tensor, owner: nn.Module) -> Shape | None:
     """The rows and columns of the linear maps that a parameter holds, or None if it holds none."""
     if parameter.ndim < 2 or isinstance(owner, nn.Embedding | nn.LayerNorm):
         return None
@@ -60,6 +59,8 @@ class ScaledMuon(torch.optim.Optimizer):
 
     A model may also have `lr_factors()`, which maps the names of some parameters to multiples of the rate.
 
+    Wide matrices are orthogonalised in half precision where that is faster, unless `full_precision` is set.
+
     A group's `lr` may be a 0-d tensor on the parameters' device. A step can then be captured in a CUDA graph, once an
     earlier one has made the state.
 
@@ -68,13 +69,17 @@ class ScaledMuon(torch.optim.Optimizer):
 
     _step_supports_amp_scaling = True  # or GradScaler would wait for the GPU to learn whether to skip a step
 
-    def __init__(self, net: nn.Module, *, lr: float, weight_decay: float, steps: int) -> None:
+    def __init__(
+        self, net: nn.Module, *, lr: float, weight_decay: float, steps: int, full_precision: bool = False
+    ) -> None:
         super().__init__(
             _groups(net, REACH * (1 + steps / SHORT_RUN) ** -0.5), {"lr": lr, "weight_decay": weight_decay}
         )
+        self._device = next(net.parameters()).device
+        self.half_dtype = None if full_precision else fast_half(self._device)
         # Padding trades launches for arithmetic, and a CPU has no launches to save.
-        self.pads_small_matrices = not next(net.parameters()).is_cpu
-        self._directions = cache(Directions)
+        self.pads_small_matrices = self._device.type != "cpu"
+        self._batches = cache(partial(_batches, device=self._device))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -82,39 +87,46 @@ class ScaledMuon(torch.optim.Optimizer):
             loss = closure() if closure else None
         # GradScaler sets these two for the length of the call.
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        together: dict[tuple[Rate, float, float, object], Shapes] = defaultdict(dict)
+        together: dict[tuple[Rate, float, float, torch.dtype], Matrices] = defaultdict(lambda: defaultdict(list))
         for group in self.param_groups:
-            lr, factor, shape = group["lr"], group["lr_factor"], group["shape"]
             if not (parameters := [parameter for parameter in group["params"] if parameter.grad is not None]):
                 continue
-            if shape:
-                is_padded = self.pads_small_matrices and min(shape) <= SMALL[0] and max(shape) <= SMALL[1]
-                key = lr, factor, group["weight_decay"], SMALL if is_padded else shape  # a tensor counts by identity
-                together[key] |= dict.fromkeys(parameters, shape)
-            else:
-                self._adam(parameters, lr * factor, scale, overflow)
-        for (lr, factor, decay, _), shapes in together.items():
-            self._muon(shapes, lr * factor, decay, scale, overflow)
+            if not group["shape"]:
+                self._adam(parameters, group["lr"] * group["lr_factor"], scale, overflow)
+                continue
+            for parameter in parameters:  # in the key, a tensor counts by its identity
+                key = group["lr"], group["lr_factor"], group["weight_decay"], parameter.dtype
+                together[key][group["shape"]].append(parameter)
+        for (lr, factor, decay, _), matrices in together.items():
+            self._muon(matrices, lr * factor, decay, scale, overflow)
         return loss
 
-    def _muon(self, shapes: Shapes, rate: Rate, decay: float, scale: Tensor | None, overflow: Tensor | None) -> None:
-        parameters = list(shapes)
-        stacks = tuple((p.numel() // (rows * columns), rows, columns) for p, (rows, columns) in shapes.items())
-        kept = [self._buffer(parameter, "momentum") for parameter in parameters]
-        gradients, before = _flat([parameter.grad for parameter in parameters]), _flat(kept)
-        if scale is not None:
-            gradients /= scale
-        momenta = gradients.lerp(before, MOMENTUM)
-        ahead = gradients.lerp_(momenta, MOMENTUM)  # Nesterov's look ahead
-        updates = self._directions(stacks, ahead.device)(ahead)
-        if decay:
-            updates.add_(_flat(parameters), alpha=decay)
-        updates.mul_(rate)
-        if overflow is not None:
-            skip = overflow.bool()
-            momenta, updates = torch.where(skip, before, momenta), updates.masked_fill_(skip, 0)
-        torch._foreach_copy_(kept, _split_like(momenta, parameters))
-        torch._foreach_sub_(parameters, _split_like(updates, parameters))
+    def _muon(
+        self, matrices: Matrices, rate: Rate, decay: float, scale: Tensor | None, overflow: Tensor | None
+    ) -> None:
+        skip = None if overflow is None else overflow.bool()
+        if skip is not None:
+            rate = ~skip * rate
+        shrinking = 1 - rate * decay
+        counts = tuple((shape, sum(map(torch.numel, held)) // math.prod(shape)) for shape, held in matrices.items())
+        wants_fp32 = self._device.type == "cuda" and torch.get_float32_matmul_precision() == "highest"
+        half, dtype = None if wants_fp32 else self.half_dtype, next(iter(matrices.values()))[0].dtype
+        for shapes, batch in self._batches(counts, self.pads_small_matrices, dtype, half):
+            parameters: list[Any] = [parameter for shape in shapes for parameter in matrices[shape]]
+            momenta = [self._buffer(parameter, "momentum") for parameter in parameters]
+            # It holds the gradients, then Nesterov's look ahead, and at last the steps.
+            flat = _flat([parameter.grad for parameter in parameters])
+            if scale is not None:
+                flat /= scale
+            if skip is not None:
+                flat = torch.where(skip, _flat(momenta), flat)  # which leaves the momenta as they are
+            parts = _split_like(flat, parameters)
+            torch._foreach_lerp_(momenta, parts, 1 - MOMENTUM)
+            torch._foreach_lerp_(parts, momenta, MOMENTUM)
+            batch(flat, rate)
+            if decay:
+                torch._foreach_mul_(parameters, shrinking)
+            torch._foreach_sub_(parameters, parts)
 
     def _adam(self, parameters: list[Any], rate: Rate, scale: Tensor | None, overflow: Tensor | None) -> None:
         for parameter in parameters:
@@ -144,6 +156,14 @@ class ScaledMuon(torch.optim.Optimizer):
         if name not in state:
             state[name] = torch.zeros_like(parameter)
         return state[name]
+
+
+def _batches(
+    pairs: tuple[tuple[Shape, int], ...], pads: bool, dtype: torch.dtype, half: torch.dtype | None, device: torch.device
+) -> list[tuple[list[Shape], MatrixBatch]]:
+    counts = dict(pairs)
+    batches = batched(counts) if pads else [[shape] for shape in counts]
+    return [(shapes, MatrixBatch({s: counts[s] for s in shapes}, pads, dtype, half, device)) for shapes in batches]
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:
