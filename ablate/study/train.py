@@ -63,7 +63,8 @@ class TrainSpec(Section):
     erasing: Annotated[float, of_type(real(ge=0, le=1))] = 0.0
     """The probability of random erasing."""
     precision: Annotated[str, of_type(word("auto", "fp32"))] = "auto"
-    """`auto` is bf16 on a GPU (fp16 with loss scaling on older cards) and fp32 on a CPU. Or `fp32`."""
+    """`auto` is bf16 on a GPU (fp16 with loss scaling on older cards) and fp32 on a CPU, where only
+    `scaled_muon` uses bf16, for wide matrices and if the processor has it. Or `fp32`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "TrainSpec":

@@ -13,7 +13,9 @@ from ablate.training.python_dependence import WATCHED_STEPS, Watcher
 from ablate.training.step import Gradients, Inputs, Step
 
 EAGER_STEPS = 2 + WATCHED_STEPS  # at most, before a step is only a replay
-TOLERANCE = 0.05  # of a step's own size. Rounding in half precision is about a tenth of it.
+# Shares of the gradient's size, and of the update's. Orthogonalising in bf16 can turn a gradient's last digits into
+# several percent of the update.
+TOLERANCE, UPDATE_TOLERANCE = 0.05, 0.25
 
 
 class Replayer:
@@ -84,8 +86,8 @@ class Replayer:
             reason = f"its step cannot be captured ({str(error.__context__ or error).strip().splitlines()[0][:200]})"
         else:
             lane.replay()
-            parts = slice(count), slice(count, None)
-            states_agree = all(_agree(tensors[part], after.values[part], before.values[part]) for part in parts)
+            parts = (slice(count), UPDATE_TOLERANCE), (slice(count, None), TOLERANCE)
+            states_agree = all(_agree(tensors[at], after.values[at], before.values[at], most) for at, most in parts)
             if states_agree and _gradients_agree(gradients, expected):
                 self._gradients = gradients
                 return gradients
@@ -119,15 +121,15 @@ def _distances(these: Sequence[Tensor], those: Sequence[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor], origin: Sequence[Tensor]) -> bool:
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor], origin: Sequence[Tensor], tolerance: float) -> bool:
     """Over all tensors at once: where a gradient is zero but for rounding, Adam's step is noise of full size."""
     errors, sizes = _distances(found, expected), _distances(expected, origin)
     finite = sizes.isfinite()  # a gradient that overflowed fp16, or a mask of infinities
-    return bool(errors[finite].norm() <= TOLERANCE * sizes[finite].norm())
+    return bool(errors[finite].norm() <= tolerance * sizes[finite].norm())
 
 
 def _gradients_agree(found: Gradients, expected: Gradients) -> bool:
     if [each is None for each in found] != [each is None for each in expected]:
         return False
     ours, theirs = ([each for each in gradients if each is not None] for gradients in (found, expected))
-    return _agree(ours, theirs, torch._foreach_mul(theirs, 0))
+    return _agree(ours, theirs, torch._foreach_mul(theirs, 0), TOLERANCE)

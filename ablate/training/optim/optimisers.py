@@ -24,7 +24,8 @@ def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> O
 
 def _optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> Optimizer:
     if recipe.optimizer == "scaled_muon":
-        return ScaledMuon(net, lr=recipe.lr, weight_decay=recipe.weight_decay, steps=recipe.epochs * steps_per_epoch)
+        steps, exact = recipe.epochs * steps_per_epoch, recipe.precision == "fp32"
+        return ScaledMuon(net, lr=recipe.lr, weight_decay=recipe.weight_decay, steps=steps, full_precision=exact)
     from timm.optim import create_optimizer_v2  # timm takes seconds to load
 
     options: dict[str, Any] = {"fused": True} if recipe.optimizer in FUSED else {}
