@@ -56,7 +56,7 @@ def upgraded_manifest(manifest: Content, version: int) -> Content:
             "study_file": f"{folder}/{manifest['name']}.yaml" if folder else None,  # where the name was not set
             "test_fingerprint": UNKNOWN_TEST,
         }
-    if "crop_from" not in (data := manifest["study"]["data"]):  # it followed from the size of the cache
+    if (data := manifest["study"].get("data")) and "crop_from" not in data:  # it followed from the size of the cache
         crop_from = "original" if manifest["data"].get("streamed") else "copy"
         manifest = manifest | {
             "study": manifest["study"] | {"data": data | {"crop_from": crop_from}},

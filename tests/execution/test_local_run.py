@@ -107,7 +107,7 @@ def test_four_trials_to_a_worker_give_the_records_of_one_at_a_time(images, tmp_p
 def test_bad_data_ends_the_ray_that_was_started_early_and_leaves_nothing(tmp_path):
     before, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
     (tmp_path / "empty").mkdir()
-    with pytest.raises(ablate.InputError, match="no images"):
+    with pytest.raises(ablate.InputError, match="needs a folder of images"):
         ablate.run_study({"data": {"source": str(tmp_path / "empty")}}, tmp_path / "run")
     wait_for(lambda: not living(set(psutil.Process().children(recursive=True)) - before), seconds=10)
     assert not ray.is_initialized() and not (tmp_path / "run").exists()

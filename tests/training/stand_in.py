@@ -20,6 +20,18 @@ aten = torch.ops.aten
 RESHAPING = (aten.set_, aten.resize_)
 
 
+class Operations(TorchDispatchMode):
+    """Lists those that the host launches. A replay's are not among them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls.append(func)
+        return func(*args, **kwargs or {})
+
+
 @dataclass
 class Address:
     storage: weakref.ref

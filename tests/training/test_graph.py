@@ -365,17 +365,10 @@ def test_a_faulty_graph_is_dropped_with_one_line_and_costs_no_step(make, card, m
 
 
 def test_a_replayed_step_runs_no_operation_from_the_host(make, card):
-    class Counting(stand_in.TorchDispatchMode):
-        calls = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.calls += 1
-            return func(*args, **kwargs or {})
-
-    trainer, calls = make(graphs=True, **EVERYTHING), []
+    trainer = make(graphs=True, **EVERYTHING)
     trainer.train_epoch()
-    with trainer.execution.lane.entered(), Counting() as counting:
-        calls = [counting.calls for _ in trainer.steps()]
+    with trainer.execution.lane.entered(), stand_in.Operations() as operations:
+        calls = [len(operations.calls) for _ in trainer.steps()]
     assert (np.diff(calls) > 0).tolist() == [False, False, False, True, False, True], "a new chunk, and the short batch"
 
 

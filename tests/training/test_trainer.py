@@ -16,6 +16,7 @@ from ablate.training.compiling import Compiler
 from ablate.training.optim.optimisers import learning_rates
 from ablate.training.trainer import Diverged, Execution, Trainer
 from tests.studies import TINY
+from tests.training.stand_in import Operations
 
 AUGMENTED = {"crop": "pad", "flip": True, "randaugment": 5, "mixup": 0.4, "cutmix": 1, "erasing": 0.2}
 
@@ -120,9 +121,9 @@ def test_mixed_precision_gives_autocasts_results_with_far_fewer_casts(make, bloc
     for trainer in (ours, plain):
         trainer.step.dtype = torch.bfloat16
         next(steps := trainer.steps())
-        with torch.profiler.profile() as profile:
+        with Operations() as operations:
             next(steps)
-        casts.append(sum(event.name == "aten::_to_copy" for event in profile.events()))
+        casts.append(operations.calls.count(torch.ops.aten._to_copy.default))
     torch.testing.assert_close(ours.net.state_dict(), plain.net.state_dict(), atol=0, rtol=0)
     assert 0 < casts[0] < casts[1] / 2
 
