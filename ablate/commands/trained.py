@@ -7,7 +7,7 @@ from ablate.errors import InputError
 from ablate.models.exported import FORMAT_VERSION, Config, Preprocessing, rebuild
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
-from ablate.plan.resuming import network_change
+from ablate.plan.code_changes import network_change
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, TrialRecord
 from ablate.study.factories import find_factories

@@ -17,7 +17,7 @@ from ablate.execution.executor import Executor
 from ablate.execution.launch import Launch
 from ablate.execution.outputs import WriteReport
 from ablate.execution.stopwatch import Stopwatch
-from ablate.plan import resuming
+from ablate.plan import code_changes, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
 from ablate.plan.loading import study_of_run
 from ablate.plan.opening import new_manifest, reopened, stored_trials, write_run
@@ -76,7 +76,7 @@ def run(
             in_use = _of_arms(records, planner, arms, old)
         if old and any(record.has_result for record in records):
             changes = resuming.weights_changes(old.manifest, planner)
-            resuming.refuse(folder, changes or resuming.network_changes(planner, in_use))
+            resuming.refuse(folder, changes or code_changes.network_changes(planner, in_use))
         if not old:
             if not executor.on_cluster:
                 launch.policy(scheduler)
@@ -165,10 +165,12 @@ def confirm(
         launch = _prepare(study, executor, write_report, given, cropped)
         planner = launch.planner
         _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], launch.dataset.fingerprint))
-        records = resuming.with_signatures(folder, snapshot, planner)
+        records = code_changes.with_signatures(folder, snapshot, planner)
         planner.adopt(chosen, manifest.weights)
         models = [(planner.recorded(record), record.arm) for record in chosen]
-        _require_as_trained([*resuming.weights_changes(manifest, planner), *resuming.network_changes(planner, chosen)])
+        _require_as_trained(
+            [*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)]
+        )
         if (test := open_test(study.spec.data, launch.dataset, notify, given=given)) is None:
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
         records = [reopened(record) if record.phase == "confirm" else record for record in records]

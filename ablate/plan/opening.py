@@ -7,7 +7,7 @@ import numpy as np
 
 from ablate.data.dataset import Dataset
 from ablate.errors import InputError
-from ablate.plan import resuming
+from ablate.plan import code_changes, resuming
 from ablate.plan.loading import is_own_copy
 from ablate.plan.planner import Planner
 from ablate.store.files import write_atomically
@@ -55,7 +55,7 @@ def stored_trials(
     if not any(record.has_result for record in old.records):
         return []  # nothing is lost by starting afresh, whatever the user has fixed since
     resuming.refuse(folder, resuming.study_changes(old, new, planner.study))
-    records = resuming.with_signatures(folder, old, planner)
+    records = code_changes.with_signatures(folder, old, planner)
     planner.adopt(records, old.manifest.weights)
     # Where nothing has ever ended but in failure, the cause was not the trials' own.
     retry = retry_failed or all(record.status == "failed" for record in records if record.ended)

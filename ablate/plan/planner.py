@@ -45,7 +45,7 @@ class Planner:
     def adopt(self, records: Iterable[TrialRecord], digests: Mapping[str, str]) -> None:
         """Before anything is planned: a stored trial's settings keep its key, even if they hash otherwise today.
 
-        They do when a plugin gains an option. Whether the network is still the same is for `resuming` to check.
+        They do when a plugin gains an option. Whether the network is still the same is for `code_changes` to check.
         """
         for record in {record.key: record for record in records}.values():
             weights = record.model["weights"]
