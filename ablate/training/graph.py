@@ -40,15 +40,15 @@ class Replayer:
         return not self._watched_left and (self._is_warm or not self.inputs.images.is_cuda)
 
     def take(self, rate: float) -> None:
-        if self._lane and self._gradients is not None:
+        if not self._lane or not self._is_warm:
+            gradients, self._is_warm = self._step(self.inputs), True
+        elif self._watcher and self._watched_left:
+            gradients = self._watched(self._watcher)
+        elif self._gradients is None:
+            gradients = self._captured(self._lane)
+        else:
             self._lane.replay()
             gradients = self._gradients
-        elif self._lane and self._is_warm:
-            gradients = (
-                self._watched(self._watcher) if self._watcher and self._watched_left else self._captured(self._lane)
-            )
-        else:
-            gradients, self._is_warm = self._step(self.inputs), True
         self._step.finish(gradients, rate)
 
     def start_over(self) -> None:
@@ -71,6 +71,8 @@ class Replayer:
 
     def _captured(self, lane: CudaLane) -> Gradients:
         """One step, taken twice from the same state: eagerly, and as the graph's first replay."""
+        if self._watcher:
+            self._watcher.remember()  # compiling leaves its marks on the parameters
         step, count = partial(self._step, self.inputs), len(self._step.parameters)
         known = [*self._step.parameters, *self._step.state_tensors(), self.inputs.position]
         tensors = list({id(t): t for t in (*known, *(self._watcher.tensors if self._watcher else ()))}.values())

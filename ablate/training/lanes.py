@@ -4,8 +4,9 @@ Work that shares a device is written as a generator. It yields None wherever ano
 `Ready` where it has nothing to do until that is true.
 """
 
+import os
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
@@ -42,7 +43,7 @@ class CudaLane(Lane):
     """A stream, with its present trial's random state and graph. Reuse it: the allocator keeps its memory apart."""
 
     def __init__(self, index: int) -> None:
-        self._stream = cuda.Stream(index)
+        self._index, self._stream = index, cuda.Stream(index)
         self._generator = cuda.default_generators[index]
         self._shared_state = self._generator.graphsafe_get_state()
         self._own_state = self._shared_state.clone_state()
@@ -84,20 +85,28 @@ class CudaLane(Lane):
         free, total = cuda.mem_get_info()
         if free < total / 2:  # a capture cannot free what finished graphs left; this waits for all streams
             cuda.empty_cache()
-        graph = cuda.CUDAGraph()
+        graph, pool = cuda.CUDAGraph(), cuda.graph_pool_handle()
         try:
             with without_garbage_collection():  # a CUDA object that is freed meanwhile could spoil the capture
-                graph.capture_begin()  # `torch.cuda.graph` would always stop the other trials, to empty the cache
+                graph.capture_begin(pool)  # `torch.cuda.graph` would always stop all trials, to empty the cache
                 try:
                     result = work()
                 finally:
                     graph.capture_end()
         except Exception:
-            self._own_state = self._shared_state.clone_state()  # the old one stays in the capture for good
-            self._generator.graphsafe_set_state(self._own_state)
+            self._clean_up_after(graph, pool)
             raise
         self._graph = graph
         return result
+
+    def _clean_up_after(self, failed: cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+        self._own_state = self._shared_state.clone_state()  # the old one stays in the capture for good
+        self._generator.graphsafe_set_state(self._own_state)
+        failed.reset()
+        # In torch 2.11 the allocator stays in it too, and would never again free its cache. Later ones raise here.
+        with suppress(RuntimeError):
+            cuda.memory._cuda_endAllocateToPool(self._index, pool)
+            cuda.memory._cuda_releasePool(self._index, pool)
 
     def replay(self) -> None:
         assert self._graph
@@ -107,6 +116,11 @@ class CudaLane(Lane):
         """Before the next warm-up and never later, as a graph may take its stream's cuBLAS workspace with it."""
         self._stream.synchronize()  # a graph must outlive its queued replays
         self._graph = None
+
+
+def allow_many_streams() -> None:
+    """Before CUDA starts, in a process that trains. By default its streams share 8 queues, and wait on each other."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def new_lane(device: torch.device) -> Lane:

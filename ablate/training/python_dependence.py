@@ -3,6 +3,7 @@
 Nothing fails when such a model is replayed. It just trains as another model would. So any doubt counts against it.
 """
 
+import gc
 import random
 import re
 import sys
@@ -120,11 +121,15 @@ class Watcher:
         self.reason = operations.reason or self._draw_since(generators) or self._untraceable() or self.change()
         if not self.reason and self._calls not in (None, operations.calls):
             self.reason = "the model's operations differ from one step to the next"
-        self._calls, self._state = operations.calls, list(self._reachable())
+        self._calls = operations.calls
+        self.remember()
         return result
 
+    def remember(self) -> None:
+        self._state = list(self._reachable())
+
     def change(self) -> str | None:
-        """Of anything that the model can reach, since the last step that was watched."""
+        """Of anything that the model can reach, since it was last watched or remembered."""
         for (name, then), (_, now) in zip(self._state or (), self._reachable(), strict=False):
             if then is not now and (isinstance(then, Tensor) or isinstance(now, Tensor) or repr(then) != repr(now)):
                 return f"the model changes `{name}` as it runs"
@@ -151,8 +156,16 @@ class Watcher:
         seen: dict[int, Any] = {id(each): each for each in (random._inst, np.random.mtrand._rand)}
         while pending:
             name, value = pending.pop()
-            if isinstance(value, (*ATOMS, Tensor)):
+            if isinstance(value, ATOMS):
                 yield name, value
+            elif isinstance(value, Tensor):
+                # Setting `.data` moves it with no operation. A kernel takes a number from the host by value.
+                edits = None if value.device.type == self._device.type or value.is_inference() else value._version
+                yield name, value
+                yield name, (value.data_ptr() if value.layout == torch.strided else 0, value.requires_grad, edits)
+                if id(value) not in seen:
+                    seen[id(value)] = value
+                    pending += vars(value).items()
             elif id(value) not in seen:
                 seen[id(value)] = value
                 parts = _parts(value, name, names)
@@ -182,6 +195,10 @@ def _parts(value: Any, name: str, used: set[str]) -> list[tuple[str, Any]]:
         parts = value.__self__, value.__func__
     elif isinstance(value, GeneratorType):
         parts = (frame.f_lasti, frame.f_locals) if (frame := value.gi_frame) else ()
+    elif hasattr(type(value), "cache_info"):  # `functools.lru_cache`, which may free what a graph reads
+        parts = gc.get_referents(value)
+    elif isinstance(value, random.SystemRandom):  # it has no state, and never repeats
+        parts = [value.random()]
     elif isinstance(value, torch.Generator):  # a graph knows only the trial's own
         parts = [value.get_state().numpy().tobytes()]
     else:

@@ -40,6 +40,7 @@ class Execution:
     scoring_batch_size: int = 0  # at least
     lane: Lane = field(default_factory=Lane)
     clock: Callable[[], float] = time.perf_counter  # the trial's share of its device's time
+    until: int | None = None  # the epoch after which it will pause
 
 
 class Trainer:
@@ -97,7 +98,7 @@ class Trainer:
         self.step.loss.zero_()
         if self.replayer:
             self.replayer.check_model()
-        taken, total = self.epoch * self.steps_per_epoch, self.recipe.epochs * self.steps_per_epoch
+        taken, total = (self.steps_per_epoch * n for n in (self.epoch, self.execution.until or self.recipe.epochs))
         for chunk in self.batches.train(self.recipe, self.seed, self.epoch):
             if chunk.batch_size == 1 and self.step.has_batch_norm:
                 continue  # a last image has no statistics to give. It is another one in each epoch.

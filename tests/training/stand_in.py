@@ -76,7 +76,12 @@ class Graph(TorchDispatchMode):
             self.calls.append((func, given, made, torch.is_grad_enabled()))
         return result
 
-    def capture_begin(self):
+    def reset(self):
+        self.calls = []
+
+    def capture_begin(self, pool):
+        self.card.recording.add(pool)
+        self.handle = pool
         assert self.card.current, "a graph cannot be captured on the default stream"
         self.stream, self.random = self.card.current, torch.get_rng_state()
         self.generator = self.card.default_generators[0].state
@@ -95,6 +100,7 @@ class Graph(TorchDispatchMode):
         if self.is_spoilt:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         self.generator.is_capturing = False
+        self.card.recording.remove(self.handle)
         self.card.captures += 1
 
     def replay(self):
@@ -162,6 +168,13 @@ class Card:
     def __init__(self):
         self.default_generators, self.current, self.fault = [Generator()], None, None
         self.streams = self.captures = self.replays = 0
+        self.recording, self.graph_pool_handle = set(), object  # the pools that the allocator takes to be in a capture
+        self.memory = SimpleNamespace(_cuda_endAllocateToPool=self.end_recording, _cuda_releasePool=lambda *_: None)
+
+    def end_recording(self, index, pool):
+        if pool not in self.recording:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.recording.remove(pool)
 
     def Stream(self, index):
         self.streams += 1

@@ -1,5 +1,6 @@
 """Replayed training against eager training, with the stand-in for a card's graphs, and on a real card."""
 
+import functools
 import io
 import itertools
 import os
@@ -18,13 +19,15 @@ from torch._dynamo.backends.common import aot_autograd
 from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
+from ablate.study.plugins import find_plugin, load_plugins
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training import lanes
 from ablate.training.batches.batches import Batches
 from ablate.training.optim import optimisers
+from ablate.training.python_dependence import Watcher
 from ablate.training.step import Step
 from ablate.training.trainer import Execution, Trainer
-from tests.studies import TINY
+from tests.studies import ROOT, TINY
 from tests.training import stand_in
 
 AUGMENTATIONS = [
@@ -257,6 +260,27 @@ def with_a_cache_by_batch_size(self, x):
     return x * self.ones
 
 
+def with_new_data(self, x):
+    self.head.weight.data = self.head.weight.data.renorm(2, 0, 0.5)
+    return x
+
+
+def with_a_counter_on_a_weight(self, x):
+    self.head.weight.calls = getattr(self.head.weight, "calls", 0) + 1
+    return x * (self.head.weight.calls > 9)
+
+
+@functools.lru_cache(maxsize=1)
+def ramp(count, device):
+    return torch.linspace(0.5, 1, count, device=device)[:, None]
+
+
+class Unfreezes(Plain):
+    def train(self, mode=True):
+        self.hidden.weight.requires_grad_(self.hidden.weight.requires_grad ^ mode)
+        return super().train(mode)
+
+
 class CountsEpochs(Plain):
     epochs = 0
 
@@ -302,6 +326,11 @@ NOT_TO_BE_CAPTURED = {
     "a generator": (varying(lambda self, x: x * (next(self.n) > 9), n=lambda: (i for i in range(999))), "changes"),
     "a rebound tensor": (varying(with_a_moving_mean, mean=lambda: torch.zeros(())), "changes `mean`"),
     "a cache": (varying(with_a_cache_by_batch_size, ones=lambda: torch.ones(1, 1)), "changes `ones`"),
+    "new data": (varying(with_new_data), "changes `weight`"),
+    "a weight's attribute": (varying(with_a_counter_on_a_weight), "changes `calls`"),
+    "system entropy": (varying(lambda self, x: x * (self.rng.random() < 2), rng=random.SystemRandom), "changes `rng`"),
+    "an LRU cache": (varying(lambda self, x: x * ramp(len(x), x.device)), "changes"),
+    "unfreezing": (Unfreezes, "changes `weight`"),
     "epochs": (CountsEpochs, "changes `epochs`"),
     "item": (varying(lambda self, x: x / x.abs().max().item()), "reads a tensor's values (test_graph.py, line"),
     "a tensor's truth": (varying(lambda self, x: x * 0 if torch.rand(()) < 0.3 else x), "reads a tensor's values"),
@@ -321,7 +350,28 @@ def test_a_model_that_depends_on_python_is_found_and_trains_as_it_does_eagerly(m
     assert_agree(make, model, replays=False, tolerance=1e-6)
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("Training without a CUDA graph") and reason in line
-    assert card.captures == (kind in ("a cache", "epochs")), "those two change only between epochs"
+    assert card.captures == (kind in ("a cache", "an LRU cache", "unfreezing", "epochs")), (
+        "those change only between epochs"
+    )
+
+
+def test_work_and_changing_numbers_on_the_host_are_found():
+    """The meta device stands for a card, as on a CPU nothing is elsewhere."""
+    net, images = Plain().to("meta"), torch.empty(2, 256, device="meta")
+    net.temperature = torch.tensor(1.0)
+    watcher = Watcher(net, images.device)
+    watcher.watch(lambda: net(images) / net.temperature)
+    assert not watcher.reason and not watcher.change()
+    net.temperature *= 0.9
+    assert "changes `temperature`" in watcher.change()
+    for on_host in (lambda: net(images) * torch.rand(()), lambda: net(images) * torch.ones(10).to("meta")):
+        (watcher := Watcher(net, images.device)).watch(on_host)
+        assert "computes on the CPU" in watcher.reason
+
+
+def test_a_plugins_mixer_keeps_its_graph(make, card):
+    load_plugins([find_plugin("gated_mixer.py", ROOT / "search_spaces")])
+    assert_agree(make, TINY | {"block": "gated"}, epochs=3, tolerance=1e-5)
 
 
 def counting_on_the_device(self, x):
@@ -362,6 +412,7 @@ def test_a_faulty_graph_is_dropped_with_one_line_and_costs_no_step(make, card, m
     assert_agree(make, TINY | {"drop_path": 0.3}, replays=False, optimizer=optimizer)
     (line,) = capsys.readouterr().err.splitlines()
     assert ("not permitted when stream is capturing" if "captured" in fault else "first replay differed") in line
+    assert not card.recording
 
 
 def test_a_replayed_step_runs_no_operation_from_the_host(make, card):
@@ -390,3 +441,26 @@ def test_a_real_card_finds_the_models_that_depend_on_python(make, kind):
     torch.cuda.init()
     trained(trainer := make(NOT_TO_BE_CAPTURED[kind][0], graphs=True, device="cuda"))
     assert not trainer.replayer.is_replaying
+
+
+@pytest.mark.cuda
+def test_a_real_graph_holds_a_compiled_model(make):
+    torch.cuda.init()
+    compiled, eager = (make(graphs=on, compile="always" if on else "never", device="cuda") for on in (True, False))
+    assert compiled.train_epoch() == pytest.approx(eager.train_epoch(), rel=0.05)
+    assert compiled.compiler.has_compiled and compiled.replayer.is_replaying
+
+
+@pytest.mark.cuda
+def test_after_a_failed_capture_a_real_card_still_frees_its_cache_and_captures():
+    torch.cuda.init()
+    with (lane := lanes.CudaLane(0)).entered():
+        with pytest.raises(RuntimeError):
+            lane.capture(lambda: torch.rand((), device="cuda").item())
+        torch.empty(2**30, dtype=torch.uint8, device="cuda")
+        reserved = torch.cuda.memory_reserved()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() <= reserved - 2**30
+        draws = lane.capture(lambda: torch.rand(9, device="cuda"))
+        lane.replay()
+        assert len(draws.unique()) == 9

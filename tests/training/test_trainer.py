@@ -184,7 +184,7 @@ def test_a_gpu_compiles_unasked_only_with_a_quarter_of_an_hour_left(device, step
 def test_a_gpu_learns_in_mixed_precision(make, dataset, compile):
     trainer = make(epochs=8, lr=0.02, model={"embed_dim": 16}, device="cuda", execution=Execution(compile=compile))
     trained(trainer)
-    assert trainer.dtype != torch.float32
+    assert trainer.step.dtype != torch.float32
     assert accuracy_of(trainer, dataset.val) > 0.4
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from dataclasses import dataclass
 from importlib import import_module
@@ -49,11 +48,13 @@ class RemoteWorker:
 
     def warm_up(self) -> None:
         """All that takes long and needs nothing of the study."""
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # or streams share 8 queues, and wait on each other
         for module in ("ablate.execution.workers.worker", "torch._dynamo"):  # any optimiser imports the second
             import_module(module)
         import torch
 
+        from ablate.training.lanes import allow_many_streams
+
+        allow_many_streams()
         if ray.get_gpu_ids() and torch.cuda.is_available():
             torch.zeros(1, device="cuda")
 

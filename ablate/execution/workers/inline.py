@@ -14,6 +14,7 @@ from ablate.execution.resources import Resources
 from ablate.execution.workers.worker import Worker
 from ablate.schedulers.scheduler import Task
 from ablate.study.study import Study
+from ablate.training.lanes import allow_many_streams
 
 POLL_SECONDS = 1
 
@@ -21,6 +22,7 @@ POLL_SECONDS = 1
 class InlineExecutor(Executor):
     def __init__(self, at_once: int | None = None) -> None:
         """By default one task at a time, unless `resources.trials_per_worker` is a number."""
+        allow_many_streams()
         self._at_once = at_once
         self._events: deque[Event] = deque()
 

@@ -88,7 +88,13 @@ class Trial:
     def _execution(self) -> Execution:
         given, compile = self._resources, self._context.spec.compile
         return Execution(
-            given.micro_batches, compile, given.graphs, given.scoring_batch, self._lane, self._shared.clock
+            given.micro_batches,
+            compile,
+            given.graphs,
+            given.scoring_batch,
+            self._lane,
+            self._shared.clock,
+            self._task.until,
         )
 
     def _train(self, trainer: Trainer) -> Events:

@@ -90,6 +90,10 @@ class Windows(nn.Module):
         self.register_buffer("place", order.flatten().argsort()[: self.rows], persistent=False)
         self._cached: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The cache is no part of its state: it only grows, and so is safe under a graph."""
+        return super().__getstate__() | {"_cached": {}}
+
     def _indices(self, batch: int) -> tuple[Tensor, Tensor]:
         cacheable = not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled()
         if cacheable and (batch, self.order.device) in self._cached:

@@ -199,5 +199,6 @@ def per_channel(statistic: list[float], device: torch.device) -> Tensor:
 def _free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         return 0
+    torch.cuda.empty_cache()  # or what earlier trials left would count as used
     free, total = torch.cuda.mem_get_info(device)
     return min(free, total * torch.cuda.get_per_process_memory_fraction(device.index))
