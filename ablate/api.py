@@ -157,7 +157,7 @@ def run_study(
         overrides: Strings of the form `KEY=VALUE`, as for `--set`.
         address: A Ray cluster to join, as `HOST:PORT` or `auto`.
         retry_failed: Try failed trials again.
-        in_process: Train one trial at a time in this process, with no Ray: for a debugger or a profiler.
+        in_process: Train in this process, by default one trial at a time, with no Ray: for a debugger or a profiler.
         datasets: PyTorch `Dataset`s by split (`train`, and perhaps `val` and `test`), in place of `data.source`.
 
     Returns:
@@ -171,8 +171,9 @@ def run_study(
         overrides = [*overrides, f"data.source={DataSpec().source}", f"data.factory={GIVEN_IN_PYTHON}"]
     loaded, folder = study_for_run(study, overrides, out)  # first, so that a bad file is refused before torch loads
     executor = make_executor(address, in_process)
-    # A run that exists may be done already, and then needs no Ray.
-    with nullcontext() if folder.is_run() else executor.warming_up(loaded.spec.resources):
+    # A run that exists may be done already, and need no Ray. Latencies must be measured on a quiet machine.
+    waits = folder.is_run() or (loaded.spec.search and loaded.spec.search.is_timed)
+    with nullcontext() if waits else executor.warming_up(loaded.spec.resources):
         from ablate.execution.runner import run
 
         run(loaded, folder, executor, write_report, retry_failed, datasets)

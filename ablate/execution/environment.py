@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 NO_INSTANCE_ROLES = "AWS_EC2_METADATA_DISABLED"
 
@@ -21,6 +21,6 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def without_instance_roles() -> AbstractContextManager[None]:
+def without_instance_roles() -> dict[str, str]:
     """Keeps the S3 client from asking a metadata address for credentials, unless the user has said that it may."""
-    return environment({NO_INSTANCE_ROLES: os.environ.get(NO_INSTANCE_ROLES, "true")})
+    return {NO_INSTANCE_ROLES: os.environ.get(NO_INSTANCE_ROLES, "true")}

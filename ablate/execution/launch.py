@@ -2,7 +2,6 @@
 
 import platform
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.metadata import distributions
 
@@ -11,7 +10,7 @@ from ablate.console import notify
 from ablate.data.dataset import Dataset
 from ablate.data.splits import Split
 from ablate.errors import RunFailed
-from ablate.execution.environment import without_instance_roles
+from ablate.execution.environment import environment, without_instance_roles
 from ablate.execution.executor import Context, Executor
 from ablate.execution.heartbeat import HeartbeatWriter
 from ablate.execution.loggers.feed import logging_to
@@ -46,7 +45,7 @@ class Launch:
         done = [record.trial for record in scheduler.trials() if record.status != "running"]
         heartbeat = HeartbeatWriter(store.folder, len(done), scheduler.total)
         with (
-            nullcontext() if self.executor.on_cluster else without_instance_roles(),
+            environment({} if self.executor.on_cluster else without_instance_roles()),
             Outputs(store, self.write_report) as outputs,
             logging_to(self.planner.study.spec.logging, store),
             heartbeat,

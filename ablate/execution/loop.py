@@ -82,7 +82,9 @@ class Loop:
             fits_in_memory = self._policy.holds(sum(host_bytes(each.candidate, each.resources) for each in held))
             if self._running and not (fits_in_memory and attempt.resources.load <= room):
                 if not fits_in_memory:
-                    self._notify_once("Fewer trials run at a time than the CPUs allow, so that they fit in memory.")
+                    self._notify_once(
+                        "Fewer trials run at a time than the workers could take, so that they fit in memory."
+                    )
                 self._waiting.appendleft(attempt)
                 break
             room -= attempt.resources.load

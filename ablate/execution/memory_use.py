@@ -11,6 +11,7 @@ from ablate.plan.candidate import Candidate
 
 WORKER_BYTES = 1_500_000_000  # allowed on a card for the CUDA context and the libraries
 LANE_BYTES = 400_000_000  # allowed on a card for a trial's batches, their augmentation, and cuBLAS's workspace
+THIN_TRIAL_BYTES = 120_000_000  # of the host's, for the process of Tune's that stands for a trial on a card
 HOST_PROCESS_BYTES = 600_000_000  # allowed for a process on CPUs, with torch loaded
 TEMPORARIES = 1.3  # a step on CPUs peaks at about this many times what it keeps for the backward pass
 

@@ -9,7 +9,7 @@ import joblib
 
 from ablate.data.residence import resident_bytes, resident_splits
 from ablate.errors import InvalidSettings
-from ablate.execution.memory_use import WORKER_BYTES, cpu_bytes, too_large, training_bytes
+from ablate.execution.memory_use import THIN_TRIAL_BYTES, WORKER_BYTES, cpu_bytes, too_large, training_bytes
 from ablate.memory import total_bytes
 from ablate.plan.candidate import Candidate
 from ablate.study.sections import MOST_TRIALS_PER_WORKER, ResourcesSpec
@@ -118,9 +118,9 @@ def slots(resources: Resources, machines: Sequence[Machine]) -> int:
 
 
 def host_bytes(candidate: Candidate, resources: Resources) -> float:
-    """What all of a trial's processes need of the machines' own memory to train, which on cards is left out."""
+    """What all of a trial's processes need of the machines' own memory to train."""
     parts = resources.processes * resources.micro_batches
-    return 0 if resources.gpus else resources.processes * cpu_bytes(candidate, parts, resources.load)
+    return THIN_TRIAL_BYTES if resources.gpus else resources.processes * cpu_bytes(candidate, parts, resources.load)
 
 
 def gaining_crowd(candidate: Candidate, multiprocessors: int) -> int:

@@ -236,3 +236,15 @@ def test_a_start_that_times_out_is_tried_again(monkeypatch, capsys):
     with pytest.raises(RunFailed, match="did not start in 3 tries"), ray_session(None, Machine(1)):
         pass
     wait_for(lambda: not living(set(psutil.Process().children(recursive=True)) - set(before)), seconds=10)
+
+
+def test_a_programs_own_sigterm_handler_outlasts_a_local_ray_that_started_in_the_background():
+    program = """
+import os, signal, time
+from ablate.execution.ray.session import ray_session
+signal.signal(signal.SIGTERM, lambda *_: print("heard"))
+with ray_session(None, None):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(4)  # Ray's own handler would abort after three"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "heard\n") and "SIGTERM received" not in done.stderr

@@ -64,10 +64,10 @@ def _process(config: dict[str, Any]) -> None:
         torch.cuda.set_device(ray.train.torch.get_device())
     _join_process_group("nccl" if on_gpu else "gloo", rank, resources.processes)
     try:
-        worker = open_worker(setup, resources, rank)
+        worker = open_worker(setup, rank)
+        worker.join(task, resources)
     except Exception as error:
         return news.put([failure(task.record.trial, error)])
-    worker.join(task, resources)
     events: list[Event] = []
     while not any(event.is_last for event in events):
         events = worker.advance(min(HEARTBEAT_SECONDS, setup.hang_timeout / 4))

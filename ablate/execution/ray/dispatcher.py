@@ -4,6 +4,7 @@ A task that waits here starts as soon as any worker has room, whatever the drive
 """
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from ablate.execution.ray.remote import RemoteWorker, Setup
 from ablate.execution.workers.placement import place
 
 ALERT_SECONDS, FULL_SECONDS = 0.05, 1.0  # between two calls to a worker that has room, and to one that has none
+IDLE_SECONDS = 60  # after which a worker gives its card or its CPUs back
+STARTS = 3  # in a row that fail, after which the others go on without that worker
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class _Seat:
     """A worker's place. Its process is replaced if it dies."""
 
     is_ready: bool = False
+    failed_starts: int = 0
     jobs: dict[int, _Job] = field(default_factory=dict)  # by trial
     joining: dict[int, Any] = field(default_factory=dict)
     leaving: list[int] = field(default_factory=list)
@@ -50,7 +54,7 @@ class Dispatcher:
         self._setup: asyncio.Future[Setup] = asyncio.Future()
         self._seats: dict[_Seat, asyncio.Task[None]] = {}
         self._needs: dict[str, int] = {}
-        self._expected = 0
+        self._wanted = self._room = self._broken = 0  # workers
         self._jobs: dict[int, _Job] = {}  # by the order's number
         self._waiting: list[_Job] = []
 
@@ -58,13 +62,16 @@ class Dispatcher:
         self._setup.set_result(setup)
 
     async def scale(self, needs: dict[str, int], workers: int, room: int) -> None:
-        """Have at least so many workers, of which the machines hold `room`. Any more show an autoscaler the demand."""
+        """Start so many workers, of which the machines hold `room`. Any more show an autoscaler the demand."""
         if needs != self._needs:  # those that were started on a guess, before the study was planned
             for serving in self._seats.values():
                 serving.cancel()
-            self._seats, self._needs = {}, needs
-        self._expected = room
-        while len(self._seats) < workers:
+            self._seats, self._needs, self._wanted = {}, needs, 0
+        self._wanted, self._room = max(self._wanted, workers), room
+        self._grow(workers)
+
+    def _grow(self, workers: int) -> None:
+        while len(self._seats) < max(min(workers, self._wanted - self._broken), 1):
             seat = _Seat()
             self._seats[seat] = asyncio.create_task(self._serve(seat))
         self._assign()
@@ -74,7 +81,7 @@ class Dispatcher:
         if not (job := self._jobs.get(order.number)):
             job = self._jobs[order.number] = _Job(order)
             self._waiting.append(job)
-            self._assign()
+            self._grow(len(self._jobs))
         first = await job.events.get()
         return [first, *(job.events.get_nowait() for _ in range(job.events.qsize()))]
 
@@ -93,7 +100,7 @@ class Dispatcher:
     def _assign(self) -> None:
         # Tasks are left for the workers that are still starting, or the first card would take them all.
         ready = [seat for seat in self._seats if seat.is_ready]
-        starting = max(min(len(self._seats), self._expected) - len(ready), 0)
+        starting = max(min(len(self._seats), self._room - self._broken) - len(ready), 0)
         places = place((job.order.load for job in self._waiting), [seat.load for seat in ready] + [0] * starting)
         for job, at in list(zip(self._waiting, places, strict=False)):
             if at < len(ready):
@@ -103,13 +110,14 @@ class Dispatcher:
                 seat.has_news.set()
 
     async def _serve(self, seat: _Seat) -> None:
-        while True:
+        while seat in self._seats:
             actor: Any = ray.remote(RemoteWorker).options(**self._needs).remote()
             try:
                 await actor.warm_up.remote()
-                await actor.open.remote(setup := await asyncio.shield(self._setup))
-                seat.is_ready = True
-                await self._feed(seat, actor, setup.hang_timeout)
+                setup = await asyncio.shield(self._setup)
+                seat.is_ready, seat.failed_starts = True, 0
+                await self._feed(seat, actor, setup)
+                del self._seats[seat]
             except TimeoutError:
                 self._vacate(seat, "crashed", f"timed out: no step for {setup.hang_timeout:g} s")
             except ray.exceptions.OutOfMemoryError:
@@ -121,31 +129,55 @@ class Dispatcher:
             finally:
                 ray.kill(actor)
 
-    async def _feed(self, seat: _Seat, actor: Any, hang_timeout: float) -> None:
+    async def _feed(self, seat: _Seat, actor: Any, setup: Setup) -> None:
+        """Until it has long been idle, and is not the last."""
         while True:
             self._assign()
-            if not seat.jobs and not seat.leaving:
+            if seat.leaving or seat.joining:
+                leaving, joining, seat.leaving, seat.joining = seat.leaving, seat.joining, [], {}
+                self._pass_on(seat, await actor.change.remote(setup, leaving, joining))
+            elif seat.jobs:
+                has_room = place([min(job.order.load for job in seat.jobs.values())], [seat.load])
+                seconds = ALERT_SECONDS if has_room else FULL_SECONDS
+                async with asyncio.timeout(seconds + setup.hang_timeout):
+                    self._pass_on(seat, await actor.advance.remote(seconds, setup.hang_timeout))
+            else:
                 seat.has_news.clear()
-                await seat.has_news.wait()
-            leaving, joining, seat.leaving, seat.joining = seat.leaving, seat.joining, [], {}
-            has_room = place([min((job.order.load for job in seat.jobs.values()), default=0)], [seat.load])
-            seconds = ALERT_SECONDS if has_room else FULL_SECONDS
-            for event in await asyncio.wait_for(
-                actor.advance.remote(leaving, joining, seconds), seconds + hang_timeout
-            ):
-                if event.trial in seat.jobs and event.trial not in seat.joining:  # or else of a task that was released
-                    seat.jobs[event.trial].events.put_nowait(event)
-                    if event.is_last:
-                        del seat.jobs[event.trial]
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(IDLE_SECONDS):
+                        await seat.has_news.wait()
+                if not seat.has_news.is_set() and any(other.is_ready for other in self._seats if other is not seat):
+                    return
+
+    @staticmethod
+    def _pass_on(seat: _Seat, events: list[Event]) -> None:
+        for event in events:
+            if event.trial in seat.jobs and event.trial not in seat.joining:  # or else of a task that was released
+                seat.jobs[event.trial].events.put_nowait(event)
+                if event.is_last:
+                    del seat.jobs[event.trial]
 
     def _vacate(self, seat: _Seat, kind: Failure, message: str) -> None:
         """After its process has gone. Tasks that it had not yet been given go back in line."""
         self._waiting[:0] = [seat.jobs.pop(trial) for trial in seat.joining]
-        jobs = list(seat.jobs.values())
-        if not seat.is_ready and self._waiting:  # or workers that can never start would leave the study waiting
-            jobs, kind = [self._waiting.pop(0)], "lost"
-        for job in jobs:
-            is_shared = kind == "crashed" and len(jobs) > 1
-            job.events.put_nowait(Event(job.order.trial, "lost" if is_shared else kind, message=message))
+        for trial, job in seat.jobs.items():
+            is_shared = kind == "crashed" and len(seat.jobs) > 1
+            job.events.put_nowait(Event(trial, "lost" if is_shared else kind, message=message))
+        seat.failed_starts += not seat.is_ready
+        if seat.failed_starts >= STARTS:
+            self._give_up(seat, f"a worker cannot start: {message}")
         seat.is_ready, seat.jobs, seat.joining, seat.leaving = False, {}, {}, []
         self._assign()
+
+    def _give_up(self, seat: _Seat, reason: str) -> None:
+        """The last one keeps trying, and fails a task each time, or the study would wait for ever."""
+        if len(self._seats) > 1:
+            del self._seats[seat]
+            self._broken += 1
+            for job in self._jobs.values():
+                job.events.put_nowait(
+                    Event(job.order.trial, "notice", message=f"Going on with fewer workers, as {reason}")
+                )
+        elif self._waiting:
+            job = self._waiting.pop(0)
+            job.events.put_nowait(Event(job.order.trial, "crashed", message=reason))

@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ablate.console import notify
-from ablate.execution.environment import without_instance_roles
+from ablate.errors import RunFailed
 from ablate.execution.events import FAILURES, Event
 from ablate.execution.executor import Context, Executor
 from ablate.execution.ray.cluster import inspect_nodes, live_machines
@@ -51,11 +51,9 @@ class RayExecutor(Executor):
 
     @contextmanager
     def warming_up(self, spec: ResourcesSpec) -> Iterator[None]:
-        if self.on_cluster:
-            yield
-            return
-        with without_instance_roles(), self._held:  # the workers inherit the environment
-            self._early = self._held.enter_context(starting_ray(None, lambda: self._start_workers(spec)))
+        with self._held:
+            if not self.on_cluster:
+                self._early = self._held.enter_context(starting_ray(None, lambda: self._start_workers(spec)))
             yield
 
     def _start_workers(self, spec: ResourcesSpec) -> None:
@@ -77,8 +75,8 @@ class RayExecutor(Executor):
             if session.dashboard:
                 self.dashboard = session.dashboard
                 self.greeting = f"Ray dashboard: {session.dashboard}\n  for its token, run: {session.token_command}"
-            self._storage, self._hang_timeout = context.storage, context.spec.hang_timeout
-            self._shipped = shared, ray.put(study.plugins), ray.put(registered_by_the_program())
+            self._storage, registered = context.storage, ray.put(registered_by_the_program())
+            self._setup = Setup(shared, ray.put(study.plugins), registered, context.spec.hang_timeout)
             try:
                 yield
             finally:
@@ -120,7 +118,6 @@ class RayExecutor(Executor):
             self._scale(resources, min(len(self._orders), self._room + self.on_cluster), self._room)
         if not self._tuner:
             self._tuner = SteppedTuner(self._storage, reuse_actors=not is_parallel)
-            self._setup = Setup(*self._shipped, ray.put(resources), self._hang_timeout)
             if not is_parallel:
                 self._dispatcher.configure.remote(self._setup)
         route = ray.put((self._setup, None if is_parallel else self._dispatcher, order))
@@ -137,6 +134,11 @@ class RayExecutor(Executor):
         assert self._tuner
         if event := self._tuner.step():
             self._session.had_failure |= event.kind in FAILURES
+            if event.kind == "lost" and self._dispatcher:
+                try:
+                    ray.get(self._dispatcher.__ray_ready__.remote())
+                except ray.exceptions.RayActorError:  # every later trial would be lost too
+                    raise RunFailed("the process that hands trials to the workers has died") from None
         return event
 
     def release(self, trial: int) -> None:

@@ -20,7 +20,7 @@ from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader, Config
 
 from ablate.errors import RunFailed
-from ablate.execution.environment import environment
+from ablate.execution.environment import environment, without_instance_roles
 from ablate.execution.ray.scratch import temporary_folder
 from ablate.store.files import write_atomically
 
@@ -53,7 +53,8 @@ def _own_settings(kind: str, command: list[str], home: Path) -> dict[str, str]:
         return {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     if kind == ray_constants.PROCESS_TYPE_RAYLET:
         # Ray Train looks for its Ray among the machine's processes. Finding two, it would never free a trial's CPUs.
-        return {"RAY_ADDRESS": next(part.partition("=")[2] for part in command if part.startswith("--gcs-address="))}
+        address = next(part.partition("=")[2] for part in command if part.startswith("--gcs-address="))
+        return {"RAY_ADDRESS": address, **without_instance_roles()}
     return {}
 
 
@@ -86,6 +87,8 @@ def kept_local() -> Iterator[list[psutil.Process]]:
         mock.patch.object(services, "start_ray_process", start),
         # Ray reads this and the next two once, and the user's program may have imported it already.
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Its handler would abort the process three seconds after a SIGTERM, in the middle of our cleaning up.
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()

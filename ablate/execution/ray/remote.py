@@ -12,7 +12,6 @@ import ray
 from ablate.execution.events import Event, failure
 
 if TYPE_CHECKING:
-    from ablate.execution.resources import Resources
     from ablate.execution.workers.worker import Worker
 
 STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
@@ -20,16 +19,15 @@ STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
 
 @dataclass(frozen=True)
 class Setup:
-    """What a process needs before it can train. The first four are references into Ray's object store."""
+    """What a process needs before it can train. The first three are references into Ray's object store."""
 
     context: Any
     plugins: Any
     registered: Any  # what the driver's own program registered
-    resources: Any  # of the first task
     hang_timeout: float
 
 
-def open_worker(setup: Setup, resources: Resources, rank: int = 0) -> Worker:
+def open_worker(setup: Setup, rank: int = 0) -> Worker:
     from ablate.execution.workers.worker import Worker
     from ablate.registry import KINDS
     from ablate.study.plugins import load_plugins
@@ -38,13 +36,13 @@ def open_worker(setup: Setup, resources: Resources, rank: int = 0) -> Worker:
     load_plugins(ray.get(setup.plugins))
     for (kind, name), entry in ray.get(setup.registered).items():
         KINDS[kind][name] = entry
-    worker = Worker(ray.get(setup.context), rank)
-    worker.load_data(resources)
-    return worker
+    return Worker(ray.get(setup.context), rank)
 
 
 class RemoteWorker:
-    """An actor. Its methods are called in this order."""
+    """An actor."""
+
+    _worker: Worker | None = None
 
     def warm_up(self) -> None:
         """All that takes long and needs nothing of the study."""
@@ -58,20 +56,21 @@ class RemoteWorker:
         if ray.get_gpu_ids() and torch.cuda.is_available():
             torch.zeros(1, device="cuda")
 
-    def open(self, setup: Setup) -> None:
-        self._hang_timeout = setup.hang_timeout
-        try:
-            self._worker: Worker | Exception = open_worker(setup, ray.get(setup.resources))
-        except Exception as error:  # a new process would fare no better, so each task is told
-            self._worker = error
-
-    def advance(self, leaving: list[int], joining: dict[int, Any], seconds: float) -> list[Event]:
-        """`joining` has a reference to each trial's task and resources."""
-        if isinstance(self._worker, Exception):
-            return [failure(trial, self._worker) for trial in joining]
+    def change(self, setup: Setup, leaving: list[int], joining: dict[int, Any]) -> list[Event]:
+        """`joining` has a reference to each trial's task and resources. The events are of those that could not."""
         for trial in leaving:
-            self._worker.leave(trial)
-        for work in joining.values():
-            self._worker.join(*ray.get(work))
-        self._worker.require_progress(self._hang_timeout)
+            if self._worker:
+                self._worker.leave(trial)
+        failures = []
+        for trial, work in joining.items():
+            try:
+                self._worker = self._worker or open_worker(setup)
+                self._worker.join(*ray.get(work))
+            except Exception as error:
+                failures.append(failure(trial, error))
+        return failures
+
+    def advance(self, seconds: float, hang_timeout: float) -> list[Event]:
+        assert self._worker
+        self._worker.require_progress(hang_timeout)
         return self._worker.advance(seconds)

@@ -66,14 +66,12 @@ class Worker:
         self._tenants: dict[int, _Tenant] = {}
         self._free_lanes: list[Lane] = []
 
-    def load_data(self, resources: Resources) -> None:
-        """Or else the first trial does. Decoding a streamed split on to the card can take longer than a hang may."""
-        configure_process(resources.threads)
-        self._shared.batches(_device_for(resources), resources)
-
     def join(self, task: Task, resources: Resources) -> None:
-        device = _device_for(resources)
+        """The first loads the data, which on a card can take longer than a hang may."""
+        on_gpu = resources.gpus and torch.cuda.is_available()  # Ray's GPUs may be only logical
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         configure_process(resources.threads)
+        self._shared.batches(device, resources)
         lane = self._free_lanes.pop() if self._free_lanes else new_lane(device)
         events, record = Trial(task, resources, device, lane, self._shared).events(), task.record
         least = min((tenant.host_seconds for tenant in self._tenants.values()), default=0.0)
@@ -134,8 +132,3 @@ class Worker:
         if events and events[-1].is_last:
             self.leave(tenant.trial)  # after a CUDA error, which any trial may have caused, this raises
         return events
-
-
-def _device_for(resources: Resources) -> torch.device:
-    on_gpu = resources.gpus and torch.cuda.is_available()  # Ray's GPUs may be only logical
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
