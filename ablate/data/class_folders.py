@@ -58,7 +58,7 @@ class ClassFolders(Source):
         if not self.spec.literal:
             refuse_ambiguous(self.folder, {name: files for name, files in inside.items() if files})
         names = [label for name, images in classes.items() for label in [tidy(name)] * len(images)]
-        columns = columns_in([path for files in inside.values() for path in files], names, self.spec.group, split)
+        columns = columns_in([path for files in inside.values() for path in files], names, self.spec, split)
         return Labelled.named(as_files(paths), names, columns)
 
     def test_files(self) -> list[str]:

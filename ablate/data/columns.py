@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 
 from ablate.data.groups import may_group
 from ablate.data.images import is_image
+from ablate.data.labels import IF_CLASSES, why_no_classes
 from ablate.data.sheet import LABELS, PATHS, Sheet
 from ablate.data.source import SPLIT_NAMES, is_blank, plain, some, squeezed, words
 from ablate.errors import InputError, suggest
@@ -162,6 +163,11 @@ class Columns:
             return left  # the rows that do not mark one class are named when they are read
         if len(left) == 1 and not self._is_measurement(left[0]):
             return left
+        if len(left) == 1 and (cause := why_no_classes(self.sheet.column(left[0]), self.sheet.header[left[0]])):
+            raise Unlabelled(
+                f"{self.sheet.path}: the column {self.sheet.header[left[0]]} holds {cause}. "
+                f"{IF_CLASSES}, with {self._line('label', left[0])}"
+            )
         if not (left := left or self._unused()):
             raise Unlabelled(f"{self.sheet.path} has no column of labels; it needs a header such as path,label")
         likely = [at for at in self._unused() if set(words(self.sheet.header[at])) & set(LABELS)]  # as class_id is

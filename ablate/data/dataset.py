@@ -14,8 +14,9 @@ import numpy as np
 from ablate.data.given import Given, held_in_memory
 from ablate.data.groups import numbered
 from ablate.data.memory import require_room
+from ablate.data.near_copies import Seen
 from ablate.data.opening import open_source
-from ablate.data.overlap import rows_left, two_labels
+from ablate.data.overlap import rows_left, two_labels, without_near_copies
 from ablate.data.preparation import Preparation
 from ablate.data.rows import choose_rows, relabel, without_groups
 from ablate.data.scan import Scan, with_channels
@@ -167,7 +168,8 @@ def _open(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tupl
     numbers: dict[str | int, int] = {}
     training = _split(train, train_scan, channels, rows.group, numbers)
     validation = _split(val, val_scan, channels, rows.group, numbers)
-    kept = _scored_rows(val, validation, [training], "validation", spec, notify, train=train)
+    trained = [(training, preparation.model_copy(update={"eval_crop": 1.0}))]
+    kept = _scored_rows(val, validation, trained, "validation", spec, notify, train=train)
     validation = validation.take(kept)
     if absent := sorted(set(range(len(train.classes))) - set(validation.labels.tolist())):
         notify(f"No validation images of: {some([train.classes[label] for label in absent])}.")
@@ -204,7 +206,8 @@ def _open_test(source: Source, spec: DataSpec, dataset: Dataset, notify: Notify)
     scan = _scan(part, "test", spec, dataset.channels, room, dataset.preparation, notify)
     _refuse_unreadable(scan)
     split = _split(part, scan, dataset.channels, dataset.group, dict(dataset.group_numbers))
-    return split.take(_scored_rows(part, split, [dataset.train, dataset.val], "test", spec, notify)), scan.sizes
+    seen = [(each, dataset.preparation_of(each)) for each in (dataset.train, dataset.val)]
+    return split.take(_scored_rows(part, split, seen, "test", spec, notify)), scan.sizes
 
 
 def _scan(
@@ -219,8 +222,9 @@ def _scan(
 
 def _split(part: Labelled, scan: Scan, channels: int, group: str | None, numbers: dict[str | int, int]) -> Split:
     pixels, groups = with_channels(scan.pixels, channels), numbered(part, group, numbers) if group else None
-    digests = scan.records["digest"].copy()
-    return Split(scan.images if pixels is None else pixels, part.labels, digests, pixels is None, groups)
+    digests, checksums, sketches = (scan.records[key].copy() for key in ("digest", "checksum", "sketch"))
+    images = scan.images if pixels is None else pixels
+    return Split(images, part.labels, digests, pixels is None, groups, checksums, sketches)
 
 
 def _originals(split: Split, part: Labelled, scan: Scan, spec: DataSpec) -> Split:
@@ -233,14 +237,14 @@ def _originals(split: Split, part: Labelled, scan: Scan, spec: DataSpec) -> Spli
 def _scored_rows(
     part: Labelled,
     split: Split,
-    seen: list[Split],
+    seen: Seen,
     name: str,
     spec: DataSpec,
     notify: Notify,
     train: Labelled | None = None,
 ) -> np.ndarray:
     """The rows that are in no `seen` split and have one label. With `train`, the labels of its images count too."""
-    earlier = np.concatenate([each.digests for each in seen])
+    earlier = np.concatenate([each.digests for each, _ in seen])
     conflicting = np.zeros(0, np.uint64)
     if not spec.literal:
         digests = np.concatenate([earlier, split.digests]) if train else split.digests
@@ -249,7 +253,7 @@ def _scored_rows(
     rows = rows_left(part, np.isin(split.digests, earlier), name, other, notify)
     if not len(rows := rows[~np.isin(split.digests[rows], conflicting)]):
         raise InputError(f"every {name} image has two labels or is also in the {other} split")
-    return rows
+    return rows if spec.duplicates == "exact" else without_near_copies(part, split, rows, seen, name, other, notify)
 
 
 def _fingerprint(classes: list[str], preparation: Preparation, shapes: np.ndarray, train: Split, val: Split) -> str:

@@ -141,11 +141,12 @@ class _Folder:
 
     def _even_without_labels(self, sheet: Sheet) -> LabelFile:
         """A table that leaves the labels to the folders may still give groups or a split."""
+        spec = self.spec.model_copy(update={"labels": "classes"})  # they are only compared with the folders
         try:
-            return LabelFile(sheet, self.spec, silent)
+            return LabelFile(sheet, spec, silent)
         except Unlabelled:
             rows = [[ANY_CLASS, *cells] for cells in sheet.rows]
-            return LabelFile(replace(sheet, header=["label", *sheet.header], rows=rows), self.spec, silent)
+            return LabelFile(replace(sheet, header=["label", *sheet.header], rows=rows), spec, silent)
 
     def _conflict_with_folders(self, path: Path, folders: ClassFolders) -> str | None:
         """What would be misread if this label file were passed over for the class folders beside it."""

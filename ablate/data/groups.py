@@ -1,12 +1,14 @@
 """Groups, such as a patient's images or a video's frames: which column holds them, and their numbers."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from ablate.data.source import Labelled, Notify, is_blank, plain, some, squeezed, words
 from ablate.errors import InputError, suggest
+from ablate.study.data import DataSpec
 
 PEOPLE = "patient|subject|participant|person"  # these contain every other kind of group
 THINGS = "lesion|video|clip|case|study|series|exam|scan|eye|slide|specimen|sequence|group"
@@ -14,7 +16,8 @@ SUFFIX = "(?:id|uid|instanceuid|identifier|no|nr|num|number|name|code|key|index|
 # Without a suffix, the other nouns are as often a category: a lesion's type, the treated group.
 IDENTIFIER = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?{SUFFIX}?|(?:{THINGS}){SUFFIX}s?|id(?:{THINGS})")
 NOUN = re.compile(f"(?:{THINGS})s?")
-IN_A_PATH = re.compile(rf"(?<![a-z])({PEOPLE}|lesion|video)[-_ ]?(?:id)?[-_ ]?(\d+)", re.IGNORECASE)
+PATH_NOUNS = [*PEOPLE.split("|"), "video", "lesion"]
+IN_A_PATH = re.compile(rf"(?<![a-z])({'|'.join(PATH_NOUNS)})[-_ ]?(?:id)?[-_ ]?(\d+)", re.IGNORECASE)
 FEWEST_GROUPS = 10  # of a column that only may be an identifier
 ONE_CLASS = 0.8  # of such a column's groups hold a single class
 TURN_OFF = "to split by image, add `group: none` under `data`"
@@ -28,19 +31,42 @@ def may_group(header: str, setting: str) -> bool:
     return bool(IDENTIFIER.fullmatch(key) or NOUN.fullmatch(key) or parts[-1:] == ["id"])
 
 
-def columns_in(paths: Sequence[str], labels: Sequence[str], setting: str, split: str) -> dict[str, list[str]]:
-    """What paths say of groups: the `folder` that each file is in, and a name such as patient_12."""
-    if setting.lower() == "folder":
+def names_a_group(header: str) -> bool:
+    return bool(IDENTIFIER.fullmatch(squeezed(header)))
+
+
+def columns_in(
+    paths: Sequence[str], labels: Sequence[str], spec: DataSpec, split: str, has_columns: bool = False
+) -> dict[str, list[str]]:
+    """What paths say of groups: the `folder` that each file is in, and a name such as patient_12.
+
+    Where the source `has_columns` of groups, a name in a few paths does not compete with them.
+    """
+    if spec.group.lower() == "folder":
         return {"folder": [path.rpartition("/")[0].rpartition("/")[2] for path in paths]}
+    found = [IN_A_PATH.findall(path) for path in paths]
+    counts = Counter(noun for pairs in found for noun in {name.lower() for name, _ in pairs})
+    if spec.group_paths == "all":
+        nouns = [noun for noun, count in counts.items() if count == len(paths)]
+    elif split == "train":
+        most = len(paths) if has_columns else max(counts.values(), default=0)
+        nouns = [noun for noun, count in counts.items() if 2 * count > most]
+    else:  # whichever training is grouped by
+        nouns = PATH_NOUNS if counts else []
     columns = {}
-    for noun in sorted({noun.lower() for noun, _ in IN_A_PATH.findall(paths[0])}):
-        cells = [{name.lower(): number for name, number in IN_A_PATH.findall(path)}.get(noun, "") for path in paths]
+    for noun in sorted(nouns):
+        cells = [_name_in(pairs, noun) if pairs else "" for pairs in found]
+        named = [(label, cell) for label, cell in zip(labels, cells, strict=True) if cell]
         # In training it must divide a class, and not into single files: person_3 may be a class, or a file's number.
-        if all(cells) and (
-            split != "train" or len(set(labels)) < len(set(zip(labels, cells, strict=True))) < len(paths)
-        ):
+        if split != "train" or len({label for label, _ in named}) < len(set(named)) < len(named):
             columns[f"{noun}_id"] = cells
     return columns
+
+
+def _name_in(pairs: list[tuple[str, str]], noun: str) -> str:
+    """The number after `noun`. A path without one goes by its widest other name, as subject_3 among patients does."""
+    numbers = {name.lower(): number for name, number in pairs}
+    return numbers.get(noun) or next((f"{name} {numbers[name]}" for name in PATH_NOUNS if name in numbers), "")
 
 
 def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
@@ -51,7 +77,7 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
             return name
         raise InputError(f"data.group: the source has no column {setting!r}; {suggest(setting, ['auto', 'none'])}")
     groups = {name: numbered(train, name, {}) for name in train.columns if _has_group_names(train, name)}
-    by_header = [name for name in groups if IDENTIFIER.fullmatch(squeezed(name))]
+    by_header = [name for name in groups if names_a_group(name)]
     people = [name for name in by_header if re.search(PEOPLE, squeezed(name))]
     by_content = [name for name, numbers in groups.items() if _like_individuals(name, numbers, train.labels)]
     if not (candidates := people or by_header or by_content):

@@ -4,18 +4,19 @@ import re
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from ablate.data.parquet import by_split
+from ablate.data.shards import by_split
 from ablate.data.source import Notify
 from ablate.errors import InputError
-from ablate.study.data import HUB_PREFIX
+from ablate.study.data import HUB_PREFIX, DataSpec
 
 ADDRESS = re.compile(rf"{HUB_PREFIX}(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?((?:/(?!\.\.)[^/]+)*)/?")
 
 
-def download(source: str, notify: Notify) -> Path:
+def download(spec: DataSpec, notify: Notify) -> Path:
     """Their folder in the hub's cache, which also serves when the hub is out of reach. No script is fetched."""
     import huggingface_hub
 
+    source = spec.source
     if not (address := ADDRESS.fullmatch(source)):
         raise InputError(f"data.source: expected hf://owner/name, then perhaps @revision and /folder, not {source}")
     name, revision, inside = address[1], unquote(address[2] or "main"), address[3].strip("/")
@@ -29,7 +30,7 @@ def download(source: str, notify: Notify) -> Path:
         paths = [PurePosixPath(path) for path in listed if path.endswith(".parquet")]
         if not (files := [path.relative_to(inside) for path in paths if path.is_relative_to(inside)]):
             raise InputError(f"{source} has no Parquet files; download it, and give its folder as data.source")
-        by_split(files, source.rstrip("/"))
+        by_split(files, spec)
     notify(f"Reading {source} through the Hugging Face hub's cache")
     pattern = inside if inside.endswith(".parquet") else str(PurePosixPath(inside, "*.parquet"))
     try:

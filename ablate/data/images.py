@@ -1,9 +1,12 @@
 """One image, from a file, an array or Pillow, as upright 8-bit greyscale or RGB."""
 
+import io
 import math
 import os
 import re
 import sys
+import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,8 +28,14 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
+def read_file(path: bytes) -> tuple[io.BytesIO, int]:
+    """Its content and a checksum of that. What is decoded is then what was checked, even if the file changes."""
+    content = Path(os.fsdecode(path)).read_bytes()
+    return io.BytesIO(content), len(content) % 2**32 << 32 | zlib.crc32(content)
+
+
 def decode(image: Any, spare: float = 1) -> Decoded:
-    """Upright and at its own depth, from a path, an array, a Pillow image or a call that gives one of those.
+    """Upright and at its own depth, from a file, an array, a Pillow image or a call that gives one of those.
 
     A JPEG file is decoded up to `spare` times smaller, which is faster.
     """
@@ -39,14 +48,14 @@ def decode(image: Any, spare: float = 1) -> Decoded:
         if _is_deep_colour(image) and (path := getattr(image, "filename", None)):
             return decode(path)
         return _at_own_depth(ImageOps.exif_transpose(image))
-    path = os.fsdecode(image)
-    with Image.open(path, formats=FORMATS) as opened:
+    file = image if isinstance(image, io.BytesIO) else os.fsdecode(image)
+    with Image.open(file, formats=FORMATS) as opened:
         if spare >= 2:
             opened.draft(None, (math.ceil(opened.width / spare), math.ceil(opened.height / spare)))
         deep_colour = _is_deep_colour(opened)
         _load_upright(opened)
         if deep_colour:
-            return np.asarray(opened).astype(np.uint16) << 8 | _low_bytes(path)
+            return np.asarray(opened).astype(np.uint16) << 8 | _low_bytes(file)
         return _at_own_depth(opened)
 
 
@@ -87,9 +96,9 @@ def _is_deep_colour(image: Image.Image) -> bool:
     return bool(tiles) and all(DEEP_COLOUR.fullmatch(_raw_mode(tile)) for tile in tiles)
 
 
-def _low_bytes(path: str) -> np.ndarray:
+def _low_bytes(file: str | io.BytesIO) -> np.ndarray:
     """Pillow keeps the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
-    with Image.open(path, formats=FORMATS) as image:
+    with Image.open(file, formats=FORMATS) as image:
         for at, tile in enumerate(image.tile):
             mode = _raw_mode(tile)
             big = mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big")

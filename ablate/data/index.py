@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import PIL
 
 from ablate.data.source import Notify
 
-VERSION = 1  # raise it when decoding, resizing or a record's meaning changes
+VERSION = 2  # raise it when decoding, resizing or a record's meaning changes
 MAX_BYTES = 10_000_000_000  # of all indexes; those unused for longest go first
 SECOND, CLOCK_TICK = 10**9, 20 * 10**6  # in nanoseconds
 
@@ -43,7 +44,7 @@ class Index:
     """
 
     def __init__(self, paths: np.ndarray, *settings: object) -> None:
-        self.file = cache_folder() / "index" / f"{name_for(VERSION, PIL.__version__, *settings)}.npz"
+        self.file = _file_for(*settings)
         self.paths = paths
         now = time.time_ns()
         # Taken before any decoding, so that a file which changes meanwhile is decoded again next time.
@@ -74,20 +75,37 @@ class Index:
         arrays: dict[str, Any] = {"paths": self.paths, "stamps": stamps, "records": records.view(np.uint8)}
         if pixels is not None and pixels.nbytes < MAX_BYTES / 2:
             arrays["pixels"] = pixels
-        partial = None
-        try:
-            self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.file.parent, suffix=".partial", delete=False) as file:
-                partial = Path(file.name)
-                np.savez(file, **arrays)
-            partial.replace(self.file)
-        except OSError as error:
-            notify(f"Cannot keep an index in {self.file.parent} ({error.strerror}); set ABLATE_CACHE_DIR to move it.")
-        finally:
-            if partial:
-                partial.unlink(missing_ok=True)
-        with suppress(OSError):  # another launch may be pruning too
-            _prune(self.file.parent)
+        _write(self.file, arrays, notify)
+
+
+def remembered(key: tuple[object, ...], find: Callable[[], np.ndarray], notify: Notify) -> np.ndarray:
+    """What `find` gives, which `key` must determine."""
+    path = _file_for(*key)
+    with suppress(Exception), path.open("rb") as file, np.load(file) as stored:  # absent or damaged, as an index may be
+        return stored["found"]
+    _write(path, {"found": (found := find())}, notify)
+    return found
+
+
+def _file_for(*key: object) -> Path:
+    return cache_folder() / "index" / f"{name_for(VERSION, PIL.__version__, *key)}.npz"
+
+
+def _write(path: Path, arrays: dict[str, Any], notify: Notify) -> None:
+    partial = None
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+            partial = Path(file.name)
+            np.savez(file, **arrays)
+        partial.replace(path)
+    except OSError as error:
+        notify(f"Cannot keep an index in {path.parent} ({error.strerror}); set ABLATE_CACHE_DIR to move it.")
+    finally:
+        if partial:
+            partial.unlink(missing_ok=True)
+    with suppress(OSError):  # another launch may be pruning too
+        _prune(path.parent)
 
 
 def _prune(folder: Path) -> None:

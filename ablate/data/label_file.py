@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ablate.data.columns import SPLIT_CELLS, Columns, truth
-from ablate.data.groups import columns_in
+from ablate.data.groups import columns_in, names_a_group
+from ablate.data.labels import IF_CLASSES, NUMBER, why_no_classes
 from ablate.data.locating import Locator
 from ablate.data.sheet import LABELS, Sheet
 from ablate.data.source import Labelled, Notify, Source, as_files, is_blank, plain, some, squeezed, tidy
@@ -99,6 +100,8 @@ class LabelFile(Source):
         if not rows or (split == "test" and not any(map(any, marked))):
             return None
         labels = [plain(names[0]) if names else "" for names in marked]
+        if len(self.columns.label) == 1 and (at := self.columns.label[0]) not in sheet.class_columns:
+            self._require_classes(rows, labels, sheet.header[at], self.spec.labels == "checked" and split == "train")
         first = self._checked_files(split, marked, labels)
         # Sorted, so that sorting the sheet changes neither the held-out split nor the fingerprint.
         # By class first, as the same images would be in class folders.
@@ -113,8 +116,20 @@ class LabelFile(Source):
         groups = {sheet.header[at]: [cells[at] for cells in kept] for at in self.columns.groups}
         written = [cells[self.columns.path] for cells in kept]
         paths = written if sheet.images is None else [known_as[file] for file in order]
-        groups = columns_in([path.replace("\\", "/") for path in paths], names, self.spec.group, split) | groups
+        paths = [path.replace("\\", "/") for path in paths]
+        groups = columns_in(paths, names, self.spec, split, any(map(names_a_group, groups))) | groups
         return Labelled.named(as_files(list(map(str, order))), names, groups)
+
+    def _require_classes(self, rows: list[int], labels: list[str], header: str, in_doubt: bool) -> None:
+        """A fault of the whole column is told once, and not for each row."""
+        cause, names = why_no_classes(labels, header) if in_doubt else None, set(labels)
+        lists = {name for name in names if len(parts := re.split(r"\s*[,;|]\s*", name)) > 1 and names >= set(parts)}
+        if cause and (not lists or all(map(NUMBER.fullmatch, lists))):  # 23,5 may be one number
+            raise InputError(f"{self.sheet.path}: the column {header} holds {cause}. {IF_CLASSES}")
+        if faulty := [(row, label) for row, label in zip(rows, labels, strict=True) if label in lists]:
+            (row, label), others = faulty[0], f", as do {len(faulty) - 1:,} more rows" if faulty[1:] else ""
+            problem = f"{label!r} names several classes{others}; multi-label data is not supported"
+            self.sheet.refuse([f"{self.sheet.place(row)}: {problem}"])
 
     def _checked_files(self, split: str, marked: list[list[str]], labels: list[str]) -> dict[Path, int]:
         """Each file, and the first of the split's rows that names it. All faulty rows are reported at once."""
@@ -155,8 +170,6 @@ class LabelFile(Source):
                 faults[label] = f"no label ({label!r})"
             elif re.search(r"[\x00-\x1f\x7f]", label):
                 faults[label] = f"the label {label!r} holds a control character"
-            elif len(parts := re.split(r"\s*[,;|]\s*", label)) > 1 and names.keys() >= set(parts):
-                faults[label] = f"{label!r} names several classes; multi-label data is not supported"
             elif (first := spellings.setdefault(_spelling_key(label, self.spec.literal), (label, row)))[0] != label:
                 faults[label] = f"{label!r} is spelt {first[0]!r} on {self.sheet.place(first[1])}"
         return faults

@@ -35,7 +35,7 @@ def _named_in(spec: DataSpec, notify: Notify) -> Source:
         return ShippedImages(SAMPLE, spec)
     if spec.source in NAMED_SOURCES:
         return Torchvision(spec.source, Path(spec.root).expanduser(), notify)
-    path = download(spec.source, notify) if spec.source.startswith(HUB_PREFIX) else Path(spec.source).absolute()
+    path = download(spec, notify) if spec.source.startswith(HUB_PREFIX) else Path(spec.source).absolute()
     if path.is_dir():
         return open_folder(path, spec, notify)
     if not path.is_file():

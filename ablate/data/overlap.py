@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ablate.data.near_copies import Seen, near_copies
 from ablate.data.source import Labelled, Notify, name_of, some
+from ablate.data.splits import Split
 from ablate.errors import InputError
 
 BULK_PICTURES = 10  # fewer are slips of labelling, however small the data set
@@ -21,6 +23,29 @@ def rows_left(part: Labelled, shared: np.ndarray, name: str, other: str, notify:
         names = some([name_of(part.images, row) for row in np.flatnonzero(shared).tolist()])
         notify(f"Dropped {shared.sum():,} of {len(part):,} {name} images that are also in the {other} split: {names}.")
     return np.flatnonzero(~shared)
+
+
+def without_near_copies(
+    part: Labelled, split: Split, rows: np.ndarray, seen: Seen, name: str, other: str, notify: Notify
+) -> np.ndarray:
+    originals = near_copies(split, part.images, seen, notify)[rows]
+    copied = originals >= 0
+    relabelled = copied & (np.concatenate([each.labels for each, _ in seen])[originals] != part.labels[rows])
+    # Then the small difference is what the classes are about, as with sharp and blurred, or sound and scratched.
+    if relabelled.sum() >= BULK_SHARE * len(rows) and 2 * relabelled.sum() > copied.sum():
+        copied &= ~relabelled
+    what, way_out = f"an image of the {other} split", "add `duplicates: exact` under `data`"
+    if copied.all():
+        raise InputError(
+            f"every {name} image is a near copy of {what}; give the {name} split its own, or to score them, {way_out}"
+        )
+    if copied.any():
+        names = some([name_of(part.images, row) for row in rows[copied].tolist()])
+        notify(
+            f"Dropped {copied.sum():,} of {len(part):,} {name} images that are near copies of {what}: {names}. "
+            f"To keep them, {way_out}."
+        )
+    return rows[~copied]
 
 
 def two_labels(parts: Sequence[Labelled], digests: np.ndarray, notify: Notify) -> np.ndarray:

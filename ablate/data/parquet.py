@@ -3,8 +3,6 @@
 import json
 import shutil
 import tempfile
-from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,8 +13,9 @@ import pyarrow.parquet as pq
 from ablate.data.columns import Unlabelled
 from ablate.data.index import cache_folder, name_for, stamp
 from ablate.data.label_file import LabelFile
+from ablate.data.shards import by_split, require_one_whole_split
 from ablate.data.sheet import LABELS, PATHS, Sheet
-from ablate.data.source import BySplit, NoLabels, Notify, Source, distinct, some, split_in, squeezed, tidy
+from ablate.data.source import BySplit, NoLabels, Notify, Source, distinct, some, squeezed, tidy
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 
@@ -30,25 +29,8 @@ class _Shards(BySplit):
         return []
 
 
-def by_split(files: Sequence[PurePath], source: str) -> dict[str | None, list[PurePath]]:
-    """Files, given from their data set's folder, by the split in their names or their folders' names."""
-    splits, subsets = defaultdict(list), set()
-    for file in files:
-        split = next(filter(None, map(split_in, reversed(file.parts))), None)
-        splits[split].append(file)
-        if split:
-            subsets.add("/".join(part for part in file.parent.parts if not split_in(part)))
-    if len(subsets) > 1:
-        names = sorted(subsets, key=lambda name: (not name, name))
-        raise InputError(
-            f"{source} holds several data sets: {some([name or '.' for name in names], 10)}. "
-            f"Choose one, as in `source: {source}/{names[0]}`"
-        )
-    return splits
-
-
 def open_parquet(root: Path, files: list[Path], spec: DataSpec, notify: Notify) -> Source:
-    splits = by_split([file.relative_to(root) for file in files], spec.source)
+    splits = by_split([file.relative_to(root) for file in files], spec)
     if len(files) == 1 or set(splits) == {None}:
         # Shards differ in their numbers alone. Other files may be splits under names such as holdout.
         if len({"".join(filter(str.isalpha, str(file.relative_to(root)).split("-")[0])) for file in files}) > 1:
@@ -60,14 +42,14 @@ def open_parquet(root: Path, files: list[Path], spec: DataSpec, notify: Notify) 
     if unused := splits.pop(None, None):
         notify(f"Not using {some(list(map(str, unused)))}: only train, val and test are read.")
     openers = {
-        str(split): partial(_open_split, [root / name for name in names], str(split), spec, notify)
-        for split, names in splits.items()
+        str(split): partial(_open_split, root, names, str(split), spec, notify) for split, names in splits.items()
     }
     return _Shards(openers)
 
 
-def _open_split(files: list[Path], split: str, spec: DataSpec, notify: Notify) -> Source:
-    sheets, numeric = zip(*(_read(file, spec, notify) for file in files), strict=True)
+def _open_split(root: Path, files: list[PurePath], split: str, spec: DataSpec, notify: Notify) -> Source:
+    require_one_whole_split(files, split, spec)
+    sheets, numeric = zip(*(_read(root / file, spec, notify) for file in files), strict=True)
     first, *others = sheets
     if odd := next((sheet for sheet in others if sheet.header != first.header), None):
         raise InputError(f"{odd.path} has the columns {some(odd.header)}, and {first.path} has {some(first.header)}")

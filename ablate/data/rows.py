@@ -7,7 +7,10 @@ from functools import cache
 
 import numpy as np
 
+from ablate.data.given import GivenDatasets
 from ablate.data.groups import TURN_OFF, group_column, group_names, numbered
+from ablate.data.labels import IF_CLASSES, why_no_classes
+from ablate.data.npz import Npz
 from ablate.data.overlap import rows_left
 from ablate.data.source import Labelled, Notify, Source, some
 from ablate.data.splits import stratified, whole_groups
@@ -27,6 +30,10 @@ def choose_rows(source: Source, spec: DataSpec, notify: Notify) -> Rows:
     train, val = source.read("train"), source.read("val")
     if train is None or len(train.classes) < 2:
         raise InputError(f"{spec.origin} needs two classes or more; it has only {some(train.classes if train else [])}")
+    if spec.labels == "checked" and isinstance(source, Npz | GivenDatasets):  # a label file checks its own column
+        names = [train.classes[label] for label in train.labels.tolist()]
+        if cause := why_no_classes(names, "labels"):
+            raise InputError(f"the labels of {spec.origin} are {cause}. {IF_CLASSES}")
     if lone := [train.classes[label] for label in np.flatnonzero(np.bincount(train.labels) == 1)]:
         notify(f"Classes with one training image, which may be misspelt: {some([repr(name) for name in lone])}.")
     group = group_column(train, spec.group, notify)

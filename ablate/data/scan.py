@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from ablate.data.depth import DEPTH, EIGHT_BIT, Range, measure, range_of
-from ablate.data.images import decode, eight_bits
+from ablate.data.images import decode, eight_bits, read_file
 from ablate.data.index import Index
+from ablate.data.near_copies import SKETCH, sketch_of
 from ablate.data.preparation import Preparation, why_unreadable
 from ablate.data.source import Notify, are_files, name_of
 from ablate.study.values import Size
@@ -30,6 +31,8 @@ RECORD = np.dtype(
         ("squares", "i8", 3),
         ("depth", DEPTH),
         ("scaled_by", "f8", 2),  # the range behind all of the above, in a deep image
+        ("sketch", SKETCH),
+        ("checksum", "u8"),  # of the file, if it is one
     ]
 )
 FULL, UNSCALED = (0.0, 0.0), (np.nan, np.nan)  # as `scaled_by`
@@ -129,10 +132,11 @@ def _inspect(stored: Any, preparation: Preparation, find_range: bool) -> Outcome
     try:
         if isinstance(stored, bytes) and not Path(os.fsdecode(stored)).is_file():  # opening a pipe would never return
             return "not a file, or a link to one that is gone"
-        decoded = decode(stored)
+        content, checksum = read_file(stored) if isinstance(stored, bytes) else (stored, 0)
+        decoded = decode(content)
         depth = measure(decoded) if isinstance(decoded, np.ndarray) else EIGHT_BIT
         if find_range and depth is not EIGHT_BIT and not depth["widened"]:
-            return (0, 0, False, 0, 0, depth, UNSCALED), None  # it waits for the range
+            return (0, 0, False, 0, 0, depth, UNSCALED, (0, 0), checksum), None  # it waits for the range
         image = eight_bits(decoded, pixel_range)
     except Exception as error:  # Pillow's decoders raise many types on damaged files
         return why_unreadable(error)
@@ -142,4 +146,5 @@ def _inspect(stored: Any, preparation: Preparation, find_range: bool) -> Outcome
     planes = pixels.astype(np.int64, order="C").reshape(len(pixels), -1)
     moments = planes.sum(axis=1), np.vecdot(planes, planes)
     number = int.from_bytes(digest.digest()[:8])
-    return (number, (image.height, image.width), len(pixels) == 3, *moments, depth, pixel_range or FULL), pixels
+    record = number, (image.height, image.width), len(pixels) == 3, *moments, depth, pixel_range or FULL
+    return (*record, sketch_of(image), checksum), pixels

@@ -1,8 +1,9 @@
 """A split ready for training, and the choice of its rows by class and by group."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ class Split:
     digests: np.ndarray  # uint64 [N], of each image's full-size pixels
     streamed: bool
     groups: np.ndarray | None = None  # int64 [N]. The numbers run on through training, validation and test.
+    checksums: np.ndarray | None = None  # uint64 [N], of the files as they were when they were checked
+    sketches: np.ndarray | None = None  # [N], by which near copies are found
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -28,8 +31,7 @@ class Split:
         """The given rows, which are in ascending order."""
         if len(rows) == len(self):
             return self
-        groups = None if self.groups is None else self.groups[rows]
-        return Split(self.images[rows], self.labels[rows], self.digests[rows], self.streamed, groups)
+        return replace(self, images=self.images[rows], **{name: each[rows] for name, each in self._columns().items()})
 
     def followed_by(self, other: "Split") -> "Split":
         ours, theirs = ((images.shape[1:], images.dtype.type) for images in (self.images, other.images))
@@ -37,9 +39,15 @@ class Split:
             images = np.concatenate([self.images, other.images])
         else:  # streamed originals of two sizes or kinds
             images = np.fromiter(chain(self.images, other.images), object, len(self) + len(other))
-        groups = None if self.groups is None or other.groups is None else np.concatenate([self.groups, other.groups])
-        labels, digests = np.concatenate([self.labels, other.labels]), np.concatenate([self.digests, other.digests])
-        return Split(images, labels, digests, self.streamed, groups)
+        joined: dict[str, Any] = {
+            name: np.concatenate([each, getattr(other, name)]) for name, each in self._columns().items()
+        }
+        return replace(self, images=images, **joined)
+
+    def _columns(self) -> dict[str, Any]:
+        """What it holds for each row, beside the image."""
+        names = "labels", "digests", "groups", "checksums", "sketches"
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 def stratified(labels: np.ndarray, share: float, rng: np.random.Generator, *, least: int, spare: int) -> np.ndarray:

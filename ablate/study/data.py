@@ -97,6 +97,17 @@ class DataSpec(Section):
     group: ColumnName = "auto"
     """Images with the same value in this column stay in one split. `auto` looks for a column such as `patient_id`;
     `none` turns grouping off."""
+    group_paths: Annotated[str, of_type(word("any", "all"))] = "any"
+    """How many of a split's paths must hold a name such as `patient_12` for it to count as a group."""
+    duplicates: Annotated[str, of_type(word("near", "exact"))] = "near"
+    """Which copies of a training image are dropped from validation and test: also those at another size or JPEG
+    quality (`near`), or only those with the same pixels (`exact`)."""
+    labels: Annotated[str, of_type(word("checked", "classes"))] = "checked"
+    """`checked` rejects labels that look like lists of tags or like measurements. With `classes`, each is a class."""
+    parquet_splits: Annotated[str, of_type(word("checked", "pooled"))] = "checked"
+    """`pooled` goes by a Parquet file's name before its folder's, and joins all that mention the same split."""
+    shards: Annotated[str, of_type(word("all", "any"))] = "all"
+    """`all` rejects a Parquet split that lacks some of its numbered files. `any` reads those that are there."""
     layout: Annotated[str, of_type(word("checked", "literal"))] = "checked"
     """`checked` rejects an ambiguous folder layout. `literal` takes folders, labels and splits as named."""
     root: str = "~/.cache/ablate/data"

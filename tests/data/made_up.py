@@ -1,5 +1,6 @@
 """Small data sets written to disk."""
 
+import io
 import json
 import struct
 import zlib
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
+from ablate.data import scan
 from ablate.data.dataset import open_dataset
 from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.study.data import DataSpec
@@ -73,6 +75,20 @@ def spec(source, **settings):
 
 def opened(source, notify=lambda message: None, **settings):
     return open_dataset(spec(source, **settings), notify)
+
+
+def watch_reading(monkeypatch):
+    """A list that gains the path of each image file that is opened."""
+    paths, real_open, real_read = [], Image.open, scan.read_file
+
+    def opening(file, **options):
+        if not isinstance(file, io.BytesIO):
+            paths.append(file)
+        return real_open(file, **options)
+
+    monkeypatch.setattr(Image, "open", opening)
+    monkeypatch.setattr(scan, "read_file", lambda path: paths.append(path.decode()) or real_read(path))
+    return paths
 
 
 def accuracy(data):

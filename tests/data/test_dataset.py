@@ -13,7 +13,7 @@ from ablate.data.dataset import describe, open_test
 from ablate.data.source import are_files
 from ablate.data.splits import stratified
 from ablate.errors import InputError
-from tests.data.made_up import folder, noise, npz, opened, save, spec
+from tests.data.made_up import folder, noise, npz, opened, save, spec, watch_reading
 
 PETS = {f"{split}/{name}": 3 for split in ("train", "val", "test") for name in ("cat", "dog")}
 
@@ -64,8 +64,7 @@ def test_the_fingerprint_follows_content_labels_and_preprocessing_but_not_the_pa
 
 def test_a_search_opens_no_test_file(tmp_path, monkeypatch):
     root = folder(tmp_path, PETS | {"test/eel": 1})
-    paths, real_open = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda path, **options: paths.append(path) or real_open(path, **options))
+    paths = watch_reading(monkeypatch)
     data = opened(root)
     assert sorted(paths) == sorted(str(path) for path in root.glob("[tv][ra]*/*/*.png"))
     with pytest.raises(InputError, match="'eel'"):

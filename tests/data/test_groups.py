@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,10 +13,10 @@ from tests.data.made_up import accuracy, folder, noise, npz, opened, save, sheet
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Four near-copies of each of 40 scenes, whose labels say nothing of them."""
+    """Four noisy shots of each of 40 scenes, whose labels say nothing of them."""
     root = tmp_path_factory.mktemp("lesions")
     for at in range(160):
-        save(root / f"{at:03}.png", noise(at // 4) // 2 + noise([1, at]) // 64)
+        save(root / f"{at:03}.png", noise(at // 4) // 2 + noise([1, at]) // 6)
     return root
 
 
@@ -48,7 +50,7 @@ def test_the_held_out_share_of_each_class_is_near_the_one_asked_for():
     assert np.bincount(labels[held]) / np.bincount(labels) == pytest.approx([0.2] * 4, abs=0.03)
 
 
-def test_near_copies_no_longer_pass_for_skill(root):
+def test_shots_of_one_scene_do_not_pass_for_skill(root):
     notices = []
     data = opened(path := table(root, "lesion_id"), notices.append, val_fraction=0.4)
     assert data.group == "lesion_id"
@@ -158,3 +160,54 @@ def test_a_class_or_a_files_number_is_no_group(tmp_path, name):
 def test_an_array_can_hold_the_groups(tmp_path):
     data = opened(npz(tmp_path / "a.npz", 24, val_images=None, val_labels=None, train_patient_id=np.arange(24) // 3))
     assert (data.group, len(data.val), len(set(data.val.groups))) == ("patient_id", 3, 1)
+
+
+def patients(root, odd, name="patient_{}_{}.png", split=""):
+    for at in range(200):
+        save(root / split / "ab"[at // 10 % 2] / name.format(at // 10, at % 10), noise(at))
+    for at, path in enumerate(odd):
+        save(root / path, noise([at, 1]))
+    return root
+
+
+def patients_in(split):
+    return {int(match[1]) for path in split.images.tolist() if (match := re.search(rb"/patient_(\d+)[_/]", path))}
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        ["b/scan.png"],
+        ["a/0.png"],  # the first of all
+        ["a/lesion_1.png", "a/subject_1_a.png", "a/subject_1_b.png", "a/subject_2.png"],
+        [f"{'ab'[at % 2]}/IM-{at}.png" for at in range(300)],
+    ],
+)
+def test_odd_file_names_leave_the_others_grouped(tmp_path, odd, as_table):
+    source = patients(tmp_path, odd, "patient_{0}_lesion_{0}{1}.png")
+    if as_table:
+        rows = [f"{path.relative_to(source)},{path.parent.name}" for path in source.glob("*/*")]
+        source = sheet(source / "a.csv", "path,label", rows)
+    data = opened(source, cache_bytes=1, val_fraction=0.3)
+    assert data.group == "patient_id"
+    assert patients_in(data.val) and not patients_in(data.train) & patients_in(data.val)
+    assert len(data.train) + len(data.val) == 200 + len(odd)
+
+
+def test_an_odd_name_hides_no_patient_that_spans_the_users_splits(tmp_path):
+    names = "0.png", "patient_2_x.png", "patient_77_x.png"
+    patients(tmp_path, [f"{split}/a/{name}" for split in ("val", "test") for name in names], split="train")
+    data = opened(tmp_path, cache_bytes=1)
+    assert (len(data.val), patients_in(data.val), len(open_test(spec(tmp_path), data))) == (2, {77}, 1)
+
+
+def test_a_few_names_in_paths_do_not_displace_a_column(tmp_path):
+    names = ["person_1_a.png", "person_1_b.png", "person_2.png", *(f"{at}.png" for at in range(37))]
+    rows = [f"{save(tmp_path / name, noise(at)).name},{at // 4 % 2},{at // 4}" for at, name in enumerate(names)]
+    assert opened(sheet(tmp_path / "a.csv", "path,label,lesion_id", rows)).group == "lesion_id"
+
+
+def test_a_run_that_needed_every_path_named_keeps_its_split(tmp_path):
+    root = patients(tmp_path, ["b/scan.png"])
+    assert opened(root, group_paths="all").fingerprint == opened(root, group="none").fingerprint

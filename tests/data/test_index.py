@@ -3,12 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from ablate.data import index
 from ablate.data.dataset import describe
 from ablate.errors import InputError
-from tests.data.made_up import folder, noise, opened, save, spec
+from tests.data.made_up import folder, noise, opened, save, spec, watch_reading
 
 PETS = {f"{split}/{name}": 3 for split in ("train", "val", "test") for name in ("cat", "dog")}
 
@@ -27,9 +26,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    paths, real_open = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda path, **options: paths.append(path) or real_open(path, **options))
-    return paths
+    return watch_reading(monkeypatch)
 
 
 def facts(root, **settings):
@@ -103,7 +100,7 @@ def test_a_damaged_index_counts_as_none(root, cache):
 def test_launches_side_by_side_agree_and_leave_no_litter(root, cache):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(facts, [root] * 8)) == [afresh(root)] * 8
-    assert [file.suffix for file in (cache / "index").iterdir()] == [".npz"] * 3
+    assert [file.suffix for file in (cache / "index").iterdir()] == [".npz"] * 5  # and two of near copies
 
 
 def test_a_cache_folder_that_cannot_be_written_is_mentioned(root, cache):

@@ -11,6 +11,7 @@ from torchvision.datasets import ImageFolder
 
 import ablate
 from ablate.data.preparation import Preparation, prepare
+from ablate.training.batches.batches import Batches
 from tests.data.made_up import clothes, files, opened, sheet, tall_frames, write_parquet
 from tests.studies import ROOT, command, records, study, without_timings, write_class_folders, write_study
 
@@ -168,3 +169,25 @@ def test_streamed_files_train_as_cached_ones_do(images, tmp_path):
     ]
     assert [run.snapshot.manifest.data.streamed for run in runs] == [True, False]
     assert without_timings(runs[0].path) == without_timings(runs[1].path)
+
+
+def test_a_file_overwritten_in_mid_run_stops_it_and_no_trial_is_the_worse(images, tmp_path, monkeypatch, capsys):
+    root = write_class_folders(images, tmp_path / "images")
+    content = study(root, data={"cache_bytes": 1})
+    expected = ablate.run_study(content, tmp_path / "clean", in_process=True)
+    victim, other = (next(root.glob(f"train/{label}/*")) for label in (0, 1))
+    original, train = victim.read_bytes(), Batches.train
+
+    def overwriting(self, recipe, seed, epoch):
+        if epoch == 1:
+            shutil.copyfile(other, victim)
+        return train(self, recipe, seed, epoch)
+
+    arguments = "run", write_study(tmp_path / "a.yaml", content), "--out", tmp_path / "run", "--in-process"
+    with monkeypatch.context() as patch:
+        patch.setattr(Batches, "train", overwriting)
+        assert f"{victim} has changed" in command(capsys, *arguments, status=1)
+    assert [(record.ended, len(record.curve)) for record in records(tmp_path / "run")] == [(False, 1)]
+    victim.write_bytes(original)
+    command(capsys, *arguments)
+    assert without_timings(tmp_path / "run") == without_timings(expected.path)

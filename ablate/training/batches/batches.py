@@ -141,7 +141,7 @@ class Batches:
         if not split.streamed:
             return (split.images[rows] for rows, _ in requests)
         preparation = self.dataset.preparation_of(split)
-        return stream(split.images, requests, preparation, batch_size=most, workers=self.workers)
+        return stream(split, requests, preparation, batch_size=most, workers=self.workers)
 
     def _made(
         self, span: Span, loaded: np.ndarray | None, drawn: dict[Hashable, Tensors], noise: Tensor | None

@@ -138,8 +138,8 @@ def test_streamed_batches_depend_on_neither_workers_nor_ranks(files):
 def test_loaders_that_run_ahead_overwrite_no_batch_in_use(files):
     data = opened(files, cache_bytes=1)
     requests, preparation = [(np.array([row]), None) for row in range(12)], data.preparation_of(data.train)
-    alone = [pixels.copy() for pixels in stream(data.train.images, requests, preparation, batch_size=1, workers=0)]
-    for at, pixels in enumerate(stream(data.train.images, requests, preparation, batch_size=1, workers=2)):
+    alone = [pixels.copy() for pixels in stream(data.train, requests, preparation, batch_size=1, workers=0)]
+    for at, pixels in enumerate(stream(data.train, requests, preparation, batch_size=1, workers=2)):
         time.sleep(0.03)
         np.testing.assert_array_equal(pixels, alone[at])
 
@@ -150,7 +150,7 @@ def test_streamed_pixels_stay_out_of_dev_shm(files):
 
     data, before = opened(files, cache_bytes=1, image_size=256), mapped()
     requests, preparation = [(np.arange(8), None)] * 3, data.preparation_of(data.train)
-    for pixels in stream(data.train.images, requests, preparation, batch_size=8, workers=1):
+    for pixels in stream(data.train, requests, preparation, batch_size=8, workers=1):
         assert mapped() - before < pixels.nbytes / 4
 
 

@@ -13,6 +13,7 @@ from ablate.data.boxes import BOX_DRAWS, crop_boxes
 from ablate.data.dataset import open_dataset
 from ablate.data.images import decode
 from ablate.data.preparation import Preparation
+from ablate.data.splits import Split
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
@@ -32,7 +33,9 @@ def crops(path, upright, size, channels=3, fit="crop", **settings):
     preparation = Preparation(image_size=size, channels=channels, fit=fit, **settings)
     drawn = preparation.random_crops(np.tile(upright.size[::-1], (len(DRAWS), 1)), DRAWS)
     paths, request = np.array([bytes(path)] * len(DRAWS)), (np.arange(len(DRAWS)), drawn)
-    return next(stream(paths, [request], preparation, batch_size=len(DRAWS), workers=0)).astype(int)
+    return next(
+        stream(Split(paths, request[0], request[0], True), [request], preparation, batch_size=len(DRAWS), workers=0)
+    ).astype(int)
 
 
 def pillows(upright, size):

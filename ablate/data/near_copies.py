@@ -1,0 +1,118 @@
+"""Copies of an image at another size or JPEG quality: found by thumbnails, and confirmed on what a model sees."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from ablate.data.images import decode, eight_bits
+from ablate.data.index import remembered
+from ablate.data.preparation import Preparation
+from ablate.data.source import Notify, are_files
+from ablate.data.splits import Split
+
+# `benchmarks.near_copies` measures these limits. They decide a run's splits, so other values need a new setting.
+SIDE = 8
+SKETCH = np.dtype([("thumbnail", "u1", SIDE * SIDE), ("side", "u4")])  # the original's shorter side
+NEIGHBOURS = 6  # the last stands for how alike different images are; the others may be copies too
+OF_NEIGHBOUR, OF_CONTRAST = 0.3, 0.25  # the most that a copy's thumbnail is off, as shares of these
+CROWD, IN_A_CROWD = 0.1, 0.15  # the share of a split that makes a crowd, and OF_NEIGHBOUR there
+LEVELS, LEVELS_BY_SIDE = 2.0, 56.0  # and in grey levels: errors average out over a larger image
+DETAIL = 0.9  # the most that fine detail differs, as a share of it. Unrelated detail gives 1 or more.
+GRAIN = 1.2  # likewise for noise. A copy that has lost it gives 1, and two shots that each have their own, 1.4.
+ROUNDING = 0.5  # the noise, in grey levels, that any two 8-bit images may differ by
+SPOT, TINT = 48, 8  # the most that 2 × 2 pixels differ in brightness, and a channel in its mean
+AXES, AXES_FROM = 16, 20_000  # the search runs on so many principal axes, of so many thumbnails
+SLACK = 2.0  # it may give neighbours 1 + SLACK times too far, which still finds a copy that is within OF_NEIGHBOUR
+QUERIES = 10_000  # at a time
+Seen = Sequence[tuple[Split, Preparation]]
+
+
+def sketch_of(image: Image.Image) -> tuple[np.ndarray, int]:
+    thumbnail = image.convert("L").resize((SIDE, SIDE), Image.Resampling.LANCZOS, reducing_gap=4)
+    return np.frombuffer(thumbnail.tobytes(), np.uint8), min(image.size)
+
+
+def near_copies(split: Split, originals: np.ndarray, seen: Seen, notify: Notify) -> np.ndarray:
+    """For each row, the row that it is a near copy of, counted through the `seen` splits; or else -1."""
+    if not are_files(originals):
+        return _search(split, originals, seen)
+    content = hashlib.sha256(split.digests.tobytes())
+    for each, preparation in seen:
+        content.update(repr((len(each), preparation)).encode() + each.digests.tobytes())
+    return remembered(("near copies", content.hexdigest()), lambda: _search(split, originals, seen), notify)
+
+
+def _search(split: Split, originals: np.ndarray, seen: Seen) -> np.ndarray:
+    assert split.sketches is not None
+    digests = np.concatenate([each.digests for each, _ in seen])
+    rows, distinct = np.flatnonzero(~np.isin(split.digests, digests)), np.unique(digests, return_index=True)[1]
+    sketches = np.concatenate([each.sketches for each, _ in seen if each.sketches is not None])[distinct]
+    starts = np.cumsum([0, *(len(each) for each, _ in seen)])
+    found = np.full(len(split), -1)
+    for row, at in zip(rows.tolist(), candidates(split.sketches[rows], sketches).tolist(), strict=True):
+        if at < 0:
+            continue
+        part = np.searchsorted(starts, distinct[at], side="right") - 1
+        other, preparation = seen[part]
+        stored = other.images[distinct[at] - starts[part]]
+        pair = _fitted(originals[row], preparation), _fitted(stored, preparation) if other.streamed else stored
+        if _same_detail(*pair, int(min(split.sketches["side"][row], sketches["side"][at]))):
+            found[row] = distinct[at]
+    return found
+
+
+def candidates(sketches: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each sketch, the one `among` the others that is close and far closer than the rest; or else -1."""
+    from scipy.spatial import KDTree  # slow to import, and later launches seldom get here
+
+    theirs = among["thumbnail"]
+    sample = theirs[:: 1 + len(theirs) // AXES_FROM].astype(float)
+    sample -= sample.mean(axis=0)
+    axes = np.linalg.eigh(sample.T @ sample)[1][:, -AXES:]
+    projected = np.concatenate([theirs[at : at + QUERIES] @ axes for at in range(0, len(theirs), QUERIES)])
+    tree, found = KDTree(projected, leafsize=32, balanced_tree=False), np.full(len(sketches), -1)
+    shares = np.zeros(len(sketches))
+    for start in range(0, len(sketches), QUERIES):
+        ours, sides = (sketches[key][start : start + QUERIES].astype(float) for key in ("thumbnail", "side"))
+        wanted = list(range(1, min(2 * NEIGHBOURS, len(theirs)) + 1))  # spare ones, as the axes hold only a part
+        near = tree.query(ours @ axes, wanted, eps=SLACK)[1]
+        distances = np.sqrt(((theirs[near] - ours[:, None]) ** 2).mean(axis=2))  # [queries, wanted]
+        nearest = near[np.arange(len(near)), distances.argmin(axis=1)]
+        usual = np.sort(distances)[:, :NEIGHBOURS][:, -1]
+        levels = LEVELS + LEVELS_BY_SIDE / np.minimum(sides, among["side"][nearest])
+        close = (least := distances.min(axis=1)) < np.minimum(levels, OF_CONTRAST * ours.std(axis=1))
+        found[start + np.flatnonzero(close)] = nearest[close]
+        shares[start : start + QUERIES] = np.divide(least, usual, out=np.ones_like(least), where=usual > 0)
+    # Where many are close without standing out, as synthetic images are, some stand out by chance.
+    crowded = ((found >= 0) & (shares >= OF_NEIGHBOUR)).sum() > CROWD * len(found)
+    return np.where((shares < (IN_A_CROWD if crowded else OF_NEIGHBOUR)), found, -1)
+
+
+def _fitted(stored: np.ndarray, preparation: Preparation) -> np.ndarray:
+    return preparation.fitted(eight_bits(decode(stored), preparation.pixel_range))
+
+
+def _same_detail(first: np.ndarray, second: np.ndarray, side: int) -> bool:
+    """Of two images [C, H, W], of which the smaller original had this `side`."""
+    if np.abs(first.mean(axis=(1, 2)) - second.mean(axis=(1, 2))).max() > TINT:
+        return False
+    scale = min(1, side / min(first.shape[1:]))
+    size = round(first.shape[2] * scale), round(first.shape[1] * scale)
+    images = (Image.fromarray(each.transpose(1, 2, 0) if len(each) == 3 else each[0]) for each in (first, second))
+    greys = [image.convert("L").resize(size, Image.Resampling.BICUBIC) for image in images]
+    a, b = (np.asarray(grey, float) for grey in greys)
+    spot = np.abs(np.subtract(*(np.asarray(grey.reduce(2), int) for grey in greys))).max()
+    same_grain = _grain(a - b) < max(GRAIN * _grain(a), GRAIN * _grain(b), ROUNDING)
+    return bool(spot <= SPOT and same_grain and _detail(a - b) < DETAIL * max(_detail(a), _detail(b)))
+
+
+def _grain(pixels: np.ndarray) -> float:
+    """The noise in grey levels, by Immerkær's filter, to which shapes and edges add little."""
+    filtered = np.diff(np.diff(pixels, 2, axis=0), 2, axis=1)
+    return float(np.abs(filtered).sum() / max(filtered.size, 1) * np.sqrt(np.pi / 2) / 6)
+
+
+def _detail(pixels: np.ndarray) -> float:
+    return float(np.hypot(np.linalg.norm(np.diff(pixels, axis=0)), np.linalg.norm(np.diff(pixels, axis=1))))
