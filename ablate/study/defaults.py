@@ -30,6 +30,8 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"search.budget": None, "search.cost": "flops", "search.max_latency": None, "search.latency_device": None},
     **{"search.latency_batch_size": 1, "search.latency_threads": 1},
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
+    **{"data.group_paths": "all", "data.duplicates": "exact", "data.labels": "classes"},
+    **{"data.parquet_splits": "pooled", "data.shards": "any"},
     "data.crop_from": "copy",  # of cached images; `store.migrations` gives a streamed run its own
 }
 
