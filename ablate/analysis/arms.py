@@ -1,17 +1,27 @@
 """An ablation's arms, each judged against its reference."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ablate.analysis.compare import summary_row
 from ablate.analysis.contrasts import Contrast
 from ablate.analysis.formatting import setting, short_names, signed
-from ablate.analysis.inference import NEITHER, NO_VERDICT, SEEDS_AND_IMAGES, Finding, judge, trouble, verdicts
+from ablate.analysis.inference import (
+    MORE_IMAGES,
+    NEITHER,
+    NO_VERDICT,
+    SEEDS_AND_IMAGES,
+    Finding,
+    judge,
+    trouble,
+    verdicts,
+)
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import arm_trials, by_key, in_study
 from ablate.store.folder import Snapshot
-from ablate.store.records import Arm, Manifest, TrialRecord
+from ablate.store.records import Arm, Look, Manifest, TrialRecord
 from ablate.study.train import LENGTH
 
 COST_ONLY = "cost only"
@@ -131,7 +141,7 @@ def arm_results(snapshot: Snapshot) -> list[ArmResult]:
 def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
     """As `arm_results`, on the test split and over the fresh seeds of `ablate confirm`.
 
-    These comparisons are a family of their own, with one look. An arm that was not confirmed is not in it.
+    These comparisons are a family of their own, with their own looks. An arm that was not confirmed is not in it.
     """
     manifest, fresh = snapshot.manifest, by_key(in_study(snapshot, "confirm"))
     arms, references = baseline_first(manifest), _references(manifest)
@@ -147,9 +157,37 @@ def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
     }
     unconfirmed = Finding(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
     findings = dict.fromkeys(trials, unconfirmed) | _untested(manifest)
-    one_look = replace(rules_of(manifest), max_seeds=None)
-    findings.update(zip(family, verdicts(list(family.values()), one_look), strict=True))
+    fixed_seeds = replace(rules_of(manifest), max_seeds=None)
+    findings.update(zip(family, verdicts(list(family.values()), fixed_seeds), strict=True))
     return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name], "test") for a in arms]
+
+
+def looks_taken(snapshot: Snapshot) -> list[Look]:
+    """For the next launch to keep: those in the manifest, and those since that was written."""
+    manifest, rules = snapshot.manifest, rules_of(snapshot.manifest)
+    looks, asked = list(manifest.looks), {arm.key: arm.seeds for arm in manifest.arms if not arm.pending}
+    main, fresh = (by_key(in_study(snapshot, phase)) for phase in ("main", "confirm"))
+
+    def ended(records: list[TrialRecord], seeds: Iterable[int]) -> int:
+        """How many there are, if these seeds are among them and none is unfinished."""
+        whole = all(r.was_complete or r.status == "diverged" for r in records)
+        return len(records) if whole and set(seeds) <= {r.seed for r in records} else 0
+
+    def note(seeds: dict[str, int], **plan: Any) -> None:
+        look = Look(seeds={key: count for key, count in seeds.items() if count > 1}, **plan)
+        if len(look.seeds) > 1 and look not in looks:
+            looks.append(look)
+
+    # `seeds: auto` looked on its way, but not at fewer seeds than an arm had before.
+    had = {key: max((k.seeds.get(key, 0) for k in looks if not k.test_fingerprint), default=0) for key in asked}
+    for count in rules.looks:
+        reached = (key for key in asked if had[key] < count <= asked[key])
+        firsts = {key: ended([r for r in main[key] if r.seed < count], range(count)) for key in reached}
+        note(firsts, max_seeds=rules.max_seeds)
+    note({key: ended(main[key], range(count)) for key, count in asked.items()}, max_seeds=rules.max_seeds)
+    if test := manifest.test_fingerprint:
+        note({key: ended(fresh[key], manifest.confirm_seeds.get(key, ())) for key in asked}, test_fingerprint=test)
+    return looks
 
 
 def reference_words(results: list[ArmResult]) -> str:
@@ -166,19 +204,24 @@ def trouble_note(result: ArmResult) -> str | None:
     """What became of an arm's own seeds, with the cause and the way out."""
     if result.arm.pending or not (result.sample.diverged or result.sample.failed):
         return result.arm.pending
-    return trouble(result.sample) + causes(result.trials) + (f"; {RETRY}" if result.sample.failed else "")
+    retry = RETRY if result.split == "val" else "run ablate confirm again"
+    return trouble(result.sample) + causes(result.trials) + (f"; {retry}" if result.sample.failed else "")
 
 
-def why_nothing_compares(snapshot: Snapshot) -> list[str]:
+def why_nothing_compares(results: list[ArmResult], manifest: Manifest) -> list[str]:
     """Empty if any arm could be set against its reference, or if none was meant to be."""
-    contrasts = arm_contrasts(snapshot).values()
+    samples = {result.arm.name: result.sample for result in results}
+    contrasts = list(_contrasts(manifest, samples).values())
+    if results[0].split == "test":
+        confirmed = {result.arm.name for result in results if result.trials}
+        contrasts = [contrast for contrast in contrasts if all(s.name in confirmed for s in contrast.samples)]
 
     def is_fit(sample: Sample) -> bool:
         return not sample.failed and sample.n >= (2 if sample.diverged else 1)
 
     if not contrasts or any(all(map(is_fit, contrast.samples)) for contrast in contrasts):
         return []
-    return [f"{result.arm.name}: {note}" for result in arm_results(snapshot) if (note := trouble_note(result))]
+    return [f"{result.arm.name}: {note}" for result in results if (note := trouble_note(result))]
 
 
 def tuned_to_an_edge(arm: Arm) -> bool:
@@ -200,10 +243,14 @@ def seeds_text(sample: Sample) -> str:
     return str(sample.n) + "".join(f" + {count} {what}" for what, count in others.items() if count)
 
 
-def advice_text(finding: Finding) -> str:
+def advice_text(finding: Finding, group: str | None = None) -> str:
+    """With a `group`, more images help only if they come from new groups."""
     if finding.needs == NEITHER:
         means = "neither seeds nor validation images" if finding.covers == SEEDS_AND_IMAGES else "no number of seeds"
         return f"{means} would settle it within reason"
     images = f"about {finding.images_needed:,} validation images" if finding.images_needed else None
+    if group and finding.needs == MORE_IMAGES:
+        count = f"about {finding.groups_needed:,}" if finding.groups_needed else "more"
+        images = f"validation images from {count} groups ({group})"
     seeds = f"about {finding.seeds_needed} seeds" if finding.seeds_needed else None
     return f"needs {' and '.join(filter(None, [images, seeds])) or finding.needs}" if finding.needs else ""

@@ -7,9 +7,12 @@ import pandas as pd
 
 from ablate.errors import InputError
 from ablate.store.folder import Snapshot
+from ablate.store.predictions import Expected
 from ablate.store.records import TrialRecord
 
 MOST_SHOWN = 20  # classes
+FEW = 10  # validation images of a class
+NEARLY_PERFECT = 3  # times the p-value of a model that makes no mistake
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,10 @@ class Confusion:
 
 def confusion_of(snapshot: Snapshot, trials: list[TrialRecord]) -> Confusion | None:
     files, names = snapshot.predictions, snapshot.manifest.data.classes
-    if not files or not (truth := files.truth(snapshot.manifest.data.fingerprint)):
+    if not files or not (truth := files.truth(fingerprint := snapshot.manifest.data.fingerprint)):
         return None
-    found = [each.predicted for r in trials if r.status == "complete" and (each := files.of(r.trial, "val"))]
+    complete = (Expected.of(record, "val", fingerprint) for record in trials if record.status == "complete")
+    found = [each.predicted for each in map(files.of, complete) if each]
     if not found:
         return None
     labels, predicted = np.tile(truth.labels, len(found)), np.concatenate(found)
@@ -47,6 +51,32 @@ def confusion_of(snapshot: Snapshot, trials: list[TrialRecord]) -> Confusion | N
     return Confusion([names[at] for at in shown], rows, len(found), [names[at] for at in never])
 
 
+def beats_shuffling(snapshot: Snapshot, trials: list[TrialRecord], alpha: float, among: int) -> bool:
+    """Whether each trial finds some class more often than its answers would in random order, by Fisher's exact test.
+
+    Few images allow few p-values, so the correction for being `among` many stops short of the least of them.
+    """
+    from scipy.stats import hypergeom  # which is slow to import
+
+    files, fingerprint = snapshot.predictions, snapshot.manifest.data.fingerprint
+    if not files or not (truth := files.truth(fingerprint)):
+        return False
+    rows = np.arange(len(truth.labels))
+    if truth.groups is not None:  # a group's images of one class count as one
+        rows = np.unique(np.stack([truth.groups, truth.labels]), axis=1, return_index=True)[1]
+    labels, classes = truth.labels[rows], len(snapshot.manifest.data.classes)
+    totals = np.bincount(labels, minlength=classes)
+    tests = present if (present := np.count_nonzero(totals)) > 2 else 1
+
+    def p_value(predicted: np.ndarray) -> float:
+        hits, said = (np.bincount(values, minlength=classes) for values in (labels[labels == predicted], predicted))
+        return float(hypergeom.sf(hits - 1, len(labels), totals, said).min() * tests)
+
+    level = max(alpha / among, min(alpha, NEARLY_PERFECT * p_value(labels)))
+    found = (files.of(Expected.of(r, "val", fingerprint)) for r in trials if r.status == "complete")
+    return all(each and p_value(each.predicted[rows]) <= level for each in found)
+
+
 def predictions_frame(snapshot: Snapshot, trial: int, split: str) -> pd.DataFrame:
     if split not in ("val", "test"):
         raise InputError(f"split is {split!r}; expected val or test")
@@ -56,9 +86,12 @@ def predictions_frame(snapshot: Snapshot, trial: int, split: str) -> pd.DataFram
         raise InputError(f"trial {trial} is {record.status}, and only a complete one has predictions")
     if not (fingerprint := record.test_fingerprint if split == "test" else snapshot.manifest.data.fingerprint):
         raise InputError(f"trial {trial} was not scored on the test split; only those of `ablate confirm` are")
-    files = snapshot.predictions
-    if not (files and (truth := files.truth(fingerprint)) and (found := files.of(record.trial, split))):
-        raise InputError(f"trial {trial} has no predictions: they were deleted, or it is from ablate 0.1.0")
+    files, expected = snapshot.predictions, Expected.of(record, split, fingerprint)
+    if not (files and (truth := files.truth(fingerprint)) and (found := files.of(expected))):
+        command = "confirm" if record.phase == "confirm" else "run"
+        again = f"they are missing or damaged, and `ablate {command}` makes them again"
+        why = again if "predictions" in record.files else "it is from ablate 0.1.0"
+        raise InputError(f"trial {trial} has no predictions: {why}")
     names = np.array(snapshot.manifest.data.classes, object)
     columns = {"label": names[truth.labels], "predicted": names[found.predicted]}
     columns |= {"correct": truth.labels == found.predicted, "probability": found.probability.astype(float)}

@@ -60,7 +60,7 @@ def compare(
     findings = [Finding(0.0, verdict="baseline", note=trouble(samples[baseline]))]
     findings += judge(contrasts, Rules(DEFAULT_MARGIN if margin is None else margin / unit, alpha))
     rows = [summary_row(arm, samples[arm], f) for arm, f in zip([baseline, *others], findings, strict=True)]
-    table = pd.DataFrame(rows).astype({"seeds_needed": "Int64", "images_needed": "Int64"})
+    table = pd.DataFrame(rows).astype({"seeds_needed": "Int64", "images_needed": "Int64", "groups_needed": "Int64"})
     table[["mean", "std", "difference", "low", "high"]] *= unit
     return table
 

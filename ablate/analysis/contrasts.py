@@ -22,6 +22,20 @@ class Contrast:
         """How many the variance covers: none, unless every trial has its predictions."""
         return min(sample.images.images if sample.images else 0 for sample in self.samples)
 
+    @property
+    def groups(self) -> int | None:
+        """How many groups those images come in, if they are grouped."""
+        return images.groups if self.images and (images := self.samples[0].images) else None
+
+    @cached_property
+    def earlier_looks(self) -> dict[tuple[int, ...], int | None]:
+        """Its arms' seeds at each earlier look that could test it, and the `max_seeds` when it first had those."""
+        looks: dict[tuple[int, ...], int | None] = {}
+        for look in zip(*(sample.looks for sample in self.samples), strict=True):
+            if min(seeds := tuple(count for count, _ in look)) >= 2:
+                looks.setdefault(seeds, look[0][1])
+        return looks
+
     @cached_property
     def _between_images(self) -> tuple[float, float]:
         return between_images([(weight, sample.images) for weight, sample in self.terms if sample.images])

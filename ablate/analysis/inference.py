@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from scipy.special import stdtr, stdtrit
 
@@ -19,6 +20,7 @@ WORTH_TRYING = 0.1  # the chance of a verdict below which `seeds: auto` gives up
 NEARLY_ALL = 0.8  # of the precision that `max_seeds` would give, from which a look is a comparison's last
 REASONABLE_SEEDS, REASONABLE_IMAGES = 30, 50_000
 SEEDS_WITH_MORE_IMAGES = 10  # the most that advice to get images also asks for
+FEW_UNITS = 30  # images or groups: fewer say too little of a gap to call it out of reach
 ROUNDING_ERROR = 1e-12
 
 
@@ -36,6 +38,9 @@ class Finding:
     covers: str | None = None  # what the interval counts the luck of
     needs: str | None = None  # what would settle it
     images_needed: int | None = None
+    groups_needed: int | None = None  # that those images must come from, where they are grouped
+    level: float = math.nan  # of the interval
+    unplanned_looks: int = 0  # taken before the number of seeds was changed by hand
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -62,6 +67,18 @@ def _is_last_look(contrast: Contrast, rules: Rules) -> bool:
     return contrast.seeds >= LOOKS[1] and contrast.projected(rules.max_seeds)[0] >= NEARLY_ALL * contrast.variance()[0]
 
 
+def _share(contrast: Contrast, rules: Rules) -> tuple[float, int]:
+    """Of alpha, and the looks that were no part of this one's plan, with which it is divided evenly.
+
+    Seeds that were looked at before keep the plan of that time, so no edit of the study alone can turn a verdict.
+    """
+    now, looks = tuple(sample.n + sample.diverged for sample in contrast.samples), contrast.earlier_looks
+    rules = replace(rules, max_seeds=looks.get(now, rules.max_seeds))
+    before = takewhile(lambda seeds: seeds != now, looks)
+    unplanned = sum(not rules.max_seeds or looks[seeds] != rules.max_seeds for seeds in before)
+    return rules.share(_is_last_look(contrast, rules)) / (1 + unplanned), unplanned
+
+
 def _test(contrast: Contrast, rules: Rules) -> Finding:
     difference, margin, alpha = contrast.difference, rules.margin, rules.alpha
     if any(sample.unfinished or not sample.n for sample in contrast.samples):
@@ -71,7 +88,7 @@ def _test(contrast: Contrast, rules: Rules) -> Finding:
     variance, freedom = contrast.variance()
     if (error := math.sqrt(variance)) < ROUNDING_ERROR:
         return Finding(difference, note="every seed gave the same score, so there is no spread to test against")
-    share = rules.share(_is_last_look(contrast, rules))
+    share, unplanned = _share(contrast, rules)
     half = float(stdtrit(freedom, 1 - alpha * share / 2)) * error
     widest = sum(abs(weight) for weight, _ in contrast.terms) / 2
     return Finding(
@@ -81,6 +98,8 @@ def _test(contrast: Contrast, rules: Rules) -> Finding:
         p=min(2 * float(stdtr(freedom, -abs(difference) / error)) / share, 1),
         p_equivalent=min(float(stdtr(freedom, (abs(difference) - margin) / error)) / share, 1),
         covers=SEEDS_AND_IMAGES if contrast.images else SEEDS_ALONE,
+        level=1 - alpha * share,
+        unplanned_looks=unplanned,
     )
 
 
@@ -109,15 +128,17 @@ def _is_undecided(contrast: Contrast, finding: Finding) -> bool:
     return finding.verdict == INCONCLUSIVE and _against_the_diverged(contrast) <= {leaning}
 
 
-def _advised(finding: Finding, contrast: Contrast, margin: float, alpha: float) -> Finding:
+def _advised(finding: Finding, contrast: Contrast, rules: Rules, alpha: float) -> Finding:
     """With what would give a verdict an 80% chance."""
+    margin, by_hand = rules.margin, rules.counts_looks and not rules.max_seeds
     if contrast.seeds < 2:
         return replace(finding, needs=MORE_SEEDS)
     if math.isnan(finding.p):
         return replace(finding, needs=MORE_IMAGES)
 
     def fewest_seeds(least: int, most: int, scale: float = 1.0) -> int | None:
-        return next((n for n in range(least, most + 1) if contrast.power(n, scale, margin, alpha) >= POWER), None)
+        level = alpha / (finding.unplanned_looks + 1 + by_hand) if scale == 1 else alpha  # other images make a new run
+        return next((n for n in range(least, most + 1) if contrast.power(n, scale, margin, level) >= POWER), None)
 
     now = contrast.seeds
     if now < 3:  # two seeds say too little of their spread for any figure, or for giving up on seeds
@@ -125,14 +146,17 @@ def _advised(finding: Finding, contrast: Contrast, margin: float, alpha: float) 
         return replace(finding, needs=MORE_IMAGES if hopeless else MORE_SEEDS)
     if seeds := fewest_seeds(now + 1, REASONABLE_SEEDS):
         return replace(finding, needs=MORE_SEEDS, seeds_needed=seeds)
+    units = contrast.groups or contrast.images
     for most in (now, SEEDS_WITH_MORE_IMAGES, REASONABLE_SEEDS) if contrast.images else ():
         scales = (step * 10**power for power in range(4) for step in (2, 3, 5, 10))
-        for scale in (scale for scale in scales if scale * contrast.images <= REASONABLE_IMAGES):
+        for scale in (scale for scale in scales if scale * units <= REASONABLE_IMAGES):
             if seeds := fewest_seeds(now, most, scale):
-                images = int(float(f"{scale * contrast.images:.2g}"))
+                images, groups = (n and int(float(f"{scale * n:.2g}")) for n in (contrast.images, contrast.groups))
                 more = seeds if seeds > now else None
-                return replace(finding, needs=MORE_IMAGES, images_needed=images, seeds_needed=more)
-    return replace(finding, needs=NEITHER)
+                return replace(
+                    finding, needs=MORE_IMAGES, images_needed=images, groups_needed=groups, seeds_needed=more
+                )
+    return replace(finding, needs=MORE_IMAGES if 0 < units < FEW_UNITS else NEITHER)
 
 
 def _strictest(findings: Sequence[Finding], rules: Rules) -> float:
@@ -156,7 +180,7 @@ def judge(contrasts: Sequence[Contrast], rules: Rules) -> list[Finding]:
     findings = verdicts(contrasts, rules)
     level = _strictest(findings, rules)
     return [
-        _advised(finding, contrast, rules.margin, level) if _is_undecided(contrast, finding) else finding
+        _advised(finding, contrast, rules, level) if _is_undecided(contrast, finding) else finding
         for contrast, finding in zip(contrasts, findings, strict=True)
     ]
 

@@ -15,6 +15,7 @@ class Rules:
     margin: float = DEFAULT_MARGIN
     alpha: float = DEFAULT_ALPHA
     max_seeds: int | None = None  # only with `seeds: auto`
+    counts_looks: bool = False  # as a run does, so that adding seeds by hand costs a share of alpha
 
     @property
     def looks(self) -> list[int]:
@@ -32,4 +33,5 @@ def rules_of(manifest: Manifest) -> Rules:
     """A search has no `ablation` section, and gets the defaults."""
     if not (section := manifest.study.get("ablation")):
         return Rules()
-    return Rules(section["margin"], section["alpha"], section["max_seeds"] if section["seeds"] == "auto" else None)
+    max_seeds = section["max_seeds"] if section["seeds"] == "auto" else None
+    return Rules(section["margin"], section["alpha"], max_seeds, counts_looks=True)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ablate.analysis.arms import arm_samples, baseline_first
+from ablate.analysis.classes import FEW, beats_shuffling
 from ablate.analysis.looks import rules_of
-from ablate.analysis.metrics import guessing_score
+from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import by_key, factor_value, in_study
 from ablate.store.folder import Snapshot
@@ -67,5 +68,12 @@ def results_of(snapshot: Snapshot) -> list[Result]:
 
 def no_better_than_guessing(snapshot: Snapshot, result: Result, among: int) -> bool:
     """The best of many guesses can look good, so the test is stricter the more results it is `among`."""
-    guess = guessing_score(snapshot.manifest)
-    return guess is not None and result.sample.n > 0 and not result.sample.beats(guess, result.alpha / among)
+    guess, sample = guessing_score(snapshot.manifest), result.sample
+    if guess is None or not sample.n or sample.beats(guess, result.alpha / among):
+        return False
+    if (worst := min(sample.values)) <= guess:
+        return True
+    # One rare image can move the score by half, which leaves its interval too wide to tell.
+    rarest = min(count for count in snapshot.manifest.data.val_counts if count)
+    is_coarse = rarest < FEW and metric_of(snapshot.manifest).by_class
+    return worst < 1 and not (is_coarse and beats_shuffling(snapshot, result.trials, result.alpha, among))

@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 from ablate.analysis.metrics import FACTS
 from ablate.registry import METRICS
 from ablate.store.folder import Snapshot
-from ablate.store.predictions import PredictionFiles
+from ablate.store.predictions import Expected, PredictionFiles
 from ablate.store.records import TrialRecord
 
 
@@ -24,6 +24,7 @@ class ImageEffects:
     noise: float  # the part of the variance between seeds that comes from their differing on single units
     step: float  # how far one image can move a score
     images: int
+    groups: int | None = None
 
     @classmethod
     def of(cls, seeds: Iterable[np.ndarray], groups: np.ndarray | None, heaviest: float = 0.0) -> "ImageEffects":
@@ -35,7 +36,9 @@ class ImageEffects:
             effects = effects if units is None else np.bincount(units, effects)
             count, total, squares = count + 1, total + effects, squares + float(effects @ effects)
         noise = max(squares - float(total @ total) / count, 0) / max(count - 1, 1)
-        return cls(total / count, noise, max(1 / len(values), heaviest), len(values))
+        return cls(
+            total / count, noise, max(1 / len(values), heaviest), len(values), None if units is None else len(total)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,7 @@ class Sample:
     failed: int = 0  # of the unfinished
     name: str = ""
     find_images: Callable[[], ImageEffects | None] = lambda: None  # it reads files, so it is called only on demand
+    looks: tuple[tuple[int, int | None], ...] = ()  # at each earlier look of the run: its seeds, or 0, and `max_seeds`
 
     @property
     def n(self) -> int:
@@ -113,10 +117,8 @@ def pooled(parts: Collection[tuple[float, float]]) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=128)
-def _image_effects(
-    files: PredictionFiles, fingerprint: str, trials: tuple[int, ...], split: str, metric: str
-) -> ImageEffects | None:
-    truth, found = files.truth(fingerprint), [files.of(trial, split) for trial in trials]
+def _image_effects(files: PredictionFiles, trials: tuple[Expected, ...], metric: str) -> ImageEffects | None:
+    truth, found = files.truth(trials[0].fingerprint), list(map(files.of, trials))
     if not truth or not all(each and len(each.predicted) == len(truth.labels) for each in found):
         return None
     counts = np.unique(truth.labels, return_counts=True)[1]
@@ -133,8 +135,11 @@ def sample_of(
     values = {trial: scores[manifest.metric] for trial, scores in scored.items() if manifest.metric in scores}
     diverged, failed = (sum(record.status == status for record in records) for status in ("diverged", "failed"))
     unfinished = len(records) - len(scored) - diverged + len(set(asked) - {record.seed for record in records})
-    sample = partial(Sample, tuple(values.values()), diverged, unfinished, failed, name)
     fingerprint = manifest.test_fingerprint if on_test else manifest.data.fingerprint
+    key, test = records[0].key if records else "", fingerprint if on_test else None
+    looks = tuple((look.seeds.get(key, 0), look.max_seeds) for look in manifest.looks if look.test_fingerprint == test)
+    sample = partial(Sample, tuple(values.values()), diverged, unfinished, failed, name, looks=looks)
     if not (snapshot.predictions and fingerprint):
         return sample()
-    return sample(partial(_image_effects, snapshot.predictions, fingerprint, tuple(values), split, manifest.metric))
+    expected = tuple(Expected.of(record, split, fingerprint) for record in records if record.trial in values)
+    return sample(partial(_image_effects, snapshot.predictions, expected, manifest.metric))

@@ -57,6 +57,8 @@ class Launch:
                     return notify(
                         f"All {len(done):,} trials are done already." if len(done) > 1 else "It is done already."
                     )
+                if lost := sum(record.was_complete and not record.ended for record in scheduler.trials()):
+                    notify(f"Training {counted(lost, 'trial')} again, for weights or predictions that were lost.")
                 if done:
                     notify(f"Resuming: {len(done)} of {scheduler.total} trials are done.")
                 self._run_loop(store, scheduler, storage, outputs, heartbeat, done)

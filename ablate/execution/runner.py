@@ -1,10 +1,10 @@
 """Running a study into its folder, and confirming a finished one."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from ablate.analysis.arms import why_nothing_compares
+from ablate.analysis.arms import ArmResult, arm_results, looks_taken, results_on_test, why_nothing_compares
 from ablate.analysis.formatting import counted, duration
 from ablate.analysis.front import front_trials
 from ablate.analysis.trials import complete_trial, in_study
@@ -17,24 +17,24 @@ from ablate.execution.executor import Executor
 from ablate.execution.launch import Launch
 from ablate.execution.outputs import WriteReport
 from ablate.execution.stopwatch import Stopwatch
-from ablate.plan import code_changes, resuming
+from ablate.plan import code_changes, confirming, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
 from ablate.plan.loading import study_of_run
-from ablate.plan.opening import new_manifest, reopened, stored_trials, write_run
+from ablate.plan.opening import new_manifest, rebuilt, reopened, stored_trials, with_lost_reopened, write_run
 from ablate.plan.planner import Planner
 from ablate.plan.scoring import with_scoring
 from ablate.plan.survey import COUNTABLE, survey
 from ablate.schedulers.ablation import AblationScheduler
 from ablate.schedulers.confirmation import ConfirmationScheduler
 from ablate.schedulers.scheduler import Scheduler
-from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.predictions import Truth
+from ablate.store.folder import LostManifest, RunFolder, Snapshot
 from ablate.store.records import Latency, TrialRecord
 from ablate.store.store import Store
 from ablate.study.sections import SearchSpec
 from ablate.study.study import Study
 
 SURVEYED = 64  # models of a space too large to count, before a search starts
+SETTABLE = "A confirmation can change only `resources`, `logging`, and where the data lies"
 
 
 def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None, cropped: bool) -> Launch:
@@ -58,21 +58,28 @@ def run(
     folder.refuse_foreign()
     with ExitStack() as held:
         old = None
-        if folder.is_run():
+        if exists := folder.is_run():
             held.enter_context(folder.locked())
-            old = folder.read()
+            with suppress(LostManifest):
+                old = folder.read()
         given = factory_datasets(study) if given is None else given
         launch = _prepare(study, executor, write_report, given, study.has_resized_crops)
         planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
+        old = rebuilt(folder, manifest) if exists and not old else old
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
+        test = None
+        if old and records:
+            shown, test = confirming.present_test(old, planner.study, launch.dataset, given)
+            manifest = manifest.model_copy(update=shown | {"looks": looks_taken(old)})
+        to_train = with_lost_reopened(folder, manifest, records)
         planner.load_all_weights()
         stopwatch = None
         if study.spec.search:
-            scheduler, stopwatch = _search(records, planner, manifest.metric, old.latencies if old else [])
+            scheduler, stopwatch = _search(to_train, planner, manifest.metric, old.latencies if old else [])
             in_use = scheduler.trials()
         else:
             arms = plan_arms(planner)
-            scheduler = AblationScheduler(records, planner, arms, manifest, folder.predictions)
+            scheduler = AblationScheduler(to_train, planner, arms, manifest, folder.predictions)
             in_use = _of_arms(records, planner, arms, old)
         if old and any(record.has_result for record in records):
             changes = resuming.weights_changes(old.manifest, planner)
@@ -86,15 +93,13 @@ def run(
             stopwatch.save = store.save_latency
             store.save_latency(stopwatch.latency)
             store.amend_manifest(timed_on=stopwatch.latency.conditions)
-        val = launch.dataset.val
-        folder.predictions.write_truth(manifest.data.fingerprint, Truth(val.labels, val.groups))
+        confirming.write_truths(folder, manifest, launch.dataset.val, test)
         launch.train(store, scheduler)
     if (search := study.spec.search) and not scheduler.has_work():
         _say_why_it_ended(search, scheduler.trials())
     if not (scheduler.has_work() and any(record.status == "paused" for record in scheduler.trials())):  # out of time
         _require_result(store, in_study(store.snapshot()), scheduler)
-    if study.spec.ablation and (reasons := why_nothing_compares(store.snapshot())):
-        raise RunFailed("\n  ".join([f"no comparison was possible; see {folder.report_file}", *reasons[:5]]))
+    _require_comparison(store, arm_results)
 
 
 def _say_why_it_ended(search: SearchSpec, trials: list[TrialRecord]) -> None:
@@ -147,9 +152,7 @@ def confirm(
 ) -> None:
     """Retrain `trials`, or the front or the arms, on fresh seeds. They are chosen before the test split is opened."""
     if others := [text for text in assignments if not text.startswith(("data.", "resources.", "logging"))]:
-        raise InputError(
-            f"--set {others[0]}: a confirmation can change only `resources`, `logging`, and where the data lies"
-        )
+        raise InputError(f"--set {others[0]}. {SETTABLE}.")
     folder.manifest()
     with folder.locked():
         snapshot = folder.read()
@@ -160,28 +163,46 @@ def confirm(
         if not chosen:
             raise InputError(f"{folder.path} has no complete trial to confirm")
         study = study_of_run(folder, assignments)
+        if changes := confirming.setting_changes(manifest, study):
+            raise InputError(f"{changes[0]}. {SETTABLE}: change it in the study, and run that again first.")
         given = factory_datasets(study)
         cropped = any(record.train["crop"] == "resized" for record in chosen)
         launch = _prepare(study, executor, write_report, given, cropped)
         planner = launch.planner
         _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], launch.dataset.fingerprint))
+        _require_as_trained(confirming.group_changes(folder, manifest, launch.dataset))
         records = code_changes.with_signatures(folder, snapshot, planner)
         planner.adopt(chosen, manifest.weights)
         models = [(planner.recorded(record), record.arm) for record in chosen]
         _require_as_trained(
             [*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)]
         )
+        for record, (candidate, _) in zip(chosen, models, strict=True):
+            try:
+                candidate.architecture.rehearse()
+            except InvalidSettings as error:
+                raise InputError(f"trial {record.trial} cannot be trained again: {error}") from None
         if (test := open_test(study.spec.data, launch.dataset, notify, given=given)) is None:
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
-        records = [reopened(record) if record.phase == "confirm" else record for record in records]
-        scheduler = ConfirmationScheduler(manifest, records, models, seeds, None if test is None else test.fingerprint)
+        confirming.require_own_test(folder, manifest, study, launch.dataset, test)
+        manifest = confirming.with_test_split(manifest, test, study.spec.data)
+        fresh = with_lost_reopened(folder, manifest, [reopened(r) for r in records if r.phase == "confirm"])
+        records = [*(record for record in records if record.phase != "confirm"), *fresh]
+        scheduler = ConfirmationScheduler(manifest, records, models, seeds)
+        if not executor.on_cluster:
+            launch.policy(scheduler)
         store = Store(folder)
-        store.amend_manifest(**scheduler.plan())
-        for fingerprint, split in ((manifest.data.fingerprint, launch.dataset.val), (test and test.fingerprint, test)):
-            if fingerprint and split:
-                folder.predictions.write_truth(fingerprint, Truth(split.labels, split.groups))
+        store.amend_manifest(**confirming.shown_test(manifest) | scheduler.plan(), looks=looks_taken(snapshot))
+        confirming.write_truths(folder, manifest, launch.dataset.val, test)
         replace(launch, test=test).train(store, scheduler)
     _require_result(store, scheduler.trials(), scheduler)
+    if test is not None:
+        _require_comparison(store, results_on_test)
+
+
+def _require_comparison(store: Store, results: Callable[[Snapshot], list[ArmResult]]) -> None:
+    if store.manifest.arms and (reasons := why_nothing_compares(results(store.snapshot()), store.manifest)):
+        raise RunFailed("\n  ".join([f"no comparison was possible; see {store.folder.report_file}", *reasons[:5]]))
 
 
 def _require_as_trained(changes: list[str]) -> None:

@@ -3,14 +3,16 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ablate.errors import InputError
 from ablate.models.families import file_problems, name_problems
 from ablate.store.files import require_writable
-from ablate.store.folder import RunFolder
-from ablate.study.reading import Document, StudyInput, read_document
+from ablate.store.folder import LostManifest, RunFolder
+from ablate.study.defaults import BEFORE_IT_EXISTED, defaults_to_record
+from ablate.study.reading import Document, StudyInput, read_document, value_at
 from ablate.study.study import Study, build_study
 
 KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
@@ -30,14 +32,25 @@ def study_for_run(
     folder = RunFolder(Path("runs") / name if out is None else out)
     if not only_looking:
         require_writable(folder.path)
-    owner = _other_owner(folder, document) if out is None and folder.is_run() else None
-    study = _build(document, folder.manifest().defaults if folder.is_run() and not owner else None)
+    try:
+        owner = _other_owner(folder, document) if out is None and folder.is_run() else None
+        defaults = folder.manifest().defaults if folder.is_run() and not owner else None
+    except LostManifest:
+        owner, defaults = None, _defaults_of_records(folder)
+    study = _build(document, defaults)
     if owner and not only_looking:
         raise InputError(
             f"{folder.path} is the run of {owner}, and {document.path or 'this study'} is another study.\n"
             "Give it a `name` or an --out of its own. To go on with that run, name it with --out."
         )
     return study, folder
+
+
+def _defaults_of_records(folder: RunFolder) -> dict[str, Any]:
+    """Today's, less the settings that every trial did without."""
+    trials = [{"model": record.model, "train": record.train} for record in folder.records().values() if record]
+    unused = {key for key, was in BEFORE_IT_EXISTED.items() if all(value_at(each, key) == was for each in trials)}
+    return {key: value for key, value in defaults_to_record().items() if key not in unused}
 
 
 def study_of_run(
@@ -69,8 +82,10 @@ def _read(source: StudyInput, assignments: Sequence[str]) -> Document:
 def _build(document: Document, defaults: Mapping[str, Any] | None) -> Study:
     here = document.path.parent if document.path else Path.cwd()
     if (run := RunFolder(here)).is_run() and is_own_copy(run, document):
-        manifest, places = run.manifest(), [here, run.plugins]
-        study = build_study(document, Path(manifest.study_folder), places, defaults, file_problems, manifest.factories)
+        paths_from, factories = here, None
+        with suppress(LostManifest):
+            paths_from, factories = Path(run.manifest().study_folder), run.manifest().factories
+        study = build_study(document, paths_from, [here, run.plugins], defaults, file_problems, factories)
     else:
         study = build_study(document, here, [here], defaults, file_problems)
     if problems := name_problems(study):

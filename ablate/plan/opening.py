@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from ablate.console import notify
 from ablate.data.dataset import Dataset
 from ablate.errors import InputError
 from ablate.plan import code_changes, resuming
@@ -12,6 +13,7 @@ from ablate.plan.loading import is_own_copy
 from ablate.plan.planner import Planner
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.integrity import has_lost_files
 from ablate.store.records import DataSummary, Manifest, TrialRecord
 from ablate.store.store import Store
 from ablate.study.defaults import defaults_to_record
@@ -48,6 +50,29 @@ def reopened(record: TrialRecord) -> TrialRecord:
     return record.model_copy(update=again) if record.status == "failed" else record
 
 
+def with_lost_reopened(folder: RunFolder, manifest: Manifest, records: list[TrialRecord]) -> list[TrialRecord]:
+    """A complete trial that has lost a file is trained again. It keeps its curve, so that no search pauses it."""
+    again: dict[str, object] = {"status": "running", "finished": None, "scores": {}, "test_scores": {}}
+    return [r.model_copy(update=again) if has_lost_files(folder, manifest, r) else r for r in records]
+
+
+def rebuilt(folder: RunFolder, new: Manifest) -> Snapshot:
+    """A run that has lost its manifest, with the study's in its place. Its labels show which data it was trained on."""
+    if not folder.predictions.has_truth(new.data.fingerprint):
+        raise InputError(
+            f"{folder.manifest_file} is damaged, and nothing in {folder.predictions.folder} shows that the trials "
+            "were trained on this study's data. Give the data that they had, or start afresh with --out."
+        )
+    notify(f"{folder.manifest_file} is damaged, and is rebuilt from the study and the trials' records.")
+    # The code that the trials had is that of the run's own copies.
+    copies = {name: copy for name in (*new.plugins, *new.helpers) if (copy := folder.plugins / name).is_file()}
+    code = {
+        field: {name: code_digest(copies[name].read_bytes()) if name in copies else now for name, now in held.items()}
+        for field, held in (("plugins", new.plugins), ("helpers", new.helpers))
+    }
+    return folder.read(manifest=new.model_copy(update=code))
+
+
 def stored_trials(
     folder: RunFolder, old: Snapshot, new: Manifest, planner: Planner, retry_failed: bool
 ) -> list[TrialRecord]:
@@ -82,7 +107,7 @@ def write_run(
     weights = {name: checkpoint.digest for name, checkpoint in planner.weights.items()}
     kept: dict[str, object] = {"weights": weights, "location": folder.location()}
     if old:
-        fields = ("id", "location", "launches", "test_fingerprint", "confirm_seeds", *["study_file"] * own_copy)
+        fields = ("id", "location", "launches", *["study_file"] * own_copy)
         kept |= {name: getattr(old.manifest, name) for name in fields}
         kept |= {"weights": old.manifest.weights | weights} if records else {}
         now = {record.trial: record for record in records}

@@ -70,7 +70,7 @@ def _ablation(snapshot: Snapshot) -> list[Panel]:
                 Column("Change", [effect.name for effect in chosen], False),
                 Column("Points", [gap_with_interval(f.difference, f.low, f.high) for f in findings]),
                 Column("Verdict", [finding.verdict for finding in findings], False),
-                Column("Note", [f.note or arms.advice_text(f) for f in findings], False),
+                Column("Note", [f.note or arms.advice_text(f, manifest.data.group) for f in findings], False),
             ]
             title = "Interactions" if is_interaction else "Main effects"
             figure = ablation_figures.effects_figure(manifest, chosen)

@@ -49,7 +49,8 @@ def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
 
 def without_paths(snapshot: Snapshot) -> Snapshot:
     manifest = snapshot.manifest
-    settings = [manifest.study, manifest.data.source, *(record.model for record in snapshot.records)]
+    settings = [manifest.study, manifest.data.source, *(split.source for split in manifest.test_splits.values())]
+    settings += [record.model for record in snapshot.records]
     forms = _short_forms(set(filter(IS_PATH.fullmatch, set(_strings(settings)))), manifest.study_folder)
 
     @cache
@@ -64,6 +65,7 @@ def without_paths(snapshot: Snapshot) -> Snapshot:
         return stored.model_copy(update=_rewritten(values, rewrite))
 
     parts = {"data": cleaned(manifest.data), "arms": list(map(cleaned, manifest.arms))}
+    parts["test_splits"] = {name: cleaned(split) for name, split in manifest.test_splits.items()}
     parts["moved"] = {trial: _rewritten(factors, rewrite) for trial, factors in manifest.moved.items()}
     manifest = cleaned(manifest, MANIFEST_FIELDS).model_copy(update=parts)
     return replace(snapshot, manifest=manifest, records=list(map(cleaned, snapshot.records)))

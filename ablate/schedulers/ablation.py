@@ -45,6 +45,7 @@ class AblationScheduler(ListScheduler):
             key: Tuning(planner, firsts[key], self._record_of, guessing_score(manifest) or 0)
             for key in dict.fromkeys(arm.candidate.function_key for arm in arms)
         }
+        self._remade = [r for r in self.records.values() if r.phase == "main" and r.was_complete and not r.ended]
         self.expected = [arm.candidate for arm in arms]
         self._replan()
 
@@ -71,7 +72,14 @@ class AblationScheduler(ListScheduler):
             for arm in ready
             if seed < self._seeds[arm.name]
         )
-        self._request([*tuning, *compared])
+        # A seed that counts though it is no longer asked for, and whose files are lost.
+        again = (
+            Request(arm.candidate, record.seed, "main", {"arm": arm.name})
+            for record in self._remade
+            for arm in ready
+            if record.key == arm.candidate.key
+        )
+        self._request([*tuning, *compared, *again])
         if self._is_tuning:
             self.total += len({arm.key for arm in self._arms if arm.pending}) * self._looks[0]
 
@@ -91,7 +99,9 @@ class AblationScheduler(ListScheduler):
     def _add_seeds(self) -> bool:
         """Take the arms of each open question to the next look."""
         manifest = self._manifest.model_copy(update={"arms": self._arms, "outside": []})
-        snapshot = Snapshot(manifest, self.trials(), predictions=self._predictions)
+        asked = {arm.key: max(a.seeds for a in self._arms if a.key == arm.key) for arm in self._arms}
+        records = [record for record in self.trials() if record.seed < asked.get(record.key, 0)]
+        snapshot = Snapshot(manifest, records, predictions=self._predictions)
         families = (list(family(snapshot).values()) for family in (arm_contrasts, effect_contrasts))
         more = more_seeds(self._seeds, families, self._rules)
         self._seeds |= more
@@ -114,6 +124,6 @@ class AblationScheduler(ListScheduler):
             r.trial
             for r in self.records.values()
             if r.trial not in asked
-            and (r.phase == "tune" or (r.phase == "main" and r.status not in ("complete", "diverged")))
+            and (r.phase == "tune" or (r.phase == "main" and not r.was_complete and r.status != "diverged"))
         ]
         return {"arms": self._arms, "seeds": list(range(max(self._seeds.values()))), "outside": sorted(outside)}

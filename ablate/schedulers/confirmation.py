@@ -1,7 +1,7 @@
 """What to train in a confirmation: the chosen models, on seeds that nothing else has used."""
 
 from collections.abc import Sequence
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from ablate.plan.candidate import Candidate
@@ -18,21 +18,24 @@ class ConfirmationScheduler(ListScheduler):
         records: Sequence[TrialRecord],
         chosen: Sequence[tuple[Candidate, str | None]],
         seeds: int,
-        test_fingerprint: str | None,
     ) -> None:
-        """`chosen` pairs each model with its arm. Seeds that were scored on another test split are not used again."""
+        """`chosen` pairs each model with its arm. Trials that were scored on another test split are trained again."""
         super().__init__(records)
-        self._test_fingerprint = test_fingerprint
-        used = {r.seed for r in records if r.phase != "confirm" or r.test_fingerprint != test_fingerprint}
-        fresh = list(islice((seed for seed in count(FIRST_SEED) if seed not in used), seeds))
-        earlier = manifest.confirm_seeds if manifest.test_fingerprint == test_fingerprint else {}
-        self._seeds = earlier | {candidate.key: fresh for candidate, _ in chosen}
+        test = manifest.test_fingerprint
+        own = [record for record in records if record.phase == "confirm" and record.test_fingerprint == test]
+        self._stored = {(record.phase, record.key, record.seed): record.trial for record in own}
+        begun = sorted({record.seed for record in own})
+        used = {*begun, *(record.seed for record in records if record.phase != "confirm")}
+        fresh = list(islice(chain(begun, (seed for seed in count(FIRST_SEED) if seed not in used)), seeds))
+        remade = {(record.key, record.seed) for record in own if record.was_complete and not record.ended}
+        self._seeds = manifest.confirm_seeds | {candidate.key: fresh for candidate, _ in chosen}
         self._request(
-            Request(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test_fingerprint})
-            for seed in fresh
+            Request(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test})
+            for seed in sorted({*fresh, *begun})
             for candidate, arm in chosen
+            if seed in fresh or (candidate.key, seed) in remade
         )
         self.expected = [candidate for candidate, _ in chosen]
 
     def plan(self) -> dict[str, Any]:
-        return {"test_fingerprint": self._test_fingerprint, "confirm_seeds": self._seeds}
+        return {"confirm_seeds": self._seeds}

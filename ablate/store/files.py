@@ -1,5 +1,6 @@
 """Writing a file so that a reader, or a crash, sees all of it or none."""
 
+import hashlib
 import os
 import tempfile
 import uuid
@@ -8,6 +9,10 @@ from pathlib import Path
 from ablate.errors import InputError, RunFailed
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

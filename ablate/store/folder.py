@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +20,10 @@ Kind = TypeVar("Kind", bound=Stored)
 Reader = Callable[[Path, Any], Any]  # as `read_versioned`
 LOCK = ".lock"
 UPGRADES = {Manifest: upgraded_manifest, TrialRecord: upgraded_record}
+
+
+class LostManifest(InputError):
+    """The folder has a run's records, and no manifest that can be read."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.manifest_file = self.path / "run.json"
+        self.manifest_copy = self.path / "run.copy.json"  # every trial depends on the manifest, so it is kept twice
         self.study_file = self.path / "study.yaml"
         self.csv_file = self.path / "trials.csv"
         self.report_file = self.path / "report.html"
@@ -75,20 +80,26 @@ class RunFolder:
         return Location(path=str(self.path.resolve()), inode=self.path.stat().st_ino)
 
     def is_run(self) -> bool:
-        return self.manifest_file.is_file()
+        return self.manifest_file.is_file() or self.manifest_copy.is_file()
 
     def manifest(self, read: Reader = read_versioned) -> Manifest:
         if not self.is_run():
             raise InputError(f"{self.path} is not a run folder: it has no {self.manifest_file.name}")
-        if manifest := read(self.manifest_file, Manifest):
-            return manifest
+        for path in (self.manifest_file, self.manifest_copy):
+            if path.is_file() and (manifest := read(path, Manifest)):
+                return manifest
+        if any(self.records().values()):
+            raise LostManifest(f"{self.manifest_file} is damaged. Run the study again: that rebuilds it.")
         raise InputError(f"{self.manifest_file} is damaged, or was not written by ablate. Nothing was changed.")
 
-    def read(self, read: Reader = read_versioned) -> Snapshot:
-        """A `read` of the caller's can spare the files that it has read before."""
-        manifest = self.manifest(read)
+    def records(self, read: Reader = read_versioned) -> dict[Path, TrialRecord | None]:
+        """None for a file that is damaged."""
         records = {path: read(path, TrialRecord) for path in self.path.glob("trials/[0-9]*.json")}
-        records = {path: r if r and path == self.record_file(r.trial) else None for path, r in records.items()}
+        return {path: r if r and path == self.record_file(r.trial) else None for path, r in records.items()}
+
+    def read(self, read: Reader = read_versioned, manifest: Manifest | None = None) -> Snapshot:
+        """A `read` of the caller's can spare the files that it has read before."""
+        manifest, records = manifest or self.manifest(read), self.records(read)
         latencies = {path: read(path, Latency) for path in self.path.glob("latency/[!.]*.json")}
         return Snapshot(
             manifest,
@@ -99,7 +110,9 @@ class RunFolder:
         )
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.manifest_file, manifest.model_dump_json(indent=1))
+        content = manifest.model_dump_json(indent=1)
+        for path in (self.manifest_file, self.manifest_copy):
+            write_atomically(path, content)
 
     def write_record(self, record: TrialRecord) -> None:
         write_atomically(self.record_file(record.trial), record.model_dump_json(indent=1))
@@ -112,7 +125,8 @@ class RunFolder:
     def refuse_foreign(self) -> None:
         """Raise unless this is a run, an empty folder or nothing yet."""
         if self.is_run():
-            self.manifest()
+            with suppress(LostManifest):
+                self.manifest()
         elif self.path.exists() and (
             not self.path.is_dir()
             or any(path.name != LOCK and path.suffix != PARTIAL_SUFFIX for path in self.path.iterdir())

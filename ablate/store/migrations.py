@@ -42,6 +42,10 @@ def upgraded_record(record: Content, version: int) -> Content:
             "test_scores": _scores(record.get("test_accuracy")),
             "test_fingerprint": UNKNOWN_TEST if record.get("phase") == "confirm" else None,
         }
+    if "files" not in record and record.get("status") == "complete":
+        # Predictions came with the other metrics.
+        kept = {"weights": record.get("phase", "main") == "main", "predictions": "auc" in record["scores"]}
+        record = record | {"files": {name: None for name, is_kept in kept.items() if is_kept}}
     return record | {name: completed(name, record[name]) for name in ("model", "train")}
 
 
@@ -62,5 +66,8 @@ def upgraded_manifest(manifest: Content, version: int) -> Content:
             "study": manifest["study"] | {"data": data | {"crop_from": crop_from}},
             "defaults": manifest["defaults"] | {"data.crop_from": crop_from},
         }
+    if "test_splits" not in manifest and (test := manifest.get("test_fingerprint")) not in (None, UNKNOWN_TEST):
+        split = {"images": test, "fit": manifest["data"].get("fit", "crop"), "source": manifest["data"]["source"]}
+        manifest = manifest | {"test_splits": {test: split}}
     sections = {name: completed(name, part) for name, part in manifest["study"].items() if isinstance(part, dict)}
     return manifest | {"study": manifest["study"] | sections}

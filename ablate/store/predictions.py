@@ -1,12 +1,14 @@
 """What each trial said of each image. An image takes 8 bytes a trial, however many classes there are."""
 
+import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from ablate.store.files import write_atomically
+from ablate.store.files import digest_of, write_atomically
+from ablate.store.records import TrialRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +35,33 @@ def encode(splits: dict[str, Predictions]) -> bytes:
     return safetensors.numpy.save(arrays)
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
+def _arrays(path: Path, digest: str | None = None) -> dict[str, np.ndarray] | None:
     try:
-        return safetensors.numpy.load(path.read_bytes())
+        content = path.read_bytes()
+        return None if digest and digest_of(content) != digest else safetensors.numpy.load(content)
     except (OSError, safetensors.SafetensorError):
-        return {}
+        return None
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
+    content = b"".join(arrays[name].tobytes() for name in ("labels", "groups") if name in arrays)
+    return np.frombuffer(bytes.fromhex(digest_of(content)), np.uint8)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a trial's record says of its predictions on one split."""
+
+    trial: int
+    split: str
+    fingerprint: str  # of that split
+    digest: str | None
+    accuracy: float | None
+
+    @classmethod
+    def of(cls, record: TrialRecord, split: str, fingerprint: str) -> "Expected":
+        accuracy = record.test_accuracy if split == "test" else record.accuracy
+        return cls(record.trial, split, fingerprint, record.files.get("predictions"), accuracy)
 
 
 class PredictionFiles:
@@ -53,15 +77,41 @@ class PredictionFiles:
     def _truth_file(self, fingerprint: str) -> Path:
         return self.folder / f"labels-{fingerprint}.safetensors"
 
-    def of(self, trial: int, split: str) -> Predictions | None:
-        arrays, names = _arrays(self.trial_file(trial)), [f"{split}.{field.name}" for field in fields(Predictions)]
-        return Predictions(*map(arrays.__getitem__, names)) if arrays.keys() >= set(names) else None
+    def of(self, expected: Expected) -> Predictions | None:
+        arrays = _arrays(self.trial_file(expected.trial), expected.digest) or {}
+        names = [f"{expected.split}.{field.name}" for field in fields(Predictions)]
+        if not arrays.keys() >= set(names):
+            return None
+        found = Predictions(*map(arrays.__getitem__, names))
+        return found if expected.digest or self._give_their_score(found, expected) else None
+
+    def _give_their_score(self, found: Predictions, expected: Expected) -> bool:
+        """In place of a digest. The likeliest class never has a probability of zero."""
+        if not found.probability.all():
+            return False
+        if not (truth := self.truth(expected.fingerprint)) or expected.accuracy is None:
+            return True
+        same_length = len(found.predicted) == len(truth.labels)
+        return same_length and math.isclose((found.predicted == truth.labels).mean(), expected.accuracy)
+
+    def is_whole(self, record: TrialRecord, fingerprint: str) -> bool:
+        """`fingerprint` is the validation split's."""
+        if digest := record.files.get("predictions"):
+            return _arrays(self.trial_file(record.trial), digest) is not None
+        splits = {"val": fingerprint} | ({"test": record.test_fingerprint or ""} if record.test_scores else {})
+        return all(self.of(Expected.of(record, *split)) for split in splits.items())
+
+    def has_truth(self, fingerprint: str) -> bool:
+        return self._truth_file(fingerprint).is_file()
 
     def truth(self, fingerprint: str) -> Truth | None:
-        if fingerprint not in self._truths and "labels" in (arrays := _arrays(self._truth_file(fingerprint))):
+        arrays = {} if fingerprint in self._truths else _arrays(self._truth_file(fingerprint)) or {}
+        if "labels" in arrays and ("checksum" not in arrays or np.array_equal(arrays["checksum"], _checksum(arrays))):
             self._truths[fingerprint] = Truth(arrays["labels"], arrays.get("groups"))
         return self._truths.get(fingerprint)
 
     def write_truth(self, fingerprint: str, truth: Truth) -> None:
         arrays = {name: values.astype(np.int32) for name, values in vars(truth).items() if values is not None}
-        write_atomically(self._truth_file(fingerprint), safetensors.numpy.save(arrays))
+        write_atomically(
+            self._truth_file(fingerprint), safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
+        )

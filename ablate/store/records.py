@@ -63,6 +63,7 @@ class TrialRecord(Scored):
     curve: list[Epoch] = []
     test_scores: Scores = {}  # only in the confirm phase
     test_fingerprint: str | None = None
+    files: dict[str, str | None] = {}  # SHA-256 of its `weights` and `predictions`; None where it was not taken
     device: str | None = None
     finished: float | None = None  # Unix time
 
@@ -78,6 +79,11 @@ class TrialRecord(Scored):
     @property
     def ended(self) -> bool:
         return self.status not in ("running", "paused")
+
+    @property
+    def was_complete(self) -> bool:
+        """Also while it is trained again, to replace a file that was lost."""
+        return self.status == "complete" or bool(self.files)
 
     @property
     def has_result(self) -> bool:
@@ -136,6 +142,23 @@ class Location(Stored):
     inode: int
 
 
+class ScoredSplit(Stored):
+    """All that a test score depends on, beyond its trial and the run's data."""
+
+    images: str  # a hash of those that are scored, and of their labels
+    fit: str
+    source: str  # where they were last read
+    seeds: dict[str, list[int]] = {}  # its `confirm_seeds`, while another test split is the study's
+
+
+class Look(Stored):
+    """A moment at which an ablation's verdicts could be read."""
+
+    seeds: dict[str, int]  # by key, for the arms whose seeds had all ended
+    max_seeds: int | None = None  # of `seeds: auto`
+    test_fingerprint: str | None = None  # None on validation
+
+
 class Manifest(Stored):
     format_version: int = FORMAT_VERSION
     name: str
@@ -157,7 +180,9 @@ class Manifest(Stored):
     seeds: list[int] = []  # those that an ablation asks of any arm
     outside: list[int] = []  # trials that the study file no longer holds
     moved: dict[int, dict[str, Any]] = {}  # the factors of each trial that it holds under other values
-    test_fingerprint: str | None = None  # of the last confirmation. Those on another test split are not shown.
+    test_fingerprint: str | None = None  # of the study's test split. Confirmations on another are not shown.
+    test_splits: dict[str, ScoredSplit] = {}  # by that fingerprint
+    looks: list[Look] = []  # before the last launch, oldest first
     confirm_seeds: dict[str, list[int]] = {}  # by key: those that the last confirmation of each model asked for
     timed_on: tuple[str, int, int] | None = None  # the `conditions` of the latency that a search goes by
     launches: list[LaunchRecord] = []

@@ -6,8 +6,8 @@ from typing import Any
 
 from ablate.console import notify
 from ablate.store.files import PARTIAL_SUFFIX
-from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import Latency, TrialRecord
+from ablate.store.folder import RunFolder, Snapshot, read_versioned
+from ablate.store.records import Latency, Manifest, TrialRecord
 
 
 class Store:
@@ -16,6 +16,9 @@ class Store:
         self.folder, self.manifest, self._latencies = folder, snapshot.manifest, snapshot.latencies
         self.records = {record.trial: record for record in snapshot.records}
         self.listeners: list[Callable[[TrialRecord], None]] = []  # told of each record that is saved
+        files = folder.manifest_file, folder.manifest_copy
+        if not all(path.is_file() and read_versioned(path, Manifest) == self.manifest for path in files):
+            folder.write_manifest(self.manifest)
         for path in snapshot.damaged:
             aside = path.with_name(f"{path.name}.{time.time_ns()}.damaged")
             path.rename(aside)

@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from ablate.analysis.metrics import FACTS, all_scores, predictions_from
 from ablate.registry import METRICS
-from ablate.store.predictions import PredictionFiles, Predictions, encode
+from ablate.store.predictions import Expected, PredictionFiles, Predictions, encode
 
 
 def by_scikit_learn(labels, logits):
@@ -57,5 +57,9 @@ def test_a_thousand_trials_of_imagenets_size_take_under_a_gigabyte(tmp_path):
     kept = Predictions(rng.integers(1000, size=50_000), rng.random(50_000), rng.random(50_000))
     files.trial_file(0).write_bytes(encode({"val": kept}))
     assert 1000 * files.trial_file(0).stat().st_size < 0.5e9
-    assert (files.of(0, "val").predicted == kept.predicted).all()
-    assert files.of(0, "test") is files.of(1, "val") is None
+
+    def read(trial, split):
+        return files.of(Expected(trial, split, "", None, None))
+
+    assert (read(0, "val").predicted == kept.predicted).all()
+    assert read(0, "test") is read(1, "val") is None

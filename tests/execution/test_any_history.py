@@ -4,14 +4,22 @@ import json
 import random
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from itertools import product
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import ablate
+from ablate.analysis.tables import result_table
+from ablate.analysis.trials import in_study
 from ablate.commands.export import export_run
+from ablate.errors import InputError
 from ablate.execution.workers.inline import InlineExecutor
+from ablate.store.folder import RunFolder
+from ablate.store.integrity import checked_weights
+from tests.execution.harm import deleted, swapped, torn, zeroed
 from tests.execution.made_up import confirm_on, run_on
 from tests.studies import TINY, records, study, write_study
 
@@ -151,3 +159,91 @@ def test_everything_agrees_with_the_present_file_and_no_trial_is_lost_or_trained
         assert now.items() >= ended.items()
         ended = now
         assert set(finished.values()) <= {0, 1} and finished.total() == len(ended)
+
+
+def data_edits(rng):
+    return {
+        "source": rng.choice(["clean", "noisy"]),
+        "group": rng.choice(["none", "patient_id"]),
+        "fit": rng.choice(["stretch", "crop"]),
+        "seeds": rng.randint(2, 3),
+    }
+
+
+def on_patients(sources, kind, source, group, fit, seeds):
+    sections = {"ablation": {"seeds": seeds}} if kind == "ablation" else {"search": {"sampler": "random"}}
+    space, train = {"model.block": {"choice": BLOCKS[:2]}}, {"epochs": 1, "batch_size": 15}
+    return study(sources[source], data={"group": group, "fit": fit}, train=train, space=space, **sections)
+
+
+def shown_scores(run):
+    shown = (record for phase in ("main", "confirm") for record in in_study(run.snapshot, phase))
+    return {(r.phase, r.key, r.seed): (r.scores, r.test_scores) for r in shown if r.status == "complete"}
+
+
+def harm_a_file(out, rng):
+    if (folder := rng.choice(["weights", "predictions", "trials", ""])) and len(
+        files := sorted(out.glob(f"{folder}/*.[js]*"))
+    ) > 1:
+        rng.choice([zeroed, torn, deleted, swapped])(rng.choice(files))
+    elif (out / "run.json").exists():
+        rng.choice([zeroed, torn, deleted])(out / "run.json")
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [("ablation", 0), ("search", 1), *(pytest.param("ablation", seed, marks=pytest.mark.slow) for seed in (2, 3))],
+)
+def test_every_shown_score_is_that_of_a_fresh_run_of_the_present_file(sources, tmp_path, kind, seed):
+    @cache
+    def fresh(fresh_seeds, **settings):
+        folder = tmp_path / f"fresh-{fresh_seeds}-{'-'.join(map(str, settings.values()))}"
+        run_on(InlineExecutor(), on_patients(sources, kind, **settings), folder)
+        if fresh_seeds:
+            confirm_on(InlineExecutor(), folder, fresh_seeds)
+        return ablate.load_run(folder)
+
+    rng, out = random.Random(seed), tmp_path / "run"
+    settings = data_edits(rng)
+    for step in range(6):
+        settings |= dict(rng.sample(sorted(data_edits(rng).items()), rng.randint(1, 2)))
+        content = on_patients(sources, kind, **settings)
+        with suppress(KeyboardInterrupt):
+            run_on(Watched(Counter(), 2, rng.randrange(12)), content, out)
+        interrupted = shown_scores(ablate.load_run(out))
+        run_on(InlineExecutor(), content, out)
+        notes = " ".join(result_table(RunFolder(out).read()).notes)
+        if step == 0 or rng.random() < 0.5 or "ablate confirm makes them again" in notes:
+            other = sources["clean" if settings["source"] == "noisy" else "noisy"]
+            with pytest.raises(InputError, match="does not hold the test split"):
+                confirm_on(InlineExecutor(), out, 2, [f"data.source={other}"])
+            confirm_on(InlineExecutor(), out, rng.randint(2, 3))
+
+        run = ablate.load_run(out)
+        table, found = run.table, shown_scores(run)
+        assert found.items() >= interrupted.items()
+        # Seeds that the file no longer asks for still count, so the fresh run is given as many.
+        seeds, fresh_seeds = (len({seed for phase, _, seed in found if phase == each}) for each in ("main", "confirm"))
+        oracle = fresh(fresh_seeds, **settings | {"seeds": seeds})
+        expected = shown_scores(oracle)
+        assert all(scores == expected[trial] for trial, scores in found.items())
+        assert kind == "search" or min(table["n"]) >= settings["seeds"]
+        if found.keys() == expected.keys():  # or else a record is lost of a seed that nothing asks for
+            check_against(table, oracle.table)
+        for trial in run.trials["trial"]:
+            assert run.predictions(trial)["correct"].mean() == run.trials.set_index("trial")["accuracy"][trial]
+            checked_weights(RunFolder(out), next(record for record in run.snapshot.records if record.trial == trial))
+        harm_a_file(out, rng)
+
+
+def check_against(table, fresh):
+    """Earlier looks widen the interval of a difference, and change no other figure."""
+    assert list(table) == list(fresh)
+    same = fresh.filter(regex="mean|std|score|accuracy|difference$|^(confirm|test)_(low|high)").columns
+    np.testing.assert_allclose(table[same].astype(float), fresh[same].astype(float))
+    for low, high in (("low", "high"), ("test_difference_low", "test_difference_high")):
+        if low in fresh:
+            assert not ((table[low] > fresh[low] + 1e-9) | (table[high] < fresh[high] - 1e-9)).any()
+            assert table[low].isna().equals(fresh[low].isna())
+    if "level" in fresh and table["level"].equals(fresh["level"]):
+        np.testing.assert_allclose(table[["low", "high"]], fresh[["low", "high"]])

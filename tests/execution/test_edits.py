@@ -180,7 +180,7 @@ def test_scores_on_two_test_splits_are_never_pooled(images, tmp_path):
     assert confirmed(2, test_labels=(arrays["test_labels"] + 1) % 10) == pytest.approx(
         (2, np.mean([record.test_accuracy for record in records(out)[3:]]))
     )
-    assert confirmed(1) == first and len({record.seed for record in records(out)}) == len(records(out)) == 5
+    assert confirmed(1) == first and len(records(out)) == 5
 
 
 class Interrupting(InlineExecutor):

@@ -275,7 +275,8 @@ def test_the_address_holds_the_view_and_an_overlay_opens_the_run_that_was_clicke
     fake.write(tmp_path / "first", few_models(name="first"))
     second = [fake.record(0, 0.95, {"model.embed_dim": 99}, flops=900_000, params=20_000)]
     fake.write(tmp_path / "second", Snapshot(fake.manifest("second"), second))
-    fake.write(tmp_path / "broken", fake.search(0)).manifest_file.write_text("{")
+    (broken := fake.write(tmp_path / "broken", fake.search(0))).manifest_copy.unlink()
+    broken.manifest_file.write_text("{")
     fake.write(tmp_path / "other data", fake.search(3, name="newest", fingerprint="other"))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
 
@@ -340,6 +341,7 @@ def test_a_lost_run_or_server_gets_a_notice_and_the_page_recovers(page, tmp_path
     expect(page.locator("#activity")).to_be_hidden()
     with browser.dashboard(tmp_path, port=urlsplit(address).port):
         expect(notice).to_be_hidden()
+        folder.manifest_copy.unlink()
         folder.manifest_file.write_text("{")
         expect(notice).to_contain_text("is damaged")
         shutil.rmtree(folder.path)

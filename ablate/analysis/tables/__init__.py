@@ -9,7 +9,7 @@ from ablate.analysis.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, counted
 from ablate.analysis.table import Note, Table, make_table
 from ablate.analysis.tables.ablation import arms_table
 from ablate.analysis.tables.confirmation import add_fresh_scores, add_test_comparison, confirmed_off_the_front
-from ablate.analysis.tables.notes import damage_note
+from ablate.analysis.tables.notes import damage_note, lost_predictions
 from ablate.analysis.tables.search import front_table
 from ablate.analysis.trials import by_key, in_study
 from ablate.store.folder import Snapshot
@@ -30,9 +30,12 @@ def _notes_on_the_run(snapshot: Snapshot) -> list[Note | str]:
         notes.append(
             Note("", f"Kept on disk, and not shown: {counted(outside, 'trial')} outside the present study file")
         )
+    if stale := sum(record.phase == "confirm" for record in snapshot.records) - len(in_study(snapshot, "confirm")):
+        what = f"{counted(stale, 'fresh seed')} scored on another test split than the study has now"
+        notes.append(Note("", f"Kept on disk, and not shown: {what}; see ablate confirm"))
     if snapshot.damaged:
         notes.append(damage_note(snapshot))
-    return notes
+    return [*notes, *lost_predictions(snapshot)]
 
 
 def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:

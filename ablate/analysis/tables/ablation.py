@@ -11,6 +11,7 @@ from ablate.analysis.metrics import metric_of
 from ablate.analysis.results import results_of
 from ablate.analysis.samples import Sample
 from ablate.analysis.table import Column, Note
+from ablate.analysis.tables.differences import difference_note, differing_keys, resolved_settings
 from ablate.analysis.tables.draft import Draft, cost_columns
 from ablate.analysis.tables.notes import MARK, coverage, guessing_notes, level
 from ablate.store.folder import Snapshot
@@ -32,6 +33,22 @@ def difference_meaning(snapshot: Snapshot, results: list[arms.ArmResult]) -> str
     covered = coverage(snapshot, tested or [bool(result.sample.images) for result in results if result.sample.n])
     interval = f"a {level(rules_of(snapshot.manifest).alpha)} interval that covers {covered}"
     return f"from {arms.reference_words(results)}, in points, with {interval}"
+
+
+def look_notes(results: list[arms.ArmResult], rules: Rules, column: str) -> list[Note]:
+    """For comparisons whose level is not the one that the present study file alone would give."""
+    planned = [1 - rules.alpha * rules.share(last) for last in (False, True)]
+    names = defaultdict(list)
+    for result in results:
+        finding = result.finding
+        if finding.covers and (finding.unplanned_looks or finding.level not in planned):
+            names[finding.unplanned_looks, finding.level].append(result.arm.name)
+    notes = []
+    for (looks, drawn), who in names.items():
+        why = f"{counted(looks, 'earlier look')} at fewer seeds" if looks else "the looks that seeds: auto had planned"
+        text = f"{column} of {'; '.join(who)}: corrected for {why}, so its interval is drawn at {level(1 - drawn)}"
+        notes.append(Note(text, column=column))
+    return notes
 
 
 def _method_note(snapshot: Snapshot, results: list[arms.ArmResult], rules: Rules) -> str:
@@ -59,7 +76,7 @@ def _note_on_comparison(result: arms.ArmResult, samples: dict[str, Sample]) -> s
     return None
 
 
-def _remarks(result: arms.ArmResult, samples: dict[str, Sample]) -> list[Note]:
+def _remarks(result: arms.ArmResult, samples: dict[str, Sample], group: str | None) -> list[Note]:
     arm, finding, rates = result.arm, result.finding, result.arm.rates_tried
     resized = ", ".join(f"{key} = {setting(value)}" for key, value in arm.resized.items())
     edge = arms.tuned_to_an_edge(arm) and f"its best rate is the {'lowest' if arm.tuned_lr == rates[0] else 'highest'}"
@@ -70,17 +87,17 @@ def _remarks(result: arms.ArmResult, samples: dict[str, Sample]) -> list[Note]:
         Note(f"{edge} that was tried, so a better one may lie beyond" if edge else ""),
         Note(what_happened.removesuffix("; "), retry),
         Note(_note_on_comparison(result, samples) or ""),
-        Note("", arms.advice_text(finding)),
+        Note("", arms.advice_text(finding, group)),
     ]
     return [note for note in remarks if note.text or note.advice]
 
 
-def _notes_on_arms(results: list[arms.ArmResult]) -> list[Note]:
+def _notes_on_arms(results: list[arms.ArmResult], group: str | None) -> list[Note]:
     """Arms of which the same is to be said share a note."""
     notes = []
     remarks, samples = defaultdict(list), {result.arm.name: result.sample for result in results}
     for result in results:
-        for remark in _remarks(result, samples):
+        for remark in _remarks(result, samples, group):
             remarks[remark].append(result.arm.name)
     for remark, names in remarks.items():
         who = "; ".join(names)
@@ -116,13 +133,17 @@ def arms_table(snapshot: Snapshot, latency: Cost | None) -> Draft:
         )
         how = "found by a search of its own" if design.get("tune") == "auto" else "chosen from the same grid"
         notes.append(f"Each arm's learning rate was {how}, on a seed that is not compared.")
-    notes += _notes_on_arms(results)
+    settings = resolved_settings(results)
+    notes += [f"{r.arm.name} {words}" for r in results if (words := difference_note(r, settings))]
+    notes += look_notes(results, rules_of(manifest), "Difference") + _notes_on_arms(results, manifest.data.group)
     if waiting := sum({r.arm.key: r.sample.unfinished - r.sample.failed for r in results}.values()):
         notes.append(
             f"The study is not finished: {counted(waiting, 'trial')} to go. A verdict waits for all its seeds."
         )
     values = list(map(arms.arm_row, results))
+    followers = [key for key in differing_keys(settings) if key not in manifest.factors]
     for row, result in zip(values, results, strict=True):
+        row |= {key: settings.get(result.arm.name, {}).get(key) for key in followers}
         if latency:
             row["latency_ms"] = latency.of(result.arm)
         if guessing:

@@ -1,6 +1,7 @@
 """What `ablate confirm` adds to a table: scores on fresh seeds, and an ablation's comparison on the test split."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from ablate.analysis.arms import COST_ONLY, results_on_test, seeds_text
 from ablate.analysis.confirmation import Confirmation
@@ -8,11 +9,12 @@ from ablate.analysis.formatting import with_interval
 from ablate.analysis.looks import rules_of
 from ablate.analysis.samples import Sample
 from ablate.analysis.table import Column, Note
-from ablate.analysis.tables.ablation import difference_meaning, difference_text
+from ablate.analysis.tables.ablation import difference_meaning, difference_text, look_notes
 from ablate.analysis.tables.draft import Draft
 from ablate.analysis.tables.notes import coverage, level, lost_trials
 from ablate.analysis.trials import in_study
 from ablate.store.folder import Snapshot
+from ablate.store.migrations import UNKNOWN_TEST
 
 
 def add_fresh_scores(draft: Draft, snapshot: Snapshot, confirmed: dict[str, Confirmation]) -> None:
@@ -35,6 +37,11 @@ def add_fresh_scores(draft: Draft, snapshot: Snapshot, confirmed: dict[str, Conf
         f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals "
         f"that cover {covered}. Nothing was chosen or ordered by the test split."
     )
+    manifest = snapshot.manifest
+    if manifest.test_fingerprint == UNKNOWN_TEST:
+        draft.notes.append(Note("Test is from ablate 0.1.0, which did not note its images", "confirm again to be sure"))
+    elif (split := manifest.test_splits.get(manifest.test_fingerprint or "")) and split.source != manifest.data.source:
+        draft.notes.append(Note("", f"The test split was read from {split.source}"))
     draft.notes += lost_trials(snapshot, "confirm", "run ablate confirm again")
 
 
@@ -56,6 +63,7 @@ def add_test_comparison(draft: Draft, snapshot: Snapshot) -> None:
     draft.notes += [
         Note(f"Test difference is on the test split and the fresh seeds, {meaning}", column="Test difference"),
         Note("Test verdicts are Holm-corrected among themselves", column="Test verdict"),
+        *look_notes(results, replace(rules_of(snapshot.manifest), max_seeds=None), "Test difference"),
     ]
     remarks = defaultdict(list)
     for result in results:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ablate.analysis.arms import causes
-from ablate.analysis.classes import confusion_of
+from ablate.analysis.classes import FEW, confusion_of
 from ablate.analysis.formatting import counted, listed, percent
 from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.results import Result, no_better_than_guessing, results_of
@@ -14,11 +14,10 @@ from ablate.store.folder import Snapshot
 from ablate.store.records import Phase
 
 MARK = "†"  # after a score that is no better than guessing
-FEW = 10  # validation images of a class
 
 
 def level(alpha: float) -> str:
-    return f"{100 * (1 - alpha):g}%"
+    return f"{100 * (1 - alpha):.5g}%"
 
 
 def coverage(snapshot: Snapshot, with_images: list[bool]) -> str:
@@ -71,6 +70,19 @@ def damage_note(snapshot: Snapshot) -> str:
     return (
         f"Left out: {counted(len(snapshot.damaged), 'damaged file')} ({names}{', ...' * (len(snapshot.damaged) > 5)})."
     )
+
+
+def lost_predictions(snapshot: Snapshot) -> list[Note]:
+    """Of the trials whose intervals need them. A search's own trials have none."""
+    files, manifest, notes = snapshot.predictions, snapshot.manifest, []
+    phases: list[Phase] = ["main", "confirm"] if manifest.kind == "ablation" else ["confirm"]
+    for phase in phases:
+        kept = [r for r in in_study(snapshot, phase) if r.status == "complete" and "predictions" in r.files]
+        if files and (lost := sum(not files.is_whole(record, manifest.data.fingerprint) for record in kept)):
+            what, command = ("trial", "run") if phase == "main" else ("fresh seed", "confirm")
+            text = f"The predictions of {counted(lost, what)} are lost, so intervals that rest on them are too narrow"
+            notes.append(Note(text, f"ablate {command} makes them again"))
+    return notes
 
 
 def twin_notes(models: Iterable[tuple[str, str]]) -> list[str]:

@@ -1,0 +1,116 @@
+"""Which test split a study has now, and so which confirmations answer it."""
+
+import hashlib
+import os
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ablate.analysis.formatting import setting
+from ablate.data.dataset import Dataset, open_test
+from ablate.data.factory import factory_datasets
+from ablate.data.given import Given
+from ablate.data.splits import Split
+from ablate.errors import InputError
+from ablate.plan.loading import study_of_run
+from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.migrations import UNKNOWN_TEST
+from ablate.store.predictions import Truth
+from ablate.store.records import Manifest, ScoredSplit
+from ablate.study.data import DataSpec
+from ablate.study.study import Study
+
+UNREADABLE_TEST = "unreadable"
+# These `data` keys say where the images lie. What they lead to is checked by its content.
+SOURCE_KEYS = ("source", "factory", "images", "columns", "exclude")
+STORAGE_KEYS = ("root", "cache_bytes")
+
+
+def _changed_keys(manifest: Manifest, study: Study) -> list[str]:
+    before = manifest.study["data"]
+    return [key for key, value in study.filled_in()["data"].items() if before.get(key, value) != value]
+
+
+def setting_changes(manifest: Manifest, study: Study) -> list[str]:
+    """Those that do more than say where the data lies."""
+    before, after = manifest.study["data"], study.filled_in()["data"]
+    keys = [key for key in _changed_keys(manifest, study) if key not in (*SOURCE_KEYS, *STORAGE_KEYS)]
+    return [f"data.{key}: was {setting(before[key])}, now {setting(after[key])}" for key in keys]
+
+
+def group_changes(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> list[str]:
+    """The intervals of the run's own trials rest on the groups of its validation images."""
+    if dataset.group != manifest.data.group:
+        return [f"data.group: was {manifest.data.group or 'none'}, now {dataset.group or 'none'}"]
+    truth, groups = folder.predictions.truth(manifest.data.fingerprint), dataset.val.groups
+    if truth and truth.groups is not None and groups is not None and not np.array_equal(truth.groups, groups):
+        return [f"data.group: the values of {dataset.group} have changed; run the study again first"]
+    return []
+
+
+def with_test_split(manifest: Manifest, test: Split | None, spec: DataSpec) -> Manifest:
+    """The manifest of a run whose test split is this one."""
+    if test is None:
+        return _showing(manifest, None)
+    known = (
+        n for n, split in manifest.test_splits.items() if (split.images, split.fit) == (test.fingerprint, spec.fit)
+    )
+    name = next(known, hashlib.sha256(f"{test.fingerprint} {spec.fit}".encode()).hexdigest()[:16])
+    seeds = manifest.test_splits[name].seeds if name in manifest.test_splits else {}
+    split = ScoredSplit(images=test.fingerprint, fit=spec.fit, source=spec.origin, seeds=seeds)
+    return _showing(manifest.model_copy(update={"test_splits": manifest.test_splits | {name: split}}), name)
+
+
+def _showing(manifest: Manifest, name: str | None) -> Manifest:
+    """The seeds that were asked for are kept with the split that is left, for when it comes back."""
+    if name == (was := manifest.test_fingerprint):
+        return manifest
+    splits = dict(manifest.test_splits)
+    if was in splits:
+        splits[was] = splits[was].model_copy(update={"seeds": manifest.confirm_seeds})
+    seeds = splits[name].seeds if name in splits else {}
+    return manifest.model_copy(update={"test_fingerprint": name, "test_splits": splits, "confirm_seeds": seeds})
+
+
+def present_test(
+    old: Snapshot, study: Study, dataset: Dataset, given: Given | None
+) -> tuple[dict[str, Any], Split | None]:
+    """For `ablate run`: the manifest's fields on the test split, and that split if a confirmation made it open it."""
+    manifest, test = old.manifest, None
+    unverifiable = manifest.test_fingerprint == UNKNOWN_TEST and not setting_changes(manifest, study)
+    if any(record.phase == "confirm" for record in old.records) and not unverifiable:
+        try:
+            test = open_test(study.spec.data, dataset, given=given)
+            manifest = with_test_split(manifest, test, study.spec.data)
+        except InputError:  # which stops no training, and is for `ablate confirm` to explain
+            manifest = _showing(manifest, UNREADABLE_TEST)
+    return shown_test(manifest), test
+
+
+def shown_test(manifest: Manifest) -> dict[str, Any]:
+    return {name: getattr(manifest, name) for name in ("test_fingerprint", "test_splits", "confirm_seeds")}
+
+
+def require_own_test(folder: RunFolder, manifest: Manifest, study: Study, dataset: Dataset, test: Split | None) -> None:
+    """Data that has moved holds the test split that the study's own source holds, or held when it was last read."""
+    if not set(SOURCE_KEYS) & set(_changed_keys(manifest, study)):
+        return
+    last = manifest.test_splits.get(manifest.test_fingerprint or "")
+    expected = last.images if last else None
+    with suppress(InputError):  # it is gone
+        own = study_of_run(folder)
+        if own.spec.data.factory or os.path.exists(own.spec.data.source):  # noqa: PTH110 - so nothing is downloaded
+            found = open_test(own.spec.data, dataset, given=factory_datasets(own))
+            expected = expected if found is None else found.fingerprint
+    if expected and (test is None or test.fingerprint != expected):
+        raise InputError(
+            f"{study.spec.data.origin} does not hold the test split of {manifest.data.source}, the study's source.\n"
+            "To score on it, give it as the `data` of the study, run that again, and then confirm."
+        )
+
+
+def write_truths(folder: RunFolder, manifest: Manifest, val: Split, test: Split | None) -> None:
+    folder.predictions.write_truth(manifest.data.fingerprint, Truth(val.labels, val.groups))
+    if test is not None and manifest.test_fingerprint:
+        folder.predictions.write_truth(manifest.test_fingerprint, Truth(test.labels, test.groups))
