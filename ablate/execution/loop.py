@@ -21,6 +21,7 @@ from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.files import write_atomically
+from ablate.store.integrity import digests
 from ablate.store.records import Signature, Status, TrialRecord
 from ablate.store.store import Store
 from ablate.training.signature import difference
@@ -139,9 +140,8 @@ class Loop:
                     return self._crashed(attempt, "its weights did not arrive whole")
                 if not self._keep(predictions_name(record), folder.predictions.trial_file(record.trial)):
                     return self._crashed(attempt, "its predictions did not arrive whole")
-                return self._end(
-                    attempt, "complete", curve=curve, scores=curve[-1].scores, test_scores=event.test_scores
-                )
+                results = {"scores": curve[-1].scores, "test_scores": event.test_scores}
+                return self._end(attempt, "complete", curve=curve, files=digests(folder, record), **results)
             case "diverged":
                 return self._end(attempt, "diverged", curve=curve, reason=event.message)
             case "out_of_memory":

@@ -11,6 +11,7 @@ import torch
 
 import ablate
 from ablate.store.folder import RunFolder
+from ablate.store.integrity import digests
 from tests.execution.made_up import pretend_run
 from tests.studies import ROOT, command, records, study, write_study
 
@@ -31,7 +32,10 @@ def run(images, tmp_path):
     content = study(images, model={"shift": "pad", "window_size": 3, "depths": [2, 1]}, space=space)
     for record in pretend_run(content, tmp_path / "run", overrides=["search.sampler=random"]).records:
         net = ablate.build_model(record.model, 16, 1, 10)
-        safetensors.torch.save_file(net.state_dict(), RunFolder(tmp_path / "run").weights_file(record.trial))
+        safetensors.torch.save_file(
+            net.state_dict(), (folder := RunFolder(tmp_path / "run")).weights_file(record.trial)
+        )
+        folder.write_record(record.model_copy(update={"files": digests(folder, record)}))
     return ablate.load_run(tmp_path / "run")
 
 
