@@ -9,6 +9,7 @@ from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
 from ablate.plan.code_changes import network_change
 from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.integrity import checked_weights
 from ablate.store.records import Manifest, TrialRecord
 from ablate.study.factories import find_factories
 from ablate.study.model import recorded_model
@@ -61,4 +62,4 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
 def trained_model(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> nn.Module:
     if change := network_change(record, _architecture(manifest, record)):
         raise InputError(f"the code behind trial {record.name} has changed since it was trained: {change}")
-    return rebuild(config_of(manifest, record), folder.weights_file(record.trial))
+    return rebuild(config_of(manifest, record), checked_weights(folder, record))
