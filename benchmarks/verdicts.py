@@ -22,7 +22,7 @@ from ablate.analysis.samples import ImageEffects, Sample
 from ablate.analysis.trials import arm_trials
 from ablate.registry import METRICS
 from ablate.store.folder import RunFolder
-from ablate.store.predictions import Predictions
+from ablate.store.predictions import Expected, Predictions
 
 DECISIVE = ("better", "worse")
 
@@ -80,8 +80,11 @@ def _missed(intervals: list[tuple[float, float]], truths: np.ndarray) -> float:
 def coverage(run: Path, draws: int) -> Iterator[str]:
     folder = RunFolder(run)
     snapshot, files = folder.read(), folder.predictions
-    labels = files.truth(snapshot.manifest.data.fingerprint).labels
-    arms = [np.array([files.of(r.trial, "val").predicted for r in trials]) for trials in arm_trials(snapshot).values()]
+    labels = files.truth(fingerprint := snapshot.manifest.data.fingerprint).labels
+    arms = [
+        np.array([files.of(Expected.of(record, "val", fingerprint)).predicted for record in trials])
+        for trials in arm_trials(snapshot).values()
+    ]
     yield "| Metric, classes | Images | Seeds | A gap | One arm | A gap, by seeds alone |\n|---|" + "---:|" * 5
     cases = ("accuracy", 1), ("balanced_accuracy", 1), ("balanced_accuracy", 50)
     for (metric, skew), images, seeds in product(cases, (200, 2000), (3, 5, 10)):
