@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from ablate.analysis.formatting import one_line
 from ablate.analysis.table import Table
@@ -15,6 +15,7 @@ POINTS_PER_INCH = 72.27
 GAP = 8  # between columns
 WIDTHS = dict.fromkeys(" .,:;'!|[]ijlf", 2.7) | dict.fromkeys("()rst-I", 3.4) | dict.fromkeys("mw%+−±×=<>@&#", 7.1)
 NARROWEST = 70  # that a column of text is wrapped to
+MOST_NOTE_LINES = 30  # of a float
 MOST_LINES = 48  # of a float, which cannot break across pages
 LABEL = re.compile(r"[A-Za-z0-9:._/+-]+")
 
@@ -121,6 +122,16 @@ def _tabular(table: Table, rows: list[list[str]], block: list[int], wrapped: dic
     return [rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", *rules, r"\end{tabular}\par\smallskip"]
 
 
+def _note_pages(table: Table, room: float) -> list[list[str]]:
+    """The notes under the last rows, and then those of each further float that they need."""
+    pages: list[list[str]] = [[]]
+    for text in (note.text for note in table.remarks if note.text):
+        if pages[-1] and 1.15 * _width(" ".join([*pages[-1], text])) / room > MOST_NOTE_LINES:
+            pages.append([])
+        pages[-1].append(text)
+    return pages
+
+
 def _pages(table: Table, wrapped: dict[int, float], blocks: list[list[int]], room: float) -> list[list[list[str]]]:
     """The rows of each float, about as many in each."""
 
@@ -128,7 +139,7 @@ def _pages(table: Table, wrapped: dict[int, float], blocks: list[list[int]], roo
         return math.ceil(1.15 * _width(text) / width) or 1
 
     cells = ([lines(row[at], wrapped.get(at, math.inf)) for at in block] for row in table.rows for block in blocks)
-    notes = lines(" ".join(note.text for note in table.remarks), room)
+    notes = lines(" ".join(_note_pages(table, room)[0]), room)
     count = math.ceil(sum(map(max, cells)) / max(MOST_LINES - 3 * len(blocks) - notes, 10)) or 1
     size = math.ceil(len(table.rows) / count) or 1
     return [table.rows[start : start + size] for start in range(0, len(table.rows) or 1, size)]
@@ -156,15 +167,15 @@ def to_latex(table: Table, label: str | None = None, width: float | None = None)
     wrapped, blocks = {at: widths[at] for at in long}, _blocks(table, widths, room)
     environment, pages = "table*" if width > 1.25 * COLUMN else "table", _pages(table, wrapped, blocks, room)
     lines = [r"% Needs \usepackage{booktabs}", *(f"% {_escaped(str(n))}" for n in table.remarks if n.advice)]
-    for page, rows in enumerate(pages, 1):
+    notes = [*([] for _ in pages[1:]), *_note_pages(table, room)]
+    for page, (rows, texts) in enumerate(zip_longest(pages, notes), 1):
         lines += [
             rf"\begin{{{environment}}}",
             rf"\caption{{{_breakable(table.title + ', continued' * (page > 1))}}}",
             rf"\label{{{label}{f'-{page}' * (page > 1)}}}",
             rf"\smallskip\centering\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{GAP // 2}pt}}",
-            *(line for block in blocks for line in _tabular(table, rows, block, wrapped)),
-            *[r"\raggedright", *(f"{_breakable(note.text)}." for note in table.remarks if note.text)]
-            * (page == len(pages)),
+            *(line for block in blocks if rows is not None for line in _tabular(table, rows, block, wrapped)),
+            *([r"\raggedright", *(f"{_breakable(text)}." for text in texts)] if page >= len(pages) else []),
             rf"\end{{{environment}}}",
         ]
     return "\n".join(lines) + "\n"

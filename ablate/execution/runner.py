@@ -71,7 +71,8 @@ def run(
         if old and records:
             shown, test = confirming.present_test(old, planner.study, launch.dataset, given)
             manifest = manifest.model_copy(update=shown | {"looks": looks_taken(old)})
-        to_train = with_lost_reopened(folder, manifest, records)
+        truths = confirming.truths_of(manifest, launch.dataset.val, test)
+        to_train = with_lost_reopened(folder, manifest, records, truths)
         planner.load_all_weights()
         stopwatch = None
         if study.spec.search:
@@ -93,7 +94,8 @@ def run(
             stopwatch.save = store.save_latency
             store.save_latency(stopwatch.latency)
             store.amend_manifest(timed_on=stopwatch.latency.conditions)
-        confirming.write_truths(folder, manifest, launch.dataset.val, test)
+        for fingerprint, truth in truths.items():
+            folder.predictions.write_truth(fingerprint, truth)
         launch.train(store, scheduler)
     if (search := study.spec.search) and not scheduler.has_work():
         _say_why_it_ended(search, scheduler.trials())
@@ -186,14 +188,16 @@ def confirm(
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
         confirming.require_own_test(folder, manifest, study, launch.dataset, test)
         manifest = confirming.with_test_split(manifest, test, study.spec.data)
-        fresh = with_lost_reopened(folder, manifest, [reopened(r) for r in records if r.phase == "confirm"])
+        truths = confirming.truths_of(manifest, launch.dataset.val, test)
+        fresh = with_lost_reopened(folder, manifest, [reopened(r) for r in records if r.phase == "confirm"], truths)
         records = [*(record for record in records if record.phase != "confirm"), *fresh]
         scheduler = ConfirmationScheduler(manifest, records, models, seeds)
         if not executor.on_cluster:
             launch.policy(scheduler)
         store = Store(folder)
         store.amend_manifest(**confirming.shown_test(manifest) | scheduler.plan(), looks=looks_taken(snapshot))
-        confirming.write_truths(folder, manifest, launch.dataset.val, test)
+        for fingerprint, truth in truths.items():
+            folder.predictions.write_truth(fingerprint, truth)
         replace(launch, test=test).train(store, scheduler)
     _require_result(store, scheduler.trials(), scheduler)
     if test is not None:

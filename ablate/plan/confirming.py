@@ -110,7 +110,7 @@ def require_own_test(folder: RunFolder, manifest: Manifest, study: Study, datase
         )
 
 
-def write_truths(folder: RunFolder, manifest: Manifest, val: Split, test: Split | None) -> None:
-    folder.predictions.write_truth(manifest.data.fingerprint, Truth(val.labels, val.groups))
-    if test is not None and manifest.test_fingerprint:
-        folder.predictions.write_truth(manifest.test_fingerprint, Truth(test.labels, test.groups))
+def truths_of(manifest: Manifest, val: Split, test: Split | None) -> dict[str, Truth]:
+    """By fingerprint."""
+    splits = {manifest.data.fingerprint: val, manifest.test_fingerprint: test}
+    return {name: Truth(split.labels, split.groups) for name, split in splits.items() if name and split}

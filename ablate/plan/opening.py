@@ -14,6 +14,7 @@ from ablate.plan.planner import Planner
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.integrity import has_lost_files
+from ablate.store.predictions import Truth
 from ablate.store.records import DataSummary, Manifest, TrialRecord
 from ablate.store.store import Store
 from ablate.study.defaults import defaults_to_record
@@ -50,10 +51,12 @@ def reopened(record: TrialRecord) -> TrialRecord:
     return record.model_copy(update=again) if record.status == "failed" else record
 
 
-def with_lost_reopened(folder: RunFolder, manifest: Manifest, records: list[TrialRecord]) -> list[TrialRecord]:
+def with_lost_reopened(
+    folder: RunFolder, manifest: Manifest, records: list[TrialRecord], truths: dict[str, Truth]
+) -> list[TrialRecord]:
     """A complete trial that has lost a file is trained again. It keeps its curve, so that no search pauses it."""
     again: dict[str, object] = {"status": "running", "finished": None, "scores": {}, "test_scores": {}}
-    return [r.model_copy(update=again) if has_lost_files(folder, manifest, r) else r for r in records]
+    return [r.model_copy(update=again) if has_lost_files(folder, manifest, r, truths) else r for r in records]
 
 
 def rebuilt(folder: RunFolder, new: Manifest) -> Snapshot:

@@ -17,7 +17,8 @@ def _runs_under(folder: Path, depth: int) -> Iterator[tuple[int, Path]]:
     """Each with the time of its last change of plan. Links are not followed, as they can lead anywhere."""
     with suppress(OSError):  # it was removed just now, or is someone else's
         if (run := RunFolder(folder)).is_run():
-            yield run.manifest_file.stat().st_mtime_ns, folder
+            file = run.manifest_file if run.manifest_file.is_file() else run.manifest_copy
+            yield file.stat().st_mtime_ns, folder
         elif depth:
             with os.scandir(folder) as entries:
                 inside = [e.path for e in entries if e.is_dir(follow_symlinks=False) and not e.name.startswith(".")]

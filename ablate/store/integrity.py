@@ -1,5 +1,6 @@
 """Whether the files that a complete trial left are still the ones that it was scored with."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors
@@ -7,6 +8,7 @@ import safetensors
 from ablate.errors import InputError
 from ablate.store.files import digest_of
 from ablate.store.folder import RunFolder
+from ablate.store.predictions import PredictionFiles, Truth
 from ablate.store.records import Manifest, TrialRecord
 
 BLANK = bytes(64)  # training leaves no run of zeros this long in a layer's weight
@@ -41,9 +43,10 @@ def checked_weights(folder: RunFolder, record: TrialRecord) -> Path:
     return path
 
 
-def has_lost_files(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> bool:
+def has_lost_files(folder: RunFolder, manifest: Manifest, record: TrialRecord, truths: Mapping[str, Truth]) -> bool:
     if record.status != "complete":
         return False
     if "weights" in record.files and _weights_fault(folder.weights_file(record.trial), record.files["weights"]):
         return True
-    return "predictions" in record.files and not folder.predictions.is_whole(record, manifest.data.fingerprint)
+    predictions = PredictionFiles(folder.predictions.folder, truths)
+    return "predictions" in record.files and not predictions.is_whole(record, manifest.data.fingerprint)

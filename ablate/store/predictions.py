@@ -1,6 +1,7 @@
 """What each trial said of each image. An image takes 8 bytes a trial, however many classes there are."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -67,9 +68,9 @@ class Expected:
 class PredictionFiles:
     """Reading gives None for a file that is missing or damaged."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._truths: dict[str, Truth] = {}
+    def __init__(self, folder: Path, known: Mapping[str, Truth] | None = None) -> None:
+        """`known` truths, by fingerprint, come from the data itself and go before the files."""
+        self.folder, self._truths = folder, dict(known or {})
 
     def trial_file(self, trial: int) -> Path:
         return self.folder / f"{trial:05d}.safetensors"

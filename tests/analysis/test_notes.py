@@ -104,5 +104,5 @@ def test_an_arm_whose_name_says_it_all_gets_no_note(images, tmp_path):
     space = {"model.block": {"choice": ["spatial_mlp", "pooling"]}, "train.optimizer": {"choice": ["sgd"]}}
     notes = result_table(pretend_run(study(images, space=space, ablation={"seeds": 1}), tmp_path)).notes
     assert [note for note in notes if "differs" in note] == [
-        "optimizer=sgd differs from baseline in optimizer = sgd (not scaled_muon), weight_decay = 0.0001 (not 0.1)."
+        "optimizer=sgd: also differs from baseline in weight_decay = 0.0001 (not 0.1)."
     ]

@@ -186,6 +186,8 @@ def test_a_released_run_has_no_digests_and_its_zeroed_files_are_still_found(vers
         export_run(folder, tmp_path / "model", 0, {}, onnx=False)
     if version == 2:
         zeroed(folder / "predictions" / "00001.safetensors")
+        for labels in folder.glob("predictions/labels-*"):  # which must not make the other trials' look wrong
+            zeroed(labels)
     after = run_on(InlineExecutor(), folder / "study.yaml", folder, overrides=[f"data.source={images}"]).records
     assert [new.trial for new, old in zip(after, before, strict=True) if new != old] == list(range(version))
     assert table(folder).test_mean[0] == shown.test_mean[0]

@@ -134,7 +134,10 @@ def arms_table(snapshot: Snapshot, latency: Cost | None) -> Draft:
         how = "found by a search of its own" if design.get("tune") == "auto" else "chosen from the same grid"
         notes.append(f"Each arm's learning rate was {how}, on a seed that is not compared.")
     settings = resolved_settings(results)
-    notes += [f"{r.arm.name} {words}" for r in results if (words := difference_note(r, settings))]
+    alike = defaultdict(list)
+    for result in results:
+        alike[difference_note(result, settings)].append(result.arm.name)
+    notes += [f"{'; '.join(names)}: {words}" for words, names in alike.items() if words]
     notes += look_notes(results, rules_of(manifest), "Difference") + _notes_on_arms(results, manifest.data.group)
     if waiting := sum({r.arm.key: r.sample.unfinished - r.sample.failed for r in results}.values()):
         notes.append(

@@ -33,15 +33,15 @@ def differing_keys(settings: dict[str, Settings]) -> list[str]:
 
 
 def difference_note(result: ArmResult, settings: dict[str, Settings]) -> str:
-    """Empty where the arm's name says it all."""
+    """The settings that the arm's name does not spell out."""
     if not result.reference or not {result.arm.name, result.reference.name} <= settings.keys():
         return ""
-    own, other = settings[result.arm.name], settings[result.reference.name]
-    names = short_names(_differing(own, other))
-    if all(f", {name}={setting(own.get(key))}," in f", {result.arm.name}," for key, name in names.items()):
-        return ""
-    changes = (f"{name} = {_value(own.get(key))} (not {_value(other.get(key))})" for key, name in names.items())
-    return f"differs from {result.reference.name} in {', '.join(changes)}"
+    own, other, parts = settings[result.arm.name], settings[result.reference.name], f", {result.arm.name},"
+    names = short_names(list(result.arm.factors))
+    spelt = [key for key, name in names.items() if f", {name}={setting(own.get(key))}," in parts]
+    unsaid = short_names([key for key in _differing(own, other) if key not in spelt])
+    changes = [f"{name} = {_value(own.get(key))} (not {_value(other.get(key))})" for key, name in unsaid.items()]
+    return f"{'also ' if spelt else ''}differs from {result.reference.name} in {', '.join(changes)}" if changes else ""
 
 
 def _value(value: Any) -> str:
