@@ -27,6 +27,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"model.norm": "layer", "model.act": "gelu", "model.mlp": "plain"},
     **{"model.stem": "patch", "model.downsample": "merge", "ablation.resize": None},
     **{"model.ema": False, "train.head_lr_factor": 1.0},
+    **{"model.keep_head": True, "model.output": "logits", "model.roles": "declared"},
     **{"search.budget": None, "search.cost": "flops", "search.max_latency": None, "search.latency_device": None},
     **{"search.latency_batch_size": 1, "search.latency_threads": 1},
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},

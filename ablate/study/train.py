@@ -27,7 +27,7 @@ class TrainSpec(Section):
     lr: Positive = 5e-3
     """The peak learning rate. Each optimiser has its own default, and a lower one for fine-tuning."""
     head_lr_factor: Positive = 1.0
-    """The last layer's learning rate as a multiple of `lr`. By default higher in fine-tuning, where it is new."""
+    """The head's learning rate as a multiple of `lr`. By default higher in fine-tuning, where it is new."""
     optimizer: Annotated[str, of_type(word(*OPTIMIZERS))] = "scaled_muon"
     """`scaled_muon`, or timm's `adamw`, `adam`, `sgd`, `lamb`, `lion`, `nadamw`, `adan`, `adafactor`, `rmsprop` or
     `muon`. With pretrained weights the default is `adamw`."""
