@@ -68,7 +68,7 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
     dataset, data = describe(study.spec.data, notify, given=factory_datasets(study), cropped=study.has_resized_crops)
     study = with_scoring(study, dataset)
-    planner = Planner(study, dataset.channels, len(dataset.classes))
+    planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
     facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
     require_fit(study, [this_machine()], candidates)
     which, example = _example(planner, candidates)

@@ -58,6 +58,7 @@ def build_model(
     if not (source := model.get("weights") or architecture.published_weights()):
         return architecture.build()
     architecture.require_fit(checkpoint := Checkpoint.read(source, model.get("ema", True)))
+    architecture.require_stated(model, checkpoint)
     return architecture.build(checkpoint.state)
 
 

@@ -218,10 +218,10 @@ def without_prefix(net: nn.Module, state: State) -> State:
 
 
 def with_own_layers(net: nn.Module, state: State, layers: Collection[str]) -> State:
-    """`state`, in which these layers are as `net` has them."""
+    """`state`, in which these layers or tensors are as `net` has them."""
     prefixes = tuple(f"{layer}." for layer in layers)
-    own = {name: tensor for name, tensor in net.state_dict().items() if name.startswith(prefixes)}
-    return {name: tensor for name, tensor in state.items() if not name.startswith(prefixes)} | own
+    own = {name: tensor for name, tensor in net.state_dict().items() if f"{name}.".startswith(prefixes)}
+    return {name: tensor for name, tensor in state.items() if not f"{name}.".startswith(prefixes)} | own
 
 
 def for_input_channels(net: nn.Module, state: State, layers: Collection[str]) -> State:

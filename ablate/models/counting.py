@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -50,18 +51,32 @@ class _UncountedOperations(TorchDispatchMode):
     def __init__(self, known: Any) -> None:
         super().__init__()
         self.known = known
-        self.found: dict[str, None] = {}
+        self._running: list[nn.Module] = []
+        self._found: list[tuple[str, list[nn.Module]]] = []  # with the modules that it ran in, the innermost last
+
+    def enter(self, module: nn.Module, *_: Any) -> None:
+        self._running.append(module)
+
+    def leave(self, *_: Any) -> None:
+        self._running.pop()
+
+    def undeclared(self, declaring: Iterable[nn.Module]) -> tuple[str, ...]:
+        """A module declares what its own `forward` does. If that is nothing, it speaks for the modules inside it."""
+        owners, declarers = {stack[-1] for _, stack in self._found if stack}, set(declaring)
+        proxies = declarers - owners
+        left = (name for name, stack in self._found if declarers.isdisjoint(stack[-1:]) and proxies.isdisjoint(stack))
+        return tuple(dict.fromkeys(left))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         if func.overloadpacket in self.known or func.namespace in ("prim", "prims", "profiler"):
             return result
         if func.namespace != "aten" or HEAVY.search(name):
-            self.found[f"{func.namespace}.{name}"] = None
+            self._found.append((f"{func.namespace}.{name}", list(self._running)))
         elif name in ("mul", "sub"):
             largest = max(each.numel() for each in args if isinstance(each, Tensor))
             if result.ndim > 2 and result.numel() >= EXPANSION * largest:
-                self.found[f"aten.{name}, broadcast over all pairs"] = None
+                self._found.append((f"aten.{name}, broadcast over all pairs", list(self._running)))
         return result
 
 
@@ -83,14 +98,18 @@ def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
         _UncountedOperations(counter.flop_registry) as unknown,
+        register_module_forward_pre_hook(unknown.enter),
+        register_module_forward_hook(unknown.leave, always_call=True),
         counter,
     ):
         output = module.eval()(inputs.requires_grad_() + 0)
     params = sum(parameter.numel() for parameter in module.parameters())
-    declared = [int(extra()) for part in module.modules() if callable(extra := getattr(part, "extra_flops", None))]
-    flops = counter.get_total_flops() // 2 + sum(declared)
+    declared = {
+        part: int(extra()) for part in module.modules() if callable(extra := getattr(part, "extra_flops", None))
+    }
+    flops = counter.get_total_flops() // 2 + sum(declared.values())
     activations = sum(map(Tensor.numel, kept.values()))
-    uncounted = () if declared else tuple(unknown.found)
+    uncounted = unknown.undeclared(declared)
     frozen = sum(parameter.numel() for parameter in module.parameters() if not parameter.requires_grad)
     return Counts(flops, params, activations, uncounted, bool(batch_norms(module)), frozen), output
 

@@ -1,14 +1,16 @@
 """A user's own class or function as a family of models."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from ablate.errors import InvalidSettings, suggest
-from ablate.models.checkpoints import State, for_input_channels, with_own_layers, without_prefix
+from ablate.models.checkpoints import State, for_input_channels, without_prefix
 from ablate.models.family import DataShape, Description
 from ablate.models.outside import Outside
 from ablate.registry import FACTORIES, Entry
@@ -22,6 +24,7 @@ BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 class Factory(Outside):
     reference: str = field(compare=False)  # as the study spells it
     call: Any
+    output: str
     family = "factory"
 
     @classmethod
@@ -34,7 +37,12 @@ class Factory(Outside):
         # With the defaults written out, the model stays what it was if the code's defaults change.
         args = defaults | {name: value for name, value in model.args.items() if not _is_default(name, value, defaults)}
         arguments = json.dumps(args, sort_keys=True)
-        return cls(":".join(entry.origin or ()), arguments, shape, shape.seen_by(model), model.factory, entry.factory)
+        name, traced = ":".join(entry.origin or ()), model.roles == "traced"
+        return cls(name, arguments, shape, shape.seen_by(model), traced, model.factory, entry.factory, model.output)
+
+    @property
+    def converts_probabilities(self) -> bool:
+        return self.output == "auto"
 
     def _non_default_args(self) -> dict[str, Any]:
         defaults = default_arguments(self.reference)
@@ -45,14 +53,24 @@ class Factory(Outside):
         for name, value in args.items():  # YAML has no tuples
             if isinstance(value, list) and name in parameters and isinstance(parameters[name].default, tuple):
                 args[name] = tuple(value)
-        return self.call(**{name: v for name, v in self.from_data.items() if name in parameters} | args)
+        args = {name: value for name, value in self.from_data.items() if name in parameters} | args
+        if getattr(self.call, "__module__", "") == "torchvision.models.vision_transformer":
+            args.setdefault("image_size", self.from_data["img_size"])
+        if "num_classes" not in args and any(each.kind == Parameter.VAR_KEYWORD for each in parameters.values()):
+            before = torch.get_rng_state()
+            try:  # torchvision's builders, and their many copies, pass it on
+                return self.call(**args, num_classes=self.shape.classes)
+            except TypeError:
+                torch.set_rng_state(before)
+        return self.call(**args)
 
     def _adapted(self, net: nn.Module, state: State) -> State:
-        """The head is the last layer with an output for each class."""
+        first = [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d)][:1]
+        return for_input_channels(net, without_prefix(net, state), first)
+
+    def _new_layers(self, net: nn.Module, head: Collection[str] | None) -> Collection[str]:
         layers = {name: layer for name, layer in net.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
-        heads = [name for name, layer in layers.items() if len(layer.weight) == self.shape.classes]
-        first = [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d)][:1]
-        return with_own_layers(net, for_input_channels(net, without_prefix(net, state), first), heads[-1:])
+        return head or [name for name, layer in layers.items() if len(layer.weight) == self.shape.classes][-1:]
 
     def describe(self) -> Description:
         return self._description(self.name.rpartition(":")[2].rpartition(".")[2], self._non_default_args())

@@ -1,7 +1,7 @@
 """What the core knows of a model. A family of models is a subclass of `Architecture`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -36,6 +36,7 @@ class Counts:
     uncounted: tuple[str, ...] = field(default=(), compare=False)  # heavy operations that `flops` leaves out
     batch_norm: bool = field(default=False, repr=False, compare=False)  # so a batch cannot be trained in parts
     frozen: int = field(default=0, repr=False, compare=False)  # of `params`, those that are not trained
+    random_in_eval: str | None = field(default=None, repr=False, compare=False)  # the fault, in words
 
     @property
     def gpu_scoring_batch(self) -> int:
@@ -45,11 +46,12 @@ class Counts:
     def __add__(self, other: "Counts") -> "Counts":
         sums = self.flops + other.flops, self.params + other.params, self.activations + other.activations
         uncounted = self.uncounted + tuple(name for name in other.uncounted if name not in self.uncounted)
-        return Counts(*sums, uncounted, self.batch_norm or other.batch_norm, self.frozen + other.frozen)
+        batch_norm, fault = self.batch_norm or other.batch_norm, self.random_in_eval or other.random_in_eval
+        return Counts(*sums, uncounted, batch_norm, self.frozen + other.frozen, fault)
 
     def __mul__(self, times: int) -> "Counts":
         sizes = self.flops * times, self.params * times, self.activations * times
-        return Counts(*sizes, self.uncounted, self.batch_norm, self.frozen * times)
+        return Counts(*sizes, self.uncounted, self.batch_norm, self.frozen * times, self.random_in_eval)
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,19 @@ class Architecture(ABC):
     def uses_outside_code(self) -> bool:
         """Whether code that is not ablate's, and so may change under a run, has a part in the network."""
 
-    def rehearse(self) -> None:  # noqa: B027 - our own models need none
-        """Raises InvalidSettings if the model runs and would not train. It costs several times what counting does."""
+    def rehearse(self) -> Iterable[str]:
+        """What the user should know of how the model is trained. It costs several times what counting does.
+
+        Raises InvalidSettings if the model runs and would not train.
+        """
+        return ()
+
+    def require_stated(self, section: Mapping[str, Any], checkpoint: "Checkpoint") -> None:  # noqa: B027
+        """Raises InvalidSettings if only a default says what the checkpoint computes. `section` is as it was given."""
+
+    def fits_published_head(self, classes: Sequence[str]) -> bool | None:
+        """Whether the head of `model.pretrained` is for these classes in this order. None if it cannot be kept."""
+        return None
 
     def resizable(self, model: ModelSpec) -> str | None:
         """The dotted key that `ablation.match` changes, unless the study names one."""

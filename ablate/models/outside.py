@@ -2,9 +2,9 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from ablate.errors import InputError, InvalidSettings, cause_of
 from ablate.memory import total_bytes
-from ablate.models.checkpoints import State, require_match
+from ablate.models.checkpoints import State, require_match, with_own_layers
 from ablate.models.counting import count
 from ablate.models.family import Architecture, Counts, DataShape, Description
 from ablate.models.pretrained import Checkpoint
+from ablate.models.probing.outputs import Reading, class_scores, read
+from ablate.models.probing.randomness import randomness_in_eval, seeded_apart
+from ablate.models.probing.roles import ATTRIBUTE
 from ablate.registry import FACTORIES
 from ablate.study.values import Size
 
@@ -31,6 +34,7 @@ class Outside(Architecture):
     arguments: str  # as JSON, so that the model can be hashed
     shape: DataShape
     input_size: Size
+    traced: bool  # see `model.roles`
     family: ClassVar[str]
 
     @property
@@ -47,22 +51,41 @@ class Outside(Architecture):
     def uses_outside_code(self) -> bool:
         return True
 
+    @property
+    def converts_probabilities(self) -> bool:
+        return False
+
     @abstractmethod
     def _create(self) -> nn.Module: ...
 
     @abstractmethod
     def _adapted(self, net: nn.Module, state: State) -> State:
-        """A checkpoint's tensors, as far as they can be fitted to `net`, and those that `net` is to keep."""
+        """A checkpoint's tensors, as far as they can be fitted to `net`."""
 
-    def _build(self, pretrained: State | None) -> nn.Module:
+    @abstractmethod
+    def _new_layers(self, net: nn.Module, head: Collection[str] | None) -> Collection[str]:
+        """Those that take nothing from a checkpoint. `head` is the traced one, if there is one."""
+
+    def _plain(self) -> nn.Module:
+        """The network as its own code makes it."""
         if not isinstance(net := self._create(), nn.Module):
             raise InputError(f"it returns {type(net).__name__}, and not a torch.nn.Module")
         if any(map(nn.parameter.is_lazy, net.state_dict().values())):
             with torch.no_grad():
                 net.eval()(self._images(1))
             net.train()
+        return net
+
+    def _build(self, pretrained: State | None) -> nn.Module:
+        reading, head = _reading_or_fault(self, FACTORIES.revision), None
+        net = self._plain()
+        if isinstance(reading, Reading):  # a model that does not run can still be built; `rehearse` refuses it
+            reading.attach(net, self.converts_probabilities)
+            if self.traced:
+                setattr(net, ATTRIBUTE, reading.roles)
+                head = reading.roles.head
         if pretrained:
-            state = self._adapted(net, dict(pretrained))
+            state = with_own_layers(net, self._adapted(net, dict(pretrained)), self._new_layers(net, head))
             require_match(net, state)
             net.load_state_dict(state)
         return net
@@ -76,39 +99,46 @@ class Outside(Architecture):
             raise InvalidSettings(counts.problems)
         return counts
 
-    def rehearse(self) -> None:
-        self._tried(self._take_gradient, "train")
+    def rehearse(self) -> Iterable[str]:
+        if isinstance(reading := _reading_or_fault(self, FACTORIES.revision), InvalidSettings):
+            raise InvalidSettings(reading.problems)
+        self._tried(lambda net: self._take_gradient(net, reading), "train")
+        return [f"{self.name} {remark}" for remark in reading.remarks(self.converts_probabilities)]
 
     def _tried(self, action: Callable[[nn.Module], Result], verb: str) -> Result:
         """What `action` gives for a new network. Raises InvalidSettings."""
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        with seeded_apart(), torch.inference_mode(False), torch.enable_grad():
             with self._blamed("cannot be built"), _within_memory():
-                net = self._build(None)
+                net = self._plain()
             size = "×".join(map(str, (self.shape.channels, *self.input_size)))
             with self._blamed(f"does not {verb} on images of {size}"):
                 return action(net)
 
     def _count(self, net: nn.Module) -> Counts:
-        counts, logits = count(net, self._images(1))
-        self._require_logits(logits, 1)
-        return counts
+        try:
+            counts, output = count(net, images := self._images(1))
+        except RuntimeError:
+            if self.shape.channels == 1 and self._takes_colour(net):
+                raise InputError("it takes three channels, so set data.channels: 3") from None
+            raise
+        scores = class_scores(output, 1, self.shape.classes)
+        return replace(counts, random_in_eval=None if images.is_meta else randomness_in_eval(net, images, scores))
 
-    def _take_gradient(self, net: nn.Module) -> None:
-        self._require_logits(logits := net.train()(self._images(2)), 2)
+    def _takes_colour(self, net: nn.Module) -> bool:
+        with suppress(Exception), torch.no_grad():
+            net(torch.randn(1, 3, *self.input_size))
+            return True
+        return False
+
+    def _take_gradient(self, net: nn.Module, reading: Reading) -> None:
+        class_scores(output := net.train()(self._images(2)), 2, self.shape.classes)
+        logits = reading.hook.training.logits(output, self.shape.classes)
         if not logits.requires_grad:
             raise InputError("no gradient reaches any parameter")
         logits.sum().backward()
 
     def _images(self, batch: int) -> Tensor:
         return torch.randn(batch, self.shape.channels, *self.input_size)
-
-    def _require_logits(self, output: Any, batch: int) -> None:
-        wanted = [batch, self.shape.classes]
-        if not isinstance(output, Tensor):
-            raise InputError(f"it returns {type(output).__name__}, and not one tensor of logits")
-        if list(output.shape) != wanted:
-            hint = "; take `num_classes`, or set the classes under `model.args`" * (output.shape[:-1] == (batch,))
-            raise InputError(f"it returns the shape {list(output.shape)}, and not [batch, classes], {wanted}{hint}")
 
     @contextmanager
     def _blamed(self, what: str) -> Iterator[None]:
@@ -119,7 +149,8 @@ class Outside(Architecture):
             raise InvalidSettings([(f"model.{self.family}", f"{self.name} {what}: {cause_of(error)}")]) from error
 
     def identity(self) -> Any:
-        return {self.family: self.name, "args": self.args, **self.from_data}
+        later = {"traced": self.traced, "converts": self.converts_probabilities}
+        return {self.family: self.name, "args": self.args, **self.from_data} | {k: v for k, v in later.items() if v}
 
     def _description(self, title: str, shown: Collection[str]) -> Description:
         parts = [
@@ -154,3 +185,12 @@ def _counts_or_fault(model: Outside, revision: int) -> Counts | InvalidSettings:
         return model._tried(model._count, "run")
     except InvalidSettings as error:
         return InvalidSettings(error.problems)  # without its traceback, which holds the network
+
+
+@lru_cache(maxsize=4096)
+def _reading_or_fault(model: Outside, revision: int) -> Reading | InvalidSettings:
+    """From a network of its own, since a pass may change one."""
+    try:
+        return model._tried(lambda net: read(net, model._images(2), model.shape.classes), "run")
+    except InvalidSettings as error:
+        return InvalidSettings(error.problems)

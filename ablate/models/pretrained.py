@@ -1,10 +1,11 @@
-"""A checkpoint with what its config says: how its images were normalised, and how many heads it has."""
+"""A checkpoint with what its config says: how its images were normalised and sized, and how many heads it has."""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,19 @@ class Checkpoint:
         for place in (config.get("pretrained_cfg"), config.get("preprocessing"), from_transformers, config):
             with suppress(KeyError, TypeError, ValueError):
                 return checked_normalisation({part: place[part] for part in ("mean", "std")})  # type: ignore[index]
+        return None
+
+    @cached_property
+    def image_side(self) -> int | None:
+        """The longer side of the images that it was trained on, where the config says."""
+        config = self._config
+        parts = config.get("pretrained_cfg"), config.get("preprocessing"), config
+        for part, key in product(parts, ("input_size", "image_size", "crop_size", "size")):
+            with suppress(KeyError, TypeError, ValueError):
+                size = part[key]  # type: ignore[index]
+                return (
+                    size if isinstance(size, int) else int(max(size.values() if isinstance(size, dict) else size[-2:]))
+                )
         return None
 
     @cached_property

@@ -2,18 +2,19 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import timm
 import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.models import PretrainedCfg
 from torch import nn
 
 from ablate.errors import InputError, InvalidSettings, cause_of, closest
-from ablate.models.checkpoints import State, for_input_channels, with_own_layers, without_prefix
+from ablate.models.checkpoints import State, for_input_channels, without_prefix
 from ablate.models.family import DataShape, Description
 from ablate.models.outside import Outside, Result
 from ablate.models.pretrained import Checkpoint, heads_of
@@ -42,6 +43,10 @@ def _config(name: str) -> PretrainedCfg:
     return timm.get_pretrained_cfg(name) or PretrainedCfg()
 
 
+def _has_head_for(name: str, classes: int) -> bool:
+    return _config(name).num_classes == classes and not _config(name).label_offset
+
+
 def _listed(layers: Any) -> list[str]:
     return [layers] if isinstance(layers, str) else list(layers or ())
 
@@ -49,6 +54,7 @@ def _listed(layers: Any) -> list[str]:
 @dataclass(frozen=True)
 class Timm(Outside):
     pretrained: bool
+    drops_head: bool  # though the published one has as many classes
     family = "timm"
 
     @classmethod
@@ -65,7 +71,8 @@ class Timm(Outside):
         architecture = model.timm.partition(".")[0]
         name = architecture if _config(model.timm).tag == _config(architecture).tag else model.timm
         arguments = json.dumps({key: value for key, value in model.args.items() if value is not None}, sort_keys=True)
-        return cls(name, arguments, shape, shape.seen_by(model), model.pretrained)
+        drops_head = model.pretrained and not model.keep_head and _has_head_for(name, shape.classes)
+        return cls(name, arguments, shape, shape.seen_by(model), model.roles == "traced", model.pretrained, drops_head)
 
     def _create(self) -> nn.Module:
         sized: dict[str, Any] = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
@@ -96,9 +103,20 @@ class Timm(Outside):
                 state = adapt(state, net)
             except Exception as error:
                 raise InputError(f"the weights do not fit {self.name}: {cause_of(error)}") from error
-        keeps_head = self.pretrained and config.num_classes == self.shape.classes and not config.label_offset
-        state = for_input_channels(net, state, _listed(config.first_conv))
-        return with_own_layers(net, state, [] if keeps_head else _listed(config.classifier))
+        return for_input_channels(net, state, _listed(config.first_conv))
+
+    def _new_layers(self, net: nn.Module, head: Collection[str] | None) -> Collection[str]:
+        if self.pretrained and _has_head_for(self.name, self.shape.classes) and not self.drops_head:
+            return ()
+        return head or _listed(_config(self.name).classifier)
+
+    def fits_published_head(self, classes: Sequence[str]) -> bool | None:
+        if not self.pretrained or not _has_head_for(self.name, self.shape.classes):
+            return None
+        if not (subset := infer_imagenet_subset({"num_classes": self.shape.classes})):
+            return False
+        labels = ImageNetInfo(subset)
+        return list(classes) in (labels.label_names(), labels.label_descriptions())
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
         with torch.random.fork_rng(devices=[]):
@@ -108,7 +126,7 @@ class Timm(Outside):
         return self._description(self.name.partition(".")[0] + "-pretrained" * self.pretrained, self.args)
 
     def identity(self) -> Any:
-        return super().identity() | {"pretrained": self.pretrained}
+        return super().identity() | {"pretrained": self.pretrained} | ({"head": "new"} if self.drops_head else {})
 
     def portable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return super().portable(settings) | {"pretrained": False}

@@ -1,6 +1,6 @@
 """Turns a study's settings into candidates, or says why they make none."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +16,7 @@ from ablate.models.pretrained import Checkpoint
 from ablate.plan.candidate import Candidate
 from ablate.plan.identity import trial_key
 from ablate.store.records import TrialRecord
-from ablate.study.model import ModelSpec, recorded_model
+from ablate.study.model import WINDOWED, ModelSpec, recorded_model
 from ablate.study.normalisation import IMAGENET, for_channels
 from ablate.study.reading import value_at
 from ablate.study.space import Point
@@ -34,8 +34,9 @@ class Rejection:
 
 
 class Planner:
-    def __init__(self, study: Study, channels: int, classes: int) -> None:
+    def __init__(self, study: Study, channels: int, classes: int, class_names: Sequence[str] = ()) -> None:
         self.study, self.shape = study, DataShape(study.spec.data.size, channels, classes)
+        self._class_names = class_names
         self.weights: dict[str, Checkpoint] = {}  # by the value of `model.weights`
         self._said: set[str] = set()
         self._stored_keys: dict[str, str] = {}
@@ -65,11 +66,49 @@ class Planner:
     def candidate(self, changes: Mapping[str, Any]) -> Candidate:
         """The study's model and recipe with dotted keys overridden. Raises InvalidSettings."""
         idle = self.study.idle_at(changes)
-        model, train = self.study.configure({key: value for key, value in changes.items() if key not in idle})
+        changes = {key: value for key, value in changes.items() if key not in idle}
+        model, train = self.study.configure(changes)
+        model = self._with_head_settled(model)
         architecture = resolve(model, self.shape)
         built = all_settings(architecture.settings(model), train)
         factors = {key: None if key in idle else value_at(built, key) for key in self.study.factors}
-        return self._counted(factors, model, train, architecture)
+        candidate = self._counted(factors, model, train, architecture)
+        if weights := candidate.model.weights:
+            given = {key.removeprefix("model."): value for key, value in changes.items()}
+            architecture.require_stated(self.study.document.content.get("model", {}) | given, self.weights[weights])
+            if not model.input_size and not value_at(self.study.document.content, "data.image_size"):
+                self._note_resolution(weights)
+        return candidate
+
+    def rehearse(self, architecture: Architecture) -> None:
+        """Raises InvalidSettings if the model would not train."""
+        for remark in architecture.rehearse():
+            self._say_once(remark)
+
+    def _with_head_settled(self, model: ModelSpec) -> ModelSpec:
+        if not model.pretrained or model.keep_head != "auto":
+            return model
+        fits = resolve(model, self.shape).fits_published_head(self._class_names)
+        keeps = bool(fits) and not model.weights
+        if fits is not None and not keeps:
+            self._say_once(
+                f"{model.timm} gets a new head, as nothing shows that these are its classes in its order. "
+                "If they are, set model.keep_head: true."
+            )
+        return model.model_copy(update={"keep_head": keeps})
+
+    def _note_resolution(self, weights: str) -> None:
+        side, default = self.weights[weights].image_side, max(self.shape.image_size)
+        if not side:
+            self._say_once(
+                f"No config says at what resolution {weights} was trained, and it runs at the default of {default} px. "
+                "Set data.image_size to choose."
+            )
+        elif side != default:
+            self._say_once(
+                f"{weights} was trained at {side} px, and runs at the default of {default} px, which can cost it much "
+                f"of its accuracy. Set data.image_size: {side}, or {default} to keep that."
+            )
 
     def recorded(self, record: TrialRecord) -> Candidate:
         try:
@@ -108,6 +147,9 @@ class Planner:
             raise InvalidSettings([("model", f"{counts.params:,} parameters; the limit is {MAX_PARAMS:,}")])
         if counts.batch_norm and train.batch_size == 1:
             raise InvalidSettings([("train.batch_size", "a model with BatchNorm needs batches of 2 images or more")])
+        if counts.random_in_eval:
+            key = "model" if model.family == WINDOWED else f"model.{model.family}"
+            raise InvalidSettings([(key, counts.random_in_eval)])
         if counts.uncounted:
             self._say_once(uncounted_warning(counts.uncounted))
         weights = model.weights or architecture.published_weights()

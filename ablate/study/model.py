@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -27,8 +27,8 @@ from ablate.study.values import Section, Share, as_tuple, of_type, one_or_list, 
 
 WINDOWED = "windowed"
 # The key that selects a family, with the keys that it brings. Those that are not here or shared are the backbone's.
-FAMILY_KEYS = {"timm": ("timm", "pretrained", "args"), "factory": ("factory", "args")}
-SHARED_KEYS = ("weights", "ema", "normalise", "input_size")
+FAMILY_KEYS = {"timm": ("timm", "pretrained", "keep_head", "args"), "factory": ("factory", "output", "args")}
+SHARED_KEYS = ("weights", "ema", "normalise", "input_size", "roles")
 PER_STAGE = ("block", "shift", "heads", "head_dim", "window_size", "mlp_ratio", "norm", "act", "mlp")
 MAX_STAGES = 8
 MAX_DEPTH = 256
@@ -92,6 +92,15 @@ class ModelSpec(Section):
     """Keyword arguments for `timm` or `factory`. Under `space`, name one as `model.args.NAME`."""
     pretrained: bool = False
     """With `timm`: start from its published weights."""
+    keep_head: bool | Literal["auto"] = "auto"
+    """With `pretrained`: keep the published head if it has as many classes as the data. `auto` keeps it only if the
+    classes' names show that they are ImageNet's, in its order."""
+    output: Annotated[str, of_type(word("auto", "logits"))] = "auto"
+    """With `factory`: `auto` turns the probabilities of a final softmax or sigmoid back into logits. `logits` takes
+    the model's scores as they are."""
+    roles: Annotated[str, of_type(word("traced", "declared"))] = "traced"
+    """How the head and the position tables are found in code that is not ablate's: `traced`, by running it, or
+    `declared`, from the order of its layers and its `no_weight_decay()`."""
     input_size: ImageSize | None = None
     """The resolution that the model sees: it resizes its input to this. By default `data.image_size`."""
     normalise: Normalise = "auto"

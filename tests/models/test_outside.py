@@ -44,7 +44,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         logits = self.fc(self.conv(x).flatten(1))
-        return (logits, x) if self.extra and self.training else logits
+        return (x,) if self.extra and self.training else logits
 
 def fixed():
     return Net(1000, 1)
@@ -106,6 +106,33 @@ def test_a_module_can_declare_its_work():
     assert (cost.flops, cost.uncounted) == (1128, ())
 
 
+@pytest.mark.parametrize("around", [False, True])
+def test_a_declaration_leaves_other_modules_work_named(around):
+    class Declared(nn.Sequential):
+        def extra_flops(self):
+            return 1000
+
+        def forward(self, x):
+            return super().forward(torch.fft.fft2(x).real)
+
+    def make():
+        other = Apply(lambda x: torch.cdist(x, x, p=1))
+        return Declared(other) if around else nn.Sequential(Declared(), other)
+
+    with pytest.warns(UserWarning, match="cdist"):
+        cost = ablate.measure({"factory": make}, 8, 1, 2)
+    assert (cost.flops, cost.uncounted) == (1128, ("aten._cdist_forward",))
+
+
+def test_a_module_with_no_such_work_declares_that_of_its_layers():
+    class Whole(nn.Sequential):
+        def extra_flops(self):
+            return 1000
+
+    cost = ablate.measure({"factory": lambda: Whole(Apply(lambda x: torch.fft.fft2(x).real))}, 8, 1, 2)
+    assert (cost.flops, cost.uncounted) == (1128, ())
+
+
 def test_a_factory_gets_what_its_signature_names(here):
     net = ablate.build_model({"factory": "nets.py:Net", "args": {"width": 5, "sizes": [7]}}, 16, 1, 3)
     assert (type(net).__name__, net.conv.weight.shape[:2], net.fc.out_features, net.sizes) == ("Net", (5, 1), 3, (0, 7))
@@ -125,7 +152,7 @@ def test_lazy_layers_and_installed_factories_work():
     [
         ({"args": {"side": 8}}, r"model.factory: .*does not run on images of 1×16×16: .*\(nets.py, line 10: logits = "),
         ({"args": {"width": -1}}, r"cannot be built: .*nets.py, line 7"),
-        ({"args": {"extra": True}}, "does not train .*returns tuple"),
+        ({"args": {"extra": True}}, r"does not train .*returns the shape \[2, 1, 16, 16\]"),
         ({"args": {"widht": 1}}, "model.args.widht: .*did you mean width"),
         ({"factory": "nets.py:fixed"}, r"\[1, 1000\], and not \[batch, classes\]"),
         ({"factory": "nets.py:Nett"}, "did you mean Net"),

@@ -58,6 +58,13 @@ def test_declared_flops_are_added_for_each_window():
     assert mixer_flops("fourier") == 4 * 100 * 8
 
 
+def test_a_mixers_declaration_does_not_cover_the_mlp():
+    ablate.register_mixer("fourier", extra_flops=lambda spec: 1)(lambda spec: Apply(lambda x, _: torch.fft.fft(x).real))
+    ablate.register_mlp("distances")(lambda spec: Apply(lambda x: x + torch.cdist(x, x, p=1).mean()))
+    with pytest.warns(UserWarning, match="cdist"):
+        assert ablate.measure({"block": "fourier", "mlp": "distances"}, 16).uncounted == ("aten._cdist_forward",)
+
+
 def test_an_options_default_may_be_a_nested_list():
     ablate.register_mixer("nested", options={"kernels": [[3, 3], [5, 5]]})(lambda spec: Apply(lambda x, _: x))
     assert mixer_flops("nested") == 0
@@ -82,6 +89,7 @@ def test_a_shift_of_ones_own_works_with_every_mixer():
         (lambda x, _: x + x.mean(0), "between the images"),
         (lambda x, _: x[..., :1], "turned the shape"),
         (lambda x, _: x.detach(), "no gradient reaches norm1"),
+        (lambda x, _: F.dropout(x, 0.1), "differ in eval mode"),
         (lambda x, _: x * torch.nan, "not finite"),
     ],
 )

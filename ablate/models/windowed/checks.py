@@ -56,6 +56,8 @@ def _fault(spec: BlockSpec) -> str | None:
         cost = count_block(spec)
     except InputError as error:
         return str(error)
+    if cost.random_in_eval:
+        return cost.random_in_eval
     block = build_block(spec).eval()
     with torch.no_grad():
         for parameter in block.parameters():  # weights that start at zero would hide a leak

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ablate.errors import InvalidSettings, cause_of
 from ablate.models.counting import count
 from ablate.models.family import Counts
+from ablate.models.probing.randomness import randomness_in_eval
 from ablate.models.windowed.backbone import Head, PatchEmbedding
 from ablate.models.windowed.block import build_block
 from ablate.models.windowed.layers import build_act, build_norm
@@ -28,12 +29,15 @@ from ablate.registry import BLOCKS, DOWNSAMPLES, KINDS, MLPS, STEMS, Entry
 LARGE = 50_000_000
 
 
-def _run(build: Callable[[], nn.Module], shape: tuple[int, ...], large: bool) -> tuple[Counts, Tensor]:
+def _run(
+    build: Callable[[], nn.Module], shape: tuple[int, ...], large: bool, is_ours: bool = True
+) -> tuple[Counts, Tensor]:
     device = "meta" if large else "cpu"
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         with torch.device(device):
             module = build()
-        return count(module.to(device), torch.randn(1, *shape, device=device))
+        cost, output = count(module.to(device), inputs := torch.randn(1, *shape, device=device))
+        return cost if is_ours else replace(cost, random_in_eval=randomness_in_eval(module, inputs)), output
 
 
 def _is_large(spec: BlockSpec) -> bool:
@@ -80,7 +84,7 @@ def _blamed(kind: str, name: str) -> Iterator[None]:
 
 def _count_checked(build: Callable[[], nn.Module], shape: tuple[int, ...], result: tuple[int, ...]) -> Counts:
     """A plugin's part is run on real values, and must give the shape `result`."""
-    cost, output = _run(build, shape, large=False)
+    cost, output = _run(build, shape, large=False, is_ours=False)
     if output.shape[1:] != result:
         raise ValueError(f"it turned the shape {[1, *shape]} into {list(output.shape)}, and not {[1, *result]}")
     return cost
@@ -96,16 +100,17 @@ def _count_block(spec: BlockSpec, *plugins: object) -> Counts:
     if not plugins:
         return _count_built_in_block(spec)
     entry, shape = BLOCKS[spec.block], spec.input_shape
+    beside_mixer = Counts(0, 0)
     for kind, build in (("norm", build_norm), ("act", build_act), ("mlp", MLPS[spec.mlp])):
         if not KINDS[kind][name := getattr(spec, kind)].built_in:  # alone first, so that a fault is put down to it
             with _blamed(kind, name):
-                _count_checked(partial(build, spec), shape, shape)
+                beside_mixer += _count_checked(partial(build, spec), shape, shape)
     with _blamed("block", spec.block):
         cost = _count_checked(lambda: build_block(spec), shape, shape)
         if not entry.extra_flops:
             return cost
         extra = int(entry.extra_flops(spec)) * (len(lay_out(spec).slots) if entry.is_mixer else 1)
-        return replace(cost, flops=cost.flops + extra, uncounted=())
+        return replace(cost, flops=cost.flops + extra, uncounted=beside_mixer.uncounted if entry.is_mixer else ())
 
 
 def count_block(spec: BlockSpec) -> Counts:
@@ -130,7 +135,7 @@ def _count_embedding_and_head(architecture: BackboneSpec, *plugins: object) -> C
             padded = (channels, *(side * patch for side in first.map_size))
             _count_checked(partial(stem, first, channels, patch), padded, (*first.map_size, first.width))
         image = (channels, *architecture.image_size)
-        embedding, _ = _run(lambda: PatchEmbedding(architecture), image, _is_large(first) and not plugins)
+        embedding, _ = _run(lambda: PatchEmbedding(architecture), image, _is_large(first) and not plugins, not plugins)
     with _blamed("norm", last.norm):
         return embedding + _run(lambda: Head(architecture), last.input_shape, _is_large(last) and not plugins)[0]
 

@@ -1,20 +1,25 @@
 """The windowed backbone as a family of models."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Self
 
+from ablate.errors import InvalidSettings
 from ablate.models.family import Architecture, Counts, DataShape, Description
 from ablate.models.windowed.resolve import resolve_backbone
 from ablate.models.windowed.specs import BackboneSpec, BlockSpec, Stage
 from ablate.registry import BLOCKS, MLPS, SHIFTS
 from ablate.study.model import ModelSpec
+from ablate.study.presets import preset_of
 from ablate.study.values import Size
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from ablate.models.pretrained import Checkpoint
+    from ablate.models.probing.roles import Roles
 
 # Any other field of a spec joins an identity only where it leaves its default, which is what was built without it.
 ALWAYS_IN_IDENTITY = {
@@ -30,10 +35,20 @@ class Windowed(Architecture):
     backbone: BackboneSpec
     shape: DataShape
     input_size: Size
+    traced: bool = False  # see `model.roles`; our own parts declare theirs
 
     @classmethod
     def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
-        return cls(resolve_backbone(model, shape), shape, shape.seen_by(model))
+        plain = cls(resolve_backbone(model, shape), shape, shape.seen_by(model))
+        return replace(plain, traced=True) if model.roles == "traced" and plain.uses_outside_code else plain
+
+    def build(self, pretrained: "dict[str, Tensor] | None" = None) -> "nn.Module":
+        from ablate.models.probing.roles import ATTRIBUTE
+
+        net = super().build(pretrained)
+        if self.traced:
+            setattr(net, ATTRIBUTE, _traced_roles(self, BLOCKS.revision, *self.backbone.parts))
+        return net
 
     def _build(self, pretrained: "dict[str, Tensor] | None") -> "nn.Module":
         from ablate.models.windowed.backbone import Backbone
@@ -54,6 +69,17 @@ class Windowed(Architecture):
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             self._build(checkpoint.state)
         checkpoint.require_heads(self.backbone.attention_heads)
+
+    def require_stated(self, section: Mapping[str, Any], checkpoint: "Checkpoint") -> None:
+        """Only a table of relative positions has a shape that tells the number of heads."""
+        specs, heads = [stage.spec for stage in self.backbone.stages], self.backbone.attention_heads
+        from_preset = preset_of(section).get("embed_dim") == specs[0].width
+        if from_preset or section.get("heads") or section.get("head_dim") or checkpoint.heads:
+            return
+        if any(spec.block == "attention" and not spec.relative_position for spec in specs):
+            why = f"neither the tensors of {checkpoint.source} nor a config say how many heads it was trained with"
+            default = heads[0] if len(heads) == 1 else [spec.heads for spec in specs]
+            raise InvalidSettings([("model.heads", f"{why}. Set it; add `heads: {default}` if the default is right")])
 
     def resizable(self, model: ModelSpec) -> str:
         return "model.widths" if model.widths else "model.embed_dim"
@@ -81,7 +107,7 @@ class Windowed(Architecture):
         return Description("-".join(filter(None, parts)), traits, stages)
 
     def identity(self) -> Any:
-        return _identity_of(self.backbone)
+        return _identity_of(self.backbone) | ({"traced": True} if self.traced else {})
 
     @property
     def uses_outside_code(self) -> bool:
@@ -109,6 +135,21 @@ class Windowed(Architecture):
         if all(spec.shift == "none" for spec in specs):
             portable["shift"] = "none"
         return portable
+
+
+@lru_cache(maxsize=4096)
+def _traced_roles(model: Windowed, *code: object) -> "Roles | None":
+    """A plugin's part may hold a position table too. `code` is only part of the cache's key."""
+    import torch
+
+    from ablate.models.probing.outputs import read
+    from ablate.models.probing.randomness import seeded_apart
+
+    # A model that does not run can still be built; `count` refuses it.
+    with suppress(Exception), seeded_apart(), torch.inference_mode(False), torch.enable_grad():
+        images = torch.randn(2, model.shape.channels, *model.input_size)
+        return read(model._build(None), images, model.shape.classes).roles
+    return None
 
 
 def _identity_of(value: Any) -> Any:

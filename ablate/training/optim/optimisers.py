@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ablate.models.probing.roles import roles_of
 from ablate.study.train import TrainSpec
 from ablate.training.optim.scaled_muon import ScaledMuon
 
@@ -16,9 +17,11 @@ EXECUTION_KEYS = ("fused", "foreach", "capturable")  # of a group: these follow 
 
 
 def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> Optimizer:
-    optimizer = _optimizer(net, recipe, steps_per_epoch)
+    optimizer, roles = _optimizer(net, recipe, steps_per_epoch), roles_of(net)
+    decayed = {parameter for group in optimizer.param_groups if group["weight_decay"] for parameter in group["params"]}
+    _set_apart(optimizer, decayed.intersection(map(net.get_parameter, roles.tables)), weight_decay=0.0)
     if recipe.head_lr_factor != 1:
-        _set_head_apart(optimizer, net, recipe.head_lr_factor)
+        _set_apart(optimizer, roles.head_parameters(net), lr_scale=recipe.head_lr_factor)
     return optimizer
 
 
@@ -43,14 +46,11 @@ def _optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> Optim
     return optimizer
 
 
-def _set_head_apart(optimizer: Optimizer, net: nn.Module, factor: float) -> None:
-    """The head is the last layer with a matrix."""
-    layers = [layer for layer in net.modules() if any(p.ndim > 1 for p in layer.parameters(recurse=False))]
-    head = {parameter for layer in layers[-1:] for parameter in layer.parameters(recurse=False)}
+def _set_apart(optimizer: Optimizer, chosen: set[Tensor], **settings: float) -> None:
     for group in list(optimizer.param_groups):
-        if own := [parameter for parameter in group["params"] if parameter in head]:
-            group["params"] = [parameter for parameter in group["params"] if parameter not in head]
-            optimizer.add_param_group(group | {"params": own, "lr_scale": factor})
+        if own := [parameter for parameter in group["params"] if parameter in chosen]:
+            group["params"] = [parameter for parameter in group["params"] if parameter not in chosen]
+            optimizer.add_param_group(group | {"params": own, **settings})
 
 
 def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:

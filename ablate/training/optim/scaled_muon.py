@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from ablate.models.probing.roles import roles_of
 from ablate.training.optim.matrix_batches import MatrixBatch, Rate, Shape, batched, fast_half
 
 MOMENTUM = 0.8  # Muon's usual 0.95 costs attention up to four points in a short run
@@ -33,7 +34,7 @@ def matrix_shape(parameter: Tensor, owner: nn.Module) -> Shape | None:
 
 def _groups(net: nn.Module, run_factor: float) -> list[dict[str, Any]]:
     """Parameters that can be updated together. Those of a group without a `shape` follow Adam."""
-    spared: set[str] = getattr(net, "no_weight_decay", set)()
+    spared = {*getattr(net, "no_weight_decay", set)(), *roles_of(net).tables}
     factors: dict[str, float] = getattr(net, "lr_factors", dict)()
     groups: dict[object, dict[str, Any]] = {}
     for name, parameter in net.named_parameters():
@@ -54,7 +55,7 @@ class ScaledMuon(torch.optim.Optimizer):
     """Muon in which each row of each matrix moves the same distance, so that one rate suits every width.
 
     That distance is `REACH * lr / sqrt(1 + steps / SHORT_RUN)`, where `steps` is the length of the whole run. A smaller
-    batch or a longer run therefore takes smaller steps. Vectors, biases, embeddings and the parameters that
+    batch or a longer run therefore takes smaller steps. Vectors, biases, embeddings, traced tables and whatever
     `net.no_weight_decay()` names, if it exists, follow Adam at the same rate and are not decayed.
 
     A model may also have `lr_factors()`, which maps the names of some parameters to multiples of the rate.
