@@ -40,7 +40,8 @@ SETTABLE = "A confirmation can change only `resources`, `logging`, and where the
 def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None, cropped: bool) -> Launch:
     dataset = open_dataset(study.spec.data, notify, given=given, cropped=cropped)
     study = with_scoring(study, dataset)
-    launch = Launch(Planner(study, dataset.channels, len(dataset.classes)), dataset, executor, write_report)
+    planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
+    launch = Launch(planner, dataset, executor, write_report)
     if not executor.on_cluster:
         launch.policy()
     return launch

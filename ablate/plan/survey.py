@@ -45,7 +45,7 @@ def survey(planner: Planner, enough: float = math.inf) -> Survey:
     result = _look(planner, enough)
     try:
         for architecture in islice(dict.fromkeys(c.architecture for c in result.candidates if _is_built(c)), REHEARSED):
-            architecture.rehearse()
+            planner.rehearse(architecture)
     except InvalidSettings as error:
         raise planner.study.document.error(error.problems) from None
     return result
