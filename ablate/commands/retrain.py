@@ -14,14 +14,29 @@ from ablate.execution.executor import Executor
 from ablate.execution.outputs import WriteReport
 from ablate.models.onnx_export import require_onnx
 from ablate.plan.loading import study_of_run
+from ablate.registry import spelt_as
 from ablate.store.files import require_writable
 from ablate.store.folder import RunFolder
 from ablate.store.records import Manifest, TrialRecord
 from ablate.study.model import FAMILY_KEYS
+from ablate.study.presets import preset_of
+from ablate.study.reading import flatten, read_document, value_at
+from ablate.study.train import OPTIMIZERS
 
 LONGER = 3  # times the epochs of the trial, unless they are set
 MOST_EPOCHS = 10_000
 SETTABLE = ("data.", "model.", "train.", "resources.", "logging", "search.seed")
+OF_THE_OPTIMISER = ("train.lr", "train.weight_decay", "train.head_lr_factor")
+# A record holds what each default came to. For a key that is set anew, these are the defaults that follow it.
+FOLLOWERS = {
+    "train.optimizer": OF_THE_OPTIMISER,
+    "model.weights": ("model.normalise", "model.keep_head"),
+    "model.pretrained": ("model.normalise", "model.keep_head", "model.weights"),
+    "model.pool": ("model.embed_norm", "model.norm_eps"),
+    "model.depths": ("model.heads",),
+    **dict.fromkeys(["data.source", "data.factory"], ("train.class_weights", "model.keep_head")),
+    "data.channels": ("model.normalise",),
+}
 
 
 def _sections(manifest: Manifest, record: TrialRecord) -> dict[str, Any]:
@@ -31,6 +46,36 @@ def _sections(manifest: Manifest, record: TrialRecord) -> dict[str, Any]:
         "train": record.train | {"epochs": min(LONGER * record.train["epochs"], MOST_EPOCHS)},
         "search": {"trials": 1, "sampler": "random", "seed": record.seed, "early_stopping": False},
     }
+
+
+def _derived_anew(sections: Mapping[str, Any], assignments: Sequence[str], source: RunFolder) -> set[str]:
+    """The trial's settings that only followed from what the assignments change."""
+    document = read_document(sections)
+    document.apply(assignments)
+    old, new = (
+        dict(flatten({part: each[part] for part in ("model", "train")})) for each in (sections, document.content)
+    )
+    new["train.optimizer"] = spelt_as(str(new.get("train.optimizer")), OPTIMIZERS)
+    changed = {key for key in FOLLOWERS if key in document.overridden and new.get(key) != old.get(key, "")}
+    changed |= {key for key in FOLLOWERS if new.get(key) != old.get(key)}
+    followers = {follower for key in changed for follower in FOLLOWERS[key]}
+    if new.get("model.preset") != old.get("model.preset"):
+        presets = preset_of(sections["model"]) | preset_of(document.content["model"])
+        followers |= {f"model.{key}" for key in (*presets, "heads", "embed_norm", "norm_eps")}
+    file, factors = read_document(source.study_file).content, source.manifest().factors
+
+    def was_chosen(key: str) -> bool:
+        """A rate that was searched or tuned was for the trial's own optimiser."""
+        if key in OF_THE_OPTIMISER:
+            return key not in factors and value_at(file, key) is not None and float(value_at(file, key)) == old[key]
+        return key in factors or value_at(file, key) not in (None, "auto")
+
+    followers = {key for key in followers if not was_chosen(key)}
+    if "model.pretrained" in changed and "model.weights" in followers - document.overridden:
+        new["model.weights"] = None
+    if len({bool(each.get("model.weights") or each.get("model.pretrained")) for each in (old, new)}) > 1:
+        followers |= {key for key in ("train.optimizer", *OF_THE_OPTIMISER) if not was_chosen(key)}
+    return (followers & old.keys()) - document.overridden
 
 
 def retrain(
@@ -58,7 +103,12 @@ def retrain(
     if old and (old.name != sections["name"] or old.factors):
         raise InputError(f"{out} is the run of another study, so it is left alone. Choose another --out.")
     assignments = [*assignments, *["data.train_on_val=true"] * all_data]
+    anew = _derived_anew(sections, assignments, source)
+    for part in ("model", "train"):
+        sections[part] = {key: value for key, value in sections[part].items() if f"{part}.{key}" not in anew}
     study = study_of_run(source, assignments, sections, old.defaults if old else None)
+    if (train := study.spec.train).optimizer != record.train["optimizer"]:
+        notify(f"With {train.optimizer}, train.lr is {train.lr:g} and train.weight_decay is {train.weight_decay:g}.")
     if (fraction := study.spec.data.fraction) < 1:
         notify(f"The study has data.fraction: {fraction:g}. To train on the rest too, add --set data.fraction=1.")
     data = "training and validation together" if study.spec.data.train_on_val else "the training split"

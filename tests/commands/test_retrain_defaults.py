@@ -1,0 +1,71 @@
+"""`retrain --set`: a default that followed the old value follows the new one, as it would in a study file."""
+
+import pytest
+
+import ablate
+from ablate.commands import retrain
+from tests.execution.made_up import pretend_run
+from tests.studies import write_study
+
+
+class Planned(Exception):
+    pass
+
+
+@pytest.fixture
+def retrained(images, tmp_path, monkeypatch):
+    def stop(study, *_, **__):
+        raise Planned(study.spec)
+
+    def retrained(assignment, **sections):
+        content = {"data": {"source": str(images), "image_size": 16}, "search": {"trials": 1}} | sections
+        pretend_run(write_study(tmp_path / "study.yaml", content), tmp_path / "run")
+        monkeypatch.setattr(retrain.runner, "run", stop)
+        options = {"trial": None, "budgets": {}, "assignments": [assignment], "all_data": False, "onnx": False}
+        with pytest.raises(Planned) as planned:
+            retrain.retrain(tmp_path / "run", tmp_path / "out", None, None, **options)
+        return planned.value.args[0]
+
+    return retrained
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "sections", "lr", "decay"),
+    [
+        ("sgd", {}, 0.1, 1e-4),
+        ("sgd", {"space": {"train.lr": {"choice": [0.002, 0.003]}}}, 0.1, 1e-4),
+        ("sgd", {"train": {"lr": 0.03}}, 0.03, 1e-4),
+        ("Scaled-Muon", {"space": {"train.lr": {"choice": [0.002]}}}, 0.002, 0.1),
+    ],
+)
+def test_another_optimiser_brings_its_own_rate_unless_the_file_fixed_one(retrained, optimizer, sections, lr, decay):
+    train = retrained(f"train.optimizer={optimizer}", **sections).train
+    assert (train.lr, train.weight_decay) == (lr, decay)
+
+
+def test_weights_bring_the_fine_tuning_recipe_and_their_normalisation(retrained, tmp_path):
+    spec = retrained(f"model.weights={tmp_path}/last.pth")
+    assert (spec.train.optimizer, spec.train.lr, spec.train.head_lr_factor) == ("adamw", 3e-4, 20)
+    assert spec.model.normalise == "auto"
+
+
+def test_without_pretrained_no_weights_are_left(retrained, monkeypatch):
+    state = ablate.build_model({"timm": "test_resnet"}).state_dict()
+    monkeypatch.setattr("ablate.models.pretrained.read_checkpoint", lambda *_, **__: state)
+    monkeypatch.setattr("ablate.models.pretrained.weights_digest", lambda _: "digest")
+    spec = retrained("model.pretrained=false", model={"timm": "test_resnet", "pretrained": True})
+    assert (spec.model.weights, spec.train.optimizer, spec.train.head_lr_factor) == (None, "scaled_muon", 1)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "model", "expected"),
+    [
+        ("model.depths=[1,1,1]", {}, {"heads": (2, 4, 8)}),
+        ("model.depths=[1,1]", {"heads": 3}, {"heads": 3}),
+        ("model.preset=swin_tiny", {"mlp_ratio": 2}, {"embed_dim": 96, "heads": (3, 6, 12, 24), "mlp_ratio": 2}),
+        ("model.pool=token", {"depths": [1], "window_size": "global"}, {"embed_norm": False, "norm_eps": 1e-6}),
+    ],
+)
+def test_a_models_derived_settings_follow_too(retrained, assignment, model, expected):
+    found = retrained(assignment, model=model).model
+    assert {key: getattr(found, key) for key in expected} == expected
