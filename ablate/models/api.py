@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -17,6 +18,8 @@ from ablate.models.windowed.backbone import Backbone
 from ablate.models.windowed.naming import translate
 from ablate.study.factories import checked_reference, find_factories, registered_reference
 from ablate.study.plugins import add_plugins
+
+_ORIGINS: WeakKeyDictionary[nn.Module, tuple[Architecture, dict[str, Any]]] = WeakKeyDictionary()  # for `load_weights`
 
 
 def _resolved(model: Mapping[str, Any], image_size: int | tuple[int, int], channels: int, classes: int) -> Architecture:
@@ -56,7 +59,9 @@ def build_model(
     """
     architecture = _resolved(model, image_size, channels, classes)
     if not (source := model.get("weights") or architecture.published_weights()):
-        return architecture.build()
+        if isinstance(net := architecture.build(), Backbone):
+            _ORIGINS[net] = architecture, dict(model)
+        return net
     architecture.require_fit(checkpoint := Checkpoint.read(source, model.get("ema", True)))
     architecture.require_stated(model, checkpoint)
     return architecture.build(checkpoint.state)
@@ -104,12 +109,16 @@ def load_weights(net: nn.Module, source: str | Path | Mapping[str, Tensor]) -> n
 
     Raises:
         InputError: The checkpoint cannot be read, or a tensor is missing, extra or of another shape, or its config
-            gives the backbone another number of heads. `net` is then unchanged.
+            gives the backbone another number of heads, or it is another library's ViT with no config and `net` has
+            the default number. `net` is then unchanged.
     """
     checkpoint = None if isinstance(source, Mapping) else Checkpoint.read(source)
-    state = checkpoint.state if checkpoint else unwrapped(source)
-    state = translate(state) if isinstance(net, Backbone) else without_prefix(net, state)
+    saved = checkpoint.state if checkpoint else unwrapped(source)
+    state = translate(saved) if isinstance(net, Backbone) else without_prefix(net, saved)
     require_match(net, state)
+    if isinstance(net, Backbone) and net in _ORIGINS and without_prefix(net, saved).keys() != state.keys():
+        architecture, section = _ORIGINS[net]  # our defaults say nothing of another library's network
+        architecture.require_stated(section, checkpoint or Checkpoint("the state dict", saved))
     if checkpoint and isinstance(net, Backbone):
         checkpoint.require_heads(net.architecture.attention_heads)
     net.load_state_dict(state)

@@ -59,7 +59,7 @@ class Checkpoint:
         parts = config.get("pretrained_cfg"), config.get("preprocessing"), config
         for part, key in product(parts, ("input_size", "image_size", "crop_size", "size")):
             with suppress(KeyError, TypeError, ValueError):
-                size = part[key]  # type: ignore[index]
+                size = part[key]
                 return (
                     size if isinstance(size, int) else int(max(size.values() if isinstance(size, dict) else size[-2:]))
                 )

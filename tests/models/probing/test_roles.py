@@ -155,6 +155,16 @@ def test_a_vit_checkpoint_without_a_config_needs_its_heads(weights, model, monke
     assert planner_for({"model": section}).candidate({}).model.weights
 
 
+def test_load_weights_needs_the_heads_of_another_librarys_vit():
+    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 8, "depth": 1, "num_heads": 4, "num_classes": 3}
+    theirs, images = timm.create_model("vit_tiny_patch16_224", **sizes).eval(), torch.randn(2, 3, 16, 16)
+    with pytest.raises(ablate.InputError, match="how many heads"):
+        ablate.load_weights(plain := ablate.build_model(VIT, 16, 3, 3), theirs.state_dict())
+    ours = ablate.load_weights(ablate.build_model(VIT | {"heads": 4}, 16, 3, 3), theirs.state_dict()).eval()
+    torch.testing.assert_close(ours(images), theirs(images))
+    assert ablate.load_weights(plain, plain.state_dict()) is plain
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
