@@ -14,6 +14,8 @@ from ablate.analysis.table import Table
 from ablate.analysis.trials import hashable
 from ablate.errors import InputError, suggest
 
+NUMBER = re.compile(r" *[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?%? *")
+
 
 def _markdown_text(text: str) -> str:
     # An underscore inside a word and brackets that make no link are harmless, and common in settings.
@@ -33,7 +35,7 @@ def _markdown(table: Table) -> str:
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, tuple):
         return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) and not NUMBER.fullmatch(value):
         return f"'{value}"  # or a spreadsheet would run it as a formula
     return None if isinstance(value, float) and math.isnan(value) else value
 
