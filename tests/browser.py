@@ -75,14 +75,14 @@ def page(chromium):
 
 @contextmanager
 def dashboard(folder, page=None, view="", port=0):
-    """Serve `folder` on a free loopback port and give the address. A `page` opens it at `view`."""
-    server, _ = bind(folder, port=port)
+    """Serve `folder` on a free loopback port and give the address. A `page` opens it at `view`, by its token."""
+    server, token = bind(folder, port=port, no_token=page is None)
     thread = threading.Thread(target=server.serve_forever, args=(0.05,))
     thread.start()
     address = f"http://127.0.0.1:{server.port}/"
     try:
         if page:
-            page.goto(address + view)
+            page.goto(f"{address}?token={token}{view}")
             page.wait_for_selector("body[data-ready]")
         yield address
     finally:

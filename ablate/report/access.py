@@ -1,4 +1,4 @@
-"""Who may read the live page: this machine, or whoever has the token."""
+"""Who may read the live page: whoever has the token, or with --no-token this machine."""
 
 import ipaddress
 import secrets

@@ -20,7 +20,9 @@ from ablate.report.runs import Runs
 TOKEN_VARIABLE = "ABLATE_TOKEN"
 
 
-def bind(folder: Path, host: str = "127.0.0.1", port: int = 8050) -> tuple[BaseWSGIServer, str | None]:
+def bind(
+    folder: Path, host: str = "127.0.0.1", port: int = 8050, no_token: bool = False
+) -> tuple[BaseWSGIServer, str | None]:
     """A server that listens but does not yet answer, and its token if it asks for one. Port 0 takes any free port."""
     app = create_app(Runs(folder))
     # Bound here, because Werkzeug would end the process on a busy port.
@@ -31,21 +33,23 @@ def bind(folder: Path, host: str = "127.0.0.1", port: int = 8050) -> tuple[BaseW
     with listener:
         address, port = listener.getsockname()[:2]
         token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
-        if not ipaddress.ip_address(address).is_loopback:
+        if not no_token or not ipaddress.ip_address(address).is_loopback:
             token = token or secrets.token_urlsafe(24)
         app.before_request(partial(require_token, token) if token else refuse_foreign_host)
         logging.getLogger("werkzeug").setLevel(logging.WARNING)  # or each poll prints a line
         return make_server(address, port, app, threaded=True, fd=listener.fileno()), token
 
 
-def serve(folder: Path, host: str = "127.0.0.1", port: int = 8050) -> None:
+def serve(folder: Path, host: str = "127.0.0.1", port: int = 8050, no_token: bool = False) -> None:
     """Serve a folder of runs, or one run, until interrupted."""
-    server, token = bind(folder, host, port)
+    server, token = bind(folder, host, port, no_token)
     name = f"[{server.host}]" if ":" in server.host else server.host
     name = socket.gethostname() if ipaddress.ip_address(server.host).is_unspecified else name
     address = f"http://{name}:{server.port}/" + (f"?{urlencode({'token': token})}" if token else "")
     lines = [f"Dashboard of {folder}: {address} (Ctrl-C ends it)"]
-    lines += ["Whoever has the token can read the runs. The connection is not encrypted."] * bool(token)
-    lines += [f"{folder} does not exist yet. Its runs will show as they start."] * (not folder.expanduser().exists())
+    if not ipaddress.ip_address(server.host).is_loopback:
+        lines.append("Whoever has the token can read the runs. The connection is not encrypted.")
+    if not folder.expanduser().exists():
+        lines.append(f"{folder} does not exist yet. Its runs will show as they start.")
     print("\n".join(lines), file=sys.stderr, flush=True)
     server.serve_forever()

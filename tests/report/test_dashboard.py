@@ -44,8 +44,9 @@ def test_links_out_of_the_folder_are_not_followed(tmp_path):
             assert "there is no run named" in json.loads(get(address, f"/parts/results?run={name}")[1])["error"]
 
 
-def test_beyond_loopback_everything_needs_the_token(tmp_path):
-    server, token = bind(fake.write(tmp_path / "a", fake.search(1)).path, "0.0.0.0", 0)
+@pytest.mark.parametrize("options", [{}, {"host": "0.0.0.0"}, {"host": "0.0.0.0", "no_token": True}])
+def test_by_default_and_beyond_loopback_everything_needs_the_token(tmp_path, options):
+    server, token = bind(fake.write(tmp_path / "a", fake.search(1)).path, port=0, **options)
     server.server_close()
     paths = ["/", "/plotly.js", "/report?run=a", "/parts/status", "/parts/card?run=a&model=0"]
     client = server.app.test_client()
@@ -83,7 +84,7 @@ serve(pathlib.Path(), port=0)
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         try:
             (address,) = [word for word in process.stderr.readline().split() if word.startswith("http://127.0.0.1:")]
-            assert get(address, "/")[0] == 200
+            assert [get(address, path)[0] for path in ("/", f"/?{urlsplit(address).query}")] == [401, 303]
             process.send_signal(signal.SIGINT)
             assert (process.wait(30), process.stderr.read()) == (0, "")
         finally:
