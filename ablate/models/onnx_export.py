@@ -6,6 +6,7 @@ import io
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +21,16 @@ TOLERANCE = 1e-3  # of the largest logit
 def require_onnx() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise InputError(f"--onnx needs the `onnx` extra: pip install {' '.join(missing)}")
+
+
+def _remove_notes(model: Any) -> None:
+    """The exporter notes each node's stack trace, with the paths of the user's files and of their Python."""
+    graphs = [*model.graphs(), *model.functions.values()]
+    nodes = [node for graph in graphs for node in graph.all_nodes()]
+    values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value is not None]
+    for part in (model, *graphs, *nodes, *values):
+        part.metadata_props.clear()
+        part.doc_string = None
 
 
 @kernels_allowed(False)
@@ -38,6 +49,7 @@ def write_onnx(net: nn.Module, steps: Preprocessing, path: Path) -> float:
             names = {"input_names": ["images"], "output_names": ["logits"]}
             program = torch.onnx.export(net, (images[:2].clone(),), dynamic_shapes=shapes, **names)  # type: ignore[arg-type]
             assert program
+            _remove_notes(program.model)
             program.save(path)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         outputs = [torch.from_numpy(session.run(None, {"images": part.numpy()})[0]) for part in images.split([1, 4])]
