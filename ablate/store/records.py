@@ -60,6 +60,7 @@ class TrialRecord(Scored):
     flops: int
     params: int
     signature: Signature | None = None  # only where code that is not ablate's has a part in the network
+    code: dict[str, str] | None = None  # there too: a hash of each function, class and constant of the user's in it
     curve: list[Epoch] = []
     test_scores: Scores = {}  # only in the confirm phase
     test_fingerprint: str | None = None
@@ -136,6 +137,13 @@ class Location(Stored):
     inode: int
 
 
+class VouchedEdit(Stored):
+    """Two values of a record's `code` that the user has declared to be one model."""
+
+    was: dict[str, str]
+    now: dict[str, str]
+
+
 class Manifest(Stored):
     format_version: int = FORMAT_VERSION
     name: str
@@ -153,6 +161,8 @@ class Manifest(Stored):
     factories: dict[str, str] = {}  # each value of `model.factory` -> its module, in plugins/ or installed
     helpers: dict[str, str] = {}  # SHA-256 of each file that plugins import, and of a factory's files
     weights: dict[str, str] = {}  # each value of `model.weights` -> SHA-256 of its file
+    vouched: list[VouchedEdit] = []
+    plain_images: bool = False  # whether the user's `Dataset`s were seen to give their files' pixels unchanged
     arms: list[Arm] = []
     seeds: list[int] = []  # those that an ablation asks of any arm
     outside: list[int] = []  # trials that the study file no longer holds
