@@ -36,6 +36,10 @@ class Factory(Outside):
         arguments = json.dumps(args, sort_keys=True)
         return cls(":".join(entry.origin or ()), arguments, shape, shape.seen_by(model), model.factory, entry.factory)
 
+    @property
+    def entry_points(self) -> tuple[Any, ...]:
+        return (self.call,)
+
     def _non_default_args(self) -> dict[str, Any]:
         defaults = default_arguments(self.reference)
         return {name: value for name, value in self.args.items() if not _is_default(name, value, defaults)}

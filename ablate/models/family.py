@@ -1,7 +1,7 @@
 """What the core knows of a model. A family of models is a subclass of `Architecture`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -107,6 +107,11 @@ class Architecture(ABC):
     @abstractmethod
     def uses_outside_code(self) -> bool:
         """Whether code that is not ablate's, and so may change under a run, has a part in the network."""
+
+    @property
+    def entry_points(self) -> tuple[Callable[..., Any], ...]:
+        """The classes and functions, not ablate's, that are called to build it."""
+        return ()
 
     def rehearse(self) -> None:  # noqa: B027 - our own models need none
         """Raises InvalidSettings if the model runs and would not train. It costs several times what counting does."""

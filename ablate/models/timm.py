@@ -67,6 +67,12 @@ class Timm(Outside):
         arguments = json.dumps({key: value for key, value in model.args.items() if value is not None}, sort_keys=True)
         return cls(name, arguments, shape, shape.seen_by(model), model.pretrained)
 
+    @property
+    def entry_points(self) -> tuple[Callable[..., Any], ...]:
+        """Of a model that a plugin has registered with timm."""
+        builder = timm.model_entrypoint(self.name.partition(".")[0])
+        return () if builder.__module__.startswith("timm.") else (builder,)
+
     def _create(self) -> nn.Module:
         sized: dict[str, Any] = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
         return timm.create_model(self.name, **self.from_data | sized | self.args)

@@ -1,6 +1,6 @@
 """The windowed backbone as a family of models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -86,6 +86,10 @@ class Windowed(Architecture):
     @property
     def uses_outside_code(self) -> bool:
         return not all(part.built_in for part in self.backbone.parts)
+
+    @property
+    def entry_points(self) -> tuple[Callable[..., Any], ...]:
+        return tuple(part.factory for part in dict.fromkeys(self.backbone.parts) if callable(part.factory))
 
     def function(self) -> "Windowed":
         stages = tuple(map(_with_canonical_shift, self.backbone.stages))
