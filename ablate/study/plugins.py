@@ -15,6 +15,7 @@ from types import ModuleType
 from ablate.errors import InputError, suggest
 from ablate.registry import FACTORIES, KINDS, Entry
 from ablate.study.helpers import Helper, HelperImporter, find_helpers, imports_in
+from ablate.usercode.owners import PLUGIN_PREFIX
 
 PROGRAM = "__main__"
 Entries = dict[tuple[str, str], Entry]  # by kind and name
@@ -109,6 +110,13 @@ def load_plugins(plugins: Sequence[Plugin]) -> None:
             _unload()
 
 
+def loaded_sources() -> dict[str, bytes]:
+    """By path, the text that was run. The files may have been edited since, or lie on another machine."""
+    plugins = [plugin for plugin in (_loaded.plugins if _loaded else ()) if not plugin.installed]
+    files: list[Plugin | Helper] = [*(helper for plugin in plugins for helper in plugin.helpers), *plugins]
+    return {file.path: file.code for file in files}
+
+
 def add_plugins(plugins: Sequence[Plugin]) -> None:
     """Beside those that are loaded, less any that has other code under one of the same names."""
     files = {name: code for plugin in plugins for name, code in plugin.files.items()}
@@ -140,7 +148,7 @@ def _run(plugin: Plugin) -> None:
         if plugin.module:
             module = importlib.import_module(plugin.module)
         else:
-            module = ModuleType(f"ablate_plugin_{code_digest(plugin.code)[:12]}")
+            module = ModuleType(f"{PLUGIN_PREFIX}{code_digest(plugin.code)[:12]}")
             module.__file__ = plugin.path
             sys.modules[module.__name__] = module
             exec(compile(plugin.code, plugin.path, "exec"), module.__dict__)

@@ -1,0 +1,1 @@
+"""Telling whether the code behind a model has changed."""
