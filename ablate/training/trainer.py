@@ -22,6 +22,7 @@ from ablate.training.compiling import Compiler
 from ablate.training.graph import Replayer
 from ablate.training.lanes import CudaLane, Lane, Work, to_the_end
 from ablate.training.optim.optimisers import learning_rates, restore_optimizer
+from ablate.training.python_state import PythonState, keeps_python_state
 from ablate.training.randomness import seed_everything
 from ablate.training.step import Inputs, Step
 
@@ -62,6 +63,8 @@ class Trainer:
         self.compiler = Compiler(self.net, execution.compile, self.device, execution.clock)
         passes = execution.micro_batches
         self.step = Step(self.net, recipe, batches, passes=passes, compiler=self.compiler, is_ours=self._is_ours)
+        self._architecture = architecture
+        self._python_state = None if self._is_ours else PythonState(self.net, architecture)
         self.replayer: Replayer | None = None  # made with the first batch
         self.steps_per_epoch = recipe.steps_per_epoch(len(batches.dataset.train))
         self.epoch = 0  # finished epochs
@@ -157,12 +160,23 @@ class Trainer:
     def state(self) -> dict[str, Any]:
         """On the host. On a CPU it shares the trainer's tensors, so save it before the next step."""
         optimizer, scaler = _on_host(self.step.optimizer.state_dict()), self.step.scaler.state_dict()
-        return {"epoch": self.epoch, "net": self.weights(), "optimizer": optimizer, "scaler": scaler}
+        python = self._python_state.saved() if self._python_state else []
+        if python and self.world_size > 1:  # each process has its own, and only the first one's is saved
+            python = None
+        return {"epoch": self.epoch, "net": self.weights(), "optimizer": optimizer, "scaler": scaler, "python": python}
+
+    def can_restore(self, state: dict[str, Any]) -> bool:
+        """Whether it holds all that the model had changed."""
+        if "python" in state:
+            return state["python"] is not None
+        return self._is_ours or not keeps_python_state(self._architecture)
 
     def restore(self, state: dict[str, Any]) -> None:
         """Before the first step."""
         self.epoch = state["epoch"]
         self.net.load_state_dict(state["net"])
+        if self._python_state:
+            self._python_state.restore(state.get("python", []))
         restore_optimizer(self.step.optimizer, state["optimizer"])
         if state["scaler"]:  # empty if the earlier epochs ran on a device that needs no loss scaling
             self.step.scaler.load_state_dict(state["scaler"])
