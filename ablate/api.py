@@ -146,6 +146,7 @@ def run_study(
     retry_failed: bool = False,
     in_process: bool = False,
     datasets: Mapping[str, Any] | None = None,
+    same_model: bool = False,
 ) -> Run:
     """Run, resume or extend a study, as `ablate run` does.
 
@@ -159,6 +160,7 @@ def run_study(
         retry_failed: Try failed trials again.
         in_process: Train one trial at a time in this process, with no Ray: for a debugger or a profiler.
         datasets: PyTorch `Dataset`s by split (`train`, and perhaps `val` and `test`), in place of `data.source`.
+        same_model: Vouch that your edits to the model's code since its trials leave it as it was.
 
     Returns:
         The run, once it has ended.
@@ -175,7 +177,7 @@ def run_study(
     with nullcontext() if folder.is_run() else executor.warming_up(loaded.spec.resources):
         from ablate.execution.runner import run
 
-        run(loaded, folder, executor, write_report, retry_failed, datasets)
+        run(loaded, folder, executor, write_report, retry_failed, datasets, same_model)
     return Run(folder.path)
 
 

@@ -30,6 +30,9 @@ Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.  
 InProcess = Annotated[
     bool, typer.Option("--in-process", help="One trial at a time in this process, with no Ray: for a debugger.")
 ]
+SameModel = Annotated[
+    bool, typer.Option("--same-model", help="Vouch that your edits to the model's code leave it as it was.")
+]
 CostName = Annotated[
     str | None, typer.Option("--cost", metavar="COST", help="flops, params or latency.  [default: the study's]")
 ]
@@ -66,12 +69,19 @@ def run(
     address: Address = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed trials again.")] = False,
     in_process: InProcess = False,
+    same_model: SameModel = False,
 ) -> None:
     """Run a study. The same command again resumes it, or extends it."""
     from ablate.api import run_study
 
     finished = run_study(
-        study, out, overrides=overrides or (), address=address, retry_failed=retry_failed, in_process=in_process
+        study,
+        out,
+        overrides=overrides or (),
+        address=address,
+        retry_failed=retry_failed,
+        in_process=in_process,
+        same_model=same_model,
     )
     from ablate.commands.results import show_result
 
@@ -130,13 +140,16 @@ def report(run: RunPath) -> None:
 @app.command()
 def dashboard(
     folder: Annotated[Path, typer.Argument(help="A folder of runs, or one run.")] = Path("runs"),
-    host: Annotated[str, typer.Option(help="Beyond loopback, the page asks for a token.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8050,
+    no_token: Annotated[
+        bool, typer.Option("--no-token", help="On loopback, let every user of this machine read the page.")
+    ] = False,
 ) -> None:
     """Serve the report as a live page. It only reads."""
     from ablate.report.dashboard import serve
 
-    serve(folder, host, port)
+    serve(folder, host, port, no_token)
 
 
 @app.command()
@@ -202,6 +215,7 @@ def confirm(
     ] = None,
     address: Address = None,
     in_process: InProcess = False,
+    same_model: SameModel = False,
 ) -> None:
     """Retrain the front, or an ablation's arms, on fresh seeds, and score the test split."""
     from ablate.store.folder import RunFolder
@@ -213,7 +227,7 @@ def confirm(
     from ablate.execution import runner
 
     executor = make_executor(address, in_process)
-    runner.confirm(folder, seeds, overrides or (), executor, write_report, trials or ())
+    runner.confirm(folder, seeds, overrides or (), executor, write_report, trials or (), same_model)
     show_result(run)
 
 
@@ -239,11 +253,12 @@ def export(
     max_params: MaxParams = None,
     max_latency: MaxLatency = None,
     onnx: Onnx = False,
+    same_model: SameModel = False,
 ) -> None:
     """Write out the best complete model that fits."""
     from ablate.commands.export import export_run
 
-    export_run(run, out, trial, {"flops": max_flops, "params": max_params, "latency": max_latency}, onnx)
+    export_run(run, out, trial, {"flops": max_flops, "params": max_params, "latency": max_latency}, onnx, same_model)
 
 
 @app.command()
@@ -259,6 +274,7 @@ def retrain(
     onnx: Onnx = False,
     address: Address = None,
     in_process: InProcess = False,
+    same_model: SameModel = False,
 ) -> None:
     """Train the model that `export` would choose for three times as long, and export it."""
     from ablate.api import make_executor, write_report
@@ -274,6 +290,7 @@ def retrain(
         assignments=overrides or (),
         all_data=all_data,
         onnx=onnx,
+        same_model=same_model,
     )
 
 
@@ -286,11 +303,14 @@ def predict(
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Run the export's copy of the model's factory or plugins.")
     ] = False,
+    transform: Annotated[
+        str | None, typer.Option(metavar="FILE.py:NAME", help="What your own Dataset did to each image, or none.")
+    ] = None,
 ) -> None:
     """Label images with an exported model."""
     from ablate.commands.predict import predict
 
-    predict(model, images, out, device, trust_code)
+    predict(model, images, out, device, trust_code, transform)
 
 
 def _interrupt(number: int, frame: object) -> None:

@@ -4,9 +4,10 @@ import filecmp
 import math
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import safetensors.torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ablate.analysis.budgets import cost_named
 from ablate.analysis.classes import confusion_of
@@ -18,12 +19,12 @@ from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.results import Result, no_better_than_guessing, results_of
 from ablate.analysis.trials import complete_trial
 from ablate.commands.results import read_run
-from ablate.commands.trained import complete_trials, config_of, own_plugins, trained_model
+from ablate.commands.trained import complete_trials, config_of, own_plugins, require_same_code, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
 from ablate.models.exported import CONFIG, OF_THE_PROGRAM, ONNX, WEIGHTS, Config
 from ablate.models.onnx_export import require_onnx, write_onnx
-from ablate.report.privacy import IS_PATH
+from ablate.report.privacy import HIDDEN, IS_PATH
 from ablate.store.files import require_writable, write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
@@ -85,7 +86,7 @@ def choose(snapshot: Snapshot, limits: Mapping[str, float]) -> TrialRecord:
 
 
 def chosen_trial(
-    folder: RunFolder, trial: int | None, budgets: Mapping[str, str | None]
+    folder: RunFolder, trial: int | None, budgets: Mapping[str, str | None], same_model: bool = False
 ) -> tuple[Snapshot, TrialRecord]:
     """The trial that is named, or else the best within the budgets. Also loads the run's plugins."""
     limits = {measure: _limit(measure, text) for measure, text in budgets.items() if text is not None}
@@ -93,27 +94,36 @@ def chosen_trial(
         raise InputError("give --trial or a budget, not both")
     snapshot = read_run(folder.path)
     complete_trials(folder, snapshot)
-    return snapshot, choose(snapshot, limits) if trial is None else complete_trial(snapshot, trial)
+    record = choose(snapshot, limits) if trial is None else complete_trial(snapshot, trial)
+    require_same_code(folder, snapshot.manifest, record, same_model)
+    return snapshot, record
 
 
-def export_run(path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool) -> None:
+def export_run(
+    path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool, same_model: bool = False
+) -> None:
     require_writable(out := out.expanduser())
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder, so it is left alone")
     if onnx:
         require_onnx()
     folder = RunFolder(path)
-    write_export(folder, *chosen_trial(folder, trial, budgets), out, onnx)
+    write_export(folder, *chosen_trial(folder, trial, budgets, same_model), out, onnx)
 
 
 def _without_folders(config: Config) -> Config:
     """A factory's path would show its author's folders. The export has it as a module, so it can go by that name."""
+    config = config.model_copy(update={"origin": tree_map_only(str, _last_part, config.origin)})
     reference = config.model.get("factory")
     if not reference or not IS_PATH.fullmatch(reference):
         return config
     module = config.factories[reference]
     portable = f"{module}:{reference.rpartition(':')[2]}"
     return config.model_copy(update={"model": config.model | {"factory": portable}, "factories": {portable: module}})
+
+
+def _last_part(text: str) -> str:
+    return HIDDEN + PurePath(text).name if IS_PATH.fullmatch(text) else text
 
 
 def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out: Path, onnx: bool) -> None:
@@ -136,8 +146,14 @@ def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out
             write_atomically(out / CONFIG, description)
         except OSError as error:
             raise RunFailed(f"cannot write {out}: {error.strerror}") from error
+    if paths := [
+        arg for arg in tree_leaves(config.model.get("args")) if isinstance(arg, str) and IS_PATH.fullmatch(arg)
+    ]:
+        notify(f"{CONFIG} shows {listed(paths)}, as the model is built with that under `model.args`.")
     if PROGRAM in config.factories.values():
         notify(f"The model's class {OF_THE_PROGRAM}")
+    if config.preprocessing.needs_transform:
+        notify("The export does not hold what your Dataset does to an image, so `predict` will ask for --transform.")
     size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
     score = f"{percent(config.origin['score'], 2)} {metric_of(snapshot.manifest).noun} on validation"
     notify(f"Trial {record.trial} ({record.name}): {score}, {size}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -11,6 +12,7 @@ from ablate.analysis.metrics import FACTS, all_scores, predictions_from
 from ablate.analysis.rendering import to_csv
 from ablate.commands.latency import chosen_device
 from ablate.console import notify, show
+from ablate.data.factory import transform_named
 from ablate.data.images import is_image
 from ablate.data.listing import files_under
 from ablate.data.source import tidy
@@ -18,7 +20,7 @@ from ablate.errors import InputError, RunFailed
 from ablate.models.exported import OF_THE_PROGRAM, read_config
 from ablate.store.files import require_writable, write_atomically
 from ablate.study.plugins import PROGRAM
-from ablate.training.inference import load_model, logits_of
+from ablate.training.inference import NEEDS_TRANSFORM, load_model, logits_of
 
 
 def _image_files(paths: Sequence[Path]) -> list[str]:
@@ -40,14 +42,19 @@ def _labels(files: list[str], classes: list[str]) -> list[int] | None:
     return [each[-1] for each in found] if all(found) else None
 
 
-def predict(model: Path, paths: Sequence[Path], out: Path, device: str | None, trust_code: bool) -> None:
+def predict(
+    model: Path, paths: Sequence[Path], out: Path, device: str | None, trust_code: bool, transform: str | None = None
+) -> None:
     require_writable(out := out.expanduser())
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise InputError(f"--out {out}: expected a file that ends in .csv")
     config, files, on = read_config(model), _image_files(paths), chosen_device(device)
     labels = _labels(files, config.classes)
+    if config.preprocessing.needs_transform and not transform:
+        raise InputError(NEEDS_TRANSFORM.format("add --transform file.py:name", "add --transform none"))
+    steps: Any = transform if transform in (None, "none") else transform_named(str(transform))
     try:
-        net = load_model(model, trust_code=trust_code)
+        net = load_model(model, trust_code=trust_code, transform=steps)
     except InputError as error:
         if PROGRAM in config.factories.values():
             raise InputError(f"this model's class {OF_THE_PROGRAM}") from error

@@ -7,7 +7,7 @@ from ablate.errors import InputError
 from ablate.models.exported import FORMAT_VERSION, Config, Preprocessing, rebuild
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
-from ablate.plan.code_changes import network_change
+from ablate.plan.code_changes import accepted, code_behind, network_change
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, TrialRecord
 from ablate.study.factories import find_factories
@@ -43,6 +43,7 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
         "trained_on_val": manifest.trained_on_val,
     }
     preprocessing = manifest.data.model_dump() | {"input_size": architecture.input_size}
+    preprocessing["needs_transform"] = bool(manifest.study["data"].get("factory")) and not manifest.plain_images
     if record.model["normalise"] != "data":
         preprocessing |= record.model["normalise"]
     factory = record.model.get("factory")
@@ -58,7 +59,21 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
     )
 
 
-def trained_model(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> nn.Module:
-    if change := network_change(record, _architecture(manifest, record)):
+def require_same_code(folder: RunFolder, manifest: Manifest, record: TrialRecord, same_model: bool) -> None:
+    """The run's copies cannot change, but an installed module or a notebook can."""
+    architecture = _architecture(manifest, record)
+    _require_same_network(record, architecture)
+    trials = [(record, code_behind(architecture, record))]
+    if (vouched := accepted(folder, manifest, trials, same_model).vouched) != manifest.vouched:
+        with folder.locked():
+            folder.write_manifest(folder.manifest().model_copy(update={"vouched": vouched}))
+
+
+def _require_same_network(record: TrialRecord, architecture: Architecture) -> None:
+    if change := network_change(record, architecture):
         raise InputError(f"the code behind trial {record.name} has changed since it was trained: {change}")
+
+
+def trained_model(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> nn.Module:
+    _require_same_network(record, _architecture(manifest, record))
     return rebuild(config_of(manifest, record), folder.weights_file(record.trial))

@@ -73,6 +73,19 @@ def factory_datasets(study: Study) -> FactoryResult | None:
         raise InputError(f"data.factory: {_cause(error, home)}") from error
 
 
+def transform_named(reference: str) -> Any:
+    """For `--transform`. Its file is looked for from the working directory."""
+    place, _, name = reference.rpartition(":")
+    if not place:
+        raise InputError(f"--transform {reference}: expected file.py:name, package.module:name or none")
+    home = Home(Path.cwd(), Path(place).absolute().parent if place.endswith(".py") else Path.cwd())
+    try:
+        with home.entered():
+            return _function(place, name)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"--transform: {_cause(error, home)}") from error
+
+
 def _function(place: str, name: str) -> Any:
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"there is no file {place}")

@@ -33,7 +33,7 @@ class _Item:
     name: str
 
     def __call__(self) -> Any:
-        return _as_image(self.dataset[self.row][self.key])
+        return as_image(self.dataset[self.row][self.key])
 
 
 class GivenDatasets(Source):
@@ -84,6 +84,10 @@ class GivenDatasets(Source):
         columns = {key: [groups[row][at] for row in order] for at, key in enumerate(group_keys)}
         return Labelled.named(images, [names[row] for row in order], columns)
 
+    def image_at(self, dataset: Any, row: int) -> Any:
+        item = dataset[row]
+        return as_image(item[self._keys(item)[0]])
+
     def _keys(self, item: Any) -> tuple[Any, Any, list[str]]:
         """Where an item holds its image, its label and what may be its group."""
         if isinstance(item, tuple | list) and len(item) >= 2:
@@ -100,7 +104,7 @@ class GivenDatasets(Source):
         return image, label, [key for key in item if key not in (image, label) and may_group(str(key), self.spec.group)]
 
     def _probe(self, dataset: Any, row: int, key: Any) -> None:
-        first, second = (np.array(decode(_as_image(dataset[row][key]))) for _ in range(2))
+        first, second = (np.array(decode(as_image(dataset[row][key]))) for _ in range(2))
         if not np.array_equal(first, second, equal_nan=True):
             raise InputError(
                 "the image differs each time it is read. Remove the random transforms, and augment with the keys "
@@ -152,7 +156,7 @@ def _class_name(label: Any, classes: list[str] | None) -> str:
     return classes[int(label)] if classes else str(int(label))
 
 
-def _as_image(image: Any) -> Any:
+def as_image(image: Any) -> Any:
     """A path or a Pillow image as it is; a tensor or an array as [H, W] or [H, W, 3 or 4]."""
     if isinstance(image, Image.Image | str | os.PathLike):
         return image

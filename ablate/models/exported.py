@@ -36,6 +36,7 @@ class Preprocessing(BaseModel):
     pixel_range: tuple[float, float] | None = None  # black and white, in an image of more than 8 bits
     mean: list[float]
     std: list[float]
+    needs_transform: bool = False  # the user's `Dataset` may have changed each image before all of this
 
 
 class Versioned(BaseModel):

@@ -1,16 +1,26 @@
-"""Whether the code behind a run's trials is still what they were trained with."""
+"""Whether the code behind a run's trials is still what they were trained with.
+
+A signature can show that two networks differ, but never that they are the same. So an edit needs the user's word.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
+from ablate.analysis.formatting import listed
+from ablate.console import notify
+from ablate.errors import InputError
 from ablate.models.family import Architecture
 from ablate.plan.planner import Planner
 from ablate.plan.resuming import refuse
+from ablate.registry import FACTORIES
 from ablate.store.folder import RunFolder, Snapshot
-from ablate.store.records import Signature, TrialRecord
-from ablate.study.plugins import code_digest, find_plugin, load_plugins
+from ablate.store.records import Manifest, Signature, TrialRecord, VouchedEdit
+from ablate.study.factories import GIVEN, default_arguments, find_factories
+from ablate.study.plugins import code_digest, find_plugin, load_plugins, loaded_sources
 from ablate.training.signature import difference, signature_of
+from ablate.usercode.fingerprint import Fingerprint, changed_names, fingerprint
 
 
 def network_change(
@@ -30,11 +40,15 @@ def network_change(
     return f"its {part} differ" if part else None
 
 
+def _named(record: TrialRecord) -> str:
+    return f"the arm {record.arm}" if record.arm else f"trial {record.name}"
+
+
 def network_changes(planner: Planner, records: Iterable[TrialRecord]) -> list[str]:
     changes: dict[str, str] = {}
     sign = cache(signature_of)
     for record in records:
-        name = f"the arm {record.arm}" if record.arm else f"trial {record.name}"
+        name = _named(record)
         architecture = planner.architecture_of(record) if record.has_result and name not in changes else None
         if architecture and (change := network_change(record, architecture, sign)):
             changes[name] = f"the code behind {name} has changed: {change}"
@@ -67,9 +81,90 @@ def with_signatures(folder: RunFolder, snapshot: Snapshot, planner: Planner) -> 
             candidate = planner.recorded(record)
             known = {
                 "signature": sign(candidate.architecture),
+                "code": code_of(planner, record),
                 "model": candidate.architecture.settings(candidate.model),
             }
             signed[record.trial] = record.model_copy(update=known)
     finally:
         load_plugins(planner.study.plugins)
     return [signed.get(record.trial, record) for record in snapshot.records]
+
+
+@lru_cache(maxsize=256)
+def _fingerprint(entry_points: tuple[Callable[..., Any], ...], given: tuple[str, ...], revision: int) -> Fingerprint:
+    """`revision` is only part of the cache's key."""
+    return fingerprint(entry_points, loaded_sources(), given)
+
+
+def code_of(planner: Planner, record: TrialRecord) -> Fingerprint | None:
+    """Of the code that is loaded now."""
+    return code_behind(planner.architecture_of(record), record)
+
+
+def code_behind(architecture: Architecture | None, record: TrialRecord) -> Fingerprint | None:
+    if not architecture or not architecture.entry_points:
+        return None
+    factory = record.model.get("factory")  # whose defaults are in the record, so that another one is another model
+    given = (*GIVEN, *default_arguments(factory)) if factory else ()
+    return _fingerprint(architecture.entry_points, given, FACTORIES.revision)
+
+
+def with_fingerprints(
+    folder: RunFolder, manifest: Manifest, records: list[TrialRecord], planner: Planner
+) -> list[TrialRecord]:
+    """The records, where those that lack their `code` get it from the run's copies before an edit replaces these."""
+    lacking = [record for record in records if record.has_result and record.signature and record.code is None]
+    files = {folder.plugins / name: code for plugin in planner.study.plugins for name, code in plugin.files.items()}
+    kept = {*manifest.helpers, *(name for name in manifest.plugins if (folder.plugins / name).is_file())}
+    if not lacking or all(
+        not (copy := folder.plugins / name).is_file() or copy.read_bytes() == files.get(copy) for name in kept
+    ):
+        return records
+    try:
+        plugins = [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
+        load_plugins(plugins + find_factories(manifest.factories, [folder.plugins], manifest.factories))
+        known = {record.trial: record.model_copy(update={"code": code_of(planner, record)}) for record in lacking}
+    finally:
+        load_plugins(planner.study.plugins)
+    return [known.get(record.trial, record) for record in records]
+
+
+def _edited_names(was: Fingerprint, now: Fingerprint, vouched: list[VouchedEdit]) -> list[str]:
+    """Since the nearest of the versions that the user has declared equal to `was`."""
+    equal = [was]
+    for code in equal:  # it grows
+        for edit in vouched:
+            if code in (edit.was, edit.now):
+                equal += [other for other in (edit.was, edit.now) if other not in equal]
+    return min((changed_names(code, now) for code in reversed(equal)), key=len)
+
+
+def accept_edits(
+    folder: RunFolder, manifest: Manifest, planner: Planner, records: Iterable[TrialRecord], same_model: bool
+) -> Manifest:
+    return accepted(
+        folder, manifest, [(r, code_of(planner, r)) for r in records if r.has_result and r.code], same_model
+    )
+
+
+def accepted(
+    folder: RunFolder, manifest: Manifest, trials: list[tuple[TrialRecord, Fingerprint | None]], same_model: bool
+) -> Manifest:
+    """The manifest with the edits that the user now vouches for. Raises if there are edits, and no such word."""
+    edits, lines = [], []
+    for record, now in trials:
+        if not record.code or not now or (edit := VouchedEdit(was=record.code, now=now)) in edits:
+            continue
+        if names := _edited_names(edit.was, edit.now, manifest.vouched):
+            edits.append(edit)
+            lines.append(f"  the code behind {_named(record)} has changed: {listed(names, 8)}")
+    lines = list(dict.fromkeys(lines))
+    if edits and not same_model:
+        advice = (
+            "Undo the edit, or start afresh in another folder with --out. If the model trains and predicts exactly as "
+            "before, say so once with --same-model (in Python, same_model=True)."
+        )
+        raise InputError("\n".join([f"{folder.path} holds trials that were trained with other code:", *lines, advice]))
+    if edits:
+        notify("\n".join(["Taken for the same model, on your word:", *lines]))
+    return manifest.model_copy(update={"vouched": [*manifest.vouched, *edits]})

@@ -1,17 +1,20 @@
 """An exported model at work, on images that are prepared by the code that prepared validation's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ablate.data.given import as_image
+from ablate.data.images import FORMATS, decode
 from ablate.data.preparation import Preparation, prepare
-from ablate.errors import InputError
+from ablate.errors import InputError, cause_of
 from ablate.models.exported import Config, Preprocessing, load_network, read_config
 from ablate.store.records import Signature
 from ablate.study.plugins import PROGRAM
@@ -19,15 +22,37 @@ from ablate.training.batches.batches import normalised, per_channel
 from ablate.training.device import use_precision
 from ablate.training.signature import difference, signature_of
 
+Transform = Callable[[Image.Image], Any] | Literal["none"]
+NEEDS_TRANSFORM = (
+    "this model was trained on what your Dataset gave, and the export cannot repeat a crop, a resize or an order of "
+    "colours from there. Write a function from a Pillow image to what the Dataset would give for it, and {}. If the "
+    "images need no such step, {}."
+)
+
 
 class Preprocess:
-    def __init__(self, steps: Preprocessing) -> None:
+    def __init__(self, steps: Preprocessing, transform: Transform | None = None) -> None:
         self._preparation = Preparation(**steps.model_dump(include=set(Preparation.model_fields)))
         self._mean, self._std = (per_channel(values, torch.device("cpu")) for values in (steps.mean, steps.std))
+        self._transform, self._needs_transform = transform, steps.needs_transform
 
     def __call__(self, image: str | Path | Image.Image) -> Tensor:
         """A path or a Pillow image to the float32 [C, H, W] that validation would have given, on the CPU."""
+        if callable(self._transform):
+            image = _transformed(image, self._transform)
+        elif self._needs_transform and self._transform != "none":
+            raise InputError(NEEDS_TRANSFORM.format("pass it to load_model as transform=", 'pass transform="none"'))
         return normalised(torch.tensor(prepare(image, self._preparation)), self._mean, self._std)
+
+
+def _transformed(image: str | Path | Image.Image, transform: Callable[[Image.Image], Any]) -> Any:
+    name = "the image" if isinstance(image, Image.Image) else image
+    try:
+        with nullcontext(image) if isinstance(image, Image.Image) else Image.open(image, formats=FORMATS) as opened:
+            result = decode(as_image(transform(opened)))
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(f"cannot transform {name}: {cause_of(error)}") from error
+    return result
 
 
 def _require_same_outputs(config: Config) -> None:
@@ -41,7 +66,7 @@ def _require_same_outputs(config: Config) -> None:
         raise InputError(f"{', '.join(code)} in this process is not the code that the model was trained with.{advice}")
 
 
-def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
+def load_model(folder: str | Path, *, trust_code: bool = False, transform: Transform | None = None) -> nn.Module:
     """Load the model that `ablate export` or `ablate retrain` wrote, in eval mode.
 
     >>> net = load_model("exported/")
@@ -50,6 +75,8 @@ def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
     Args:
         folder: The export's folder.
         trust_code: Run the factory's or plugins' code that the export holds. Without it, no code in the folder is run.
+        transform: For a model that was trained on your own `Dataset`: a function from a Pillow image to what that would
+            give for it, which `preprocess` calls first. `"none"` says that the images need no such step.
 
     Returns:
         The network, with its `classes`, `preprocess(image)`, and `preprocessing`, which says the same as plain values.
@@ -65,7 +92,7 @@ def load_model(folder: str | Path, *, trust_code: bool = False) -> nn.Module:
     if any(hasattr(net, name) for name in ("classes", "preprocessing", "preprocess")):
         net = nn.Sequential(net).eval()  # a user's network may need its own attribute of that name
     net.classes, net.preprocessing = config.classes, config.preprocessing.model_dump()
-    net.preprocess = Preprocess(config.preprocessing)
+    net.preprocess = Preprocess(config.preprocessing, transform)
     return net
 
 

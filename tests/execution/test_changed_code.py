@@ -11,7 +11,7 @@ import ablate
 from ablate.errors import InputError, RunFailed
 from ablate.execution.workers.inline import InlineExecutor
 from tests.execution.made_up import confirm_on, run_on
-from tests.studies import command, files_of, records, study, write_study
+from tests.studies import ROOT, command, files_of, records, study, write_study
 
 PLUGIN = """\
 import torch
@@ -57,6 +57,11 @@ def run(project, seeds=1, overrides=()):
     return run_on(InlineExecutor(), project / "s.yaml", out, overrides=[f"ablation.seeds={seeds}", *overrides]).records
 
 
+def run_on_word(project):
+    out = project.parent / "run"
+    return records(ablate.run_study(project / "s.yaml", out, in_process=True, same_model=True).path)
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "named"),
     [
@@ -77,15 +82,16 @@ def test_an_edit_that_changes_the_network_is_refused_and_names_the_arm(project, 
     before = files_of(project.parent / "run")
     edit(project / file, old, new)
     with pytest.raises(InputError, match=f"the arm theirs has changed: {named}"):
-        run(project, seeds=2)
+        run_on_word(project)
     assert files_of(project.parent / "run") == before
 
 
-def test_a_comment_or_a_new_option_keeps_the_trials(project):
+def test_a_comment_or_a_new_option_that_is_vouched_for_keeps_the_trials(project):
     old = run(project)
     edit(project / "mine.py", "import torch", "# Mine.\nimport torch")
     edit(project / "mine.py", '{"gain": 1.0}', '{"gain": 1.0, "offset": 0.0}')
     edit(project / "mine.py", "self.inner(x)", 'self.inner(x) + self.options["offset"]')
+    assert run_on_word(project) == old
     new = run(project, 2, ["ablation.arms.moved={model.block: mine, model.options.offset: 1.0}"])
     assert new[:2] == old and len(new) == 6
     assert ablate.load_run(project.parent / "run").table["n"].tolist() == [2, 2, 2]
@@ -193,3 +199,58 @@ def test_a_plugin_that_was_fixed_is_trained_and_counted_anew(project):
     kept, fixed = run(project)
     assert (kept, failed.status, fixed.status) == (baseline, "failed", "complete")
     assert fixed.flops == ablate.measure(fixed.model, 16, 1, 10).flops > failed.flops
+
+
+def test_an_edit_that_no_probe_shows_needs_the_users_word_once(project, capsys):
+    edit(project / "mine.py", "self.inner(x)", "self.inner(x).clamp(max=1e6)")
+    old, out = run(project), project.parent / "run"
+    before = files_of(out)
+    edit(project / "mine.py", "1e6", "1e7")
+    with pytest.raises(InputError, match=r"(?s)the arm theirs has changed: mine\.Mine\.forward\n.*--same-model"):
+        run(project, seeds=2)
+    assert files_of(out) == before
+    command(capsys, "run", project / "s.yaml", "--out", out, "--in-process", "--same-model")
+    assert run(project, seeds=2)[:2] == old
+    edit(project / "mine.py", "1e7", "1e6")  # back to a version that was declared equal
+    assert len(run(project, seeds=2)) == 4
+    edit(project / "mine.py", "1e6", "1e8")
+    with pytest.raises(InputError, match="has changed"):
+        run(project, seeds=2)
+
+
+def test_every_command_takes_the_users_word_for_an_installed_module(project, installed, capsys):
+    run(project)
+    (site, forget), out = installed, project.parent / "run"
+    commands = [
+        ["confirm", out, "--in-process", "--seeds", 1],
+        ["export", out, "--out", site / "x", "--trial", 1],
+        ["retrain", out, "--out", site / "y", "--trial", 1, "--in-process", "--set", "train.epochs=1"],
+    ]
+    for arguments in commands:
+        edit(site / "parts" / "layers.py", "Linear(width", "Linear(width + 0")
+        forget()
+        assert "has changed: parts.layers.inner" in command(capsys, *arguments, status=2)
+        command(capsys, *arguments, "--same-model")
+        assert len(run(project)) == 4
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_run_tells_an_edit_from_its_own_copies(version, images, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / f"format-{version}" / "ablation", tmp_path / "run")
+    plugin = shutil.copytree(folder / "plugins", tmp_path / "plugins") / "gated_mixer.py"
+    file, before = shutil.copy(folder / "study.yaml", tmp_path), files_of(folder)
+    edit(plugin, "return x *", "return x.clamp(max=1e6) *")
+    with pytest.raises(InputError, match=r"has changed: gated_mixer\.Gated\.forward"):
+        run_on(InlineExecutor(), file, folder, overrides=[f"data.source={images}"])
+    assert files_of(folder) == before
+
+
+def test_a_constant_in_another_cell_is_noticed(images, tmp_path):
+    notebook = {"__name__": "notebook"}
+    cell = "import ablate, torch\n@ablate.register_block('cell')\ndef make(spec): return torch.nn.Hardtanh(-TOP, TOP)"
+    exec(f"TOP = 1e6\n{cell}", notebook)
+    content = study(images, model={"block": "cell"}, train={"epochs": 1})
+    ablate.run_study(content, tmp_path, in_process=True)
+    notebook["TOP"] = 1e7
+    with pytest.raises(InputError, match=r"has changed: notebook\.TOP"):
+        ablate.run_study(content, tmp_path, in_process=True)
