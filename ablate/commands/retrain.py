@@ -44,6 +44,7 @@ def retrain(
     assignments: Sequence[str],
     all_data: bool,
     onnx: bool,
+    same_model: bool = False,
 ) -> None:
     if others := [text for text in assignments if not text.strip().startswith(SETTABLE)]:
         raise InputError(f"--set {others[0]}: retraining can set {', '.join(key.rstrip('.') for key in SETTABLE)}")
@@ -53,7 +54,7 @@ def retrain(
         require_onnx()
     source, folder = RunFolder(path), RunFolder(out)
     require_writable(folder.path)
-    snapshot, record = chosen_trial(source, trial, budgets)
+    snapshot, record = chosen_trial(source, trial, budgets, same_model)
     sections, old = _sections(snapshot.manifest, record), folder.manifest() if folder.is_run() else None
     if old and (old.name != sections["name"] or old.factors):
         raise InputError(f"{out} is the run of another study, so it is left alone. Choose another --out.")
@@ -64,6 +65,6 @@ def retrain(
     data = "training and validation together" if study.spec.data.train_on_val else "the training split"
     length = f"{counted(study.spec.train.epochs, 'epoch')} (it had {record.train['epochs']})"
     notify(f"Retraining trial {record.trial} ({record.name}) for {length}, on {data}.")
-    runner.run(study, folder, executor, write_report, retry_failed=True)
+    runner.run(study, folder, executor, write_report, retry_failed=True, same_model=same_model)
     result = folder.read()
     write_export(folder, result, complete_trials(folder, result)[0], folder.path, onnx)

@@ -18,6 +18,7 @@ from ablate.execution.progress import Display
 from ablate.execution.resources import ResourcePolicy, Resources, host_bytes, why_it_cannot_fit, with_more_room
 from ablate.execution.storage import Storage, Torn, checkpoint_name, predictions_name, weights_name
 from ablate.plan.candidate import Candidate
+from ablate.plan.code_changes import code_of
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.files import write_atomically
@@ -118,7 +119,7 @@ class Loop:
             case "built":
                 assert event.signature
                 self._require_same_network(record, event.signature)
-                self._update(attempt, signature=event.signature)
+                self._update(attempt, signature=event.signature, code=code_of(self._planner, record))
             case "notice":
                 self._notify_once(event.message)
             case "epoch" if len(curve) > len(record.curve):  # or else it is catching up from an earlier checkpoint

@@ -12,6 +12,7 @@ from ablate.console import notify
 from ablate.data.dataset import open_dataset, open_test
 from ablate.data.factory import factory_datasets
 from ablate.data.given import Given
+from ablate.data.own_steps import gives_plain_images
 from ablate.errors import InputError, InvalidSettings, RunFailed
 from ablate.execution.executor import Executor
 from ablate.execution.launch import Launch
@@ -53,6 +54,7 @@ def run(
     write_report: WriteReport,
     retry_failed: bool,
     given: Given | None = None,
+    same_model: bool = False,
 ) -> None:
     """Nothing is written until the whole study is planned, and known to fit the run."""
     folder.refuse_foreign()
@@ -64,6 +66,7 @@ def run(
         given = factory_datasets(study) if given is None else given
         launch = _prepare(study, executor, write_report, given, study.has_resized_crops)
         planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
+        manifest = manifest.model_copy(update={"plain_images": gives_plain_images(given, study.spec.data)})
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
         planner.load_all_weights()
         stopwatch = None
@@ -77,6 +80,7 @@ def run(
         if old and any(record.has_result for record in records):
             changes = resuming.weights_changes(old.manifest, planner)
             resuming.refuse(folder, changes or code_changes.network_changes(planner, in_use))
+            old = replace(old, manifest=code_changes.accept_edits(folder, old.manifest, planner, in_use, same_model))
         if not old:
             if not executor.on_cluster:
                 launch.policy(scheduler)
@@ -144,6 +148,7 @@ def confirm(
     executor: Executor,
     write_report: WriteReport,
     trials: Sequence[int] = (),
+    same_model: bool = False,
 ) -> None:
     """Retrain `trials`, or the front or the arms, on fresh seeds. They are chosen before the test split is opened."""
     if others := [text for text in assignments if not text.startswith(("data.", "resources.", "logging"))]:
@@ -171,12 +176,13 @@ def confirm(
         _require_as_trained(
             [*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)]
         )
+        vouched = code_changes.accept_edits(folder, manifest, planner, chosen, same_model).vouched
         if (test := open_test(study.spec.data, launch.dataset, notify, given=given)) is None:
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
         records = [reopened(record) if record.phase == "confirm" else record for record in records]
         scheduler = ConfirmationScheduler(manifest, records, models, seeds, None if test is None else test.fingerprint)
         store = Store(folder)
-        store.amend_manifest(**scheduler.plan())
+        store.amend_manifest(**scheduler.plan(), vouched=vouched)
         for fingerprint, split in ((manifest.data.fingerprint, launch.dataset.val), (test and test.fingerprint, test)):
             if fingerprint and split:
                 folder.predictions.write_truth(fingerprint, Truth(split.labels, split.groups))

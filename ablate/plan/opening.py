@@ -56,6 +56,7 @@ def stored_trials(
         return []  # nothing is lost by starting afresh, whatever the user has fixed since
     resuming.refuse(folder, resuming.study_changes(old, new, planner.study))
     records = code_changes.with_signatures(folder, old, planner)
+    records = code_changes.with_fingerprints(folder, old.manifest, records, planner)
     planner.adopt(records, old.manifest.weights)
     # Where nothing has ever ended but in failure, the cause was not the trials' own.
     retry = retry_failed or all(record.status == "failed" for record in records if record.ended)
@@ -82,7 +83,15 @@ def write_run(
     weights = {name: checkpoint.digest for name, checkpoint in planner.weights.items()}
     kept: dict[str, object] = {"weights": weights, "location": folder.location()}
     if old:
-        fields = ("id", "location", "launches", "test_fingerprint", "confirm_seeds", *["study_file"] * own_copy)
+        fields = (
+            "id",
+            "location",
+            "launches",
+            "vouched",
+            "test_fingerprint",
+            "confirm_seeds",
+            *["study_file"] * own_copy,
+        )
         kept |= {name: getattr(old.manifest, name) for name in fields}
         kept |= {"weights": old.manifest.weights | weights} if records else {}
         now = {record.trial: record for record in records}

@@ -136,6 +136,13 @@ class Trial:
         # A worker does not wait for the driver's verdict on its network, so one that was refused may have left this.
         if self._signature and state.get("signature") and difference(Signature(**state["signature"]), self._signature):
             return notify(f"Trial {self._record.trial} has a checkpoint of another network, so it starts again.")
+        if self._signature and not self._record.curve:  # no record says which code wrote it
+            return
+        if not trainer.can_restore(state):
+            return notify(
+                f"Trial {self._record.trial} starts again, as no checkpoint holds the objects that its model changes. "
+                "Keep such state in buffers, or in plain attributes of a layer."
+            )
         trainer.restore(state)
         self._curve = [Epoch(**epoch) for epoch in upgraded_curve(state["curve"], state.get("format_version", 1))]
 
