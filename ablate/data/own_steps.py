@@ -58,14 +58,11 @@ def _probed_rows(count: int) -> set[int]:
 
 
 def _only_decodes(dataset: Any) -> bool:
-    """Some of torchvision's and Hugging Face's keep their images in an archive, so no file shows what they were."""
+    """Some of torchvision's keep their images in an archive, so no file shows what they were."""
     from torch.utils.data import Subset
 
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    if type(dataset).__module__.startswith("datasets.arrow_dataset"):
-        was_mapped = any("cache-" in file["filename"] for file in dataset.cache_files) or not dataset.cache_files
-        return dataset.format["type"] != "custom" and not was_mapped
     if not type(dataset).__module__.startswith("torchvision.datasets.") or hasattr(dataset, "loader"):
         return False
     transform = getattr(dataset, "transform", None)

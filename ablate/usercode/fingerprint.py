@@ -32,6 +32,7 @@ HOOKS = {
 }
 ONLY_FOR_SHOW = {"__repr__", "__str__", "extra_repr", "__annotate__", "__annotate_func__"}
 WRAPPED = ("__func__", "__wrapped__", "func", "fn", "fget", "fset")  # where a decorator keeps its function
+READ_ALL = {"vars", "asdict", "astuple", "__dict__", "model_dump"}  # of an object's attributes
 OPAQUE = "an object of "
 MOST_VALUES = 100_000  # of an array
 
@@ -140,7 +141,7 @@ class Reach:
         if is_users_module(kind.__module__) or isinstance(value, SimpleNamespace | Namespace):
             slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
             self._members(
-                key, slots | getattr(value, "__dict__", {}), everything=key.rpartition(".")[2] in self._usage.unpacked
+                key, slots | getattr(value, "__dict__", {}), everything=bool(READ_ALL & self._usage.mentioned)
             )
             return self._class(kind) + self._layer(value, key)
         if hasattr(kind, "tolist") and hasattr(kind, "reshape") and not getattr(value, "is_sparse", False):
@@ -188,13 +189,14 @@ class Reach:
         key = f"{module_name(scope)}.{kind.__qualname__}"
         if self._is_new(kind):
             inherited = {name for base in kind.__mro__ if not is_users_module(base.__module__) for name in vars(base)}
+            self._usage.inherited |= inherited  # also for its mixins
             used = []
             for name, member in list(vars(kind).items()):
                 function = getattr(member, "__func__", member)
                 if name.startswith("_") and not isinstance(function, FunctionType):
                     is_used = name in self._usage.mentioned and not name.startswith("__")
                 else:
-                    is_used = name.startswith("__") or name in inherited | HOOKS | self._usage.mentioned
+                    is_used = name.startswith("__") or name in self._usage.inherited | HOOKS | self._usage.mentioned
                 if is_used and name not in ONLY_FOR_SHOW and not _is_generated(kind, function):
                     self._variable(key, name, member, scope.get("__file__"), kind.__name__)
                     if name not in self._usage.rebound:  # or it may only be there once the model has run

@@ -25,7 +25,7 @@ class Usage:
     rebound: set[str] = field(default_factory=set)  # globals, or attributes of one or of a class
     mutated: set[str] = field(default_factory=set)
     whole: set[str] = field(default_factory=set)  # used other than as `name[key]`
-    unpacked: set[str] = field(default_factory=set)  # given to `vars` or `asdict`, which read every attribute
+    inherited: set[str] = field(default_factory=set)  # from a library's class, which may call it
 
     def add(self, other: "Usage") -> None:
         for kind, names in vars(self).items():
@@ -179,8 +179,8 @@ def _note(node: ast.AST, reading: Reading) -> None:
                 reading.usage.rebound.add(name)
         case ast.Call(func=ast.Attribute(value=holder, attr=name)) if name in MUTATORS or name.endswith("_"):
             reading.usage.mutated.add(_name(holder))
-        case ast.Call(func=function, args=[holder]) if _name(function) in ("vars", "asdict"):
-            reading.usage.unpacked.add(_name(holder))
+        case ast.Call(func=function, args=[ast.Constant(value=str(name))]) if _name(function) == "import_module":
+            reading.imports.append((name, 0, ()))
         case ast.Call(func=ast.Name(id="getattr"), args=[holder, key, *_]) if not isinstance(key, ast.Constant):
             reading.searched.append(ast.unparse(holder).partition(".")[0])
 

@@ -3,7 +3,7 @@
 import itertools
 import linecache
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -60,7 +60,11 @@ class Base(nn.Module):
     def ceiling(self):
         return 9.0
 
-class Net(Base):
+class Frozen:
+    def eval(self):
+        return self.train(False)
+
+class Net(Frozen, Base):
     """A network."""
 
     def __init__(self, size="small"):
@@ -126,6 +130,7 @@ def changes(old, new, place):
         ("0.01", "0.02", "LEAKY"),
         ("0.25", "0.75", "Config.noise"),
         ("scaled_by(3)", "scaled_by(4)", "tripled"),
+        ("train(False)", "train(True)", "Frozen.eval"),
         ("-9.0", "-8.0", "Base.floor"),
         ("return 9.0", "return 8.0", "Base.ceiling"),
     ],
@@ -185,3 +190,23 @@ def test_neither_layout_nor_folder_nor_training_changes_it(insertions):
 
 def test_it_is_the_same_in_every_python():
     assert fingerprint_of(CODE, "file")["mine.Net.forward"] == "c8515cb332e1"
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "__import__('importlib').import_module('parts').chance()",
+        "globals()['ch' + name]()",
+        "getattr(parts, 'ch' + name)()",
+        "dict(**vars(settings))",
+    ],
+)
+def test_a_name_that_is_looked_up_as_it_runs_is_followed(lookup, monkeypatch):
+    def with_chance(value):
+        monkeypatch.setitem(sys.modules, "parts", parts := ModuleType("parts"))
+        exec(f"def chance(): return {value}", vars(parts))
+        scope = {"__name__": "mine", "parts": parts, "chance": parts.chance, "settings": SimpleNamespace(p=value)}
+        exec(compile(code := f"def make(name): return {lookup}", "/mine.py", "exec"), scope)
+        return fingerprint([scope["make"]], {"/mine.py": code.encode()})
+
+    assert changed_names(with_chance(0.3), with_chance(0.9)) and with_chance(0.3) == with_chance(0.3)
