@@ -6,13 +6,14 @@ A checkpoint holds the plain values that layers have as attributes. After any ot
 import hashlib
 import random
 from collections.abc import Iterator
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ablate.models.family import Architecture
 from ablate.study.plugins import loaded_sources
@@ -28,8 +29,10 @@ ELSEWHERE = ("", "")  # stands for all that is no attribute of a layer
 class PythonState:
     """Make it before the first step."""
 
-    def __init__(self, net: nn.Module, architecture: Architecture) -> None:
-        reach = Reach(architecture.entry_points, loaded_sources())
+    def __init__(self, net: nn.Module) -> None:
+        held = tree_leaves([[type(layer), vars(layer)] for layer in net.modules()])  # also its hooks
+        roots = dict.fromkeys(each for each in held if isinstance(each, type | FunctionType | partial))
+        reach = Reach(list(roots), loaded_sources())
         self._net, self._names, self._scopes = net, reach.names, reach.scopes
         self._at_first = self._digests()
 
@@ -100,7 +103,7 @@ class PythonState:
 def keeps_python_state(architecture: Architecture) -> bool:
     """Judged by one pass of a new network, for a checkpoint that does not say."""
     with torch.random.fork_rng(devices=[]):
-        state = PythonState(net := architecture.build(), architecture)
+        state = PythonState(net := architecture.build())
         net.train()(torch.randn(2, architecture.shape.channels, *architecture.shape.image_size))
         return state.saved() != []
 

@@ -64,7 +64,7 @@ class Trainer:
         passes = execution.micro_batches
         self.step = Step(self.net, recipe, batches, passes=passes, compiler=self.compiler, is_ours=self._is_ours)
         self._architecture = architecture
-        self._python_state = None if self._is_ours else PythonState(self.net, architecture)
+        self._python_state = None if self._is_ours else PythonState(self.net)
         self.replayer: Replayer | None = None  # made with the first batch
         self.steps_per_epoch = recipe.steps_per_epoch(len(batches.dataset.train))
         self.epoch = 0  # finished epochs

@@ -12,6 +12,8 @@ NET = """\
 import itertools, random, torch
 from torch import nn
 
+STEPS = []
+
 class Net(nn.Linear):
     shared = 0
 
@@ -37,6 +39,7 @@ LOST = {
     "counter": ("self.steps = itertools.count(1)", "gain = min(next(self.steps) / 30, 1)"),
     "random": ("self.own = random.Random(1)", "gain = self.own.random()"),
     "alias": ("self.a = self.b = []", "self.a.append(0); gain = min(len(self.b) / 30, 1)"),
+    "global": ("STEPS.clear()", "STEPS.append(0); gain = min(len(STEPS) / 30, 1)"),
     "class": ("Net.shared = 0", "Net.shared += 1; gain = min(Net.shared / 30, 1)"),
 }
 
