@@ -44,6 +44,10 @@ class Factory(Outside):
     def converts_probabilities(self) -> bool:
         return self.output == "auto"
 
+    @property
+    def entry_points(self) -> tuple[Any, ...]:
+        return (self.call,)
+
     def _non_default_args(self) -> dict[str, Any]:
         defaults = default_arguments(self.reference)
         return {name: value for name, value in self.args.items() if not _is_default(name, value, defaults)}

@@ -1,7 +1,7 @@
 """What the core knows of a model. A family of models is a subclass of `Architecture`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -109,6 +109,11 @@ class Architecture(ABC):
     @abstractmethod
     def uses_outside_code(self) -> bool:
         """Whether code that is not ablate's, and so may change under a run, has a part in the network."""
+
+    @property
+    def entry_points(self) -> tuple[Callable[..., Any], ...]:
+        """The classes and functions, not ablate's, that are called to build it."""
+        return ()
 
     def rehearse(self) -> Iterable[str]:
         """What the user should know of how the model is trained. It costs several times what counting does.

@@ -74,6 +74,12 @@ class Timm(Outside):
         drops_head = model.pretrained and not model.keep_head and _has_head_for(name, shape.classes)
         return cls(name, arguments, shape, shape.seen_by(model), model.roles == "traced", model.pretrained, drops_head)
 
+    @property
+    def entry_points(self) -> tuple[Callable[..., Any], ...]:
+        """Of a model that a plugin has registered with timm."""
+        builder = timm.model_entrypoint(self.name.partition(".")[0])
+        return () if builder.__module__.startswith("timm.") else (builder,)
+
     def _create(self) -> nn.Module:
         sized: dict[str, Any] = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
         return timm.create_model(self.name, **self.from_data | sized | self.args)
