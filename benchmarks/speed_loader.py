@@ -103,16 +103,16 @@ def rates(root: Path) -> dict[str, float]:
     return best
 
 
-def main() -> None:
+def main(folder: str | None = None) -> None:
     torch.set_num_threads(1)
     waiting.WORTH_SAYING = 1  # nothing trains here
     with tempfile.TemporaryDirectory() as made, tempfile.TemporaryDirectory() as cache:
         os.environ["ABLATE_CACHE_DIR"] = cache
-        if len(sys.argv) == 1:
+        if not folder:
             write_photographs(Path(made), FILES)
-        for name, rate in rates(Path(sys.argv[1] if len(sys.argv) > 1 else made)).items():
+        for name, rate in rates(Path(folder or made)).items():
             print(f"{name}: {rate:,.0f} images a second")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
