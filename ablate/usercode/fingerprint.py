@@ -21,14 +21,24 @@ from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ablate.usercode.owners import STACK, is_stack, is_users_module, module_name, package_of, published_version
+from ablate.usercode.owners import (
+    STACK,
+    is_stack,
+    is_users_module,
+    module_name,
+    package_of,
+    published_version,
+    replacements,
+    scopes_of,
+)
 from ablate.usercode.syntax import Usage, canonical, read, source_of, statements_on
 
 Fingerprint = dict[str, str]  # a hash by name
+Scope = dict[str, Any]  # a module's variables
 # What ablate, timm and torch look for in a layer. Any other member counts if it overrides one, or used code names it.
 HOOKS = {
     *("no_weight_decay", "no_weight_decay_keywords", "group_matcher", "get_classifier", "pretrained_cfg"),
-    *("default_cfg", "init_weights", "reset_parameters"),
+    *("default_cfg", "init_weights", "reset_parameters", "lr_factors", "extra_flops"),
 }
 ONLY_FOR_SHOW = {"__repr__", "__str__", "extra_repr", "__annotate__", "__annotate_func__"}
 WRAPPED = ("__func__", "__wrapped__", "func", "fn", "fget", "fset")  # where a decorator keeps its function
@@ -46,7 +56,7 @@ def fingerprint(
     roots: Sequence[Callable[..., Any]], sources: Mapping[str, bytes], given: Collection[str] = ()
 ) -> Fingerprint:
     """`sources` has the text of files, by path, as they were loaded. `given` are the roots' arguments that we pass."""
-    texts = Reach(roots, sources, given).texts
+    texts = Reach(roots, sources, given, replacements(sources)).texts
     return {name: hashlib.sha256(ascii(sorted(texts[name])).encode()).hexdigest()[:12] for name in sorted(texts)}
 
 
@@ -54,20 +64,28 @@ class Reach:
     """Follows the user's code from `roots`. `texts` describes, by name, all that it comes to."""
 
     def __init__(
-        self, roots: Sequence[Callable[..., Any]], sources: Mapping[str, bytes], given: Collection[str] = ()
+        self,
+        roots: Sequence[Callable[..., Any]],
+        sources: Mapping[str, bytes],
+        given: Collection[str] = (),
+        replaced: Sequence[tuple[str, Any]] = (),
     ) -> None:
         self._sources, self._given, self._usage = sources, given, Usage()
+        self._files = scopes_of(sources)
         self._entry_points = [inspect.unwrap(root.__init__ if isinstance(root, type) else root) for root in roots]  # type: ignore[misc]
         self._finds_any_name = False
         known = None
         while known != (len(self._usage), self._finds_any_name):  # each pass may find that more members are used
             known = len(self._usage), self._finds_any_name
             self.texts: dict[str, set[str]] = defaultdict(set)
-            self.scopes: list[tuple[dict[str, Any], str]] = []  # each global that is used, and where it lies
+            self.scopes: list[tuple[Scope, str]] = []  # each global that is used, and where it lies
             self._variables: dict[str, Any] = {}
             self._seen: dict[int, Any] = {}
             self._open: list[int] = []
             self.texts["which function or class is called"].add(str([self._value(root, "") for root in roots]))
+            self.texts["what is replaced in a library"] = {name + self._value(new, name) for name, new in replaced}
+            for scope in self._files:
+                self._set_up(module_name(scope), scope)
 
     @property
     def names(self) -> set[str]:
@@ -79,15 +97,32 @@ class Reach:
         self._seen[id(value)] = value  # kept, so that its id is not used again
         return is_new
 
-    def _variable(self, owner: str, name: str, value: Any, file: str | None = None, within: str | None = None) -> None:
+    def _variable(
+        self, owner: str, name: str, value: Any, scope: Scope | None = None, within: str | None = None
+    ) -> None:
         key = f"{owner}.{name}"
         if key in self._variables and self._variables[key] is value:
             return
         self._variables[key] = value
         text = self._held(name, value, key)
-        if file and (OPAQUE in text or text == "state"):  # its statements say how it starts
-            text += canonical(statements_on(name, source_of(file, self._sources), within))
+        if scope and (OPAQUE in text or text == "state"):  # its statements say how it starts
+            homes = [home for home in self._files if name in home and home[name] is value]  # it may be imported
+            for home in {id(home): home for home in (scope, *homes) if home.get("__file__")}.values():
+                statements = statements_on(name, source_of(home["__file__"], self._sources), within)
+                self._follow(
+                    [each for each in statements if isinstance(each, ast.Assign | ast.AnnAssign | ast.FunctionDef)],
+                    home,
+                )
+                text += "".join(map(canonical, statements))
         self.texts[key].add(text)
+
+    def _follow(self, code: Sequence[ast.AST], scope: Scope) -> None:
+        """The variables that it reads."""
+        for node in (node for part in code for node in ast.walk(part)):
+            if isinstance(node, ast.Attribute):
+                self._usage.mentioned.add(node.attr)
+            elif isinstance(node, ast.Name) and node.id in scope and not node.id.startswith("__"):
+                self._variable(module_name(scope), node.id, scope[node.id], scope)
 
     def _held(self, name: str, value: Any, key: str, may_be_rebound: bool = True) -> str:
         """State is told from a constant by what the code does with its name, since its value depends on the process."""
@@ -101,7 +136,8 @@ class Reach:
         else:
             return self._value(value, key)
         for entry, part in entries.items():
-            self.texts[f"{key}[{entry!r}]"].add(self._value(part, f"{key}[{entry!r}]"))
+            self.texts[f"{key}[{entry!r}]"].add(held := self._value(part, f"{key}[{entry!r}]"))
+            text = OPAQUE if OPAQUE in held else text
         return text
 
     def _value(self, value: Any, key: str) -> str:
@@ -169,17 +205,17 @@ class Reach:
         return name
 
     def _members(
-        self, owner: str, members: Mapping[str, Any], file: str | None = None, everything: bool = False
+        self, owner: str, members: Mapping[str, Any], scope: Scope | None = None, everything: bool = False
     ) -> None:
         for name, value in list(members.items()):
             if not name.startswith("__") and (everything or self._finds_any_name or name in self._usage.mentioned):
-                self._variable(owner, name, value, file)
+                self._variable(owner, name, value, scope)
 
     def _module(self, module: ModuleType) -> str:
         if not is_users_module(module.__name__):
             return self._library(module.__name__, module.__name__)
         if self._is_new(module):
-            self._members(module_name(vars(module)), vars(module), vars(module).get("__file__"))
+            self._members(module_name(vars(module)), vars(module), vars(module))
         return module_name(vars(module))
 
     def _class(self, kind: type) -> str:
@@ -198,13 +234,14 @@ class Reach:
                 else:
                     is_used = name.startswith("__") or name in self._usage.inherited | HOOKS | self._usage.mentioned
                 if is_used and name not in ONLY_FOR_SHOW and not _is_generated(kind, function):
-                    self._variable(key, name, member, scope.get("__file__"), kind.__name__)
+                    self._variable(key, name, member, scope, kind.__name__)
                     if name not in self._usage.rebound:  # or it may only be there once the model has run
                         used.append(name)
             self._members(key, {n: m for n, m in vars(kind).items() if n not in ONLY_FOR_SHOW and n[0] != "_"})
             for each in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
                 self._variable(key, f"{each.name}'s default", [each.default, each.default_factory])
             self._members(key, getattr(kind, "_field_defaults", {}))
+            self._members(key, {n: each.default for n, each in vars(kind).get("__pydantic_fields__", {}).items()})
             self.texts[key].add(str([list(map(self._class, kind.__bases__)), sorted(used)]))
         return key
 
@@ -219,7 +256,7 @@ class Reach:
         for name in sorted(reading.globals & scope.keys()):
             if not name.startswith("__"):
                 self.scopes.append((scope, name))
-                self._variable(owner, name, scope[name], scope.get("__file__"))
+                self._variable(owner, name, scope[name], scope)
         self._dynamic_lookups(reading.globals, reading.searched, scope)
         self._imports(reading.imports, scope)
         self._set_up(owner, scope)
@@ -227,7 +264,11 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # still empty
                 cells[name] = self._held(name, cell.cell_contents, f"{key}.{name}")
-        text = str([reading.text, self._parameters(function, key, reading.locals), cells])
+        self._members(key, vars(function))
+        if OPAQUE in str(parameters := self._parameters(function, key, reading.locals)):
+            parameters.append(canonical(reading.defaults))
+            self._follow(reading.defaults, scope)
+        text = str([reading.text, parameters, cells])
         if not is_named:
             return text
         self.texts[key].add(text)
@@ -242,7 +283,7 @@ class Reach:
         defaults = (self._held(p.name, p.default, f"{key}.{p.name}", False) for p in parameters if p.name not in given)
         return [[(each.name, each.kind.name) for each in parameters], list(defaults)]
 
-    def _dynamic_lookups(self, names: set[str], searched: list[str], scope: dict[str, Any]) -> None:
+    def _dynamic_lookups(self, names: set[str], searched: list[str], scope: Scope) -> None:
         if names & {"globals", "eval"}:
             defined = {name: value for name, value in scope.items() if isinstance(value, type | FunctionType)}
             self._members(module_name(scope), defined, everything=True)
@@ -252,7 +293,7 @@ class Reach:
             elif not isinstance(scope.get(name), ModuleType) or is_users_module(scope[name].__name__):
                 self._finds_any_name = True
 
-    def _imports(self, imports: list[tuple[str, int, tuple[str, ...]]], scope: dict[str, Any]) -> None:
+    def _imports(self, imports: list[tuple[str, int, tuple[str, ...]]], scope: Scope) -> None:
         """Those inside a function. One that fails, or a library's, is left for the function itself to try."""
         for name, level, taken in imports:
             with suppress(Exception):
@@ -263,7 +304,7 @@ class Reach:
                 else:
                     self._library(full, "")
 
-    def _set_up(self, owner: str, scope: dict[str, Any]) -> None:
+    def _set_up(self, owner: str, scope: Scope) -> None:
         """What a file does to torch or timm as it is imported, such as replacing a layer's method."""
         if owner == "__main__" or not scope.get("__file__") or not self._is_new(scope):
             return
@@ -277,9 +318,7 @@ class Reach:
             if name not in (getattr(target, "id", "") for target in getattr(statement, "targets", ()))
         ]
         self.texts[f"what {owner} sets in torch or timm"].add(canonical(statements))
-        for node in (node for statement in statements for node in ast.walk(statement)):
-            if isinstance(node, ast.Name) and node.id in scope:
-                self._variable(owner, node.id, scope[node.id], scope["__file__"])
+        self._follow(statements, scope)
 
 
 def _attribute(value: Any, name: str) -> Any:

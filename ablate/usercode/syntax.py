@@ -38,6 +38,7 @@ class Usage:
 @dataclass
 class Reading:
     text: str
+    defaults: list[ast.expr]
     usage: Usage
     globals: set[str]
     locals: set[str]
@@ -144,7 +145,8 @@ def read(code: CodeType, source: str) -> Reading:
     """Without its source, as after `exec`, the text is the bytecode."""
     definitions = _definitions(code, source)
     text = " ".join(map(_body, definitions)) or repr(_instructions(code))
-    reading = Reading(text, usage := Usage(), set(), set(), [], [])
+    defaults = [each for node in definitions for each in (*node.args.defaults, *node.args.kw_defaults) if each]
+    reading = Reading(text, defaults, usage := Usage(), set(), set(), [], [])
     for part in _nested(code):
         steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):

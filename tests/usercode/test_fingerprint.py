@@ -10,6 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ablate.registry import FACTORIES
+from ablate.study.factories import find_factories
+from ablate.study.plugins import load_plugins, loaded_sources
 from ablate.usercode.fingerprint import changed_names, fingerprint
 
 CODE = '''\
@@ -121,6 +124,8 @@ def changes(old, new, place):
         ("momentum=0.1", "momentum=0.5", "norm"),
         ("eps=1e-3", "eps=1e-4", "Norm"),
         ("def summary", "def no_weight_decay", "Net"),
+        ("def summary", "def lr_factors", "Net"),
+        ("def summary", "def extra_flops", "Net"),
         ("def summary", "def train", "Net"),
         ("relu as", "relu6 as", "act"),
         ('"width": 4', '"width": 5', "SIZES"),
@@ -210,3 +215,29 @@ def test_a_name_that_is_looked_up_as_it_runs_is_followed(lookup, monkeypatch):
         return fingerprint([scope["make"]], {"/mine.py": code.encode()})
 
     assert changed_names(with_chance(0.3), with_chance(0.9)) and with_chance(0.3) == with_chance(0.3)
+
+
+@pytest.mark.parametrize(
+    ("helper", "use"),
+    [
+        ("P = VALUE\ncoin = torch.distributions.Bernoulli(P)", "coin.sample()"),
+        ("coins = {'a': torch.distributions.Bernoulli(VALUE)}", "coins['a'].sample()"),
+        ("def toss(coin=torch.distributions.Bernoulli(VALUE)): return coin.sample()", "toss()"),
+        ("def first(): return [VALUE]\nrates = first()", "rates.append(0)"),
+        ("class Config(__import__('pydantic').BaseModel):\n    p: float = VALUE", "Config().p"),
+        ("def gain(): pass\ngain.p = VALUE", "gain.p"),
+        ("torch.nn.GELU.forward = lambda self, x: x * VALUE", "0"),
+        ("def patch(): setattr(torch.nn.GELU, 'forward', lambda self, x: x * VALUE)\npatch()", "0"),
+        ("torch.nn.GELU.forward = __import__('functools').partialmethod(max, VALUE)", "0"),
+    ],
+)
+def test_a_value_in_a_helper_is_followed_however_it_is_held(helper, use, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.GELU, "forward", torch.nn.GELU.forward)
+    (tmp_path / "net.py").write_text(f"from helper import *\ndef make(): return {use}")
+
+    def with_value(value):
+        (tmp_path / "helper.py").write_text("import torch\n" + helper.replace("VALUE", value))
+        load_plugins(find_factories(["net.py:make"], [tmp_path]))
+        return fingerprint([FACTORIES["net.py:make"].factory], loaded_sources())
+
+    assert changed_names(with_value("0.3"), with_value("0.9")) and with_value("0.3") == with_value("3e-1")

@@ -115,7 +115,8 @@ class Windowed(Architecture):
 
     @property
     def entry_points(self) -> tuple[Callable[..., Any], ...]:
-        return tuple(part.factory for part in dict.fromkeys(self.backbone.parts) if callable(part.factory))
+        parts = dict.fromkeys(self.backbone.parts)
+        return tuple(part.factory for part in parts if callable(part.factory) and not part.built_in)
 
     def function(self) -> "Windowed":
         stages = tuple(map(_with_canonical_shift, self.backbone.stages))
