@@ -118,11 +118,11 @@ class Loop:
                 if self.out_of_time and record.trial not in self._store.records:
                     return True
                 self._deadline = min(self._deadline, time.monotonic() + self._limit)
-                self._update(attempt, status="running", device=event.device)
+                self._update(attempt, status="running", device=event.device, code=code_of(self._planner, record))
             case "built":
                 assert event.signature
                 self._require_same_network(record, event.signature)
-                self._update(attempt, signature=event.signature, code=code_of(self._planner, record))
+                self._update(attempt, signature=event.signature)
             case "notice":
                 self._notify_once(event.message)
             case "epoch" if len(curve) > len(record.curve):  # or else it is catching up from an earlier checkpoint

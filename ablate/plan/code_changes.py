@@ -102,7 +102,8 @@ def code_of(planner: Planner, record: TrialRecord) -> Fingerprint | None:
 
 
 def code_behind(architecture: Architecture | None, record: TrialRecord) -> Fingerprint | None:
-    if not architecture or not architecture.entry_points:
+    """Even a built-in model has some, since a plugin may replace what it calls."""
+    if not architecture:
         return None
     factory = record.model.get("factory")  # whose defaults are in the record, so that another one is another model
     given = (*GIVEN, *default_arguments(factory)) if factory else ()

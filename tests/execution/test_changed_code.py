@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import ablate
 from ablate.errors import InputError, RunFailed
@@ -254,3 +255,15 @@ def test_a_constant_in_another_cell_is_noticed(images, tmp_path):
     notebook["TOP"] = 1e7
     with pytest.raises(InputError, match=r"has changed: notebook\.TOP"):
         ablate.run_study(content, tmp_path, in_process=True)
+
+
+@pytest.mark.parametrize("before", ["", "torch.nn.GELU.forward = lambda self, x: x.relu()"])
+def test_a_plugin_that_only_patches_what_a_built_in_model_calls_is_noticed(before, images, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.GELU, "forward", torch.nn.GELU.forward)
+    content = study(images, plugins=[str(plugin := tmp_path / "patch.py")], train={"epochs": 1})
+    for comment in ("", "# tidied"):
+        plugin.write_text(f"import torch\n{before}\n{comment}")
+        assert len(run_on(InlineExecutor(), content, tmp_path / "run").records) == 1
+    plugin.write_text("import torch\ntorch.nn.GELU.forward = lambda self, x: x.tanh()")
+    with pytest.raises(InputError, match="has changed: what is replaced in a library"):
+        run_on(InlineExecutor(), content, tmp_path / "run")
