@@ -64,7 +64,7 @@ class Factory(Outside):
             before = torch.get_rng_state()
             try:  # torchvision's builders, and their many copies, pass it on
                 return self.call(**args, num_classes=self.shape.classes)
-            except TypeError:
+            except Exception:  # some assert that none is left over. Any other fault comes again.
                 torch.set_rng_state(before)
         return self.call(**args)
 

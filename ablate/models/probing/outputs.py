@@ -104,7 +104,7 @@ class Reading:
         hook = self.hook if converts else self.hook.unconverted()
         is_needed = not self.is_plain or hook != hook.unconverted()
         if is_needed and hook not in net._forward_hooks.values():  # a factory may return one network every time
-            net.register_forward_hook(hook)
+            nn.Module.register_forward_hook(net, hook)  # a scripted module's own method refuses
 
     def remarks(self, converts: bool) -> Iterator[str]:
         training, scoring = self.hook.training, self.hook.scoring

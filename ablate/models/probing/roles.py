@@ -61,7 +61,7 @@ class Trace:
     """One forward pass, in which the images and all parameters required gradients."""
 
     def __init__(self, net: nn.Module, images: Tensor, outputs: Iterable[Tensor]) -> None:
-        self._net, self._parameters = net, dict(net.named_parameters())
+        self._parameters = dict(net.named_parameters())
         names = {parameter: name for name, parameter in self._parameters.items()}
         self._held: dict[Node, set[str]] = {}  # for a value that is made of parameters alone, with no product
         of_images: set[Node] = set()
@@ -84,28 +84,30 @@ class Trace:
     def _entering(self, node: Node) -> set[str]:
         return {name for source in inputs_of(node) for name in self._held.get(source, ())}
 
-    def _is_matrix(self, name: str) -> bool:
-        return self._parameters[name].ndim > 1 and name not in self.tables
-
     def reached(self, output: Tensor) -> set[str]:
         return {name for node in _behind([output]) for name in self._entering(node)}
 
     def head(self, logits: Tensor, classes: int) -> set[str]:
         """The last matrices on each way to the logits, with the biases and norms that follow them."""
 
+        def is_matrix(name: str) -> bool:
+            shape = self._parameters[name].shape
+            are_prototypes = len(shape) > 1 and shape[-2] == classes and shape[-1] > 1  # only subtracted, as a table is
+            return are_prototypes or (len(shape) > 1 and name not in self.tables)
+
         def sources(node: Node) -> list[Node]:
-            return [] if any(map(self._is_matrix, self._entering(node))) else inputs_of(node)
+            return [] if any(map(is_matrix, self._entering(node))) else inputs_of(node)
 
         last = {name for node in _behind([logits], sources) for name in self._entering(node)}
         by_class = {name for name in last if classes in self._parameters[name].shape}  # a gate or a pooling is not
-        return by_class if any(map(self._is_matrix, by_class)) else last
+        return by_class if any(map(is_matrix, by_class)) else last
 
     def as_layers(self, names: set[str]) -> tuple[str, ...]:
         """Whole layers where they hold nothing else, so that their buffers go with them."""
 
         def widened(name: str) -> str:
             layer = name.rpartition(".")[0]
-            held = {inner for inner, _ in self._net.get_submodule(layer).named_parameters(layer)}
+            held = {inner for inner in self._parameters if inner.startswith(f"{layer}.")}
             return layer if layer and held <= names else name
 
         return tuple(sorted(set(map(widened, names))))

@@ -19,7 +19,8 @@ EXECUTION_KEYS = ("fused", "foreach", "capturable")  # of a group: these follow 
 def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> Optimizer:
     optimizer, roles = _optimizer(net, recipe, steps_per_epoch), roles_of(net)
     decayed = {parameter for group in optimizer.param_groups if group["weight_decay"] for parameter in group["params"]}
-    _set_apart(optimizer, decayed.intersection(map(net.get_parameter, roles.tables)), weight_decay=0.0)
+    tables = {parameter for name, parameter in net.named_parameters() if name in roles.tables}
+    _set_apart(optimizer, decayed & tables, weight_decay=0.0)
     if recipe.head_lr_factor != 1:
         _set_apart(optimizer, roles.head_parameters(net), lr_scale=recipe.head_lr_factor)
     return optimizer

@@ -37,11 +37,12 @@ def _groups(net: nn.Module, run_factor: float) -> list[dict[str, Any]]:
     spared = {*getattr(net, "no_weight_decay", set)(), *roles_of(net).tables}
     factors: dict[str, float] = getattr(net, "lr_factors", dict)()
     groups: dict[object, dict[str, Any]] = {}
+    layers = dict(net.named_modules())
     for name, parameter in net.named_parameters():
         if not parameter.requires_grad:
             continue
         is_spared = name.endswith("bias") or any(fnmatchcase(name, pattern) for pattern in spared)
-        shape = None if is_spared else matrix_shape(parameter, net.get_submodule(name.rpartition(".")[0]))
+        shape = None if is_spared else matrix_shape(parameter, layers[name.rpartition(".")[0]])
         factor = run_factor * factors.get(name, 1)
         # The key is not `lr_scale`, which timm's schedules would apply a second time.
         group = groups.setdefault((shape, factor), {"params": [], "shape": shape, "lr_factor": factor})

@@ -238,3 +238,12 @@ def test_a_run_from_before_these_settings_trains_what_it_trained(mine, tmp_path)
     new = pretend_run(content, out, overrides=["ablation.seeds=2"]).records
     assert [(r.key, r.model) for r in new] == [(r.key, r.model) for r in old] * 2
     assert pretend_run(content, tmp_path / "fresh").records[0].key != old[0].key
+
+
+def strict(**options):
+    assert not options
+    return nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
+
+
+def test_a_factory_that_objects_to_num_classes_in_its_own_way_is_called_without():
+    assert ablate.measure({"factory": strict}, 4, 1, 3).params == 51

@@ -180,3 +180,29 @@ def test_a_pretrained_model_at_the_default_size_is_pointed_out(weights, config, 
     assert re.search(message, said_by(planner_for({"model": model}))[1])
     for chosen in ({"model": model, "data": {"image_size": 32}}, {"model": model | {"input_size": 16}}):
         assert " px" not in said_by(planner_for(chosen))[1]
+
+
+class Prototypes(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.centres, self.conv = nn.Parameter(torch.randn(num_classes, 4)), nn.Conv2d(1, 4, 3)
+
+    def forward(self, x):
+        return -(self.conv(x).mean((2, 3))[:, None] - self.centres).square().sum(-1)
+
+
+def scripted(num_classes):
+    return torch.jit.script(nn.Sequential(nn.Flatten(), nn.Linear(16, 8), nn.Linear(8, num_classes), nn.Softmax(1)))
+
+
+def test_class_prototypes_are_the_head_and_the_layer_before_them_is_not():
+    assert roles_of(ablate.build_model({"factory": Prototypes}, 4, 1, 3)).head == ("centres",)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_has_roles_and_logits_too():
+    net = ablate.build_model({"factory": scripted}, 4, 1, 3)
+    scales = setting_of(net, "lr_scale", optimizer="adamw", head_lr_factor=20)
+    assert {name for name, scale in scales.items() if scale == 20} == {"2.weight", "2.bias"}
+    assert setting_of(net, "shape", optimizer="scaled_muon")["1.weight"] == (8, 16)
+    torch.testing.assert_close(net(torch.randn(2, 1, 4, 4)).exp().sum(1), torch.ones(2))
