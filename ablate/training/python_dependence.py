@@ -34,6 +34,7 @@ UNTRACEABLE = {
     **dict.fromkeys(["manual_seed", "Generator"], "seeds a random generator"),
     **dict.fromkeys(["tolist", "numpy"], "reads a tensor's values"),
 }
+GLOBAL_GENERATORS = random._inst, np.random.mtrand._rand  # seeded for each epoch
 aten = torch.ops.aten
 
 
@@ -152,8 +153,8 @@ class Watcher:
         names = {name for code in self._globals for name in code.co_names} | {"forward", "backward", "train"}
         pending: list[tuple[str, Any]] = [("self", self._net)]
         pending += [(n, scope[n]) for code, scope in self._globals.items() for n in code.co_names if n in scope]
-        # With the objects, so that no id is reused. The global generators are seeded for each epoch, and watched apart.
-        seen: dict[int, Any] = {id(each): each for each in (random._inst, np.random.mtrand._rand)}
+        # With the objects, so that no id is reused. The global generators are watched apart.
+        seen: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}
         while pending:
             name, value = pending.pop()
             if isinstance(value, ATOMS):
@@ -168,7 +169,7 @@ class Watcher:
                     pending += vars(value).items()
             elif id(value) not in seen:
                 seen[id(value)] = value
-                parts = _parts(value, name, names)
+                parts = parts_of(value, name, names)
                 yield name, len(parts)
                 pending += parts
 
@@ -178,7 +179,7 @@ def _generator_states() -> dict[str, Any]:
     return {"Python's `random`": random.getstate(), "NumPy's `random`": (numpy[1].tobytes(), *numpy[2:])}  # type: ignore[index]
 
 
-def _parts(value: Any, name: str, used: set[str]) -> list[tuple[str, Any]]:
+def parts_of(value: Any, name: str, used: set[str]) -> list[tuple[str, Any]]:
     """What an object holds. Of a class, a module or a function, only the attributes whose names are `used`."""
     if isinstance(value, dict):
         return [(key if isinstance(key, str) else name, part) for key, part in value.items()]

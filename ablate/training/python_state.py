@@ -4,20 +4,18 @@ A checkpoint holds the plain values that layers have as attributes. After any ot
 """
 
 import hashlib
-import random
 from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ablate.models.family import Architecture
 from ablate.study.plugins import loaded_sources
-from ablate.training.python_dependence import ATOMS, _parts
+from ablate.training.python_dependence import ATOMS, GLOBAL_GENERATORS, parts_of
 from ablate.usercode.fingerprint import Reach
 from ablate.usercode.owners import is_users_module, package_of
 
@@ -50,7 +48,7 @@ class PythonState:
 
     def _digests(self) -> dict[tuple[str, str], str]:
         registered = self._registered()
-        apart = {id(each): each for each in (random._inst, np.random.mtrand._rand, *self._net.modules())}
+        apart = {id(each): each for each in (*GLOBAL_GENERATORS, *self._net.modules())}
         return {
             slot: hashlib.sha256(repr(list(self._contents(value, registered, apart))).encode()).hexdigest()
             for slot, value in self._slots().items()
@@ -69,7 +67,7 @@ class PythonState:
                 yield value
             elif id(value) not in seen and id(value) not in apart and not _is_a_librarys(value):
                 seen[id(value)] = value
-                parts = _parts(value, "", self._names)
+                parts = parts_of(value, "", self._names)
                 yield [name for name, _ in parts]
                 pending += [part for _, part in parts]
 
@@ -94,7 +92,7 @@ class PythonState:
             else:
                 moved = (leaf.to(self._device(on)) if on else leaf for leaf, on in zip(leaves, devices, strict=True))
                 value = tree_unflatten(moved, structure)
-            setattr(self._net.get_submodule(path), name, value)
+            setattr(dict(self._net.named_modules())[path], name, value)
 
     def _device(self, kind: str) -> torch.device:
         return torch.device("cpu") if kind == "cpu" else next(self._net.parameters()).device

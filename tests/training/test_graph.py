@@ -19,6 +19,7 @@ from torch._dynamo.backends.common import aot_autograd
 from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
+from ablate.study.factories import registered_reference
 from ablate.study.plugins import find_plugin, load_plugins
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training import lanes
@@ -102,6 +103,34 @@ def test_each_optimiser_trains_alike_across_scoring_a_pause_and_a_resume(make, c
     torch.save(paused.state(), saved)
     rest, *state = trained(make(graphs=True, state=saved.getvalue(), **recipe))
     assert (card.captures, card.replays) == (2, 3 * STEPS - 2)
+    torch.testing.assert_close((history + rest, *state), trained(make(graphs=False, **recipe)), atol=0, rtol=0)
+
+
+class Probabilities(nn.Linear):
+    def __init__(self, num_classes):
+        super().__init__(256, num_classes)
+        self.table = nn.Parameter(torch.zeros(1, 256))
+
+    def forward(self, x):
+        return {"features": x, "scores": super().forward(x.flatten(1) + self.table).softmax(1).squeeze()}
+
+
+def of_torchvision(num_classes):
+    import torchvision
+
+    net = torchvision.models.VisionTransformer(16, 8, 1, 2, 8, 8, dropout=0.1, num_classes=num_classes)
+    net.conv_proj = nn.Conv2d(1, 8, 8, 8)
+    return net
+
+
+@pytest.mark.parametrize("factory", [Probabilities, of_torchvision])
+def test_a_probed_model_keeps_its_graph_and_resumes_exactly(make, card, factory):
+    recipe = {"model": {"factory": registered_reference(factory)}, "head_lr_factor": 3}
+    paused, saved = make(graphs=True, **recipe), io.BytesIO()
+    history, *_ = trained(paused, until=1)
+    torch.save(paused.state(), saved)
+    rest, *state = trained(resumed := make(graphs=True, state=saved.getvalue(), **recipe))
+    assert paused.replayer.is_replaying and resumed.replayer.is_replaying and resumed.state()["python"] == []
     torch.testing.assert_close((history + rest, *state), trained(make(graphs=False, **recipe)), atol=0, rtol=0)
 
 
