@@ -47,7 +47,7 @@ def gives_plain_images(given: Given | None, spec: DataSpec) -> bool:
     with given.home.entered() if isinstance(given, FactoryResult) else nullcontext():
         source = GivenDatasets(given.datasets if isinstance(given, FactoryResult) else given, spec)
         return all(
-            _only_decodes(dataset) or all(_is_plain(source, dataset, row) for row in _probed_rows(len(dataset)))
+            _only_decodes(dataset) or all(_is_plain(source, dataset, row, spec) for row in _probed_rows(len(dataset)))
             for split, dataset in source.datasets.items()
             if split != "test"
         )
@@ -70,7 +70,7 @@ def _only_decodes(dataset: Any) -> bool:
     return all(type(step).__name__ in ("ToTensor", "PILToTensor", "ToImage") for step in steps)
 
 
-def _is_plain(source: GivenDatasets, dataset: Any, row: int) -> bool:
+def _is_plain(source: GivenDatasets, dataset: Any, row: int, spec: DataSpec) -> bool:
     with _files_opened() as files:
         image = source.image_at(dataset, row)
     if isinstance(image, str | os.PathLike):
@@ -83,12 +83,13 @@ def _is_plain(source: GivenDatasets, dataset: Any, row: int) -> bool:
             if isinstance(stored, np.ndarray):  # of more than 8 bits, whose scale is part of the export
                 is_same = isinstance(given, np.ndarray) and np.array_equal(given, stored)
             else:
-                is_same = _same_pixels(eight_bits(given, None), eight_bits(stored, None))
+                is_same = _same_pixels(eight_bits(given, None), eight_bits(stored, None), spec)
             if is_same:
                 return True
     return False
 
 
-def _same_pixels(given: Image.Image, stored: Image.Image) -> bool:
-    """A model that only saw grey images is given grey ones."""
-    return np.array_equal(np.asarray(given), np.asarray(stored.convert("L") if given.mode == "L" else stored))
+def _same_pixels(given: Image.Image, stored: Image.Image, spec: DataSpec) -> bool:
+    """A model that only saw grey images is given grey ones, unless it has three channels."""
+    is_greyed = given.mode == "L" and spec.channels != 3
+    return np.array_equal(np.asarray(given), np.asarray(stored.convert("L") if is_greyed else stored))

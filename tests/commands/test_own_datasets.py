@@ -118,3 +118,9 @@ def test_a_number_is_no_formula():
     numbers, formulas = ["-1", "+2", "-0.5", "-1e-3", "-.5"], ["-1+1", "=1", "-", "+A1", "@1", "-1\n=2"]
     rows = list(csv.reader(to_csv(numbers, [formulas]).splitlines(keepends=True)))
     assert rows == [numbers, [f"'{text}" for text in formulas]]
+
+
+@pytest.mark.parametrize("channels", [None, 1, 3])
+def test_turning_images_grey_is_a_step_of_its_own_for_a_model_that_takes_colour(photos, channels):
+    given = {"train": ImageFolder(photos / "train", transforms.Grayscale())}
+    assert gives_plain_images(given, DataSpec(channels=channels)) == (channels != 3)
