@@ -71,7 +71,7 @@ def time_search(count: int) -> None:
     planted = np.arange(count, len(sketches), 100)
     sketches["thumbnail"][planted] = sketches["thumbnail"][planted - count] ^ 1
     started = time.process_time()
-    found = (candidates(sketches[count:], sketches[:count]) >= 0).sum()
+    found = (candidates(sketches[count:], sketches[:count])[0] >= 0).sum()
     print(
         f"{count // 10:,} among {count:,}: {time.process_time() - started:.1f} s, {found:,} of {len(planted):,} found"
     )

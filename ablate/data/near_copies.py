@@ -21,8 +21,10 @@ CROWD, IN_A_CROWD = 0.1, 0.15  # the share of a split that makes a crowd, and OF
 LEVELS, LEVELS_BY_SIDE = 2.0, 56.0  # and in grey levels: errors average out over a larger image
 DETAIL = 0.9  # the most that fine detail differs, as a share of it. Unrelated detail gives 1 or more.
 GRAIN = 1.2  # likewise for noise. A copy that has lost it gives 1, and two shots that each have their own, 1.4.
-ROUNDING = 0.5  # the noise, in grey levels, that any two 8-bit images may differ by
+ROUNDING = 0.75  # the noise, in grey levels, that any two 8-bit images may differ by
 SPOT, TINT = 48, 8  # the most that 2 × 2 pixels differ in brightness, and a channel in its mean
+FAINT, MARK = 2, 10  # at one size they differ by at most FAINT, plus MARK times what is usual along edges
+COARSE = 0.5  # and the most of a difference's energy that a thumbnail shows, for images without grain
 AXES, AXES_FROM = 16, 20_000  # the search runs on so many principal axes, of so many thumbnails
 SLACK = 2.0  # it may give neighbours 1 + SLACK times too far, which still finds a copy that is within OF_NEIGHBOUR
 QUERIES = 10_000  # at a time
@@ -50,21 +52,24 @@ def _search(split: Split, originals: np.ndarray, seen: Seen) -> np.ndarray:
     rows, distinct = np.flatnonzero(~np.isin(split.digests, digests)), np.unique(digests, return_index=True)[1]
     sketches = np.concatenate([each.sketches for each, _ in seen if each.sketches is not None])[distinct]
     starts = np.cumsum([0, *(len(each) for each, _ in seen)])
-    found = np.full(len(split), -1)
-    for row, at in zip(rows.tolist(), candidates(split.sketches[rows], sketches).tolist(), strict=True):
+    found, (nearest, crowded) = np.full(len(split), -1), candidates(split.sketches[rows], sketches)
+    for row, at in zip(rows.tolist(), nearest.tolist(), strict=True):
         if at < 0:
             continue
         part = np.searchsorted(starts, distinct[at], side="right") - 1
         other, preparation = seen[part]
         stored = other.images[distinct[at] - starts[part]]
         pair = _fitted(originals[row], preparation), _fitted(stored, preparation) if other.streamed else stored
-        if _same_detail(*pair, int(min(split.sketches["side"][row], sketches["side"][at]))):
+        if _same_detail(*pair, {int(split.sketches["side"][row]), int(sketches["side"][at])}, crowded):
             found[row] = distinct[at]
     return found
 
 
-def candidates(sketches: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """For each sketch, the one `among` the others that is close and far closer than the rest; or else -1."""
+def candidates(sketches: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, bool]:
+    """For each sketch, the one `among` the others that is close and far closer than the rest, or else -1.
+
+    Also whether the sketches are a crowd: many are close without standing out, so that some stand out by chance.
+    """
     from scipy.spatial import KDTree  # slow to import, and later launches seldom get here
 
     theirs = among["thumbnail"]
@@ -85,27 +90,37 @@ def candidates(sketches: np.ndarray, among: np.ndarray) -> np.ndarray:
         close = (least := distances.min(axis=1)) < np.minimum(levels, OF_CONTRAST * ours.std(axis=1))
         found[start + np.flatnonzero(close)] = nearest[close]
         shares[start : start + QUERIES] = np.divide(least, usual, out=np.ones_like(least), where=usual > 0)
-    # Where many are close without standing out, as synthetic images are, some stand out by chance.
-    crowded = ((found >= 0) & (shares >= OF_NEIGHBOUR)).sum() > CROWD * len(found)
-    return np.where((shares < (IN_A_CROWD if crowded else OF_NEIGHBOUR)), found, -1)
+    crowded = bool(((found >= 0) & (shares >= OF_NEIGHBOUR)).sum() > CROWD * len(found))
+    return np.where((shares < (IN_A_CROWD if crowded else OF_NEIGHBOUR)), found, -1), crowded
 
 
 def _fitted(stored: np.ndarray, preparation: Preparation) -> np.ndarray:
     return preparation.fitted(eight_bits(decode(stored), preparation.pixel_range))
 
 
-def _same_detail(first: np.ndarray, second: np.ndarray, side: int) -> bool:
-    """Of two images [C, H, W], of which the smaller original had this `side`."""
+def _same_detail(first: np.ndarray, second: np.ndarray, sides: set[int], crowded: bool) -> bool:
+    """Of two images [C, H, W], whose originals had these shorter `sides`."""
     if np.abs(first.mean(axis=(1, 2)) - second.mean(axis=(1, 2))).max() > TINT:
         return False
-    scale = min(1, side / min(first.shape[1:]))
+    scale = min(1, min(sides) / min(first.shape[1:]))
     size = round(first.shape[2] * scale), round(first.shape[1] * scale)
     images = (Image.fromarray(each.transpose(1, 2, 0) if len(each) == 3 else each[0]) for each in (first, second))
     greys = [image.convert("L").resize(size, Image.Resampling.BICUBIC) for image in images]
     a, b = (np.asarray(grey, float) for grey in greys)
     spot = np.abs(np.subtract(*(np.asarray(grey.reduce(2), int) for grey in greys))).max()
-    same_grain = _grain(a - b) < max(GRAIN * _grain(a), GRAIN * _grain(b), ROUNDING)
+    grain = max(_grain(a), _grain(b))
+    if len(sides) == 1:  # then a copy differs by compression, which shows along all edges and hardly in a thumbnail
+        slopes = np.hypot(np.diff(a, axis=0, prepend=a[:1]), np.diff(a, axis=1, prepend=a[:, :1]))
+        is_marked = spot > FAINT + MARK * np.abs(a - b)[slopes >= slopes.mean()].mean()
+        if is_marked or (grain < ROUNDING and (crowded or _is_coarse(a - b))):  # ramps have no detail to be told by
+            return False
+    same_grain = _grain(a - b) < max(GRAIN * grain, ROUNDING)
     return bool(spot <= SPOT and same_grain and _detail(a - b) < DETAIL * max(_detail(a), _detail(b)))
+
+
+def _is_coarse(difference: np.ndarray) -> bool:
+    thumbnail = Image.fromarray(difference.astype(np.float32)).resize((SIDE, SIDE), Image.Resampling.LANCZOS)
+    return bool(np.square(thumbnail).mean() > COARSE * np.square(difference).mean() + 1 / 12)  # that of rounding
 
 
 def _grain(pixels: np.ndarray) -> float:

@@ -98,6 +98,30 @@ def test_different_images_that_look_alike_when_small_are_all_scored(kind):
     assert len(open_dataset(DataSpec(), given={"train": items[:100], "val": items[100:]}).val) == 100
 
 
+def test_copies_of_smooth_images_are_found(tmp_path):
+    rng = np.random.default_rng(0)
+    for at in range(24):
+        image = Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((64, 64))
+        save(tmp_path / ("train" if at < 20 else "val") / "ab"[at % 2] / f"{at}.png", image)
+        if at < 12:
+            copy = image.resize((48, 48)) if at < 4 else image
+            save(tmp_path / "val" / "ab"[at % 2] / f"{at}.jpg", copy, quality=(90, 60)[at % 2])
+    assert len(opened(tmp_path, image_size=32).val) == 4
+
+
+@pytest.mark.parametrize("kind", ["ramps", "marks"])
+def test_images_without_noise_are_scored(kind):
+    rng, (y, x), items = np.random.default_rng(0), np.mgrid[:32, :32] / 32, []
+    for at in range(200):
+        if kind == "ramps":
+            pixels = rng.uniform(0, 100) + rng.uniform(60, 150) * (x, y)[at % 2]
+        else:  # one background, with a scratch that is a little brighter in validation
+            pixels = np.asarray(tiles()[25].convert("L").resize((32, 32))) * 0.5 if at == 0 else items[0][0] * 1.0
+            pixels[3 * (at % 10), 3 * (at % 100 // 10) :][:4] += 0 if at == 0 else 90 + 20 * (at // 100)
+        items.append((pixels.astype(np.uint8), at % 2))
+    assert len(open_dataset(DataSpec(), given={"train": items[:100], "val": items[101:]}).val) >= 98
+
+
 def test_under_one_in_a_thousand_of_the_sample_is_matched():
     with np.load(SAMPLE) as arrays:
         scored = len(arrays["val_labels"]) + len(arrays["test_labels"])
@@ -114,4 +138,4 @@ def test_the_tree_finds_what_comparing_every_pair_finds(seed, count):
     sketches["thumbnail"], sketches["side"] = thumbnails, 500
     distances = np.abs(thumbnails[count:, None] - thumbnails[:count]).max(axis=2)
     expected = np.where(distances.min(axis=1) <= 2, distances.argmin(axis=1), -1)
-    assert near_copies.candidates(sketches[count:], sketches[:count]).tolist() == expected.tolist()
+    assert near_copies.candidates(sketches[count:], sketches[:count])[0].tolist() == expected.tolist()
