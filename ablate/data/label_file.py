@@ -170,7 +170,7 @@ class LabelFile(Source):
                 faults[label] = f"no label ({label!r})"
             elif re.search(r"[\x00-\x1f\x7f]", label):
                 faults[label] = f"the label {label!r} holds a control character"
-            elif (first := spellings.setdefault(_spelling_key(label, self.spec.literal), (label, row)))[0] != label:
+            elif (first := spellings.setdefault(_spelling_key(label, self.spec), (label, row)))[0] != label:
                 faults[label] = f"{label!r} is spelt {first[0]!r} on {self.sheet.place(first[1])}"
         return faults
 
@@ -185,8 +185,8 @@ class LabelFile(Source):
         return [str(files[0]) for files in self._files("test", labels) if len(files) == 1] if labels else []
 
 
-def _spelling_key(label: str, literal: bool) -> str:
+def _spelling_key(label: str, spec: DataSpec) -> str:
     """What two spellings of one class share. A single letter keeps its case: a and A are classes of handwriting."""
-    if not literal and len(label) > 1:
+    if not spec.literal and (len(label) > 1 or (label.isdecimal() and spec.labels == "checked")):
         label = unicodedata.normalize("NFKC", label).rstrip(".") or label
     return re.sub(r"[ _]", "", label.casefold()) if len(label) > 1 and not label[0].isdigit() else label

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from ablate.data.source import is_blank, some, words
 
 IF_CLASSES = "If each value is a class, add `labels: classes` under `data`"
-BETWEEN_TAGS = re.compile(r"""(?:\band\b|[\s,;|+/&\[\](){}'"])+""")
+BETWEEN_TAGS = re.compile(r"""(?:\band\b|[\s,;:|+/&\[\](){}'"])+""")
 COMBINED_SHARE = 0.1  # of the classes; a long list of names holds a tiger, a shark and a tiger shark by chance
 NUMBER = re.compile(r"([-+]?\d*[.,]?\d+(?:e[-+]?\d+)?) ?([a-z%]*)", re.IGNORECASE)  # and its unit
 FEW_VALUES = 10  # so many numbers may be grades, under any header
@@ -27,8 +27,10 @@ def why_no_classes(labels: Sequence[str], header: str) -> str | None:
 
 def _measurements(counts: Counter[str], header: str) -> str | None:
     named = set(words(header))
-    quantity = not named & NAMES_CLASSES and any(map(QUANTITY.fullmatch, named))
-    found = [match for label in counts if (match := NUMBER.fullmatch(label)) and (quantity or not match[2])]
+    numbers = list(filter(None, map(NUMBER.fullmatch, counts)))
+    units = {match[2].lower() for match in numbers}
+    quantity = not named & NAMES_CLASSES and any(map(QUANTITY.fullmatch, named | units))
+    found = [match for match in numbers if quantity or not match[2]]
     if len(found) <= max(FEW_VALUES, 0.9 * len(counts)):  # a few may say "unknown" or "90+"
         return None
     values = sorted(float(match[1].replace(",", ".")) for match in found)
@@ -47,15 +49,21 @@ def _measurements(counts: Counter[str], header: str) -> str | None:
 
 
 def _tags(names: Collection[str]) -> str | None:
-    tags = {name: tuple(sorted(filter(None, BETWEEN_TAGS.split(name)))) for name in names}
-    known = set(tags.values())
-    combined = [name for name, each in tags.items() if len(set(each)) > 1 and all((tag,) in known for tag in each)]
-    if len(combined) < COMBINED_SHARE * len(names) and len({tag for each in known for tag in each}) < len(known):
-        # Where few tags stand alone, there are still more lists than tags, and most are another with one tag more.
-        longer = [
-            name for name, each in tags.items() if any(each[:at] + each[at + 1 :] in known for at in range(len(each)))
-        ]
-        combined = longer if 2 * len(longer) >= len(names) else []
+    tags = {name: tuple(filter(None, BETWEEN_TAGS.split(name.casefold()))) for name in names}
+    known, unordered = set(tags.values()), {tuple(sorted(each)) for each in tags.values()}
+
+    def is_list(each: tuple[str, ...]) -> bool:
+        """Of other labels; or, where few tags stand alone, it is a label still without either of two of its tags."""
+        shorter = {tuple(sorted(each[:at] + each[at + 1 :])) for at in range(len(each))}
+        has_halves = any({each[:at], each[at:]} <= known for at in range(1, len(each)))
+        return has_halves or all((tag,) in known for tag in each) or len(shorter & unordered) > 1
+
+    combined = [name for name, each in tags.items() if len(set(each)) > 1 and is_list(each)]
+    # A hyphen or an underscore also joins a name's words, as in north-east; but not in both orders.
+    for name in names:
+        parts = re.split("([-_])", name)
+        if len(set(parts)) == len(parts) == 3 and all(each in names for each in (*parts[::2], "".join(parts[::-1]))):
+            combined.append(name)
     if not combined or len(combined) < COMBINED_SHARE * len(names):
         return None
     return (

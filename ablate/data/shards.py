@@ -14,6 +14,7 @@ from ablate.study.data import DataSpec
 OF_TOTAL = re.compile(r"(.*?)[-_.]?(\d+)[-_]of[-_](\d+)(?:[-_.].*)?")  # train-00000-of-00002, and perhaps a hash
 COUNTED = re.compile(r"(\D*?)[-_.]?(\d+)")  # train-0, or 0000
 NUMBERING = re.compile(r"([-_.][0-9a-f]*\d[0-9a-f]*|[-_.][a-f]{4}(?=-)|\d)+(\.[a-z]+)?$")
+FIRST_YEAR = 1900  # train_2019 and train_2021 are no shards
 
 
 def by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None, list[PurePath]]:
@@ -75,8 +76,9 @@ def _refuse_gaps(files: Sequence[PurePath], source: str) -> None:
             series[file.parent / f"{match[1]}*"].append((match[2], 0))
     for name, shards in series.items():
         numbers, totals = {int(number) for number, _ in shards}, {total for _, total in shards}
-        if totals == {0} and not any(number.startswith("0") for number, _ in shards):
-            continue  # years, perhaps
+        from_zero = any(number.startswith("0") for number, _ in shards)
+        if totals == {0} and not from_zero and (len(shards) == 1 or min(numbers) >= FIRST_YEAR):
+            continue
         total = max(totals)
         first = int(0 not in numbers and (total in numbers or (not total and 1 in numbers)))
         count = total or max(numbers) + 1 - first

@@ -35,10 +35,12 @@ def refusal(source, **settings):
 @pytest.mark.parametrize(
     "labels",
     [
-        *([joint.join(tags) for tags in TAGS] for joint in (" ", "+", " / ", " and ")),
+        *([joint.join(tags) for tags in TAGS] for joint in (" ", "+", " / ", " and ", "_", "-", ":")),
         LAND,
         list(map(str, TAGS)),
         ["0", "5", "0 5"],
+        ["Cat", "Dog", "cat dog"],
+        ["red fox", "grey wolf", "red fox grey wolf"],
     ],
 )
 def test_lists_of_tags_are_refused_in_one_line_that_has_the_way_out(root, labels):
@@ -62,6 +64,7 @@ def test_rows_that_name_several_classes_are_counted_and_not_listed(root, joint):
         ("age", [f"{age:03}Y" for age in range(18, 61)]),
         ("age", [*range(18, 61), "90+"]),
         ("label", range(18, 61)),
+        ("label", [f"{age} years" for age in range(18, 61)]),
         ("target", range(1000, 9000, 37)),
         ("age", np.arange(172) / 4 + 18),
         ("label", np.arange(172) / 4 + 18),
@@ -89,6 +92,9 @@ def test_ages_are_refused_also_when_named_or_in_an_array_and_can_be_classes(root
         ("label", ["golden retriever", "labrador retriever", "retriever", "pug"]),
         ("label", [f"{rank} of {suit}" for rank in ("ace", "two", "ten") for suit in ("clubs", "hearts", "spades")]),
         ("label", ["tiger", "shark", "tiger shark", *(f"kind{at}" for at in range(20))]),
+        ("label", ["mask", "no mask", "helmet", "no helmet"]),
+        ("label", [f"{colour} {kind}".strip() for colour in ("", "red", "blue") for kind in ("car", "truck")]),
+        ("label", ["north", "east", "north-east"]),
         ("label", ["A", "B", "AB", "A+", "B+"]),
         ("label", ["3+3", "3+4", "4+3", "4+4", "4+5", "5+4"]),
         ("label", range(43)),
@@ -103,3 +109,8 @@ def test_ages_are_refused_also_when_named_or_in_an_array_and_can_be_classes(root
 )
 def test_names_with_spaces_and_class_numbers_are_classes(root, header, values):
     assert set(opened(table(root, header, values)).classes) == set(map(str, values))
+
+
+def test_a_full_width_digit_is_another_spelling(root):
+    assert "is spelt '1'" in refusal(path := table(root, "label", ["1", "2", "\N{FULLWIDTH DIGIT ONE}"]))
+    assert len(opened(path, labels="classes").classes) == 3

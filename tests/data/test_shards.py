@@ -69,6 +69,7 @@ def test_the_settings_of_earlier_runs_pool_what_is_there(tmp_path):
         (["train-00000-of-00002-ab12"], "lack 1 of their 2"),
         (["train", "val-00001-of-00002"], "lack 1 of their 2 shards, first number 0"),
         (["train/0000", "train/0002"], "lack 1 of their 3"),
+        (["train_1", "train_3"], "lack 1 of their 3 shards, first number 2"),
         (["train-00000-of-00001", "train-00000-of-00002", "train-00001-of-00002"], "several versions"),
         (["train-00000-of-00001-ab12", "train-00000-of-00001-cd34"], "several versions"),
     ],
@@ -84,6 +85,7 @@ def test_a_split_needs_each_of_its_shards_once(tmp_path, names, cause):
     [
         ["train-1-of-2", "train-2-of-2"],
         ["train_2019", "train_2021"],
+        ["train_224", "val"],
         ["train/cats", "train/dogs"],
         ["train_part1", "train_part2"],
         ["train-00000-of-00002-ab12", "train-00001-of-00002-cd34"],
