@@ -207,7 +207,8 @@ def _open_test(source: Source, spec: DataSpec, dataset: Dataset, notify: Notify)
     _refuse_unreadable(scan)
     split = _split(part, scan, dataset.channels, dataset.group, dict(dataset.group_numbers))
     seen = [(each, dataset.preparation_of(each)) for each in (dataset.train, dataset.val)]
-    return split.take(_scored_rows(part, split, seen, "test", spec, notify)), scan.sizes
+    kept = _scored_rows(part, split, seen, "test", spec, notify)
+    return replace(split.take(kept), fit_matters=_fit_matters(scan.records["size"][kept], spec.size)), scan.sizes
 
 
 def _scan(
@@ -256,11 +257,14 @@ def _scored_rows(
     return rows if spec.duplicates == "exact" else without_near_copies(part, split, rows, seen, name, other, notify)
 
 
+def _fit_matters(shapes: np.ndarray, size: Size) -> bool:
+    return bool((shapes[:, 0] * size[1] != shapes[:, 1] * size[0]).any())
+
+
 def _fingerprint(classes: list[str], preparation: Preparation, shapes: np.ndarray, train: Split, val: Split) -> str:
     """The digests are of 8-bit pixels, so they hold the range. The fit counts only where it changes an image."""
-    height, width = preparation.image_size
     settings: list[Any] = [classes, preparation.channels, preparation.image_size, len(train)]
-    if preparation.fit != "crop" and (shapes[:, 0] * width != shapes[:, 1] * height).any():
+    if preparation.fit != "crop" and _fit_matters(shapes, preparation.image_size):
         settings.append(preparation.fit)  # crop adds nothing, which keeps the fingerprints of format 1
     if preparation.eval_crop != 1:
         settings.append(preparation.eval_crop)

@@ -17,6 +17,7 @@ class Split:
     groups: np.ndarray | None = None  # int64 [N]. The numbers run on through training, validation and test.
     checksums: np.ndarray | None = None  # uint64 [N], of the files as they were when they were checked
     sketches: np.ndarray | None = None  # [N], by which near copies are found
+    fit_matters: bool = True  # not if every image is known to have the shape of `image_size`
 
     def __len__(self) -> int:
         return len(self.labels)

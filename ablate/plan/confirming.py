@@ -53,9 +53,8 @@ def with_test_split(manifest: Manifest, test: Split | None, spec: DataSpec) -> M
     """The manifest of a run whose test split is this one."""
     if test is None:
         return _showing(manifest, None)
-    known = (
-        n for n, split in manifest.test_splits.items() if (split.images, split.fit) == (test.fingerprint, spec.fit)
-    )
+    fits = {name: split.fit for name, split in manifest.test_splits.items() if split.images == test.fingerprint}
+    known = (name for name, fit in fits.items() if fit == spec.fit or not test.fit_matters)
     name = next(known, hashlib.sha256(f"{test.fingerprint} {spec.fit}".encode()).hexdigest()[:16])
     seeds = manifest.test_splits[name].seeds if name in manifest.test_splits else {}
     split = ScoredSplit(images=test.fingerprint, fit=spec.fit, source=spec.origin, seeds=seeds)

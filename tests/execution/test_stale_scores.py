@@ -61,6 +61,14 @@ def test_test_scores_follow_the_study(source, edit, sources, out, tmp_path):
     assert table(out).equals(before) and len(records(out)) == 12
 
 
+def test_a_fit_that_changes_no_image_keeps_the_test_scores(images, tmp_path):
+    pretend_run(ablation(images), tmp_path)
+    confirm_on(MadeUp(), tmp_path, 2)
+    before = table(tmp_path)
+    pretend_run(ablation(images, fit="pad"), tmp_path)
+    assert "test_mean" in before and table(tmp_path).equals(before)
+
+
 def test_a_test_split_that_breaks_hides_its_scores_and_stops_no_run(sources, out, tmp_path):
     moved = shutil.copytree(sources["clean"].parent, tmp_path / "moved")
     run_on(InlineExecutor(), ablation(moved / "labels.csv"), out)
