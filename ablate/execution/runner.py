@@ -20,6 +20,7 @@ from ablate.execution.outputs import WriteReport
 from ablate.execution.stopwatch import Stopwatch
 from ablate.plan import code_changes, confirming, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
+from ablate.plan.candidate import Candidate
 from ablate.plan.loading import study_of_run
 from ablate.plan.opening import new_manifest, rebuilt, reopened, stored_trials, with_lost_reopened, write_run
 from ablate.plan.planner import Planner
@@ -29,7 +30,7 @@ from ablate.schedulers.ablation import AblationScheduler
 from ablate.schedulers.confirmation import ConfirmationScheduler
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.folder import LostManifest, RunFolder, Snapshot
-from ablate.store.records import Latency, TrialRecord
+from ablate.store.records import Latency, Manifest, TrialRecord
 from ablate.store.store import Store
 from ablate.study.sections import SearchSpec
 from ablate.study.study import Study
@@ -69,6 +70,7 @@ def run(
         launch = _prepare(study, executor, write_report, given, study.has_resized_crops)
         planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
         manifest = manifest.model_copy(update={"plain_images": gives_plain_images(given, study.spec.data)})
+
         old = rebuilt(folder, manifest) if exists and not old else old
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
         test = None
@@ -77,6 +79,7 @@ def run(
             manifest = manifest.model_copy(update=shown | {"looks": looks_taken(old)})
         truths = confirming.truths_of(manifest, launch.dataset.val, test)
         to_train = with_lost_reopened(folder, manifest, records, truths)
+
         planner.load_all_weights()
         stopwatch = None
         if study.spec.search:
@@ -90,6 +93,7 @@ def run(
             changes = resuming.weights_changes(old.manifest, planner)
             resuming.refuse(folder, changes or code_changes.network_changes(planner, in_use))
             old = replace(old, manifest=code_changes.accept_edits(folder, old.manifest, planner, in_use, same_model))
+
         if not old:
             if not executor.on_cluster:
                 launch.policy(scheduler)
@@ -99,10 +103,13 @@ def run(
             stopwatch.save = store.save_latency
             store.save_latency(stopwatch.latency)
             store.amend_manifest(timed_on=stopwatch.latency.conditions)
-        for fingerprint, truth in truths.items():
-            folder.predictions.write_truth(fingerprint, truth)
+        folder.predictions.write_truths(truths)
         launch.train(store, scheduler)
-    if (search := study.spec.search) and not scheduler.has_work():
+    _conclude(store, scheduler, study.spec.search)
+
+
+def _conclude(store: Store, scheduler: Scheduler, search: SearchSpec | None) -> None:
+    if search and not scheduler.has_work():
         _say_why_it_ended(search, scheduler.trials())
     if not (scheduler.has_work() and any(record.status == "paused" for record in scheduler.trials())):  # out of time
         _require_result(store, in_study(store.snapshot()), scheduler)
@@ -164,33 +171,19 @@ def confirm(
     folder.manifest()
     with folder.locked():
         snapshot = folder.read()
-        manifest = snapshot.manifest
-        complete = {record.key: record for record in in_study(snapshot) if record.status == "complete"}
-        chosen = [complete[arm.key] for arm in manifest.arms if arm.key in complete] or front_trials(snapshot)
-        chosen = [complete_trial(snapshot, trial) for trial in trials] or chosen
-        if not chosen:
-            raise InputError(f"{folder.path} has no complete trial to confirm")
+        manifest, chosen = snapshot.manifest, _chosen(folder, snapshot, trials)
         study = study_of_run(folder, assignments)
         if changes := confirming.setting_changes(manifest, study):
             raise InputError(f"{changes[0]}. {SETTABLE}: change it in the study, and run that again first.")
-        given = factory_datasets(study)
-        cropped = any(record.train["crop"] == "resized" for record in chosen)
+
+        given, cropped = factory_datasets(study), any(record.train["crop"] == "resized" for record in chosen)
         launch = _prepare(study, executor, write_report, given, cropped)
-        planner = launch.planner
         _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], launch.dataset.fingerprint))
         _require_as_trained(confirming.group_changes(folder, manifest, launch.dataset))
-        records = code_changes.with_signatures(folder, snapshot, planner)
-        planner.adopt(chosen, manifest.weights)
-        models = [(planner.recorded(record), record.arm) for record in chosen]
-        _require_as_trained(
-            [*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)]
-        )
-        for record, (candidate, _) in zip(chosen, models, strict=True):
-            try:
-                candidate.architecture.rehearse()
-            except InvalidSettings as error:
-                raise InputError(f"trial {record.trial} cannot be trained again: {error}") from None
-        vouched = code_changes.accept_edits(folder, manifest, planner, chosen, same_model).vouched
+        records = code_changes.with_signatures(folder, snapshot, launch.planner)
+        models = _rehearsed(chosen, launch.planner, manifest)
+        vouched = code_changes.accept_edits(folder, manifest, launch.planner, chosen, same_model).vouched
+
         if (test := open_test(study.spec.data, launch.dataset, notify, given=given)) is None:
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
         confirming.require_own_test(folder, manifest, study, launch.dataset, test)
@@ -201,15 +194,37 @@ def confirm(
         scheduler = ConfirmationScheduler(manifest, records, models, seeds)
         if not executor.on_cluster:
             launch.policy(scheduler)
+
         store = Store(folder)
         shown = confirming.shown_test(manifest) | scheduler.plan()
         store.amend_manifest(**shown, looks=looks_taken(snapshot), vouched=vouched)
-        for fingerprint, truth in truths.items():
-            folder.predictions.write_truth(fingerprint, truth)
+        folder.predictions.write_truths(truths)
         replace(launch, test=test).train(store, scheduler)
     _require_result(store, scheduler.trials(), scheduler)
     if test is not None:
         _require_comparison(store, results_on_test)
+
+
+def _chosen(folder: RunFolder, snapshot: Snapshot, trials: Sequence[int]) -> list[TrialRecord]:
+    if trials:
+        return [complete_trial(snapshot, trial) for trial in trials]
+    complete = {record.key: record for record in in_study(snapshot) if record.status == "complete"}
+    if chosen := [complete[arm.key] for arm in snapshot.manifest.arms if arm.key in complete] or front_trials(snapshot):
+        return chosen
+    raise InputError(f"{folder.path} has no complete trial to confirm")
+
+
+def _rehearsed(chosen: list[TrialRecord], planner: Planner, manifest: Manifest) -> list[tuple[Candidate, str | None]]:
+    """Each trial's model and arm. Raises unless it is as it was, and would still train."""
+    planner.adopt(chosen, manifest.weights)
+    models = [(planner.recorded(record), record.arm) for record in chosen]
+    _require_as_trained([*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)])
+    for record, (candidate, _) in zip(chosen, models, strict=True):
+        try:
+            candidate.architecture.rehearse()
+        except InvalidSettings as error:
+            raise InputError(f"trial {record.trial} cannot be trained again: {error}") from None
+    return models
 
 
 def _require_comparison(store: Store, results: Callable[[Snapshot], list[ArmResult]]) -> None:

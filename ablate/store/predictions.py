@@ -116,3 +116,7 @@ class PredictionFiles:
         write_atomically(
             self._truth_file(fingerprint), safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
         )
+
+    def write_truths(self, truths: Mapping[str, Truth]) -> None:
+        for fingerprint, truth in truths.items():
+            self.write_truth(fingerprint, truth)

@@ -7,8 +7,9 @@ import pytest
 import ablate
 from ablate.analysis.tables import result_table
 from ablate.commands.export import export_run
-from ablate.errors import InputError, RunFailed
+from ablate.errors import InputError, InvalidSettings, RunFailed
 from ablate.execution.workers.inline import InlineExecutor
+from ablate.models.family import Architecture
 from ablate.store.folder import RunFolder
 from tests.execution.harm import deleted, swapped, torn, zeroed
 from tests.execution.made_up import MadeUp, by_size, confirm_on, ends, pretend_run, run_on
@@ -108,6 +109,19 @@ def test_confirm_takes_a_moved_source_and_no_other(was_confirmed, has_moved, sou
     assert files_of(out) == before
     assert len(confirm_on(MadeUp(), out, 2, [f"data.source={sources['clean']}"]).records) == 8
     assert f"The test split was read from {sources['clean']}" in notes(out)
+
+
+def test_confirm_writes_nothing_for_trials_that_could_not_train(out, monkeypatch):
+    def failing(architecture):
+        raise InvalidSettings([("model", "has no gradient")])
+
+    before = files_of(out)
+    with pytest.raises(InputError, match=r"cpus_per_trial"):
+        confirm_on(MadeUp(), out, 3, ["resources.cpus_per_trial=64"])
+    monkeypatch.setattr(Architecture, "rehearse", failing)
+    with pytest.raises(InputError, match=r"cannot be trained again: .*has no gradient"):
+        confirm_on(MadeUp(), out, 3)
+    assert files_of(out) == before
 
 
 def test_confirm_fails_as_run_does_when_nothing_compares(images, tmp_path):
