@@ -16,6 +16,7 @@ from ablate.study.reading import Document, StudyInput, read_document, value_at
 from ablate.study.study import Study, build_study
 
 KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
+CAME_WITH_DIGESTS = {f"data.{key}" for key in ("group_paths", "duplicates", "labels", "parquet_splits", "shards")}
 
 
 def load_study(source: StudyInput, assignments: Sequence[str] = ()) -> Study:
@@ -48,8 +49,11 @@ def study_for_run(
 
 def _defaults_of_records(folder: RunFolder) -> dict[str, Any]:
     """Today's, less the settings that every trial did without."""
-    trials = [{"model": record.model, "train": record.train} for record in folder.records().values() if record]
+    records = list(filter(None, folder.records().values()))
+    trials = [{"model": record.model, "train": record.train} for record in records]
     unused = {key for key, was in BEFORE_IT_EXISTED.items() if all(value_at(each, key) == was for each in trials)}
+    if any(None in record.files.values() for record in records):
+        unused |= CAME_WITH_DIGESTS
     return {key: value for key, value in defaults_to_record().items() if key not in unused}
 
 

@@ -197,6 +197,7 @@ def test_a_released_runs_torn_manifest_is_rebuilt_but_only_for_its_own_data(imag
         run_on(InlineExecutor(), file, folder, overrides=[f"data.source={images}", "data.fraction=0.5"])
     assert run_on(InlineExecutor(), file, folder, overrides=[f"data.source={images}"]).records == before
     assert table(folder).equals(shown)
+    assert RunFolder(folder).manifest().study["data"]["duplicates"] == "exact"  # as it began
 
 
 @pytest.mark.parametrize("version", [1, 2])
