@@ -14,7 +14,7 @@ import PIL
 
 from ablate.data.source import Notify
 
-VERSION = 2  # raise it when decoding, resizing or a record's meaning changes
+VERSION = 3  # raise it when decoding, resizing, a record's meaning or what counts as a near copy changes
 MAX_BYTES = 10_000_000_000  # of all indexes; those unused for longest go first
 SECOND, CLOCK_TICK = 10**9, 20 * 10**6  # in nanoseconds
 

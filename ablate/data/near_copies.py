@@ -120,7 +120,7 @@ def _same_detail(first: np.ndarray, second: np.ndarray, sides: set[int], crowded
 
 def _is_coarse(difference: np.ndarray) -> bool:
     thumbnail = Image.fromarray(difference.astype(np.float32)).resize((SIDE, SIDE), Image.Resampling.LANCZOS)
-    return bool(np.square(thumbnail).mean() > COARSE * np.square(difference).mean() + 1 / 12)  # that of rounding
+    return bool(np.mean(np.asarray(thumbnail) ** 2) > COARSE * np.mean(difference**2) + 1 / 12)  # rounding's variance
 
 
 def _grain(pixels: np.ndarray) -> float:
