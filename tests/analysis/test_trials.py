@@ -69,7 +69,7 @@ def test_the_csv_reads_back_as_the_frame():
     )
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-x", "@a", "\t=1", "\r=1", "x\r=1"])
+@pytest.mark.parametrize("text", ["=1+1", "+1+1", "-1+1", "-x", "@a", "\t=1", "\r=1", "x\r=1"])
 def test_formulas_stay_text_and_numbers_stay_numbers(text):
     record = fake.record(0, factors={"model.x": -1.5}, status="failed", reason=text)
     (row,) = csv.DictReader(io.StringIO(trials_csv(Snapshot(fake.manifest(factors=["model.x"]), [record])), newline=""))
