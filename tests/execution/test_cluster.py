@@ -96,7 +96,8 @@ def test_a_study_completes_although_a_node_is_removed(cluster, bucket, storage, 
     finally:
         process.kill()
     assert process.returncode == 0, log.read_text()
-    assert log.read_text().count("its worker process or node died") == 1
+    # The node had one worker, and may have had the thin Tune trial of either task.
+    assert log.read_text().count("process or node died") in (1, 2) and log.read_text().count("is retried") <= 1
     assert [record.status for record in records(out)] == ["complete"] * 2
     assert [record.curve[:1] for record in records(out)] == first_epochs, "with their timings, so not trained again"
     assert len(list(out.glob("weights/*.safetensors"))) == 2
