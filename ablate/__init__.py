@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ablate.analysis.compare import compare
+    from ablate.analysis.stats.compare import compare
     from ablate.api import Run, load_run, run_study
     from ablate.errors import AblateError, InputError
     from ablate.models.api import build_model, load_weights, measure
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         register_stem,
     )
     from ablate.samplers.cost_aware import CostAwareSampler
-    from ablate.training.inference import load_model
+    from ablate.training.predictor import load_model
 
 _HOMES = {
     "AblateError": "errors",
@@ -32,8 +32,8 @@ _HOMES = {
     "build_act": "models.windowed.layers",
     "build_model": "models.api",
     "build_norm": "models.windowed.layers",
-    "compare": "analysis.compare",
-    "load_model": "training.inference",
+    "compare": "analysis.stats.compare",
+    "load_model": "training.predictor",
     "load_run": "api",
     "load_weights": "models.api",
     "measure": "models.api",

@@ -74,7 +74,7 @@ class Run:
         """
         import pandas as pd
 
-        from ablate.analysis.tables import result_table
+        from ablate.report.tables.result import result_table
 
         return pd.DataFrame(result_table(self.snapshot).values)
 
@@ -103,7 +103,7 @@ class Run:
         Returns:
             Plotly figures by name, such as `pareto`.
         """
-        from ablate.report.figures import figures
+        from ablate.report.notebook import figures
 
         return figures(self.snapshot)
 
@@ -195,6 +195,6 @@ def make_executor(address: str | None, in_process: bool) -> "Executor":
 
 
 def write_report(folder: RunFolder) -> Path:
-    from ablate.report import page  # only now, so that even a broken Plotly stops no training
+    from ablate.report.page import document  # only now, so that even a broken Plotly stops no training
 
-    return page.write_report(folder)
+    return document.write_report(folder)

@@ -147,7 +147,7 @@ def dashboard(
     ] = False,
 ) -> None:
     """Serve the report as a live page. It only reads."""
-    from ablate.report.dashboard import serve
+    from ablate.report.server.dashboard import serve
 
     serve(folder, host, port, no_token)
 

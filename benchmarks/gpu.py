@@ -29,7 +29,7 @@ def parts(scratch: str) -> dict[str, list[str]]:
     return {
         "tests": ["-m", "pytest", "-q", "-m", "cuda", "-o", "addopts=--import-mode=importlib", *files],
         "search": ["-m", "ablate.run", "search_spaces/swin_mlp.yaml", "--out", scratch],
-        **{name: ["-c", f"from benchmarks.speed_packed import compare; compare({name!r})"] for name in STUDIES},
+        **{name: ["-c", f"from benchmarks.speed.packed import compare; compare({name!r})"] for name in STUDIES},
         "optimiser": ["-m", "benchmarks.speed", "optimiser"],
     }
 

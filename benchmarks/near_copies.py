@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from ablate.data.dataset import open_dataset, open_test
-from ablate.data.images import decode, eight_bits
+from ablate.data.images.decoding import decode, eight_bits
 from ablate.data.near_copies import SKETCH, candidates
-from ablate.data.opening import open_source
-from ablate.data.source import Labelled, silent
+from ablate.data.sources.opening import open_source
+from ablate.data.sources.source import Labelled, silent
 from ablate.study.data import DataSpec
 
 COPIES = 500

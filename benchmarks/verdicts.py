@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 from scipy.special import ndtri
 
-from ablate.analysis.contrasts import Contrast
-from ablate.analysis.inference import more_seeds, verdicts
-from ablate.analysis.looks import Rules
 from ablate.analysis.metrics import FACTS
-from ablate.analysis.samples import ImageEffects, Sample
+from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.looks import Rules
+from ablate.analysis.stats.samples import ImageEffects, Sample
+from ablate.analysis.stats.verdicts import more_seeds, verdicts
 from ablate.analysis.trials import arm_trials
 from ablate.registry import METRICS
 from ablate.store.folder import RunFolder

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ablate.report.dashboard import bind
+from ablate.report.server.dashboard import bind
 
 FLAGS = [
     "--disable-background-networking",

@@ -23,7 +23,7 @@ def own_cache_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
     """No test joins a cluster of the machine's, or leaves a block registered."""
-    from ablate.study import plugins
+    from ablate.usercode import plugins
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     before = [(registry, dict(registry)) for registry in KINDS.values()]

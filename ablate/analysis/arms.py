@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ablate.analysis.compare import summary_row
-from ablate.analysis.contrasts import Contrast
-from ablate.analysis.formatting import setting, short_names, signed
-from ablate.analysis.inference import (
+from ablate.analysis.stats.compare import summary_row
+from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.looks import rules_of
+from ablate.analysis.stats.samples import Sample, sample_of
+from ablate.analysis.stats.verdicts import (
     MORE_IMAGES,
     NEITHER,
     NO_VERDICT,
@@ -17,9 +18,8 @@ from ablate.analysis.inference import (
     trouble,
     verdicts,
 )
-from ablate.analysis.looks import rules_of
-from ablate.analysis.samples import Sample, sample_of
 from ablate.analysis.trials import arm_trials, by_key, in_study
+from ablate.formatting import setting, short_names, signed
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Look, Manifest, TrialRecord
 from ablate.study.train import LENGTH

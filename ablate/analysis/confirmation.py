@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ablate.analysis.samples import Sample, sample_of
+from ablate.analysis.stats.samples import Sample, sample_of
 from ablate.analysis.trials import by_key, in_study
 from ablate.store.folder import Snapshot
 

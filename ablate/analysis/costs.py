@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from ablate.analysis.formatting import FLOPS_MEANING, counted, quantity
+from ablate.formatting import FLOPS_MEANING, counted, quantity
 from ablate.store.folder import Snapshot
 from ablate.store.records import Latency
 

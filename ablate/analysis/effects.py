@@ -7,11 +7,11 @@ from itertools import combinations, product
 from typing import Any
 
 from ablate.analysis.arms import COST_ONLY, arm_samples, baseline_first, design, varied_factors
-from ablate.analysis.contrasts import Contrast
-from ablate.analysis.formatting import setting, short_names
-from ablate.analysis.inference import Finding, judge
-from ablate.analysis.looks import rules_of
+from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.looks import rules_of
+from ablate.analysis.stats.verdicts import Finding, judge
 from ablate.analysis.trials import hashable
+from ablate.formatting import setting, short_names
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm
 

@@ -6,8 +6,8 @@ import pandas as pd
 
 from ablate.analysis.costs import study_latency
 from ablate.analysis.front import front_trials
-from ablate.analysis.rendering import to_csv
 from ablate.analysis.trials import factor_value, in_study
+from ablate.formatting import to_csv
 from ablate.store.folder import Snapshot
 
 COLUMNS = {

@@ -10,9 +10,9 @@ from scipy.special import fdtrc
 
 from ablate.analysis.arms import COST_ONLY
 from ablate.analysis.costs import study_cost
-from ablate.analysis.formatting import setting
-from ablate.analysis.looks import DEFAULT_ALPHA
+from ablate.analysis.stats.looks import DEFAULT_ALPHA
 from ablate.analysis.trials import factor_value, in_study
+from ablate.formatting import setting
 from ablate.registry import SHIFTS
 from ablate.store.folder import Snapshot
 

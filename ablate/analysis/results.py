@@ -6,9 +6,9 @@ from typing import Any
 
 from ablate.analysis.arms import arm_samples, baseline_first
 from ablate.analysis.classes import FEW, beats_shuffling
-from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import guessing_score, metric_of
-from ablate.analysis.samples import Sample, sample_of
+from ablate.analysis.stats.looks import rules_of
+from ablate.analysis.stats.samples import Sample, sample_of
 from ablate.analysis.trials import by_key, factor_value, in_study
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord

@@ -4,14 +4,14 @@ import json
 import sys
 from typing import Any
 
-from ablate.analysis.formatting import FLOPS_MEANING, counted, duration, quantity, signed, stage_cells
-from ablate.analysis.looks import LOOKS
+from ablate.analysis.stats.looks import LOOKS
 from ablate.commands.results import show_table
 from ablate.console import notify, show
 from ablate.data.dataset import describe
-from ablate.data.factory import factory_datasets
+from ablate.data.sources.factory import factory_datasets
 from ablate.errors import InvalidSettings
 from ablate.execution.resources import require_fit, this_machine
+from ablate.formatting import FLOPS_MEANING, counted, duration, quantity, signed, stage_cells
 from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner

@@ -12,24 +12,24 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ablate.analysis.budgets import cost_named
 from ablate.analysis.classes import confusion_of
 from ablate.analysis.costs import Cost, study_cost
-from ablate.analysis.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, listed, percent, quantity
 from ablate.analysis.front import choices
-from ablate.analysis.inference import trouble
 from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.results import Result, no_better_than_guessing, results_of
+from ablate.analysis.stats.verdicts import trouble
 from ablate.analysis.trials import complete_trial
 from ablate.commands.results import read_run
 from ablate.commands.trained import complete_trials, config_of, own_plugins, require_same_code, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
-from ablate.models.exported import CONFIG, OF_THE_PROGRAM, ONNX, WEIGHTS, Config
-from ablate.models.onnx_export import require_onnx, write_onnx
+from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, listed, percent, quantity
+from ablate.models.export.folder import CONFIG, OF_THE_PROGRAM, ONNX, WEIGHTS, Config
+from ablate.models.export.onnx import require_onnx, write_onnx
 from ablate.report.privacy import HIDDEN, IS_PATH
 from ablate.store.files import require_writable, write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
-from ablate.study.plugins import PROGRAM
 from ablate.study.values import parse_milliseconds, parse_quantity
+from ablate.usercode.plugins import PROGRAM
 
 
 def _limit(measure: str, text: str) -> float:

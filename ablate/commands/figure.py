@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ablate.analysis.formatting import SEEN_IN_TRAINING, setting, short_names
-from ablate.analysis.widths import inches
 from ablate.commands.results import read_run
 from ablate.console import show
 from ablate.errors import InputError, suggest
-from ablate.report import paper
+from ablate.formatting import SEEN_IN_TRAINING, setting, short_names
+from ablate.report.figures import paper
+from ablate.report.figures.scatter import Point, Scatter, scatter_of
 from ablate.report.privacy import without_paths
-from ablate.report.scatter import Point, Scatter, scatter_of
+from ablate.report.widths import inches
 from ablate.store.files import write_atomically
 from ablate.store.folder import Snapshot
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from ablate.analysis.formatting import FLOPS_MEANING, percent, quantity
 from ablate.analysis.metrics import metric_of
 from ablate.commands.results import read_run, rewrite, show_table
 from ablate.commands.trained import complete_trials, trained_model
@@ -13,6 +12,7 @@ from ablate.console import notify, show
 from ablate.errors import InputError
 from ablate.execution.memory_use import if_out_of_memory
 from ablate.execution.stopwatch import latency_on
+from ablate.formatting import FLOPS_MEANING, percent, quantity
 from ablate.store.folder import RunFolder
 from ablate.training.device import configure_process, device_called
 from ablate.training.timing import timing_of

@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from ablate.analysis.formatting import counted, listed, percent
 from ablate.analysis.metrics import FACTS, all_scores, predictions_from
-from ablate.analysis.rendering import to_csv
 from ablate.commands.latency import chosen_device
 from ablate.console import notify, show
-from ablate.data.factory import transform_named
-from ablate.data.images import is_image
-from ablate.data.listing import files_under
-from ablate.data.source import tidy
+from ablate.data.images.decoding import is_image
+from ablate.data.sources.factory import transform_named
+from ablate.data.sources.listing import files_under
+from ablate.data.sources.source import tidy
 from ablate.errors import InputError, RunFailed
-from ablate.models.exported import OF_THE_PROGRAM, read_config
+from ablate.formatting import counted, listed, percent, to_csv
+from ablate.models.export.folder import OF_THE_PROGRAM, read_config
 from ablate.store.files import require_writable, write_atomically
-from ablate.study.plugins import PROGRAM
-from ablate.training.inference import NEEDS_TRANSFORM, load_model, logits_of
+from ablate.training.predictor import NEEDS_TRANSFORM, load_model, logits_of
+from ablate.usercode.plugins import PROGRAM
 
 
 def _image_files(paths: Sequence[Path]) -> list[str]:

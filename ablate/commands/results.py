@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ablate.analysis.frames import trials_csv
-from ablate.analysis.tables import result_table
 from ablate.console import notify, printable, results, show
+from ablate.report.tables.result import result_table
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 
@@ -42,7 +42,7 @@ def show_result(path: Path) -> None:
 
 
 def rewrite(path: Path) -> Path:
-    from ablate.report.page import write_report
+    from ablate.report.page.document import write_report
 
     folder = RunFolder(path)
     write_atomically(folder.csv_file, trials_csv(read_run(path)))

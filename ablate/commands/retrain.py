@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ablate.analysis.formatting import counted
 from ablate.commands.export import chosen_trial, write_export
 from ablate.commands.trained import complete_trials
 from ablate.console import notify
@@ -12,7 +11,8 @@ from ablate.errors import InputError
 from ablate.execution import runner
 from ablate.execution.executor import Executor
 from ablate.execution.outputs import WriteReport
-from ablate.models.onnx_export import require_onnx
+from ablate.formatting import counted
+from ablate.models.export.onnx import require_onnx
 from ablate.plan.loading import study_of_run
 from ablate.registry import spelt_as
 from ablate.store.files import require_writable

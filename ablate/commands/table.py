@@ -4,16 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ablate.analysis.budgets import cost_named
-from ablate.analysis.formatting import SEEN_IN_TRAINING
-from ablate.analysis.latex import label_for, to_latex
-from ablate.analysis.rendering import render
-from ablate.analysis.table import with_columns, with_fields
-from ablate.analysis.tables import result_table
-from ablate.analysis.widths import inches
 from ablate.commands.results import read_run
 from ablate.console import notify
 from ablate.errors import InputError
+from ablate.formatting import SEEN_IN_TRAINING
 from ablate.report.privacy import without_paths
+from ablate.report.tables.formats import render
+from ablate.report.tables.latex import label_for, to_latex
+from ablate.report.tables.result import result_table
+from ablate.report.tables.table import with_columns, with_fields
+from ablate.report.widths import inches
 
 
 def table_text(

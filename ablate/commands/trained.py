@@ -4,16 +4,16 @@ from torch import nn
 
 from ablate.analysis.trials import in_study
 from ablate.errors import InputError
-from ablate.models.exported import FORMAT_VERSION, Config, Preprocessing, rebuild
+from ablate.models.export.folder import FORMAT_VERSION, Config, Preprocessing, rebuild
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
 from ablate.plan.code_changes import accepted, code_behind, network_change
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.integrity import checked_weights
 from ablate.store.records import Manifest, TrialRecord
-from ablate.study.factories import find_factories
 from ablate.study.model import recorded_model
-from ablate.study.plugins import Plugin, find_plugin, load_plugins
+from ablate.usercode.factories import find_factories
+from ablate.usercode.plugins import Plugin, find_plugin, load_plugins
 
 
 def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:

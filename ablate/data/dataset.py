@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ablate.data.given import Given, held_in_memory
+from ablate.data.duplicates import rows_left, two_labels, without_near_copies
 from ablate.data.groups import numbered
+from ablate.data.images.preparation import Preparation
+from ablate.data.images.scan import Scan, with_channels
 from ablate.data.memory import require_room
 from ablate.data.near_copies import Seen
-from ablate.data.opening import open_source
-from ablate.data.overlap import rows_left, two_labels, without_near_copies
-from ablate.data.preparation import Preparation
 from ablate.data.rows import choose_rows, relabel, without_groups
-from ablate.data.scan import Scan, with_channels
-from ablate.data.source import Labelled, Notify, Source, are_files, silent, some
+from ablate.data.sources.opening import open_source
+from ablate.data.sources.source import Labelled, Notify, Source, are_files, silent, some
+from ablate.data.sources.torch_datasets import Given, held_in_memory
 from ablate.data.splits import Split
 from ablate.errors import InputError
 from ablate.study.data import DataSpec

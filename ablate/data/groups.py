@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ablate.data.source import Labelled, Notify, is_blank, plain, some, squeezed, words
+from ablate.data.sources.source import Labelled, Notify, is_blank, plain, some, squeezed, words
 from ablate.errors import InputError, suggest
 from ablate.study.data import DataSpec
 

@@ -7,12 +7,12 @@ from functools import cache
 
 import numpy as np
 
-from ablate.data.given import GivenDatasets
+from ablate.data.duplicates import rows_left
 from ablate.data.groups import TURN_OFF, group_column, group_names, numbered
-from ablate.data.labels import IF_CLASSES, why_no_classes
-from ablate.data.npz import Npz
-from ablate.data.overlap import rows_left
-from ablate.data.source import Labelled, Notify, Source, some
+from ablate.data.sources.npz import Npz
+from ablate.data.sources.source import Labelled, Notify, Source, some
+from ablate.data.sources.tables.labels import IF_CLASSES, why_no_classes
+from ablate.data.sources.torch_datasets import GivenDatasets
 from ablate.data.splits import stratified, whole_groups
 from ablate.errors import InputError
 from ablate.study.data import DataSpec

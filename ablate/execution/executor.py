@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ablate.data.dataset import Dataset
     from ablate.data.splits import Split
     from ablate.execution.storage import Storage
-    from ablate.models.checkpoints import State
+    from ablate.models.pretrained.weights import State
     from ablate.schedulers.scheduler import Task
     from ablate.study.study import Study
 

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 from importlib.metadata import distributions
 
-from ablate.analysis.formatting import counted
 from ablate.console import notify
 from ablate.data.dataset import Dataset
 from ablate.data.splits import Split
@@ -19,6 +18,7 @@ from ablate.execution.outputs import Outputs, WriteReport
 from ablate.execution.progress import Display
 from ablate.execution.resources import ResourcePolicy, policy_for, slots
 from ablate.execution.storage import Storage, open_storage
+from ablate.formatting import counted
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.records import LaunchRecord

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ablate.analysis.formatting import quantity
 from ablate.errors import RunFailed
+from ablate.formatting import quantity
 from ablate.memory import is_out_of_memory
 from ablate.plan.candidate import Candidate
 

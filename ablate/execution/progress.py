@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from ablate.analysis.formatting import duration, percent, quantity
 from ablate.console import messages, notify
+from ablate.formatting import duration, percent, quantity
 from ablate.store.records import TrialRecord
 
 QUIET_SECONDS = 60  # in a log, the longest silence while epochs pass

@@ -5,19 +5,19 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from ablate.analysis.arms import ArmResult, arm_results, looks_taken, results_on_test, why_nothing_compares
-from ablate.analysis.formatting import counted, duration
 from ablate.analysis.front import front_trials
 from ablate.analysis.trials import complete_trial, in_study
 from ablate.console import notify
 from ablate.data.dataset import open_dataset, open_test
-from ablate.data.factory import factory_datasets
-from ablate.data.given import Given
-from ablate.data.own_steps import gives_plain_images
+from ablate.data.sources.factory import factory_datasets
+from ablate.data.sources.torch_datasets import Given
+from ablate.data.sources.transforms import gives_plain_images
 from ablate.errors import InputError, InvalidSettings, RunFailed
 from ablate.execution.executor import Executor
 from ablate.execution.launch import Launch
 from ablate.execution.outputs import WriteReport
 from ablate.execution.stopwatch import Stopwatch
+from ablate.formatting import counted, duration
 from ablate.plan import code_changes, confirming, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
 from ablate.plan.candidate import Candidate

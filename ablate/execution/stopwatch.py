@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from ablate.analysis.formatting import counted
 from ablate.console import notify
 from ablate.errors import InvalidSettings
 from ablate.execution.memory_use import if_out_of_memory
+from ablate.formatting import counted
 from ablate.models.family import Architecture
 from ablate.plan.candidate import Candidate
 from ablate.store.records import Latency, Timing

@@ -9,15 +9,15 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from ablate.errors import InvalidSettings
-from ablate.models.checkpoints import require_match, unwrapped, without_prefix
 from ablate.models.counting import uncounted_warning
 from ablate.models.families import architecture_of
 from ablate.models.family import Architecture, Counts
-from ablate.models.pretrained import Checkpoint
+from ablate.models.pretrained.config import Checkpoint
+from ablate.models.pretrained.weights import require_match, unwrapped, without_prefix
 from ablate.models.windowed.backbone import Backbone
 from ablate.models.windowed.naming import translate
-from ablate.study.factories import checked_reference, find_factories, registered_reference
-from ablate.study.plugins import add_plugins
+from ablate.usercode.factories import checked_reference, find_factories, registered_reference
+from ablate.usercode.plugins import add_plugins
 
 _ORIGINS: WeakKeyDictionary[nn.Module, tuple[Architecture, dict[str, Any]]] = WeakKeyDictionary()  # for `load_weights`
 

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from ablate.errors import InvalidSettings, suggest
-from ablate.models.checkpoints import State, for_input_channels, without_prefix
+from ablate.models.external import Outside
 from ablate.models.family import DataShape, Description
-from ablate.models.outside import Outside
+from ablate.models.pretrained.weights import State, for_input_channels, without_prefix
 from ablate.registry import FACTORIES, Entry
-from ablate.study.factories import GIVEN, default_arguments, parameters_of
 from ablate.study.model import ModelSpec
+from ablate.usercode.factories import GIVEN, default_arguments, parameters_of
 
 BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 

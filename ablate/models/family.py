@@ -12,7 +12,7 @@ from ablate.study.values import Size
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from ablate.models.pretrained import Checkpoint
+    from ablate.models.pretrained.config import Checkpoint
 
 SCORING_VALUES = 250_000_000  # in all of a batch's activations, of which few are alive at once without gradients
 MOST_SCORED = 4096  # images

@@ -14,12 +14,12 @@ from timm.models import PretrainedCfg
 from torch import nn
 
 from ablate.errors import InputError, InvalidSettings, cause_of, closest
-from ablate.models.checkpoints import State, for_input_channels, without_prefix
+from ablate.models.external import Outside, Result
 from ablate.models.family import DataShape, Description
-from ablate.models.outside import Outside, Result
-from ablate.models.pretrained import Checkpoint, heads_of
-from ablate.study.factories import GIVEN
+from ablate.models.pretrained.config import Checkpoint, heads_of
+from ablate.models.pretrained.weights import State, for_input_channels, without_prefix
 from ablate.study.model import ModelSpec
+from ablate.usercode.factories import GIVEN
 
 # With these, timm would read a file or the network. So would any other argument that starts with `pretrained`.
 LOADING = ("pretrained", "checkpoint_path", "cache_dir")

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ablate.analysis.formatting import setting, short_names
 from ablate.console import notify
 from ablate.errors import InvalidSettings
+from ablate.formatting import setting, short_names
 from ablate.models.family import Architecture
 from ablate.plan.candidate import Candidate
 from ablate.plan.matching import closest_size, require_resizable

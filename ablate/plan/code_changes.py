@@ -8,19 +8,19 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
-from ablate.analysis.formatting import listed
 from ablate.console import notify
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.models.family import Architecture
 from ablate.plan.planner import Planner
 from ablate.plan.resuming import refuse
 from ablate.registry import FACTORIES
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, Signature, TrialRecord, VouchedEdit
-from ablate.study.factories import GIVEN, default_arguments, find_factories
-from ablate.study.plugins import code_digest, find_plugin, load_plugins, loaded_sources
 from ablate.training.signature import difference, signature_of
+from ablate.usercode.factories import GIVEN, default_arguments, find_factories
 from ablate.usercode.fingerprint import Fingerprint, changed_names, fingerprint
+from ablate.usercode.plugins import code_digest, find_plugin, load_plugins, loaded_sources
 
 
 def network_change(

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ablate.analysis.formatting import setting
 from ablate.data.dataset import Dataset, open_test
-from ablate.data.factory import factory_datasets
-from ablate.data.given import Given
+from ablate.data.sources.factory import factory_datasets
+from ablate.data.sources.torch_datasets import Given
 from ablate.data.splits import Split
 from ablate.errors import InputError
+from ablate.formatting import setting
 from ablate.plan.loading import study_of_run
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.migrations import UNKNOWN_TEST

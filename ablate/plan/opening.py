@@ -18,9 +18,9 @@ from ablate.store.predictions import Truth
 from ablate.store.records import DataSummary, Manifest, TrialRecord
 from ablate.store.store import Store
 from ablate.study.defaults import defaults_to_record
-from ablate.study.plugins import code_digest
 from ablate.study.reading import to_yaml
 from ablate.study.study import Study
+from ablate.usercode.plugins import code_digest
 
 
 def new_manifest(study: Study, dataset: Dataset) -> Manifest:

@@ -12,7 +12,7 @@ from ablate.errors import InputError, InvalidSettings
 from ablate.models.counting import uncounted_warning
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
-from ablate.models.pretrained import Checkpoint
+from ablate.models.pretrained.config import Checkpoint
 from ablate.plan.candidate import Candidate
 from ablate.plan.identity import trial_key
 from ablate.store.records import TrialRecord

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ablate.analysis.formatting import setting
 from ablate.analysis.trials import factor_value, hashable
 from ablate.errors import InputError, InvalidSettings
+from ablate.formatting import setting
 from ablate.plan.planner import Planner
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Epoch, Manifest, TrialRecord

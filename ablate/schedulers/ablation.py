@@ -5,9 +5,9 @@ from typing import Any
 
 from ablate.analysis.arms import arm_contrasts
 from ablate.analysis.effects import effect_contrasts
-from ablate.analysis.inference import more_seeds
-from ablate.analysis.looks import rules_of
 from ablate.analysis.metrics import guessing_score
+from ablate.analysis.stats.looks import rules_of
+from ablate.analysis.stats.verdicts import more_seeds
 from ablate.plan.arms import PlannedArm
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import ListScheduler, Request, Task

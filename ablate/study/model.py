@@ -19,11 +19,11 @@ from pydantic import (
 from ablate.errors import suggest
 from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, NORMS, SHIFTS, STEMS, declared_options, normalise
 from ablate.study.data import ImageSize
-from ablate.study.factories import checked_reference
 from ablate.study.normalisation import Normalise
 from ablate.study.presets import PRESETS, preset_of
 from ablate.study.problems import validated
 from ablate.study.values import Section, Share, as_tuple, of_type, one_or_list, real, registered, whole, word
+from ablate.usercode.factories import checked_reference
 
 WINDOWED = "windowed"
 # The key that selects a family, with the keys that it brings. Those that are not here or shared are the backbone's.

@@ -11,8 +11,8 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError, events, nodes
 
 from ablate.errors import InputError
-from ablate.study.factories import reference_to
 from ablate.study.problems import Problems
+from ablate.usercode.factories import reference_to
 
 StudyInput = str | Path | Mapping[str, Any]
 MAX_BYTES = 100_000

@@ -16,14 +16,14 @@ from ablate.errors import InputError, suggest
 from ablate.registry import declared_options, spelt_as
 from ablate.study.data import HUB_PREFIX, NAMED_SOURCES
 from ablate.study.defaults import with_run_defaults
-from ablate.study.factories import default_arguments, find_factories
 from ablate.study.model import FAMILY_KEYS, ModelSpec, family_of, takes
-from ablate.study.plugins import Plugin, find_plugin, load_plugins
 from ablate.study.problems import Problems, explain, validated
 from ablate.study.reading import ALTERNATIVES, Document, flatten, value_at, with_value
 from ablate.study.sections import StudySpec
 from ablate.study.space import SELECTORS, Space, checked_value, is_of_one_family, parse_space
 from ablate.study.train import LENGTH, TrainSpec
+from ablate.usercode.factories import default_arguments, find_factories
+from ablate.usercode.plugins import Plugin, find_plugin, load_plugins
 
 HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
 NAMING_THE_BACKBONE = ("model.preset", "model.block")  # so an arm that sets one leaves a timm or factory baseline

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ablate.models.family import Architecture
-from ablate.study.plugins import loaded_sources
 from ablate.training.python_dependence import ATOMS, GLOBAL_GENERATORS, parts_of
 from ablate.usercode.fingerprint import Reach
 from ablate.usercode.owners import is_users_module, package_of
+from ablate.usercode.plugins import loaded_sources
 
 PLAIN = (bool, int, float, str, type(None))  # which `weights_only=True` loads, also in lists, tuples and dicts
 NOT_STATE = {"training", "_compiled_call_impl", "_is_full_backward_hook", "_buffers", "_parameters", "_modules"}

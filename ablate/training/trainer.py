@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ablate.data.splits import Split
-from ablate.models.checkpoints import State
 from ablate.models.family import Architecture
+from ablate.models.pretrained.weights import State
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.batches.draws import share

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from ablate.analysis.effects import grid_effects
-from ablate.analysis.tables import result_table
+from ablate.report.tables.result import result_table
 from tests import fake_runs as fake
 
 BLOCKS = {"model.block": ["spatial_mlp", "attention"]}

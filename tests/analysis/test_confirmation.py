@@ -11,12 +11,12 @@ from scipy import stats
 
 import ablate
 from ablate.analysis.metrics import predictions_from
-from ablate.analysis.rendering import render
-from ablate.analysis.table import with_columns
-from ablate.analysis.tables import result_table
 from ablate.errors import RunFailed
 from ablate.execution import runner
-from ablate.report.page import report_html
+from ablate.report.page.document import report_html
+from ablate.report.tables.formats import render
+from ablate.report.tables.result import result_table
+from ablate.report.tables.table import with_columns
 from ablate.store.folder import RunFolder
 from ablate.store.predictions import Truth, encode
 from ablate.store.watching import Reading

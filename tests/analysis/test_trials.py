@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ablate.analysis.costs import FLOPS, costs
-from ablate.analysis.formatting import percent, quantity
 from ablate.analysis.frames import front_frame, trials_csv, trials_frame
 from ablate.analysis.front import choices, front_by, front_progress
 from ablate.analysis.results import results_of
+from ablate.formatting import percent, quantity
 from ablate.store.folder import Snapshot
 from tests import fake_runs as fake
 
@@ -109,7 +109,7 @@ def test_imports_stay_light():
     code = """
 import sys, ablate.analysis.frames
 assert not {"scipy.stats", "plotly"} & set(sys.modules)
-import ablate.report.dashboard, ablate.report.figures
+import ablate.report.server.dashboard, ablate.report.notebook
 assert not {"torch", "ray", "optuna"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

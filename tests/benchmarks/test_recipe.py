@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 
-from benchmarks import recipe, recipe_runs
-from benchmarks.recipe_runs import Result
+from benchmarks.recipe import __main__ as recipe
+from benchmarks.recipe import runs as recipe_runs
+from benchmarks.recipe.runs import Result
 
 
 @pytest.fixture(autouse=True)

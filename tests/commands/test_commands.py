@@ -50,7 +50,7 @@ def test_light_commands_load_no_heavy_library(tmp_path):
     for arguments in (["--help"], ["list"], ["run", str(tmp_path / "bad.yaml")]):
         assert heavy_imports(f"from ablate.cli import main; main({arguments})") == "[]"
     assert heavy_imports(f"import ablate; ablate.load_run({str(FIXTURE / 'run')!r}).trials") == "['pandas']"
-    assert heavy_imports("import benchmarks.speed_steps, ablate.training.trainer") == "['torch']"
+    assert heavy_imports("import benchmarks.speed.steps, ablate.training.trainer") == "['torch']"
 
 
 def test_a_run_in_this_process_stops_at_a_breakpoint_in_a_block_and_loads_no_ray(images, tmp_path):

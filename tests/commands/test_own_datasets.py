@@ -11,8 +11,8 @@ from torchvision import transforms
 from torchvision.datasets import FakeData, ImageFolder
 
 import ablate
-from ablate.analysis.rendering import to_csv
-from ablate.data.own_steps import gives_plain_images
+from ablate.data.sources.transforms import gives_plain_images
+from ablate.formatting import to_csv
 from ablate.study.data import DataSpec
 from tests.studies import ROOT, command, write_study
 

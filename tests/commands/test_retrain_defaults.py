@@ -51,8 +51,8 @@ def test_weights_bring_the_fine_tuning_recipe_and_their_normalisation(retrained,
 
 def test_without_pretrained_no_weights_are_left(retrained, monkeypatch):
     state = ablate.build_model({"timm": "test_resnet"}).state_dict()
-    monkeypatch.setattr("ablate.models.pretrained.read_checkpoint", lambda *_, **__: state)
-    monkeypatch.setattr("ablate.models.pretrained.weights_digest", lambda _: "digest")
+    monkeypatch.setattr("ablate.models.pretrained.config.read_checkpoint", lambda *_, **__: state)
+    monkeypatch.setattr("ablate.models.pretrained.config.weights_digest", lambda _: "digest")
     spec = retrained("model.pretrained=false", model={"timm": "test_resnet", "pretrained": True})
     assert (spec.model.weights, spec.train.optimizer, spec.train.head_lr_factor) == (None, "scaled_muon", 1)
 

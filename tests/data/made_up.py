@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from ablate.data import scan
 from ablate.data.dataset import open_dataset
 from ablate.data.fashion_mnist_sample import SAMPLE
+from ablate.data.images import scan
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches

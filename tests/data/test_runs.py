@@ -10,7 +10,7 @@ import torch
 from torchvision.datasets import ImageFolder
 
 import ablate
-from ablate.data.preparation import Preparation, prepare
+from ablate.data.images.preparation import Preparation, prepare
 from ablate.training.batches.batches import Batches
 from tests.data.made_up import clothes, files, opened, sheet, tall_frames, write_parquet
 from tests.studies import ROOT, command, records, study, without_timings, write_class_folders, write_study

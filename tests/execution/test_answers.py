@@ -7,9 +7,9 @@ from sklearn import metrics
 
 import ablate
 from ablate.analysis.metrics import all_scores
-from ablate.analysis.tables import result_table
 from ablate.errors import InputError, RunFailed
 from ablate.execution.executor import Event
+from ablate.report.tables.result import result_table
 from ablate.store.folder import RunFolder
 from ablate.store.predictions import Predictions, encode
 from ablate.store.records import Epoch

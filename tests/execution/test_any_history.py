@@ -12,11 +12,11 @@ import pandas as pd
 import pytest
 
 import ablate
-from ablate.analysis.tables import result_table
 from ablate.analysis.trials import in_study
 from ablate.commands.export import export_run
 from ablate.errors import InputError
 from ablate.execution.workers.inline import InlineExecutor
+from ablate.report.tables.result import result_table
 from ablate.store.folder import RunFolder
 from ablate.store.integrity import checked_weights
 from tests.execution.harm import deleted, swapped, torn, zeroed

@@ -4,7 +4,7 @@ import pytest
 
 from ablate.errors import RunFailed
 from ablate.execution import heartbeat
-from ablate.report.progress import progress_of
+from ablate.report.page.progress import progress_of
 from ablate.store.folder import RunFolder
 from ablate.store.watching import Watcher
 from tests.execution.made_up import MadeUp, by_size, confirm_on, halting_in, pretend_run

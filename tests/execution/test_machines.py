@@ -25,7 +25,7 @@ from ablate.execution.environment import environment
 from ablate.execution.ray.session import ray_session
 from ablate.execution.resources import Machine
 from ablate.store.folder import RunFolder
-from tests.execution.test_local_run import is_loopback
+from tests.execution.ray.test_local_run import is_loopback
 from tests.faults import living
 from tests.studies import ROOT, command, records, study, wait_for, write_class_folders, write_study
 

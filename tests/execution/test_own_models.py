@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import ablate
-from ablate.study.plugins import load_plugins
+from ablate.usercode.plugins import load_plugins
 from tests.execution.made_up import pretend_run
 from tests.studies import TINY, command, records, study, write_study
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ablate.data.dataset import Dataset
-from ablate.data.preparation import Preparation
+from ablate.data.images.preparation import Preparation
 from ablate.data.splits import Split
 from ablate.errors import InvalidSettings, StorageError
 from ablate.execution.resources import Machine, ResourcePolicy, slots

@@ -11,10 +11,10 @@ import ablate
 from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
-from ablate.study.factories import registered_reference
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.trainer import Execution, Trainer
+from ablate.usercode.factories import registered_reference
 from tests.execution.made_up import by_size, ends, pretend_run
 from tests.studies import TINY, planner_for, study
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from ablate.study.plugins import find_plugin, load_plugins
 from ablate.training.python_dependence import Watcher
+from ablate.usercode.plugins import find_plugin, load_plugins
 from tests.studies import ROOT, TINY
 from tests.training.test_graph import Plain, assert_agree, card, dataset, make, trained  # noqa: F401
 

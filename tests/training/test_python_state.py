@@ -4,7 +4,7 @@ import pytest
 
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.execution.workers.trial import Trial
-from ablate.study.plugins import load_plugins
+from ablate.usercode.plugins import load_plugins
 from tests.execution.made_up import run_on
 from tests.studies import study
 

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ablate.registry import FACTORIES
-from ablate.study.factories import find_factories
-from ablate.study.plugins import load_plugins, loaded_sources
+from ablate.usercode.factories import find_factories
 from ablate.usercode.fingerprint import changed_names, fingerprint
+from ablate.usercode.plugins import load_plugins, loaded_sources
 
 CODE = '''\
 import functools

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ablate.data.fashion_mnist_sample import CLASSES
-from ablate.data.named import read_idx
+from ablate.data.sources.named import read_idx
 
 # Per split: the file, and which of each class's images in that file's order. The files are already shuffled.
 SPLITS = {"train": ("train", slice(0, 1000)), "val": ("train", slice(1000, 1200)), "test": ("t10k", slice(0, 200))}

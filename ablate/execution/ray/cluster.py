@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ablate.errors import InputError, StorageError
 from ablate.execution.executor import Context
 from ablate.execution.resources import Machine, this_machine
-from ablate.study.plugins import Plugin, load_plugins
+from ablate.usercode.plugins import Plugin, load_plugins
 
 if TYPE_CHECKING:
     from ablate.execution.storage import Storage

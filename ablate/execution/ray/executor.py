@@ -23,8 +23,8 @@ from ablate.execution.ray.remote import Setup
 from ablate.execution.ray.scratch import temporary_folder
 from ablate.execution.ray.session import Session, cluster_address, ray_session, starting_ray
 from ablate.execution.resources import Resources, worker_count
-from ablate.study.plugins import registered_by_the_program
 from ablate.study.sections import ResourcesSpec
+from ablate.usercode.plugins import registered_by_the_program
 
 if TYPE_CHECKING:
     from ablate.execution.ray.tuner import SteppedTuner

@@ -30,7 +30,7 @@ class Setup:
 def open_worker(setup: Setup, rank: int = 0) -> Worker:
     from ablate.execution.workers.worker import Worker
     from ablate.registry import KINDS
-    from ablate.study.plugins import load_plugins
+    from ablate.usercode.plugins import load_plugins
 
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a local Ray starts with them blocked
     load_plugins(ray.get(setup.plugins))

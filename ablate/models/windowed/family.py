@@ -18,7 +18,7 @@ from ablate.study.values import Size
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from ablate.models.pretrained import Checkpoint
+    from ablate.models.pretrained.config import Checkpoint
     from ablate.models.probing.roles import Roles
 
 # Any other field of a spec joins an identity only where it leaves its default, which is what was built without it.

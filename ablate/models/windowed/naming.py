@@ -5,7 +5,7 @@ import re
 import torch
 
 from ablate.errors import InputError
-from ablate.models.checkpoints import State
+from ablate.models.pretrained.weights import State
 
 Renames = list[tuple[str, str]]
 FROM_TIMM: Renames = [  # and from the official code, which it follows

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ablate.models.checkpoints import State, for_input_channels, require_match, with_own_layers
+from ablate.models.pretrained.weights import State, for_input_channels, require_match, with_own_layers
 from ablate.models.windowed.naming import translate
 from ablate.study.values import Size
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from ablate.data.boxes import BOX_DRAWS, crop_boxes, random_boxes
+from ablate.data.images.boxes import BOX_DRAWS, crop_boxes, random_boxes
 from ablate.study.train import TrainSpec
 from ablate.training.batches import randaugment
 from ablate.training.batches.transfer import Arrays

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset
 
-from ablate.data.images import decode, eight_bits, read_file
-from ablate.data.preparation import Preparation
+from ablate.data.images.decoding import decode, eight_bits, read_file
+from ablate.data.images.preparation import Preparation
 from ablate.data.splits import Split
 from ablate.errors import StorageError
 

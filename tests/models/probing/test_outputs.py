@@ -15,7 +15,7 @@ from torch import nn
 
 import ablate
 from ablate.console import diverted
-from ablate.study.factories import registered_reference
+from ablate.usercode.factories import registered_reference
 from tests.execution.made_up import pretend_run
 from tests.studies import TINY, command, planner_for, study
 

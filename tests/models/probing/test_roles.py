@@ -15,7 +15,7 @@ from torch import nn
 
 import ablate
 from ablate.console import diverted
-from ablate.models.pretrained import Checkpoint
+from ablate.models.pretrained.config import Checkpoint
 from ablate.models.probing.roles import roles_of
 from ablate.plan.loading import load_study
 from ablate.plan.planner import Planner

@@ -8,7 +8,7 @@ from scipy.stats import ks_2samp
 from timm.data import Mixup, auto_augment
 from torchvision.transforms import RandomResizedCrop
 
-from ablate.data.boxes import BOX_DRAWS, crop_boxes
+from ablate.data.images.boxes import BOX_DRAWS, crop_boxes
 from ablate.study.train import TrainSpec
 from ablate.training.batches import augment, randaugment
 from ablate.training.batches.draws import Draws, Span

@@ -8,11 +8,11 @@ import torch
 from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
-from ablate.data import given as given_module
-from ablate.data.boxes import BOX_DRAWS, crop_boxes
 from ablate.data.dataset import open_dataset
-from ablate.data.images import decode
-from ablate.data.preparation import Preparation
+from ablate.data.images.boxes import BOX_DRAWS, crop_boxes
+from ablate.data.images.decoding import decode
+from ablate.data.images.preparation import Preparation
+from ablate.data.sources import torch_datasets as given_module
 from ablate.data.splits import Split
 from ablate.errors import InputError
 from ablate.study.data import DataSpec

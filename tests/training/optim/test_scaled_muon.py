@@ -15,7 +15,7 @@ from ablate.training.optim import matrix_batches
 from ablate.training.optim.matrix_batches import MatrixBatch, batched
 from ablate.training.optim.orthogonalising import QUINTIC, ROUNDS, NewtonSchulz
 from ablate.training.optim.scaled_muon import MOMENTUM, REACH, SHORT_RUN, ScaledMuon
-from benchmarks import speed_optimiser
+from benchmarks.speed import optimiser as speed_optimiser
 
 
 def small_net():

@@ -1,0 +1,1 @@
+"""Intervals, tests and verdicts. See docs/statistics.md."""

@@ -1,0 +1,170 @@
+"""What a folder is: class folders, split folders, label files with their images, or Parquet files."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from ablate.data.groups import group_column
+from ablate.data.images.decoding import is_image
+from ablate.data.sources.ambiguity import holds_images
+from ablate.data.sources.class_folders import ClassFolders
+from ablate.data.sources.listing import entries, files_under, folders_in
+from ablate.data.sources.parquet import open_parquet
+from ablate.data.sources.source import SPLIT_NAMES, BySplit, NoLabels, Notify, Source, silent, some, split_in, tidy
+from ablate.data.sources.tables.columns import Unlabelled
+from ablate.data.sources.tables.csv_file import Sheet, read_sheet, sheets_in
+from ablate.data.sources.tables.label_file import LabelFile
+from ablate.errors import InputError
+from ablate.study.data import DataSpec
+
+Openers = dict[str, Callable[[], Source]]
+ANY_CLASS = "(any class)"
+
+
+def open_folder(root: Path, spec: DataSpec, notify: Notify) -> Source:
+    with_images = list(islice((each for each in folders_in(root, spec.exclude) if _has_images(each, spec)), 2))
+    # A cloned repository keeps the pictures of its README in a folder.
+    if not with_images or not (with_images[1:] or split_in(with_images[0].name) or sheets_in(root, spec.exclude)):
+        files = [Path(file) for file in files_under(root, spec.exclude) if file.lower().endswith(".parquet")]
+        if files:
+            return open_parquet(root, files, spec, notify)
+    return BySplit(_Folder(root, spec, notify).openers())
+
+
+def _has_images(folder: Path, spec: DataSpec, depth: int = 8) -> bool:
+    found = entries(folder, spec.exclude)
+    below = (Path(entry) for entry in found if depth and entry.is_dir())
+    return any(is_image(entry.name) for entry in found) or any(_has_images(each, spec, depth - 1) for each in below)
+
+
+class _Folder:
+    def __init__(self, root: Path, spec: DataSpec, notify: Notify) -> None:
+        self.root, self.spec, self.notify = root, spec, notify
+        self.splits: dict[str, Path] = {}
+        self.others: list[str] = []
+        for folder in folders_in(root, spec.exclude):
+            if (split := SPLIT_NAMES.get(tidy(folder.name).lower())) is None:
+                self.others.append(folder.name)
+            elif self.splits.setdefault(split, folder) != folder:
+                raise InputError(f"{root} has both {self.splits[split].name}/ and {folder.name}/; keep one of them")
+        self.sheets = sheets_in(root, spec.exclude)
+
+    def openers(self) -> Openers:
+        classes = [tidy(each.name) for each in self._folders(self.splits["train"])] if "train" in self.splits else []
+        if len(classes) > 1 or (classes and not self._training_sheets()):
+            if self.others:
+                self.notify(f"Not using {some(self.others)} in {self.root}: only train/, val/ and test/ are read.")
+            return {split: partial(self._split_folder, split, classes) for split in self.splits}
+        # Beside other folders, "train" is a class: the vehicle.
+        flat = set(self.splits) <= {"train"} and len(self.splits) + len(self.others) > 1
+        containers = all(holds_images(name) or split_in(name) for name in self.others)
+        if (not flat or (containers and not self.spec.literal)) and (openers := self._label_files()):
+            return openers
+        if set(self.splits) <= {"train"} and self.others:
+            return {"train": self._root_as_classes}
+        if self.splits and "train" not in self.splits:
+            found = some([f"{path.name}/" for path in self.splits.values()])
+            raise InputError(f"{self.root} has {found} but no train/")
+        raise InputError(
+            f"{self.root} needs a folder of images for each class, as in cat/1.jpg or train/cat/1.jpg; "
+            "for images in one folder, give a CSV of paths and labels as data.source"
+        )
+
+    def _folders(self, folder: Path) -> list[Path]:
+        return folders_in(folder, self.spec.exclude)
+
+    def _sheets_of(self, split: str) -> list[Path]:
+        inside = sheets_in(self.splits[split], self.spec.exclude) if split in self.splits else []
+        # Beside each image of a detection data set lies a text file of its own.
+        inside = inside if len(inside) < 5 else [sheet for sheet in inside if sheet.suffix.lower() != ".txt"]
+        return inside or [sheet for sheet in self.sheets if split_in(sheet.stem) == split]
+
+    def _training_sheets(self) -> list[Path]:
+        return self._sheets_of("train") or [sheet for sheet in self.sheets if not split_in(sheet.stem)]
+
+    def _label_files(self) -> Openers:
+        found = {"train": self._training_sheets(), "val": self._sheets_of("val"), "test": self._sheets_of("test")}
+        if not found["train"]:
+            return {}
+        return {split: partial(self._label_file, split, sheets, []) for split, sheets in found.items() if sheets}
+
+    def _label_file(self, split: str, sheets: list[Path], classes: list[str]) -> Source:
+        sheets = [sheet for sheet in sheets if sheet.suffix.lower() != ".txt"] or sheets
+        if len(sheets) > 1:
+            raise InputError(
+                f"{self.root} has several files that could label the {split} split: "
+                f"{some([sheet.name for sheet in sheets])}. Give one as data.source, or leave the others out "
+                f"with `exclude: [{', '.join(sheet.name for sheet in sheets[1:5])}]` under `data`"
+            )
+        try:
+            return LabelFile(read_sheet(sheets[0], self.spec.columns), self.spec, self.notify, split, classes)
+        except Unlabelled:
+            if split != "test":
+                raise
+            self.notify(f"Not using {sheets[0]}: it has no labels.")
+            return NoLabels()
+
+    def _split_folder(self, split: str, classes: list[str]) -> Source:
+        folder = self.splits[split]
+        if split == "train":
+            return self._class_folders(folder)
+        names = [tidy(each.name) for each in self._folders(folder)]
+        if not set(names) & set(classes) and any(map(is_image, files_under(folder, self.spec.exclude))):
+            if sheets := self._sheets_of(split):
+                return self._label_file(split, sheets, classes)
+            if split == "test" and len(names) == 1 and (holds_images(names[0]) or split_in(names[0])):
+                self.notify(f"Not using {folder}: its images have no labels.")
+                return NoLabels()
+        return ClassFolders(folder, split, self.spec, self.notify)
+
+    def _root_as_classes(self) -> Source:
+        # Otherwise seg_train/ and seg_test/, each with class folders of its own, would pass for two classes.
+        if nested := [name for name in self.others if split_in(name.lower()) and self._folders(self.root / name)]:
+            raise InputError(f"{some(nested)} in {self.root} look like splits; name them train, val and test")
+        if not self.splits and len(self.others) == 1 and self._folders(only := self.root / self.others[0]):
+            raise InputError(f"{self.root} holds only the folder {only.name}; is data.source {only}?")
+        return self._class_folders(self.root)
+
+    def _class_folders(self, folder: Path) -> Source:
+        source = ClassFolders(folder, "train", self.spec, self.notify)
+        if self.spec.literal:
+            return source
+        for path in self._training_sheets():
+            if path.suffix.lower() != ".txt" and (more := self._conflict_with_folders(path, source)):
+                raise InputError(
+                    f"{path} {more}. To use it, give it as data.source, with a column of labels; to use the class "
+                    f"folders alone, add `exclude: {path.name}` under `data`"
+                )
+        return source
+
+    def _even_without_labels(self, sheet: Sheet) -> LabelFile:
+        """A table that leaves the labels to the folders may still give groups or a split."""
+        spec = self.spec.model_copy(update={"labels": "classes"})  # they are only compared with the folders
+        try:
+            return LabelFile(sheet, spec, silent)
+        except Unlabelled:
+            rows = [[ANY_CLASS, *cells] for cells in sheet.rows]
+            return LabelFile(replace(sheet, header=["label", *sheet.header], rows=rows), spec, silent)
+
+    def _conflict_with_folders(self, path: Path, folders: ClassFolders) -> str | None:
+        """What would be misread if this label file were passed over for the class folders beside it."""
+        try:
+            sheet = self._even_without_labels(read_sheet(path, self.spec.columns))
+            part, held_out = sheet.read("train"), sheet.held_out()
+        except InputError:
+            self.notify(f"Not using {path}: the folders give the classes.")
+            return None
+        assert part
+        classes = folders.classes_by_file()
+        rows = zip(part.images.tolist(), part.labels.tolist(), strict=True)
+        pairs = {(classes[file], label) for file, label in rows if file in classes}
+        one_to_one = len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs})
+        if part.classes != [ANY_CLASS] and not one_to_one:
+            return "labels the images differently from the folders that they are in"
+        if pairs and held_out and "train" not in self.splits:
+            return "holds images out, which the folders do not"
+        if pairs and sheet.columns.groups and (group := group_column(part, self.spec.group, silent)):
+            return f"groups the images by {group}, which the folders do not"
+        return None

@@ -1,0 +1,43 @@
+"""The Parquet files of a data set on the Hugging Face hub: `hf://owner/name[@revision][/folder]`."""
+
+import re
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from ablate.data.sources.shards import by_split
+from ablate.data.sources.source import Notify
+from ablate.errors import InputError
+from ablate.study.data import HUB_PREFIX, DataSpec
+
+ADDRESS = re.compile(rf"{HUB_PREFIX}(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?((?:/(?!\.\.)[^/]+)*)/?")
+
+
+def download(spec: DataSpec, notify: Notify) -> Path:
+    """Their folder in the hub's cache, which also serves when the hub is out of reach. No script is fetched."""
+    import huggingface_hub
+
+    source = spec.source
+    if not (address := ADDRESS.fullmatch(source)):
+        raise InputError(f"data.source: expected hf://owner/name, then perhaps @revision and /folder, not {source}")
+    name, revision, inside = address[1], unquote(address[2] or "main"), address[3].strip("/")
+    # With telemetry on, the library makes a request of its own and describes this machine in each of ours.
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        listed = huggingface_hub.HfApi().list_repo_files(name, revision=revision, repo_type="dataset")
+    except Exception:  # the download says what is wrong, or finds the cached copy
+        listed = None
+    if listed is not None:  # so that a wrong address is refused before gigabytes arrive
+        paths = [PurePosixPath(path) for path in listed if path.endswith(".parquet")]
+        if not (files := [path.relative_to(inside) for path in paths if path.is_relative_to(inside)]):
+            raise InputError(f"{source} has no Parquet files; download it, and give its folder as data.source")
+        by_split(files, spec)
+    notify(f"Reading {source} through the Hugging Face hub's cache")
+    pattern = inside if inside.endswith(".parquet") else str(PurePosixPath(inside, "*.parquet"))
+    try:
+        folder = huggingface_hub.snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=pattern)
+    except Exception as error:  # of the library, or of whichever HTTP client it uses
+        raise InputError(
+            f"cannot download {source} from the Hugging Face hub: {' '.join(str(error).split())[:300]}\n"
+            "Check the name; for a private or gated data set, set HF_TOKEN."
+        ) from error
+    return Path(folder, inside)

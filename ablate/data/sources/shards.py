@@ -1,0 +1,94 @@
+"""Which Parquet files make up each split, by their names alone."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from ablate.data.sources.source import some, split_in
+from ablate.errors import InputError
+from ablate.study.data import DataSpec
+
+OF_TOTAL = re.compile(r"(.*?)[-_.]?(\d+)[-_]of[-_](\d+)(?:[-_.].*)?")  # train-00000-of-00002, and perhaps a hash
+COUNTED = re.compile(r"(\D*?)[-_.]?(\d+)")  # train-0, or 0000
+NUMBERING = re.compile(r"([-_.][0-9a-f]*\d[0-9a-f]*|[-_.][a-f]{4}(?=-)|\d)+(\.[a-z]+)?$")
+FIRST_YEAR = 1900  # train_2019 and train_2021 are no shards
+
+
+def by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None, list[PurePath]]:
+    """Files, given from their data set's folder, by the split in their names or their folders' names."""
+    shared = len(PurePath(os.path.commonpath([file.parent for file in files])).parts)  # these tell no files apart
+    innermost = {next(filter(None, map(split_in, reversed(file.parts))), None) for file in files} - {None}
+    disputed = spec.parquet_splits == "checked" and any(
+        len(set(map(split_in, file.parts[shared:])) - {None}) > 1 for file in files
+    )
+    # A split that is saved by itself gets the name train, whatever it is. Then only its folder can tell.
+    by_folder = disputed and len(innermost) == 1
+    splits, subsets = defaultdict(list), set()
+    for file in files:
+        split = next(filter(None, map(split_in, file.parts[shared:] if by_folder else reversed(file.parts))), None)
+        splits[split].append(file)
+        if split:
+            subsets.add(
+                "/".join(part for part in file.parent.parts if not split_in(part) or (disputed and not by_folder))
+            )
+    if len(subsets) > 1:
+        folders, source = sorted(subsets, key=lambda name: (not name, name)), spec.source.rstrip("/")
+        raise InputError(
+            f"{source} holds several data sets: {some([name or '.' for name in folders], 10)}. "
+            f"Choose one, as in `source: {source}/{folders[0]}`"
+        )
+    return splits
+
+
+def require_one_whole_split(files: Sequence[PurePath], split: str, spec: DataSpec) -> None:
+    if spec.parquet_splits == "checked":
+        _refuse_look_alikes(files, split, spec.source)
+    if spec.shards == "all" and not spec.source.lower().endswith(".parquet"):  # a file given by name is meant alone
+        _refuse_gaps(files, spec.source)
+
+
+def _refuse_look_alikes(files: Sequence[PurePath], split: str, source: str) -> None:
+    kinds = {tuple(filter(split_in, [*file.parent.parts, _series(file) + "*"])) for file in files}
+    if len(kinds) > 1:
+        kept, *others = sorted(kinds, key=lambda kind: (len("".join(kind)), kind))
+        left_out = list(dict.fromkeys(next((part for part in kind if part not in kept), kind[-1]) for kind in others))
+        raise InputError(
+            f"{source} has several {split} splits: {some(['/'.join(kind) for kind in (kept, *others)], 10)}. Under "
+            f"`data`, keep one, as with `exclude: {json.dumps(left_out, ensure_ascii=False)}`, or join them with "
+            "`parquet_splits: pooled`"
+        )
+
+
+def _series(file: PurePath) -> str:
+    """What the names of one split's shards share."""
+    return match[1] if (match := OF_TOTAL.fullmatch(file.stem)) else NUMBERING.sub("", file.stem)
+
+
+def _refuse_gaps(files: Sequence[PurePath], source: str) -> None:
+    series: dict[PurePath, list[tuple[str, int]]] = defaultdict(list)  # each shard's number, and the total or 0
+    for file in files:
+        if match := OF_TOTAL.fullmatch(file.stem):
+            series[file.parent / f"{match[1]}*"].append((match[2], int(match[3])))
+        elif match := COUNTED.fullmatch(file.stem):
+            series[file.parent / f"{match[1]}*"].append((match[2], 0))
+    for name, shards in series.items():
+        numbers, totals = {int(number) for number, _ in shards}, {total for _, total in shards}
+        from_zero = any(number.startswith("0") for number, _ in shards)
+        if totals == {0} and not from_zero and (len(shards) == 1 or min(numbers) >= FIRST_YEAR):
+            continue
+        total = max(totals)
+        first = int(0 not in numbers and (total in numbers or (not total and 1 in numbers)))
+        count = total or max(numbers) + 1 - first
+        if len(totals) > 1 or len(numbers) < len(shards):
+            fault = "are of several versions of the split. Remove the old ones"
+        elif lacking := count - len(numbers):
+            example = next(number for number in range(first, first + count + 1) if number not in numbers)
+            fault = f"lack {lacking:,} of their {count:,} shards, first number {example}. Fetch the rest"
+        else:
+            continue
+        raise InputError(
+            f"the files {name} in {source} {fault}, or add `shards: any` under `data` to use them as they are"
+        )

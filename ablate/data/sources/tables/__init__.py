@@ -1,0 +1,1 @@
+"""Label files: a CSV with a row for each image."""

@@ -1,0 +1,90 @@
+"""From a label file's path, bare name or id to the image file."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from functools import cache, cached_property
+from itertools import takewhile
+from operator import eq
+from pathlib import Path
+
+from ablate.data.images.decoding import is_image
+from ablate.data.sources.listing import entries, files_under
+from ablate.data.sources.source import plain, split_in, tidy
+from ablate.errors import InputError
+from ablate.study.data import DataSpec
+
+DEPTH = 3  # of the folders searched below the label file
+
+
+class Locator:
+    """Cells lead from one folder, `base`; or else, if none does, they are looked for in the folders below it."""
+
+    def __init__(self, folder: Path, spec: DataSpec) -> None:
+        self.base, self.exclude = folder / os.path.expanduser(spec.images or ""), spec.exclude  # noqa: PTH111
+        if not self.base.is_dir():
+            raise InputError(f"data.images: there is no folder {self.base}")
+        self._by_stem = cache(self._list_stems)
+        self._splits_in = cache(lambda folder: {split_in(part) for part in folder.parts} - {None})
+
+    def names_a_file(self, cell: str) -> bool:
+        return bool(cell and (self._direct(cell) or self._below(cell)))
+
+    def locate(self, cells: list[str], labels: list[str], split: str) -> list[list[Path]]:
+        """For each cell the files that it could mean: one, if all is well."""
+        found = list(map(self._direct, cells))
+        # All or none: else a missing image would silently be replaced by its namesake in another folder.
+        if any(found):
+            return found
+        # Contests number train/ and test/ alike. A split without a folder of its own was cut from train/.
+        own = split if split in self._splits_below else "train"
+        for at, (cell, label) in enumerate(zip(cells, labels, strict=True)):
+            files = [file for file in self._below(cell) if self._splits_in(file.parent) <= {own}]
+            in_class = [file for file in files if tidy(file.parent.name) == label]
+            found[at] = [self.base / file for file in in_class or files]
+        return found
+
+    def _direct(self, cell: str) -> list[Path]:
+        for path in (cell.replace("\\", "/"), cell):
+            for form in ("NFC", "NFD"):  # files copied from macOS have decomposed names
+                file = self.base / unicodedata.normalize(form, path)
+                try:
+                    if file.is_file():
+                        return [file]
+                except OSError:  # too long for a path, or in a folder that may not be entered
+                    return []
+        file = self.base / cell.replace("\\", "/")
+        stems = self._by_stem(file.parent)
+        return stems.get(file.name) or stems.get(plain(file.name), [])
+
+    def _list_stems(self, folder: Path) -> dict[str, list[Path]]:
+        stems = defaultdict(list)
+        for entry in entries(folder, self.exclude) if os.path.isdir(folder) else ():  # noqa: PTH112 - never raises
+            if is_image(entry.name):
+                stems[tidy(entry.name).rpartition(".")[0]].append(Path(entry))
+        return stems
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        """Paths from `base`, by file name with its extension and without."""
+        names = defaultdict(list)
+        for file in filter(is_image, files_under(self.base, self.exclude, DEPTH)):
+            path = Path(file).relative_to(self.base)
+            for name in (path.name, path.stem):
+                names[tidy(name)].append(path)
+        return names
+
+    @cached_property
+    def _splits_below(self) -> set[str | None]:
+        return set().union(*(self._splits_in(file.parent) for files in self._by_name.values() for file in files))
+
+    def _below(self, cell: str) -> list[Path]:
+        *folders, name = [part for part in cell.replace("\\", "/").split("/") if part != "."] or [""]
+        files = self._by_name.get(name) or self._by_name.get(plain(name), [])
+        return [file for file in files if self._fits(list(map(tidy, file.parent.parts)), folders)]
+
+    def _fits(self, found: list[str], written: list[str]) -> bool:
+        """A cell may leave out leading folders, or have more of them: those of the machine that it was written on."""
+        # How many folders the two paths have in common, counted from the file upwards.
+        shared = sum(takewhile(bool, map(eq, reversed(written), reversed([*self.base.parts, *found]))))
+        return shared >= min(len(written), len(found)) and not any(map(split_in, written[: len(written) - shared]))

@@ -1,0 +1,95 @@
+"""Whether a user's `Dataset` changes its images, in steps that an export could not repeat."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ablate.data.images.decoding import decode, eight_bits
+from ablate.data.sources.factory import FactoryResult
+from ablate.data.sources.torch_datasets import ITEMS_PROBED, Given, GivenDatasets
+from ablate.study.data import DataSpec
+
+_opened: ContextVar[list[str] | None] = ContextVar("opened", default=None)
+
+
+def _note(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and (files := _opened.get()) is not None and not isinstance(arguments[0], int):
+        files.append(os.fsdecode(arguments[0]))
+
+
+@cache
+def _listen() -> None:
+    sys.addaudithook(_note)  # which cannot be removed
+
+
+@contextmanager
+def _files_opened() -> Iterator[list[str]]:
+    _listen()
+    files: list[str] = []
+    token = _opened.set(files)
+    try:
+        yield files
+    finally:
+        _opened.reset(token)
+
+
+def gives_plain_images(given: Given | None, spec: DataSpec) -> bool:
+    """True only if that is seen: each item probed is a path, or has the pixels of a file that was opened for it."""
+    if given is None:
+        return True
+    with given.home.entered() if isinstance(given, FactoryResult) else nullcontext():
+        source = GivenDatasets(given.datasets if isinstance(given, FactoryResult) else given, spec)
+        return all(
+            _only_decodes(dataset) or all(_is_plain(source, dataset, row, spec) for row in _probed_rows(len(dataset)))
+            for split, dataset in source.datasets.items()
+            if split != "test"
+        )
+
+
+def _probed_rows(count: int) -> set[int]:
+    return {probe * count // ITEMS_PROBED for probe in range(ITEMS_PROBED if count else 0)}
+
+
+def _only_decodes(dataset: Any) -> bool:
+    """Some of torchvision's keep their images in an archive, so no file shows what they were."""
+    from torch.utils.data import Subset
+
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if not type(dataset).__module__.startswith("torchvision.datasets.") or hasattr(dataset, "loader"):
+        return False
+    transform = getattr(dataset, "transform", None)
+    steps = getattr(transform, "transforms", [transform] if transform else [])
+    return all(type(step).__name__ in ("ToTensor", "PILToTensor", "ToImage") for step in steps)
+
+
+def _is_plain(source: GivenDatasets, dataset: Any, row: int, spec: DataSpec) -> bool:
+    with _files_opened() as files:
+        image = source.image_at(dataset, row)
+    if isinstance(image, str | os.PathLike):
+        return True
+    files += [getattr(image, "filename", "")]
+    given = decode(image)
+    for file in filter(None, files):
+        with suppress(Exception):  # no image, or of another range
+            stored = decode(file)
+            if isinstance(stored, np.ndarray):  # of more than 8 bits, whose scale is part of the export
+                is_same = isinstance(given, np.ndarray) and np.array_equal(given, stored)
+            else:
+                is_same = _same_pixels(eight_bits(given, None), eight_bits(stored, None), spec)
+            if is_same:
+                return True
+    return False
+
+
+def _same_pixels(given: Image.Image, stored: Image.Image, spec: DataSpec) -> bool:
+    """A model that only saw grey images is given grey ones, unless it has three channels."""
+    is_greyed = given.mode == "L" and spec.channels != 3
+    return np.array_equal(np.asarray(given), np.asarray(stored.convert("L") if is_greyed else stored))

@@ -1,0 +1,196 @@
+"""What timm's models and users' own have in common: a callable and its arguments, known only by running it."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ablate.errors import InputError, InvalidSettings, cause_of
+from ablate.memory import total_bytes
+from ablate.models.counting import count
+from ablate.models.family import Architecture, Counts, DataShape, Description
+from ablate.models.pretrained.config import Checkpoint
+from ablate.models.pretrained.weights import State, require_match, with_own_layers
+from ablate.models.probing.outputs import Reading, class_scores, read
+from ablate.models.probing.randomness import randomness_in_eval, seeded_apart
+from ablate.models.probing.roles import ATTRIBUTE
+from ablate.registry import FACTORIES
+from ablate.study.values import Size
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Outside(Architecture):
+    """A model whose code is not ours. Subclasses say how to create it, and how to fit a checkpoint to it."""
+
+    name: str  # the same however the study spells it
+    arguments: str  # as JSON, so that the model can be hashed
+    shape: DataShape
+    input_size: Size
+    traced: bool  # see `model.roles`
+    family: ClassVar[str]
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return json.loads(self.arguments)
+
+    @property
+    def from_data(self) -> dict[str, Any]:
+        height, width = self.input_size
+        size = height if height == width else self.input_size
+        return {"num_classes": self.shape.classes, "in_chans": self.shape.channels, "img_size": size}
+
+    @property
+    def uses_outside_code(self) -> bool:
+        return True
+
+    @property
+    def converts_probabilities(self) -> bool:
+        return False
+
+    @abstractmethod
+    def _create(self) -> nn.Module: ...
+
+    @abstractmethod
+    def _adapted(self, net: nn.Module, state: State) -> State:
+        """A checkpoint's tensors, as far as they can be fitted to `net`."""
+
+    @abstractmethod
+    def _new_layers(self, net: nn.Module, head: Collection[str] | None) -> Collection[str]:
+        """Those that take nothing from a checkpoint. `head` is the traced one, if there is one."""
+
+    def _plain(self) -> nn.Module:
+        """The network as its own code makes it."""
+        if not isinstance(net := self._create(), nn.Module):
+            raise InputError(f"it returns {type(net).__name__}, and not a torch.nn.Module")
+        if any(map(nn.parameter.is_lazy, net.state_dict().values())):
+            with torch.no_grad():
+                net.eval()(self._images(1))
+            net.train()
+        return net
+
+    def _build(self, pretrained: State | None) -> nn.Module:
+        reading, head = _reading_or_fault(self, FACTORIES.revision), None
+        net = self._plain()
+        if isinstance(reading, Reading):  # a model that does not run can still be built; `rehearse` refuses it
+            reading.attach(net, self.converts_probabilities)
+            if self.traced:
+                setattr(net, ATTRIBUTE, reading.roles)
+                head = reading.roles.head
+        if pretrained:
+            state = with_own_layers(net, self._adapted(net, dict(pretrained)), self._new_layers(net, head))
+            require_match(net, state)
+            net.load_state_dict(state)
+        return net
+
+    def require_fit(self, checkpoint: Checkpoint) -> None:
+        with torch.random.fork_rng(devices=[]):
+            self._build(checkpoint.state)
+
+    def count(self) -> Counts:
+        if isinstance(counts := _counts_or_fault(self, FACTORIES.revision), InvalidSettings):
+            raise InvalidSettings(counts.problems)
+        return counts
+
+    def rehearse(self) -> Iterable[str]:
+        if isinstance(reading := _reading_or_fault(self, FACTORIES.revision), InvalidSettings):
+            raise InvalidSettings(reading.problems)
+        self._tried(lambda net: self._take_gradient(net, reading), "train")
+        return [f"{self.name} {remark}" for remark in reading.remarks(self.converts_probabilities)]
+
+    def _tried(self, action: Callable[[nn.Module], Result], verb: str) -> Result:
+        """What `action` gives for a new network. Raises InvalidSettings."""
+        with seeded_apart(), torch.inference_mode(False), torch.enable_grad():
+            with self._blamed("cannot be built"), _within_memory():
+                net = self._plain()
+            size = "×".join(map(str, (self.shape.channels, *self.input_size)))
+            with self._blamed(f"does not {verb} on images of {size}"):
+                return action(net)
+
+    def _count(self, net: nn.Module) -> Counts:
+        try:
+            counts, output = count(net, images := self._images(1))
+        except RuntimeError:
+            if self.shape.channels == 1 and self._takes_colour(net):
+                raise InputError("it takes three channels, so set data.channels: 3") from None
+            raise
+        scores = class_scores(output, 1, self.shape.classes)
+        return replace(counts, random_in_eval=None if images.is_meta else randomness_in_eval(net, images, scores))
+
+    def _takes_colour(self, net: nn.Module) -> bool:
+        with suppress(Exception), torch.no_grad():
+            net(torch.randn(1, 3, *self.input_size))
+            return True
+        return False
+
+    def _take_gradient(self, net: nn.Module, reading: Reading) -> None:
+        class_scores(output := net.train()(self._images(2)), 2, self.shape.classes)
+        logits = reading.hook.training.logits(output, self.shape.classes)
+        if not logits.requires_grad:
+            raise InputError("no gradient reaches any parameter")
+        logits.sum().backward()
+
+    def _images(self, batch: int) -> Tensor:
+        return torch.randn(batch, self.shape.channels, *self.input_size)
+
+    @contextmanager
+    def _blamed(self, what: str) -> Iterator[None]:
+        """Reports any exception as a problem of the study's `model.timm` or `model.factory`."""
+        try:
+            yield
+        except Exception as error:
+            raise InvalidSettings([(f"model.{self.family}", f"{self.name} {what}: {cause_of(error)}")]) from error
+
+    def identity(self) -> Any:
+        later = {"traced": self.traced, "converts": self.converts_probabilities}
+        return {self.family: self.name, "args": self.args, **self.from_data} | {k: v for k, v in later.items() if v}
+
+    def _description(self, title: str, shown: Collection[str]) -> Description:
+        parts = [
+            f"{name}={f'{value:.3g}' if isinstance(value, float) else value}".lower()
+            for name, value in self.args.items()
+            if name in shown
+        ]
+        parts += [f"{max(self.input_size)}px"] * (self.input_size != self.shape.image_size)
+        return Description("-".join([title, *parts]), {"model": title}, [])
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    """Stops a build that is too large. A layer registers its weights before it fills them, which takes the memory."""
+    memory, total = total_bytes(), 0
+
+    def add(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal total
+        if not nn.parameter.is_lazy(parameter) and not parameter.is_meta:
+            total += parameter.nbytes
+        if 2 * total > memory:
+            raise InputError(f"its weights take over half of this machine's {memory / 1e9:,.1f} GB of memory")
+
+    with nn.modules.module.register_module_parameter_registration_hook(add):
+        yield
+
+
+@lru_cache(maxsize=65_536)
+def _counts_or_fault(model: Outside, revision: int) -> Counts | InvalidSettings:
+    """`revision` is only part of the cache's key."""
+    try:
+        return model._tried(model._count, "run")
+    except InvalidSettings as error:
+        return InvalidSettings(error.problems)  # without its traceback, which holds the network
+
+
+@lru_cache(maxsize=4096)
+def _reading_or_fault(model: Outside, revision: int) -> Reading | InvalidSettings:
+    """From a network of its own, since a pass may change one."""
+    try:
+        return model._tried(lambda net: read(net, model._images(2), model.shape.classes), "run")
+    except InvalidSettings as error:
+        return InvalidSettings(error.problems)

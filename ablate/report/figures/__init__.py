@@ -1,0 +1,1 @@
+"""Plots: Plotly's for the page, and Matplotlib's for a paper."""

@@ -1,0 +1,162 @@
+"""An ablation's figures: forest plots of its arms and effects, and each gap against training length."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+from ablate.analysis.arms import COST_ONLY, ArmResult, advice_text, name_without_length, reference_words
+from ablate.analysis.effects import Effect
+from ablate.analysis.metrics import metric_of
+from ablate.analysis.stats.looks import rules_of
+from ablate.analysis.stats.verdicts import Finding, trouble
+from ablate.formatting import gap_with_interval, signed
+from ablate.report.figures import style
+from ablate.store.records import Manifest
+from ablate.study.train import LENGTH
+
+VERDICT_COLOURS = dict.fromkeys(("better", "positive"), style.BLUE)
+VERDICT_COLOURS |= dict.fromkeys(("worse", "negative"), style.VERMILION)
+VERDICT_COLOURS |= dict.fromkeys(("equivalent", "negligible"), style.GREEN)
+ROW_HEIGHT = 58
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    finding: Finding
+    trouble: str = ""  # what became of the seeds that are not complete
+    seeds: tuple[tuple[int, float], ...] = ()  # each seed, and its gap to the reference's mean
+
+
+def verdict_text(finding: Finding) -> str:
+    return ": ".join(filter(None, [finding.verdict, advice_text(finding)]))
+
+
+def _in_points(finding: Finding) -> tuple[float, float]:
+    return 100 * finding.low, 100 * finding.high
+
+
+def _band_and_zero(axis: str, margin: float) -> list[dict[str, Any]]:
+    other = "y" if axis == "x" else "x"
+    across = {f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1, "layer": "below"}
+    band = {"type": "rect", f"{axis}0": -100 * margin, f"{axis}1": 100 * margin, "fillcolor": style.BAND}
+    zero = {"type": "line", f"{axis}0": 0, f"{axis}1": 0, "line": {"color": style.GREY, "width": 1}}
+    return [band | across | {"line": {"width": 0}}, zero | across]
+
+
+def _forest(rows: list[Row], margin: float, title: str) -> style.Figure:
+    seeds = [(position, seed, gap) for position, row in enumerate(rows) for seed, gap in row.seeds]
+    traces: list[dict[str, Any]] = [
+        {
+            "name": "seeds",
+            "x": [100 * gap for *_, gap in seeds],
+            "y": [position for position, *_ in seeds],
+            "mode": "markers",
+            "marker": {"color": style.GREY, "size": 7, "symbol": "circle-open"},
+            "hovertext": [f"seed {seed}: {signed(gap)}" for _, seed, gap in seeds],
+            "hoverinfo": "text",
+        }
+    ]
+    labels = []
+    for position, row in enumerate(rows):
+        finding, colour = row.finding, VERDICT_COLOURS.get(row.finding.verdict, style.INK)
+        words = ", ".join(filter(None, [verdict_text(finding), row.trouble]))
+        if finding.verdict == COST_ONLY:
+            words += ": the same function as another arm"
+        # Labels sit above their rows, not beside them, so that long names leave a phone room for the plot.
+        text = f"<b>{style.plain(row.name)}</b><br>{style.plain(words)}"
+        labels.append({"text": text, "y": position - 0.1, "yanchor": "bottom", "x": 0, "xref": "paper"})
+        if not math.isnan(finding.difference):
+            traces.append(
+                {
+                    "name": style.plain(row.name),
+                    "x": [100 * finding.difference],
+                    "y": [position],
+                    "error_x": style.error_bars([100 * finding.difference], [_in_points(finding)], colour),
+                    "mode": "markers",
+                    "marker": {"color": colour, "size": 11, "symbol": "diamond"},
+                    "hovertext": style.plain(
+                        row.name, gap_with_interval(finding.difference, finding.low, finding.high)
+                    ),
+                    "hoverinfo": "text",
+                }
+            )
+    look = {"showarrow": False, "xanchor": "left", "align": "left", "font": {"size": 12}}
+    return style.figure(
+        traces,
+        ROW_HEIGHT * len(rows) + 90,
+        showlegend=False,
+        annotations=[label | look for label in labels],
+        shapes=_band_and_zero("x", margin),
+        xaxis={"title": {"text": title}, "showgrid": False},
+        yaxis={"range": [len(rows) - 0.7, -0.75], "fixedrange": True, "showticklabels": False, "showline": False}
+        | {"dtick": 1},
+    )
+
+
+def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[Row]:
+    means = {result.arm.name: result.sample.mean for result in results}
+    rows = []
+    for result in results:
+        finding = result.finding
+        centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
+        complete = [record for record in result.trials if record.status == "complete"]
+        scores = {r.seed: r.test_scores if result.split == "test" else r.scores for r in complete}
+        seeds = tuple((seed, found.get(manifest.metric, math.nan) - centre) for seed, found in scores.items())
+        rows.append(Row(result.arm.name, finding, trouble(result.sample), () if math.isnan(centre) else seeds))
+    return rows
+
+
+def forest_title(*runs: list[ArmResult]) -> str:
+    """For the axis that the results of these runs, all on one split, share."""
+    references = set(map(reference_words, runs))
+    reference = references.pop() if len(references) == 1 else "the reference"
+    difference = "Test difference" if runs[0][0].split == "test" else "Difference"
+    return f"{difference} from {reference}, in points"
+
+
+def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
+    return _forest(forest_rows(manifest, results), rules_of(manifest).margin, forest_title(results))
+
+
+def effects_figure(manifest: Manifest, effects: list[Effect]) -> style.Figure | None:
+    rows = [Row(effect.name, effect.finding) for effect in effects if effect.finding.verdict != COST_ONLY]
+    return (
+        _forest(rows, rules_of(manifest).margin, f"Effect on {metric_of(manifest).noun}, in points") if rows else None
+    )
+
+
+def length_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
+    lines = defaultdict(list)
+    for result in sorted(results, key=lambda result: result.arm.factors[LENGTH]):
+        if result.finding.verdict != "baseline" and not math.isnan(result.finding.difference):
+            lines[name_without_length(manifest, result.arm)].append((result.arm.factors[LENGTH], result.finding))
+    traces = []
+    for (label, points), colour, symbol in zip(lines.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
+        gaps = [100 * finding.difference for _, finding in points]
+        traces.append(
+            {
+                "name": style.plain(label),
+                "x": [epochs for epochs, _ in points],
+                "y": gaps,
+                "error_y": style.error_bars(gaps, [_in_points(finding) for _, finding in points], colour),
+                "mode": "lines+markers",
+                "marker": {"color": colour, "symbol": symbol, "size": 9},
+                "hovertext": [
+                    style.plain(label, gap_with_interval(f.difference, f.low, f.high), verdict_text(f))
+                    for _, f in points
+                ],
+                "hoverinfo": "text",
+            }
+        )
+    lengths = sorted({result.arm.factors[LENGTH] for result in results})
+    return style.figure(
+        traces,
+        400,
+        showlegend=True,
+        shapes=_band_and_zero("y", rules_of(manifest).margin),
+        xaxis={"title": {"text": "Epochs of training"}, "type": "log", "tickvals": lengths},
+        yaxis={"title": {"text": "Gap to the baseline, in points"}},
+    )

@@ -1,0 +1,92 @@
+"""Which of a study's factors give its points their colour and symbol."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+from ablate.analysis.results import Result
+from ablate.analysis.trials import hashable
+from ablate.formatting import setting, short_names
+from ablate.registry import KINDS
+from ablate.report.figures.style import BLUE, GREY, PALETTE, SYMBOLS
+from ablate.study.model import FAMILY_KEYS
+
+MOST_NUMBERS = 6  # a number with more values than this is shown in three ranges
+UNSET = "not set"
+
+
+@dataclass(frozen=True)
+class Marker:
+    colour: str = BLUE
+    symbol: str = SYMBOLS[0]
+    group: str = ""  # the entry of the legend that hides it
+
+
+@dataclass(frozen=True)
+class _Factor:
+    name: str
+    labels: list[str]  # for each model
+    levels: list[str]  # in the legend's order
+    rank: int  # the model first, then kinds, then sizes with a few values, then ranges
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _ranges(numbers: list[float]) -> dict[float, str]:
+    """Each of the sorted numbers' third, by name."""
+    thirds = [numbers[len(numbers) * n // 3 : len(numbers) * (n + 1) // 3] for n in range(3)]
+    names, starts = [f"{third[0]:.3g} to {third[-1]:.3g}" for third in thirds], [third[0] for third in thirds]
+    return {number: names[bisect_right(starts, number) - 1] for number in numbers}
+
+
+def _factor(name: str, values: list[Any]) -> _Factor:
+    distinct = list(dict.fromkeys(values))  # in the trials' order, so that a live search keeps its colours
+    numbers = sorted(filter(_is_number, distinct))
+    names = _ranges(numbers) if len(numbers) > MOST_NUMBERS else {number: setting(number) for number in numbers}
+    names |= {value: UNSET if value is None else setting(value) for value in distinct if not _is_number(value)}
+    is_kind = any(isinstance(value, str | bool) for value in distinct)
+    rank = 0 if is_kind else 1 if len(numbers) <= MOST_NUMBERS else 2
+    return _Factor(name, [names[value] for value in values], list(dict.fromkeys(names.values())), rank)
+
+
+def _assign(factor: _Factor, looks: list[str]) -> dict[str, str]:
+    """A built-in part keeps its look from run to run, and other values take those left first."""
+    built_in: Iterable[str] = (name for name, entry in KINDS.get(factor.name, {}).items() if entry.built_in)
+    reserved = dict(zip(built_in, looks, strict=False))
+    taken = {name: look for name, look in reserved.items() if name in factor.levels}
+    spare = sorted(looks, key=lambda look: (look in taken.values(), look in reserved.values()))
+    return taken | dict(zip((level for level in factor.levels if level not in taken), cycle(spare)))
+
+
+def _which_model(models: list[Result]) -> _Factor:
+    names = [next(filter(None, map(model.record.model.get, FAMILY_KEYS)), "backbone") for model in models]
+    return replace(_factor("model", names), rank=-1)
+
+
+def markers(models: list[Result]) -> tuple[list[Marker], list[tuple[str, Marker]]]:
+    """Each model's marker, and the legend. Colour goes to the first factor that varies, and symbol to the next."""
+    names = short_names(list(models[0].factors)) if models else {}
+    keys = [key for key in names if key.removeprefix("model.") not in FAMILY_KEYS]
+    factors = [_factor(names[key], [hashable(model.factors.get(key)) for model in models]) for key in keys]
+    factors.append(_which_model(models))
+    varied = sorted((factor for factor in factors if len(factor.levels) > 1), key=lambda factor: factor.rank)
+    if not varied:
+        return [Marker()] * len(models), []
+    first, *others = varied
+    # With more values than there are colours, it takes the symbols to tell them apart.
+    fitting = [factor for factor in others if len(factor.levels) <= len(SYMBOLS)]
+    second = fitting[0] if fitting and len(first.levels) <= len(PALETTE) else first
+    colours, symbols = _assign(first, PALETTE), _assign(second, SYMBOLS)
+    groups = {level: f"{first.name}: {level}" for level in colours}
+    legend = [
+        (group, Marker(colours[level], symbols[level] if second is first else SYMBOLS[0], group))
+        for level, group in groups.items()
+    ]
+    if second is not first:
+        legend += [(f"{second.name}: {level}", Marker(GREY, symbol)) for level, symbol in symbols.items()]
+    pairs = zip(first.labels, second.labels, strict=True)
+    return [Marker(colours[one], symbols[other], groups[one]) for one, other in pairs], legend

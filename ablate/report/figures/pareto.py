@@ -1,0 +1,142 @@
+"""Score against cost, drawn with Plotly."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from ablate.formatting import clipped, counted, percent, quantity, setting, short_names, with_interval
+from ablate.report.figures import style
+from ablate.report.figures.markers import Marker
+from ablate.report.figures.scatter import CROWDED, OPEN, Point, Scatter
+
+HEIGHT = 500
+PLOTS = {1000: (920, 370), 660: (580, 350), 0: (280, 280)}  # the plot's size in a figure that is at least so wide
+FRONT_MARKER = 13
+LABEL_FONT, CHARACTER_WIDTH, LINE_HEIGHT = 11, 6.7, 14
+
+
+def _hovers(scatter: Scatter, points: list[Point]) -> list[str]:
+    cost, names = scatter.cost, short_names(list(points[0].model.factors))
+    return [
+        style.plain(
+            model.name
+            + f" ({model.status.replace('running', 'unfinished')})" * point.is_hollow
+            + f" of {point.run}" * (len(scatter.line_colours) > 1),
+            f"{scatter.metric.title} {with_interval(model.score, *model.interval)}",
+            f"{quantity(model.record.flops)} FLOPs, {quantity(model.record.params)} parameters",
+            *[f"Latency {cost.text(point.price)}"] * cost.is_latency,
+            *(f"{names[key]}: {setting(value)}" for key, value in model.factors.items() if value is not None),
+        )
+        for point in points
+        for model in [point.model]
+    ]
+
+
+def _at(points: list[Point]) -> dict[str, Any]:
+    return {"x": [point.price for point in points], "y": [point.model.score for point in points]}
+
+
+def _models(scatter: Scatter, points: list[Point]) -> dict[str, Any]:
+    """Points that share a run and a colour, and are all on the front or all off it."""
+    first, models = points[0], [point.model for point in points]
+    marker = {
+        "color": first.marker.colour,
+        "symbol": [point.marker.symbol + OPEN * point.is_hollow for point in points],
+        "size": FRONT_MARKER if first.on_front else 5 if len(scatter.points) > CROWDED else 9,
+        "opacity": 1 if first.on_front or first.label else 0.65,
+        "line": {"color": style.INK, "width": 1.2 if first.on_front else 0},
+    }
+    group = style.plain(first.marker.group or "models")
+    trace: dict[str, Any] = _at(points) | {"mode": "markers", "marker": marker, "name": group, "legendgroup": group}
+    trace |= {"showlegend": False, "hovertext": _hovers(scatter, points), "hoverinfo": "text"}
+    trace |= {"customdata": [model.id for model in models], "meta": {"run": first.run, "front": first.on_front}}
+    if any(model.sample.n > 1 for model in models):
+        trace["error_y"] = style.error_bars(
+            [model.score for model in models], [model.interval for model in models], first.marker.colour
+        )
+    return trace
+
+
+def _confirmed(points: list[Point]) -> list[dict[str, Any]]:
+    if not (shown := [(p, p.fresh, p.fresh.interval(p.model.alpha)) for p in points if p.fresh]):
+        return []
+    means = [sample.mean for _, sample, _ in shown]
+    trace = {
+        "name": "mean on fresh seeds",
+        "x": [point.price for point, *_ in shown],
+        "y": means,
+        "customdata": [point.model.id for point, *_ in shown],
+        "meta": {"run": points[0].run, "front": False},
+        "error_y": style.error_bars(means, [interval for *_, interval in shown], style.GREY),
+        "mode": "markers",
+        "marker": {"symbol": "line-ew-open", "size": 14, "color": style.INK, "line": {"width": 2}},
+        "hovertext": [
+            style.plain(f"{p.model.name} on {counted(sample.n, 'fresh seed')}", with_interval(sample.mean, *interval))
+            for p, sample, interval in shown
+        ],
+        "hoverinfo": "text",
+    }
+    return [trace]
+
+
+def _staircase(scatter: Scatter, run: str) -> dict[str, Any]:
+    line = {"shape": "hv", "color": scatter.line_colours[run], "width": 1.5}
+    one_of_many = {"legendgroup": style.plain(run), "showlegend": False} if len(scatter.line_colours) > 1 else {}
+    return _at(scatter.front(run)) | {"name": "front", "mode": "lines", "hoverinfo": "skip", "line": line} | one_of_many
+
+
+def _legend_entry(name: str, look: Marker) -> dict[str, Any]:
+    marker = {"color": look.colour, "symbol": look.symbol, "size": 10}
+    entry = {"x": [None], "y": [None], "mode": "markers", "name": style.plain(name), "marker": marker}
+    return entry | ({"legendgroup": style.plain(look.group)} if look.group else {})
+
+
+def point_labels(scatter: Scatter, plot: tuple[float, float]) -> list[dict[str, Any]]:
+    """Annotations that name the points, laid out for a plot of this size in pixels."""
+    texts = [clipped(point.label, int(0.6 * plot[0] / CHARACTER_WIDTH)) for point in scatter.labelled]
+    sizes = np.array([(CHARACTER_WIDTH * len(text) + 7, LINE_HEIGHT) for text in texts])
+    places = scatter.place_labels(sizes, plot, FRONT_MARKER / 2) if texts else []
+    look = {"font": {"size": LABEL_FONT}, "borderpad": 0, "arrowwidth": 0.6, "standoff": 6}
+    return [
+        {"text": style.plain(text), "x": math.log10(point.price), "y": point.model.score}
+        | {"ax": round(place.dx), "ay": round(-place.dy), "arrowhead": 0}
+        | {"arrowcolor": style.GREY if place.is_far else "rgba(0,0,0,0)", **look}
+        for point, text, place in zip(scatter.labelled, texts, places, strict=True)
+        if place
+    ]
+
+
+def _spanning(low: float, high: float) -> dict[str, Any]:
+    """A `range` that moved with new trials would undo the user's zoom."""
+    return {"autorangeoptions": {"minallowed": low, "maxallowed": high}}
+
+
+def pareto_figure(scatter: Scatter, labelled: bool = True) -> style.Figure:
+    """The page adds the labels itself, for its width."""
+    if not scatter.points:
+        words = {"text": "No model has a result to show.", "showarrow": False, "xref": "paper", "yref": "paper"}
+        return style.figure([], 120, annotations=[words], xaxis={"visible": False}, yaxis={"visible": False})
+    groups = defaultdict(list)
+    for point in sorted(scatter.points, key=lambda point: point.on_front):  # so that the front is drawn on top
+        groups[point.on_front, point.marker.group].append(point)
+    traces = [_staircase(scatter, run) for run in scatter.line_colours] + _confirmed(scatter.points)
+    traces += [_models(scatter, points) for points in groups.values()]
+    traces += [_legend_entry(name, marker) for name, marker in scatter.legend]
+    (x_range, y_range), cost = scatter.limits.T.tolist(), scatter.cost
+    ticks = {"tickformat": "~r" if cost.is_latency else "~s", "nticks": 6}
+    shapes = []
+    if scatter.guess is not None:
+        label = {"text": f"guessing, {percent(scatter.guess)}", "textposition": "start", "font": {"size": 11}}
+        across = {"xref": "paper", "x0": 0, "x1": 1, "y0": scatter.guess, "y1": scatter.guess}
+        shapes = [{"type": "line", "line": {"color": style.GREY, "width": 1, "dash": "dot"}, "label": label} | across]
+    return style.figure(
+        traces,
+        HEIGHT,
+        showlegend=True,
+        xaxis={"type": "log", "title": {"text": cost.title}, **_spanning(*x_range), **ticks},
+        yaxis=style.score_axis(scatter.metric) | _spanning(*y_range),
+        shapes=shapes,
+        annotations=point_labels(scatter, PLOTS[660]) if labelled else [],
+    )

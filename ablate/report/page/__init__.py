@@ -1,0 +1,1 @@
+"""The page, which is saved as a report or served live."""

@@ -1,0 +1,98 @@
+"""What the page shows of one chosen model."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from ablate.analysis.arms import seeds_text
+from ablate.analysis.classes import Confusion, confusion_of
+from ablate.analysis.confirmation import confirmations
+from ablate.analysis.costs import costs
+from ablate.analysis.metrics import guessing_score, metric_of
+from ablate.analysis.results import Result, no_better_than_guessing, results_of
+from ablate.analysis.stats.looks import rules_of
+from ablate.formatting import listed, percent, setting, stage_cells, with_interval
+from ablate.report.figures import style
+from ablate.report.page.progress import status_word
+from ablate.report.page.settings import settings_yaml
+from ablate.store.folder import Snapshot
+
+
+def _class_table(confusion: Confusion | None, all_classes: int) -> dict[str, Any] | None:
+    if not confusion:
+        return None
+    rest = ["others"] * (len(confusion.classes) < all_classes)
+    rows = zip(confusion.classes, confusion.recalls, confusion.counts, strict=True)
+    note = "Rows are true classes and columns predicted ones, on validation"
+    note += f", summed over {confusion.seeds} seeds." if confusion.seeds > 1 else "."
+    return {
+        "columns": ["Class", "Recall", *confusion.classes, *rest],
+        "rows": [[name, percent(recall), *counts] for name, recall, counts in rows],
+        "note": note + f" These {len(confusion.classes)} of {all_classes:,} have the lowest recall." * len(rest),
+    }
+
+
+def _idle_settings(model: Result) -> list[str]:
+    """The plot and the tables give a factor as it was asked for, and the stages give the model as it was built."""
+    asked = {key.removeprefix("model."): setting(value) for key, value in model.factors.items() if value is not None}
+    return [
+        f"{name}: {asked[name]} changes nothing in this model, so its stages say none"
+        for name, built in model.record.traits.items()
+        if built == "none" and asked.get(name, built) != built
+    ]
+
+
+def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None = None) -> dict[int, dict[str, Any]]:
+    """For each model, or `only` some, by id: its name, facts, stages, classes, learning curves and YAML."""
+    models = results_of(snapshot)
+    fresh, alpha, all_costs = confirmations(snapshot), rules_of(snapshot.manifest).alpha, costs(snapshot)
+    described, metric = {}, metric_of(snapshot.manifest)
+    guess, among = guessing_score(snapshot.manifest), sum(result.sample.n > 0 for result in models)
+    for model in (model for model in models if only is None or model.id in only):
+        record = model.record
+        confusion = confusion_of(snapshot, model.trials)
+        waits = model.sample.n and model.status in ("complete", "running") and model.sample.unfinished
+        facts = [
+            ("Status", "unfinished" if waits else status_word(model.status, alive)),
+            *(("Reason", r) for r in dict.fromkeys(t.reason for t in model.trials) if r),
+        ]
+        if not math.isnan(model.score):
+            facts.append((f"Validation {metric.noun}", with_interval(model.score, *model.interval)))
+        if snapshot.manifest.kind == "ablation":
+            facts.append(("Seeds", seeds_text(model.sample)))
+        if guess is not None and model.sample.n:
+            beaten = not no_better_than_guessing(snapshot, model, among)
+            facts.append(("Guessing", percent(guess, 2) + ("" if beaten else ": this model is not shown to do better")))
+        if confusion and confusion.never_predicted:
+            facts.append(("Never predicted", listed(confusion.never_predicted)))
+        if found := fresh.get(record.key):
+            facts.append(("Fresh seeds", seeds_text(found.validation)))
+            for label, sample in (("Fresh validation", found.validation), ("Test", found.test)):
+                facts.append((label, with_interval(sample.mean, *sample.interval(alpha))))
+        facts += [(cost.name if cost.is_latency else cost.title, cost.text(cost.of(record))) for cost in all_costs]
+        facts += [("No effect", words) for words in _idle_settings(model)]
+        described[model.id] = {
+            "name": model.name,
+            "facts": facts,
+            "stages": stage_cells(record.stages),
+            "classes": _class_table(confusion, len(snapshot.manifest.data.classes)),
+            "curves": [
+                {
+                    "name": f"seed {trial.seed}",
+                    "x": [epoch.epoch for epoch in trial.curve],
+                    "y": [round(epoch.scores.get(metric.name, math.nan), 5) for epoch in trial.curve],
+                    "customdata": [round(epoch.loss, 4) for epoch in trial.curve],
+                    "mode": "lines+markers",
+                    "hovertemplate": "epoch %{x}: %{y:.2%}<br>training loss %{customdata}",
+                }
+                for trial in model.trials
+                if trial.curve
+            ],
+            "yaml": settings_yaml(snapshot.manifest, record),
+        }
+    return described
+
+
+def curve_layout(snapshot: Snapshot) -> dict[str, Any]:
+    axes = {"xaxis": {"title": {"text": "Epoch"}}, "yaxis": style.score_axis(metric_of(snapshot.manifest))}
+    return style.figure([], 260, showlegend=False, **axes)["layout"]

@@ -1,0 +1,122 @@
+"""The page's content, in the parts that change at different times. A saved page holds them, and a live one asks."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ablate.analysis.budgets import as_typed, cost_key, cost_named
+from ablate.analysis.costs import costs
+from ablate.analysis.front import choices
+from ablate.analysis.results import results_of
+from ablate.errors import InputError
+from ablate.formatting import percent
+from ablate.report.figures import style
+from ablate.report.figures.pareto import PLOTS, pareto_figure, point_labels
+from ablate.report.figures.scatter import Scatter, scatter_of
+from ablate.report.page import panels
+from ablate.report.page.cards import curve_layout
+from ablate.report.page.progress import progress_of, summary
+from ablate.report.tables.notes import damage_note, twin_notes
+from ablate.report.tables.result import result_table
+from ablate.store.folder import Snapshot
+from ablate.store.watching import Reading
+
+HERE = Path(__file__).parent
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader([HERE / "templates", HERE / "assets"]),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+Part = dict[str, Any]
+
+
+def section(macro: str, *arguments: Any, id: str = "", figure: style.Figure | None = None) -> Part:
+    """One of the macros in sections.html, rendered."""
+    html = getattr(TEMPLATES.get_template("sections.html").module, macro)(*arguments)
+    return {"id": id or macro, "html": html.strip(), "figure": figure}
+
+
+def panel_section(panel: panels.Panel) -> Part:
+    return section("show_panel", panel, id=panel.id, figure=panel.figure)
+
+
+def status_part(reading: Reading, saved: str = "") -> Part:
+    """What changes with every epoch. `saved` is the time of a page that will not change again."""
+    snapshot, progress = reading.snapshot, progress_of(reading)
+    sections = [section("heading", snapshot.manifest.name, summary(snapshot, reading.alive))]
+    sections += [section("activity", progress, saved)] if progress else []
+    return {"name": snapshot.manifest.name, "slots": {"top": sections}}
+
+
+def results_part(reading: Reading) -> Part:
+    """What changes when a trial ends. An ablation's answer is its comparison, and a search's is its front."""
+    snapshot, manifest = reading.snapshot, reading.snapshot.manifest
+    findings, failures = (list(map(panel_section, each(snapshot))) for each in (panels.findings, panels.failures))
+    above = [section("warning", "damage", damage_note(snapshot), id="damage")] if snapshot.damaged else []
+    if not any(model.status == "complete" for model in results_of(snapshot)):
+        why = (
+            "trial is complete"
+            if manifest.kind == "search"
+            else "arm has a complete trial and no diverged or failed one"
+        )
+        above += [section("warning", "no-front", f"There is no front: no {why}.", id="no-front")] * (not reading.alive)
+        above, failures = above + failures, []
+    trials = panels.trials_table(snapshot, reading.alive)
+    below = [
+        *[section("trials", trials)] * bool(trials.rows),
+        *failures,
+        section("provenance", *panels.provenance(snapshot)),
+    ]
+    above, below = (above + findings, below) if manifest.kind == "ablation" else (above, findings + below)
+    return {"slots": {"above": above, "below": below}}
+
+
+def _choices(runs: Mapping[str, Snapshot], scatter: Scatter) -> list[dict[str, Any]]:
+    """What a budget chooses among, the cheapest first."""
+    found = []
+    for run in scatter.line_colours:
+        cost, of = cost_named(runs[run], cost_key(scatter.cost)), f" of {run}" * (len(scatter.line_colours) > 1)
+        found += [
+            {"run": run, "id": model.id, "cost": price, "score": model.score, "shown": as_typed(cost.text(price))}
+            | {"text": f"{model.name}{of}, {percent(model.score, 2)} at {cost.text(price)}"}
+            for price, model in choices(cost, [point.model for point in scatter.front(run)])
+        ]
+    return sorted(found, key=lambda choice: choice["cost"])
+
+
+def front_part(runs: Mapping[str, Snapshot], key: str | None) -> Part:
+    """What follows the cost: the first run's models, or the fronts of all the runs if they can be compared."""
+    (run, snapshot), problems = next(iter(runs.items())), []
+    try:
+        cost = cost_named(snapshot, key)
+    except InputError as error:
+        cost, problems = cost_named(snapshot), [f"{error}."]
+    try:
+        scatter = scatter_of(runs, cost_key(cost))
+    except InputError as error:
+        scatter, problems = scatter_of({run: snapshot}, cost_key(cost)), [*problems, str(error)]
+    front, is_search = scatter.front(run), snapshot.manifest.kind == "search"
+    twins = twin_notes((point.model.name, point.model.record.function_key) for point in front)
+    title = f"The front{f' of {run}' * (len(scatter.line_colours) > 1)} by {cost.name}"
+    table = (
+        [panel_section(panels.Panel("front", title, table=result_table(snapshot, cost)))] if is_search and front else []
+    )
+    return {
+        "cost": cost_key(cost),
+        "costs": [(cost_key(each), each.name) for each in costs(snapshot)],
+        "isLatency": cost.is_latency,
+        "title": "" if is_search else f"Mean {scatter.metric.noun} against cost",
+        "notes": " ".join(["Numbers are trials."] * is_search + [cost.meaning, *twins]),
+        "problem": " ".join(problems),
+        "isOverlay": len(scatter.line_colours) > 1,
+        "figure": pareto_figure(scatter, labelled=False),
+        "labels": [(width, point_labels(scatter, plot)) for width, plot in PLOTS.items() if scatter.points],
+        "choices": _choices(runs, scatter),
+        "firstModel": next((model.id for model in results_of(snapshot)), None),
+        "curveLayout": curve_layout(snapshot),
+        "slots": {"beside": table},
+    }

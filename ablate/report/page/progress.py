@@ -1,0 +1,89 @@
+"""How far a run has got: whether it is alive, what is training, and the time left."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ablate.analysis.trials import in_study
+from ablate.formatting import counted, duration, percent
+from ablate.report.tables.result import model_ids
+from ablate.store.folder import Snapshot
+from ablate.store.records import Status, TrialRecord
+from ablate.store.watching import Reading
+
+STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "paused", "stopped", "diverged", "failed")
+PURPOSES = {"main": "", "tune": "tuning", "confirm": "confirmation"}
+CARRY_ON = "The same command carries on."
+
+
+@dataclass(frozen=True)
+class Training:
+    name: str
+    purpose: str
+    model: int | None  # the card that shows it
+    epoch: str
+    score: str
+    curve: list[tuple[float, float]]  # within a unit square: the share of its epochs, and its score
+
+
+@dataclass(frozen=True)
+class Progress:
+    state: str
+    text: str
+    share: float | None = None
+    training: list[Training] = field(default_factory=list)
+    ray_dashboard: str | None = None
+
+
+def status_word(status: str, alive: bool) -> str:
+    """A record still says `running` after its launch has died."""
+    return "interrupted" if status == "running" and not alive else status
+
+
+def tally(snapshot: Snapshot, alive: bool) -> str:
+    counts = Counter(record.status for record in in_study(snapshot))
+    words = (f"{counts[status]:,} {status_word(status, alive)}" for status in STATUS_ORDER if counts[status])
+    return ", ".join(words) or "no trials yet"
+
+
+def summary(snapshot: Snapshot, alive: bool) -> str:
+    manifest = snapshot.manifest
+    what = "Search" if manifest.kind == "search" else f"Ablation of {counted(len(manifest.arms), 'arm')}"
+    spent = duration(sum(record.seconds for record in snapshot.records))
+    seen = ", trained on its validation images too" * manifest.trained_on_val
+    return f"{what} on {manifest.data.source}{seen} · {tally(snapshot, alive)} · {spent} of training"
+
+
+def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[Training]:
+    """Their curves share one scale."""
+    metric, ids = snapshot.manifest.metric, model_ids(snapshot)
+    curves = [{e.epoch: e.scores[metric] for e in record.curve if metric in e.scores} for record in records]
+    scores = [score for curve in curves for score in curve.values()]
+    low, high = min(scores, default=0) - 0.01, max(scores, default=1) + 0.01
+    return [
+        Training(
+            record.name,
+            ", ".join(filter(None, [PURPOSES[record.phase], record.arm, record.arm and f"seed {record.seed}"])),
+            ids.get(record.trial),
+            f"epoch {min(len(record.curve) + 1, record.train['epochs'])} of {record.train['epochs']}",
+            percent(curve[max(curve)]) if curve else "",
+            [(epoch / record.train["epochs"], (score - low) / (high - low)) for epoch, score in curve.items()],
+        )
+        for record, curve in zip(records, curves, strict=True)
+    ]
+
+
+def progress_of(reading: Reading) -> Progress | None:
+    """None for a run whose last launch finished."""
+    snapshot, beat = reading.snapshot, reading.heartbeat
+    running = [r for phase in ("main", "tune", "confirm") for r in in_study(snapshot, phase) if r.status == "running"]
+    if not beat:
+        return Progress("Interrupted", f"{counted(len(running), 'trial')} unfinished. {CARRY_ON}") if running else None
+    count, share = f"{beat.done:,} of {counted(beat.total, 'trial')} done", beat.done / max(beat.total, 1)
+    if not reading.alive:
+        reason = beat.stopped or "Interrupted"
+        return Progress(reason, f"{count}. {CARRY_ON}", share)
+    left = f", about {duration(beat.seconds_left)} left" if beat.seconds_left else ""
+    training = _training(snapshot, [record for record in running if record.trial in beat.training])
+    link = beat.ray_dashboard
+    link = link if not link or link.startswith(("http://", "https://")) else f"http://{link}"
+    return Progress("Running", f"{count}{left}.", share, training, link)
