@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import PurePath
 
+from ablate.formatting import listed
+
 MOST_LISTED = 60
 PACKAGE = PurePath(__file__).parent
 
@@ -64,8 +66,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
     names = list(known)
     if close := closest(word, names):
         return f"did you mean {close}?"
-    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
-    return f"expected one of: {', '.join(names[:MOST_LISTED])}{more}" if names else "none is available"
+    return f"expected one of: {listed(names, MOST_LISTED)}" if names else "none is available"
 
 
 def is_users(file: str) -> bool:

@@ -52,8 +52,13 @@ def counted(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
 
-def listed(names: list[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+def listed(names: Iterable[object], most: int = 10, separator: str = ", ") -> str:
+    """The first few, and how many more there are. A separator that breaks the line gives that count a line too."""
+    texts = list(map(str, names))
+    if len(texts) <= most:
+        return separator.join(texts)
+    gap = separator if "\n" in separator else " "
+    return f"{separator.join(texts[:most])}{gap}and {len(texts) - most:,} more"
 
 
 def clipped(text: str, longest: int) -> str:
