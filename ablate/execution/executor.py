@@ -38,6 +38,7 @@ class Executor(ABC):
     """Runs tasks somewhere. It decides nothing, and writes no record."""
 
     on_cluster = False
+    trains_elsewhere = False  # than in this process
     dashboard: str | None = None
     greeting: str | None = None  # what the user is told once it has started
 

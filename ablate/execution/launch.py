@@ -11,11 +11,10 @@ from ablate.data.splits import Split
 from ablate.errors import RunFailed
 from ablate.execution.environment import environment, without_instance_roles
 from ablate.execution.executor import Context, Executor
-from ablate.execution.heartbeat import HeartbeatWriter
 from ablate.execution.loggers.feed import logging_to
 from ablate.execution.loop import Loop
 from ablate.execution.outputs import Outputs, WriteReport
-from ablate.execution.progress import Display
+from ablate.execution.progress import Display, HeartbeatWriter
 from ablate.execution.resources import ResourcePolicy, policy_for, slots
 from ablate.execution.storage import Storage, open_storage
 from ablate.formatting import counted
@@ -83,11 +82,10 @@ class Launch:
         with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
             self._announce(store, policy)
-            time_limit = study.spec.search.time_limit if study.spec.search else None
             with Display(scheduler.total, done, store.manifest.metric) as display:
                 heartbeat.progress = lambda: display.facts() | {"ray_dashboard": self.executor.dashboard}
-                loop = Loop(scheduler, self.planner, policy, store, storage, outputs, display, time_limit)
-                loop.run(self.executor)
+                loop = Loop(self.executor, scheduler, self.planner, policy, store, storage, outputs, display)
+                loop.run()
         if loop.out_of_time and scheduler.has_work():
             heartbeat.stopped = "Stopped at its time limit"
             notify("The time limit is reached. The same command carries on.")

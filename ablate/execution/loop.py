@@ -4,6 +4,8 @@ import math
 import re
 import time
 from collections import deque
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 
 from ablate.console import notify
 from ablate.errors import RunFailed, StorageError
+from ablate.execution.background import BackgroundCalls, Result
 from ablate.execution.events import Event
 from ablate.execution.executor import Executor
 from ablate.execution.outputs import Outputs
@@ -26,8 +29,10 @@ from ablate.store.integrity import digests
 from ablate.store.records import Signature, Status, TrialRecord
 from ablate.store.store import Store
 from ablate.training.signature import difference
+from ablate.usercode.fingerprint import Fingerprint
 
 ALIKE_FAILURES = 4
+PATIENCE_SECONDS = 0.03  # for picks, after which the loop hears events again
 
 
 @dataclass
@@ -37,13 +42,27 @@ class _Attempt:
     task: Task  # with the trial's latest record
     candidate: Candidate
     resources: Resources
+    code: Fingerprint | None
     crashes: int = 0  # since the last new epoch, as are the losses
     losses: int = 0
 
 
+@dataclass(frozen=True)
+class _Reaction:
+    """The scheduler's, to the end of a task."""
+
+    stopped: list[TrialRecord]
+    plan: dict[str, Any]
+    total: int
+
+
 class Loop:
+    """While trials train elsewhere, the scheduler and the planner have a thread of their own. Only `_pick` and `_tell`
+    touch them, so a slow pick holds up no record."""
+
     def __init__(
         self,
+        executor: Executor,
         scheduler: Scheduler,
         planner: Planner,
         policy: ResourcePolicy,
@@ -51,13 +70,16 @@ class Loop:
         storage: Storage,
         outputs: Outputs,
         display: Display,
-        time_limit: float | None,
     ) -> None:
-        self._scheduler, self._planner, self._policy = scheduler, planner, policy
+        self._executor, self._scheduler, self._planner, self._policy = executor, scheduler, planner, policy
         self._store, self._storage, self._outputs, self._display = store, storage, outputs, display
-        self._limit, self._deadline = time_limit or math.inf, math.inf
+        search = planner.study.spec.search
+        self._time_limit = (search and search.time_limit) or math.inf
+        self._deadline = math.inf  # until the first trial starts
         self._running: dict[int, _Attempt] = {}
-        self._waiting: deque[_Attempt] = deque()  # to be retried, or for room in memory
+        self._waiting: deque[_Attempt] = deque()  # picked, or to be retried
+        self._calls = BackgroundCalls()
+        self._is_picking = self._has_no_task = False
         self._notify_once = cache(notify)
         self._signatures = {r.key: r.signature for r in store.records.values() if r.signature and r.has_result}
 
@@ -65,50 +87,102 @@ class Loop:
     def out_of_time(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def run(self, executor: Executor) -> None:
+    def run(self) -> None:
+        with closing(self._calls):
+            while True:
+                self._fill()
+                if not self._running:
+                    return
+                if (event := self._executor.poll()) and self._is_last(self._running[event.trial], event):
+                    del self._running[event.trial]
+                    self._executor.release(event.trial)
+                self._outputs.refresh_now_and_then()
+
+    def _ask(self, question: Callable[[], Result], then: Callable[[Result], None]) -> None:
+        # A pick may build models, and would disturb the generators of a trial in this process.
+        self._calls.call(question, then, wait=not (self._running and self._executor.trains_elsewhere))
+
+    def _fill(self) -> None:
+        """Submit tasks while there is room. One is picked at a time, since the next may need all of a card."""
+        patience = time.monotonic() + PATIENCE_SECONDS
         while True:
-            self._fill(executor)
-            if not self._running:
+            self._calls.deliver(patience if self._running else None)
+            if not self._has_room(self._policy.typical):
                 return
-            if (event := executor.poll()) and self._is_last(self._running[event.trial], event):
-                del self._running[event.trial]
-                executor.release(event.trial)
-            self._outputs.refresh_now_and_then()
+            if self._waiting:
+                if not self._fits(self._waiting[0]):
+                    return
+                attempt = self._waiting.popleft()
+                self._running[attempt.task.record.trial] = attempt
+                self._executor.submit(attempt.task, attempt.resources)
+            elif self._is_picking or self._has_no_task or self.out_of_time:
+                return
+            else:
+                self._is_picking = True
+                self._ask(self._pick, self._picked)
 
-    def _fill(self, executor: Executor) -> None:
+    def _has_room(self, resources: Resources) -> bool:
         typical, most = self._policy.typical, self._policy.spec.max_concurrent or math.inf
-        room = executor.capacity(typical) * typical.load + 1e-9
-        room -= sum(attempt.resources.load for attempt in self._running.values())
-        while len(self._running) < most and room >= typical.load and (attempt := self._next_attempt()):
-            held = [*self._running.values(), attempt]
-            fits_in_memory = self._policy.holds(sum(host_bytes(each.candidate, each.resources) for each in held))
-            if self._running and not (fits_in_memory and attempt.resources.load <= room):
-                if not fits_in_memory:
-                    self._notify_once(
-                        "Fewer trials run at a time than the workers could take, so that they fit in memory."
-                    )
-                self._waiting.appendleft(attempt)
-                break
-            room -= attempt.resources.load
-            self._running[attempt.task.record.trial] = attempt
-            executor.submit(attempt.task, attempt.resources)
+        load = resources.load + sum(attempt.resources.load for attempt in self._running.values())
+        return len(self._running) < most and load <= self._executor.capacity(typical) * typical.load + 1e-9
 
-    def _next_attempt(self) -> _Attempt | None:
-        if self._waiting:
-            return self._waiting.popleft()
-        while True:
-            task = None if self.out_of_time else self._scheduler.next_task()
-            self._display.total = self._scheduler.total
-            if task is None:
-                return None
-            candidate = self._planner.recorded(task.record)
-            if reason := why_it_cannot_fit(self._policy.spec, self._policy.machines, candidate):
-                self._finish(task.record, "failed", reason=reason)  # the start checked only a sample
-                continue
-            resources = self._policy.resources_for(candidate)
-            if (passes := resources.micro_batches) > 1:
-                notify(f"To fit in memory, {task.record.name} trains each batch in {passes} passes.")
-            return _Attempt(task, candidate, resources)
+    def _fits(self, attempt: _Attempt) -> bool:
+        if not self._running:
+            return True
+        held = [*self._running.values(), attempt]
+        if not self._policy.holds(sum(host_bytes(each.candidate, each.resources) for each in held)):
+            self._notify_once("Fewer trials run at a time than the workers could take, so that they fit in memory.")
+            return False
+        return self._has_room(attempt.resources)
+
+    def _pick(self) -> tuple[_Attempt | None, int]:
+        if not (task := self._scheduler.next_task()):
+            return None, self._scheduler.total
+        candidate, code = self._planner.recorded(task.record), code_of(self._planner, task.record)
+        return _Attempt(task, candidate, self._policy.resources_for(candidate), code), self._scheduler.total
+
+    def _picked(self, pick: tuple[_Attempt | None, int]) -> None:
+        attempt, self._display.total = pick
+        self._is_picking, self._has_no_task = False, attempt is None
+        if not attempt:
+            return
+        if reason := why_it_cannot_fit(self._policy.spec, self._policy.machines, attempt.candidate):
+            self._end(attempt, "failed", reason=reason)  # the start checked only a sample
+            return
+        if (passes := attempt.resources.micro_batches) > 1:
+            notify(f"To fit in memory, {attempt.task.record.name} trains each batch in {passes} passes.")
+        self._waiting.append(attempt)
+
+    def _tell(self, record: TrialRecord) -> _Reaction:
+        scheduler = self._scheduler
+        scheduler.observe(record)
+        given_up = scheduler.given_up() if record.status == "paused" else []
+        stopped = [_ended(paused, "stopped", reason=why, scores=paused.curve[-1].scores) for paused, why in given_up]
+        for each in stopped:  # at once, or the next pick could take one up
+            scheduler.observe(each)
+        if record.status == "failed":
+            self._give_up_if_all_fail_alike(record)
+        return _Reaction(stopped, scheduler.plan(), scheduler.total)
+
+    def _give_up_if_all_fail_alike(self, last: TrialRecord) -> None:
+        trials = self._scheduler.trials()
+        ended = [record for record in trials if record.ended]
+        causes = {(record.status, re.sub(r"\d+", "", record.reason or "")) for record in ended}
+        # An epoch of a trial that is still running shows that not all of them fail.
+        others = (self._store.records.get(record.trial, record) for record in trials if not record.ended)
+        if len(ended) >= ALIKE_FAILURES and len(causes) == 1 and not any(record.curve for record in others):
+            raise RunFailed(f"the first {len(ended)} trials all failed alike, so the study stops:\n  {last.reason}")
+
+    def _task_is_over(self, record: TrialRecord) -> None:
+        def react(reaction: _Reaction) -> None:
+            self._has_no_task, self._display.total = False, reaction.total
+            for stopped in reaction.stopped:
+                self._save_ended(stopped)
+            self._store.amend_manifest(**reaction.plan)
+            for each in (record, *reaction.stopped):
+                self._display.ended(each)
+
+        self._ask(lambda: self._tell(record), react)
 
     def _is_last(self, attempt: _Attempt, event: Event) -> bool:
         """Act on an event, and say whether the attempt is over."""
@@ -117,8 +191,8 @@ class Loop:
             case "started":
                 if self.out_of_time and record.trial not in self._store.records:
                     return True
-                self._deadline = min(self._deadline, time.monotonic() + self._limit)
-                self._update(attempt, status="running", device=event.device, code=code_of(self._planner, record))
+                self._deadline = min(self._deadline, time.monotonic() + self._time_limit)
+                self._update(attempt, status="running", device=event.device, code=attempt.code)
             case "built":
                 assert event.signature
                 self._require_same_network(record, event.signature)
@@ -129,11 +203,7 @@ class Loop:
                 attempt.crashes = attempt.losses = 0
                 self._update(attempt, curve=curve)
             case "paused":
-                self._scheduler.observe(record := self._update(attempt, status="paused", curve=curve))
-                self._display.total = self._scheduler.total
-                self._display.ended(record)
-                for hopeless, reason in self._scheduler.given_up():
-                    self._finish(hopeless, "stopped", reason=reason, scores=hopeless.curve[-1].scores)
+                self._task_is_over(self._update(attempt, status="paused", curve=curve))
                 return True
             case "complete":
                 folder = self._store.folder
@@ -179,9 +249,8 @@ class Loop:
             return self._crashed(attempt, reason)
         if attempt.losses > 1:
             attempt.resources = replace(attempt.resources, crowd=1)
-        notify(
-            f"{attempt.task.record.name} goes on from its checkpoint{', alone' if attempt.losses > 1 else ''}: {reason}"
-        )
+        alone = ", alone" if attempt.losses > 1 else ""
+        notify(f"{attempt.task.record.name} goes on from its checkpoint{alone}: {reason}")
         self._waiting.appendleft(attempt)
         return True
 
@@ -213,28 +282,18 @@ class Loop:
         return record
 
     def _end(self, attempt: _Attempt, status: Status, **changes: Any) -> bool:
-        self._finish(attempt.task.record, status, **changes)
+        self._save_ended(record := _ended(attempt.task.record, status, **changes))
+        self._task_is_over(record)
         return True
 
-    def _finish(self, record: TrialRecord, status: Status, **changes: Any) -> None:
-        record = record.model_copy(update=changes | {"status": status, "finished": time.time()})
+    def _save_ended(self, record: TrialRecord) -> None:
         self._store.save(record)
         self._storage.delete(weights_name(record))
         self._storage.delete(predictions_name(record))
-        if status != "failed":  # --retry-failed goes on from it
+        if record.status != "failed":  # --retry-failed goes on from it
             self._storage.delete(checkpoint_name(record))
-        self._scheduler.observe(record)
-        self._store.amend_manifest(**self._scheduler.plan())
-        self._outputs.write_csv()
-        self._display.total = self._scheduler.total
-        self._display.ended(record)
-        if status == "failed":
-            self._give_up_if_all_fail_alike(record)
+        self._outputs.csv_is_behind = True
 
-    def _give_up_if_all_fail_alike(self, last: TrialRecord) -> None:
-        records = [self._store.records.get(record.trial, record) for record in self._scheduler.trials()]
-        ended = [record for record in self._scheduler.trials() if record.ended]
-        causes = {(record.status, re.sub(r"\d+", "", record.reason or "")) for record in ended}
-        # An epoch of a trial that is still running shows that not all of them fail.
-        if len(ended) >= ALIKE_FAILURES and len(causes) == 1 and not any(r.curve for r in records if not r.ended):
-            raise RunFailed(f"the first {len(ended)} trials all failed alike, so the study stops:\n  {last.reason}")
+
+def _ended(record: TrialRecord, status: Status, **changes: Any) -> TrialRecord:
+    return record.model_copy(update=changes | {"status": status, "finished": time.time()})

@@ -1,14 +1,20 @@
-"""Live progress: a line for each trial that ends, and bars on a terminal."""
+"""How far a launch has got: lines and bars in the terminal, and a heartbeat for the live page."""
 
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import TracebackType
-from typing import Any
+from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from ablate.console import messages, notify
+from ablate.errors import RunFailed
 from ablate.formatting import duration, percent, quantity
+from ablate.store.files import write_atomically
+from ablate.store.folder import RunFolder
+from ablate.store.heartbeat import HEARTBEAT, Heartbeat
 from ablate.store.records import TrialRecord
 
 QUIET_SECONDS = 60  # in a log, the longest silence while epochs pass
@@ -94,3 +100,43 @@ class Display:
     def _line(self, text: str) -> None:
         self._last_line = time.monotonic()
         notify(f"[{self.done}/{self.total}] {text}")
+
+
+CHECK_SECONDS = 0.5
+BEAT_SECONDS = 10  # at the latest
+
+
+class HeartbeatWriter:
+    """From a thread, since the loop can wait for a whole epoch. A beat that cannot be written stops nothing."""
+
+    def __init__(self, folder: RunFolder, done: int, total: int) -> None:
+        self.progress: Callable[[], dict[str, Any]] = lambda: {"done": done, "total": total}
+        self.stopped: str | None = None  # why the launch ends with trials left, short of an exception
+        self._file, self._ending = folder.path / HEARTBEAT, threading.Event()
+        self._thread = threading.Thread(target=self._keep_beating, daemon=True)
+        self._write()  # at once, for the report that a launch starts with
+
+    def _write(self) -> None:
+        with suppress(RunFailed, OSError):
+            write_atomically(self._file, Heartbeat(**self.progress(), stopped=self.stopped).model_dump_json(indent=1))
+
+    def _keep_beating(self) -> None:
+        told, due = self.progress(), time.monotonic() + BEAT_SECONDS
+        while not self._ending.wait(CHECK_SECONDS):
+            if (now := self.progress()) != told or time.monotonic() > due:
+                self._write()
+                told, due = now, time.monotonic() + BEAT_SECONDS
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._ending.set()
+        self._thread.join()
+        if error:
+            self.stopped = "Stopped by an error" if isinstance(error, Exception) else "Interrupted"
+        if self.stopped:
+            return self._write()
+        with suppress(OSError):
+            self._file.unlink()

@@ -111,9 +111,11 @@ def write_run(
     weights = {name: checkpoint.digest for name, checkpoint in planner.weights.items()}
     kept: dict[str, object] = {"weights": weights, "location": folder.location()}
     if old:
-        fields = ("id", "location", "launches", "vouched", *["study_file"] * own_copy)
-        kept |= {name: getattr(old.manifest, name) for name in fields}
-        kept |= {"weights": old.manifest.weights | weights} if records else {}
+        kept |= {name: getattr(old.manifest, name) for name in ("id", "location", "launches", "vouched")}
+        if own_copy:
+            kept["study_file"] = old.manifest.study_file
+        if records:
+            kept["weights"] = old.manifest.weights | weights
         now = {record.trial: record for record in records}
         for stored in old.records:  # first, since the copies that show what they were trained with are replaced next
             if not (record := now.get(stored.trial)):

@@ -24,6 +24,7 @@ def with_scoring(study: Study, dataset: Dataset) -> Study:
     if spec.metric == "auto":
         why = f"the largest class has {ratio:.3g} times the training images of the smallest"
         choice = f"balanced accuracy, as {why}" if ratio > UNEVEN else "top-1 accuracy, as the classes are roughly even"
-        notify(f"The metric is {choice}." + " Training weighs the classes to match." * (weights == "balanced"))
+        weighing = " Training weighs the classes to match." if weights == "balanced" else ""
+        notify(f"The metric is {choice}.{weighing}")
     train = spec.train.model_copy(update={"class_weights": weights})
     return replace(study, spec=spec.model_copy(update={"train": train}), metric=metric, auto_weights=auto_weights)

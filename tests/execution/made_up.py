@@ -78,8 +78,12 @@ class MadeUp(Executor):
         yield Event(task.record.trial, "started")
         self.storage.write(weights_name(task.record), b"weights")
         self.storage.write(predictions_name(task.record), self.predictions(task.record))
-        self.storage.write(checkpoint_name(task.record), b"state")
-        for event in self.behaviour(task.record, resources):
+        checkpoint = checkpoint_name(task.record)  # it holds the number of epochs, and training goes on from there
+        epochs = int(self.storage.read(checkpoint) or 0)
+        self.storage.write(checkpoint, b"%d" % epochs)
+        for event in self.behaviour(task.record.model_copy(update={"curve": task.record.curve[:epochs]}), resources):
+            if event.kind == "epoch":
+                self.storage.write(checkpoint, b"%d" % len(event.curve))
             yield event
             if len(event.curve or ()) == task.until < task.record.train["epochs"]:
                 yield Event(event.trial, "paused", event.curve)

@@ -3,7 +3,7 @@
 import pytest
 
 from ablate.errors import RunFailed
-from ablate.execution import heartbeat
+from ablate.execution import progress as heartbeat
 from ablate.report.page.progress import progress_of
 from ablate.store.folder import RunFolder
 from ablate.store.watching import Watcher

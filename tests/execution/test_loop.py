@@ -1,19 +1,21 @@
 """What is trained, retried and refused. Training is made up here; test_on_ray.py has the real thing."""
 
 import shutil
+import threading
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain, count, islice
 from types import SimpleNamespace
 
 import pytest
 
 import ablate
 from ablate.errors import InputError, RunFailed
-from ablate.execution import runner
+from ablate.execution import outputs, runner
 from ablate.execution.resources import Machine
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.schedulers.ablation import AblationScheduler
 from ablate.schedulers.scheduler import Task
+from ablate.schedulers.search import SearchScheduler
 from ablate.store.folder import RunFolder
 from ablate.study.sections import SAMPLERS
 from tests.execution.made_up import MadeUp, by_size, confirm_on, ends, halting_in, learning, pretend_run, run_on
@@ -280,3 +282,53 @@ def test_a_trial_that_is_paused_and_taken_up_again_equals_one_that_never_paused(
     run_on(InlineExecutor(2), content, tmp_path / "paused")
     assert Counter(seen) == {"paused": 6, "complete": 3}
     assert without_timings(tmp_path / "paused") == without_timings(tmp_path / "whole")
+
+
+def test_a_slow_pick_holds_up_no_record(search, tmp_path, monkeypatch):
+    class Elsewhere(MadeUp):
+        trains_elsewhere = True
+
+    def slow_pick(scheduler):
+        if len(scheduler.trials()) == 1:
+            waited.append(first_is_recorded.wait(timeout=60))
+        return next_task(scheduler)
+
+    def write_record(folder, record):
+        write(folder, record)
+        if record.status == "complete":
+            first_is_recorded.set()
+
+    first_is_recorded, waited = threading.Event(), []
+    next_task, write = SearchScheduler.next_task, RunFolder.write_record
+    monkeypatch.setattr(SearchScheduler, "next_task", slow_pick)
+    monkeypatch.setattr(RunFolder, "write_record", write_record)
+    assert [record.status for record in run_on(Elsewhere(), search(), tmp_path).records] == ["complete"] * 4
+    assert waited == [True]
+
+
+def test_an_error_in_a_pick_in_the_background_ends_the_launch(search, tmp_path, monkeypatch):
+    def failing_pick(scheduler):
+        if scheduler.trials():
+            raise RunFailed("no second pick")
+        return next_task(scheduler)
+
+    next_task = SearchScheduler.next_task
+    monkeypatch.setattr(SearchScheduler, "next_task", failing_pick)
+    monkeypatch.setattr(MadeUp, "trains_elsewhere", True)
+    with pytest.raises(RunFailed, match="no second pick"):
+        pretend_run(search(), tmp_path)
+
+
+def test_the_csv_keeps_up_with_a_small_study_and_is_rewritten_seldom_once_that_is_dear(search, tmp_path, monkeypatch):
+    def csv_of(snapshot):
+        clock[0] += seconds
+        written.append(sum(record.ended for record in snapshot.records))
+        return ""
+
+    clock = [0.0]
+    monkeypatch.setattr(outputs, "trials_csv", csv_of)
+    monkeypatch.setattr(outputs, "time", SimpleNamespace(thread_time=lambda: clock[0], monotonic=count(1).__next__))
+    for seconds, expected in ((0, [0, 1, 2, 3, 4, 4]), (100, [0, 4])):  # noqa: B007 - `csv_of` reads it
+        written = []
+        pretend_run(search(), tmp_path / str(expected))
+        assert written == expected

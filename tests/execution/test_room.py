@@ -1,17 +1,18 @@
 """Places that cannot be written and models that cannot fit are named before any work is done."""
 
-import math
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import ablate
-from ablate.execution.memory_use import HOST_PROCESS_BYTES, TEMPORARIES
+from ablate.execution.memory_use import cpu_bytes
 from ablate.execution.resources import Machine
 from ablate.training.step import Step
 from ablate.training.trainer import Trainer
 from tests.execution.made_up import by_size, pretend_run
-from tests.studies import TINY, command, records, study, write_study
+from tests.studies import ROOT, command, planner_for, records, study, write_study
 
 HUGE = {"block": "attention", "embed_dim": 8192, "depths": [6], "mlp_ratio": 4}  # 4.8 billion parameters
 
@@ -109,28 +110,51 @@ def test_an_unusable_tmpdir_gets_one_line(folder, images, tmp_path, capsys, monk
     assert "Set TMPDIR" in message and not (tmp_path / "runs").exists()
 
 
-def memory_of(images):
-    """A process with weights, gradients, two moments, and the activations and temporaries of so many images."""
-    counts = ablate.measure(TINY, 16, 1, 10)
-    return math.ceil(HOST_PROCESS_BYTES + 16 * counts.params + TEMPORARIES * 4 * counts.activations * images)
+MEASURE = r"""
+import re, sys, torch, ablate
+def resident(name):
+    return 1024 * int(re.search(name + r":\s*(\d+)", open("/proc/self/status").read())[1])
+net = ablate.build_model(eval(sys.argv[1]), 16, 1, 10)
+optimiser = torch.optim.AdamW(net.parameters())
+net(torch.zeros(2, 1, 16, 16)).sum().backward()
+before = resident("VmRSS")
+net(torch.zeros(64, 1, 16, 16)).sum().backward()
+optimiser.step()
+print(resident("VmHWM") - before)
+"""
 
 
-@pytest.mark.parametrize(
-    ("trials", "batch", "at_once", "passes"), [(5, 64, 4, 1), (2, 64, 2, 1), (1, 64, 1, 1), (1, 63, 1, 2)]
-)
-def test_cpus_run_no_more_at_once_than_the_memory_holds(images, tmp_path, capsys, trials, batch, at_once, passes):
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_estimate_of_a_step_is_near_what_a_process_really_takes(images):
+    content = study(images, model={"patch_size": 1, "embed_dim": 32, "depths": [8]}, train={"batch_size": 64})
+    measured = int(subprocess.check_output([sys.executable, "-c", MEASURE, repr(content["model"])], cwd=ROOT))
+    estimated = cpu_bytes(planner_for(content).candidate({}), parts=1, load=0)
+    assert 0.9 < estimated / measured < 1.6
+
+
+@pytest.fixture
+def a_gigabyte_an_image(monkeypatch):
+    monkeypatch.setattr(
+        "ablate.execution.resources.cpu_bytes", lambda trial, parts, load=1: 10**9 * trial.train.batch_size / parts
+    )
+
+
+@pytest.mark.parametrize(("gigabytes", "at_once", "passes"), [(320, 4, 1), (128, 2, 1), (64, 1, 1), (63, 1, 2)])
+def test_cpus_run_no_more_at_once_than_the_memory_holds(
+    images, tmp_path, capsys, a_gigabyte_an_image, gigabytes, at_once, passes
+):
     def counted(record, resources):
         running.add(record.trial)
         for event in by_size(record, resources):
             seen.add((len(running), resources.micro_batches))
-            running.difference_update([record.trial] * (event.kind == "complete"))
+            if event.kind == "complete":
+                running.remove(record.trial)
             yield event
 
     running, seen = set(), set()
     content = study(images, train={"batch_size": 64, "epochs": 3}, space={"train.lr": {"choice": [1, 2, 3, 4, 5]}})
-    machine = Machine(4, memory=trials * memory_of(batch))
-    done = pretend_run(content, tmp_path / "run", counted, at_once=4, machine=machine).records
-    assert [record.status for record in done] == ["complete"] * 5
+    done = pretend_run(content, tmp_path / "run", counted, at_once=4, machine=Machine(4, memory=gigabytes * 10**9))
+    assert [record.status for record in done.records] == ["complete"] * 5
     assert max(seen) == (at_once, passes)
     said = capsys.readouterr().err
     assert (said.count("Fewer trials run"), "each batch in 2 passes" in said) == (at_once < 4, passes == 2)
@@ -144,11 +168,11 @@ def test_each_process_of_a_trial_needs_its_own_weights(images, tmp_path, capsys)
     assert "can have 12.0 GB" in command(capsys, "check", file, "--set", "resources.workers_per_trial=2", status=2)
 
 
-def test_an_estimate_splits_or_rejects_a_batch_that_cannot_fit(images, tmp_path, capsys, monkeypatch):
+def test_an_estimate_splits_or_rejects_a_batch_too_large(images, tmp_path, capsys, monkeypatch, a_gigabyte_an_image):
     sizes, loss = set(), Step._summed_loss
     monkeypatch.setattr(Step, "_summed_loss", lambda trainer, x, y: sizes.add(len(x)) or loss(trainer, x, y))
     content = study(images, train={"batch_size": 40})
-    monkeypatch.setattr("ablate.execution.estimate.this_machine", lambda: Machine(1, memory=memory_of(12)))
+    monkeypatch.setattr("ablate.execution.estimate.this_machine", lambda: Machine(1, memory=12 * 10**9))
     file = write_study(tmp_path / "s.yaml", content)
     assert "Estimated time" in command(capsys, "check", file, "--time")
     assert sizes == {10}

@@ -36,6 +36,8 @@ EARLY_CPU_WORKERS = 2  # before the study is planned, it is not known how many i
 
 
 class RayExecutor(Executor):
+    trains_elsewhere = True
+
     def __init__(self, address: str | None) -> None:
         self._address = cluster_address(address)
         self.on_cluster = bool(self._address)

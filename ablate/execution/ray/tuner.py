@@ -35,6 +35,13 @@ class _KeepingActors(TuneController):
         super().__init__(**options)
         self._actor_cache.increase_max(THIN, by=1_000_000)
 
+    def step(self) -> None:
+        super().step()
+        # Tune scans all its trials several times a step. The records remember those that have ended.
+        for trial in [trial for trial in self._trials if trial.is_finished() and trial not in self._live_trials]:
+            self._trials.remove(trial)
+            self._trials_to_cache.discard(trial)
+
     def _maybe_reuse_cached_actor(self, trial: Trial) -> bool:
         is_starting = trial in self._trial_to_actor and trial not in self._resetting_trials
         return not is_starting and super()._maybe_reuse_cached_actor(trial)
@@ -101,7 +108,11 @@ class SteppedTuner:
                     verbose=0,
                 ),
             )
-            with mock.patch("ray.tune.tune.TuneController", _KeepingActors):
+            with (
+                mock.patch("ray.tune.tune.TuneController", _KeepingActors),
+                # For its usage report, it would spend seconds importing W&B and MLflow.
+                mock.patch("ray.air._internal.usage.tag_callbacks"),
+            ):
                 tuner.fit()
             raise RuntimeError("Ray Tune ended before its trials did")
         except BaseException as error:  # nobody listens after `close`
