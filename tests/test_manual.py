@@ -1,10 +1,11 @@
-"""The README's examples and the tutorial run as they are written, and the manual's links lead somewhere."""
+"""The manual's examples run as they are written, its links lead somewhere, and it and the folders stay small."""
 
 import inspect
 import re
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ import ablate.testing
 from tests.studies import ROOT, command
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+FOR_LOOKING_UP = {"CHANGELOG.md", "study-reference.md", "benchmarks.md"}
+CODE_BLOCK = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
 
 
 def follow(page, capsys, images):
@@ -37,7 +40,7 @@ def follow(page, capsys, images):
         Path(file or "output").write_text(command(capsys, *arguments))
 
 
-def test_the_readmes_three_examples(images, tmp_path, capsys, monkeypatch):
+def test_the_readmes_examples(images, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = np.load(images)
     for split, folder in (("train", "photos/{}"), ("test", "new_photos")):
@@ -46,8 +49,13 @@ def test_the_readmes_three_examples(images, tmp_path, capsys, monkeypatch):
             Image.fromarray(pixels).save(f"{folder.format(label)}/{index:03}.jpg")
     follow(ROOT / "README.md", capsys, images)
     assert list(ablate.load_run("runs/search").trials.status) == ["complete"] * 4
-    assert list(ablate.load_run("runs/kernel").table.n) == [5, 5]
     assert (pd.read_csv("answers.csv").label == data["test_labels"]).mean() > 0.4
+
+
+def test_the_example_of_your_own_model(images, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow(ROOT / "docs" / "models.md", capsys, images)
+    assert list(ablate.load_run("runs/kernel").table.n) == [5, 5]
 
 
 def test_the_tutorial(images, tmp_path, capsys, monkeypatch):
@@ -60,14 +68,44 @@ def test_the_tutorial(images, tmp_path, capsys, monkeypatch):
     assert Path("forest.pdf").read_bytes().startswith(b"%PDF")
 
 
+def prose(page):
+    return CODE_BLOCK.sub("", page.read_text("utf-8"))
+
+
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(target, anchor):
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.+)$", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], path
+    links = re.findall(r"""(?:\]\(|src=")(?!http)([^)"#\s]*)#?([^)"\s]*)""", prose(page))
+    broken = [(path, at) for path, at in links if not leads_somewhere(page.parent / path if path else page, at)]
+    assert not broken
+
+
+def test_the_code_points_to_pages_that_exist():
+    folders = ("ablate", "benchmarks", "search_spaces", "tests")
+    files = [file for folder in folders for kind in ("py", "yaml") for file in (ROOT / folder).rglob(f"*.{kind}")]
+    pointer = re.compile(r"(docs/[\w-]+\.md)#?([\w-]*)")
+    pointers = {(file, *found) for file in files for found in pointer.findall(file.read_text("utf-8"))}
+    assert pointers
+    assert not [(file, path, at) for file, path, at in pointers if not leads_somewhere(ROOT / path, at)]
+
+
+def test_the_manual_is_short():
+    words = {page.name: len(page.read_text("utf-8").split()) for page in PAGES if page.name not in FOR_LOOKING_UP}
+    assert sum(words.values()) < 22_000, words
+
+
+def test_no_folder_of_the_package_is_a_heap():
+    files = Counter(file.parent for kind in ("py", "js") for file in (ROOT / "ablate").rglob(f"*.{kind}"))
+    assert max(files.values()) <= 16, files.most_common(3)
 
 
 @pytest.mark.parametrize("name", [name for name in ablate.__all__ if not name.endswith("Error")] + ["check_block"])
