@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ablate.data.sources.source import Labelled, Notify, is_blank, plain, some, squeezed, words
+from ablate.data.names import is_blank, name_key, plain_cell, words
+from ablate.data.sources.source import Labelled, Notify
 from ablate.errors import InputError, suggest
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 PEOPLE = "patient|subject|participant|person"  # these contain every other kind of group
@@ -26,16 +28,16 @@ TURN_OFF = "to split by image, add `group: none` under `data`"
 def may_group(header: str, setting: str) -> bool:
     """Whether a source should keep this column for `group_column` to look at."""
     if setting.lower() != "auto":
-        return setting.lower() != "none" and squeezed(header) == squeezed(setting)
-    key, parts = squeezed(header), words(header)
+        return setting.lower() != "none" and name_key(header) == name_key(setting)
+    key, parts = name_key(header), words(header)
     return bool(IDENTIFIER.fullmatch(key) or NOUN.fullmatch(key) or parts[-1:] == ["id"])
 
 
 def names_a_group(header: str) -> bool:
-    return bool(IDENTIFIER.fullmatch(squeezed(header)))
+    return bool(IDENTIFIER.fullmatch(name_key(header)))
 
 
-def columns_in(
+def groups_in_paths(
     paths: Sequence[str], labels: Sequence[str], spec: DataSpec, split: str, has_columns: bool = False
 ) -> dict[str, list[str]]:
     """What paths say of groups: the `folder` that each file is in, and a name such as patient_12.
@@ -73,12 +75,12 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
     if setting.lower() == "none":
         return None
     if setting.lower() != "auto":
-        if name := next((name for name in train.columns if squeezed(name) == squeezed(setting)), None):
+        if name := next((name for name in train.columns if name_key(name) == name_key(setting)), None):
             return name
         raise InputError(f"data.group: the source has no column {setting!r}; {suggest(setting, ['auto', 'none'])}")
-    groups = {name: numbered(train, name, {}) for name in train.columns if _has_group_names(train, name)}
+    groups = {name: number_groups(train, name, {}) for name in train.columns if _has_group_names(train, name)}
     by_header = [name for name in groups if names_a_group(name)]
-    people = [name for name in by_header if re.search(PEOPLE, squeezed(name))]
+    people = [name for name in by_header if re.search(PEOPLE, name_key(name))]
     by_content = [name for name, numbers in groups.items() if _like_individuals(name, numbers, train.labels)]
     if not (candidates := people or by_header or by_content):
         for name, numbers in groups.items():
@@ -88,7 +90,7 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
     name = min(candidates, key=lambda name: groups[name].max())
     if crossing := [other for other in candidates if not _within(groups[other], groups[name])]:
         raise InputError(
-            f"{some([name, *crossing])} look like identifiers, and group the images differently. Choose one with "
+            f"{listed([name, *crossing])} look like identifiers, and group the images differently. Choose one with "
             f"`group: {name}` under `data`; {TURN_OFF}"
         )
     notify(f"Keeping each {name} in one split ({groups[name].max() + 1:,} groups); {TURN_OFF}.")
@@ -107,7 +109,7 @@ def _like_individuals(column: str, groups: np.ndarray, labels: np.ndarray) -> bo
     sizes = np.bincount(groups)
     classes = np.bincount(np.unique(groups * (labels.max() + 1) + labels) // (labels.max() + 1))
     many = max(FEWEST_GROUPS, len(groups) ** 0.5 / 2) <= len(sizes) < len(groups)
-    telling = many and (bool(NOUN.fullmatch(squeezed(column))) or (classes[sizes > 1] == 1).mean() >= ONE_CLASS)
+    telling = many and (bool(NOUN.fullmatch(name_key(column))) or (classes[sizes > 1] == 1).mean() >= ONE_CLASS)
     return telling and not _within(labels, groups)
 
 
@@ -115,11 +117,11 @@ def group_names(part: Labelled, column: str) -> list[str]:
     """Each row's group, or "" where it has none."""
     if column not in part.columns:
         return [""] * len(part)
-    cells = (plain(cell) for cell in part.columns[column].tolist())
+    cells = (plain_cell(cell) for cell in part.columns[column].tolist())
     return ["" if is_blank(cell) or cell in ("-1", "None") else cell.casefold() for cell in cells]
 
 
-def numbered(part: Labelled, column: str, known: dict[str | int, int]) -> np.ndarray:
+def number_groups(part: Labelled, column: str, known: dict[str | int, int]) -> np.ndarray:
     """int64 [N]. `known` gains the new groups. A row without a name is a group of its own."""
     names = group_names(part, column)
     return np.array([known.setdefault(name or len(known), len(known)) for name in names], np.int64)

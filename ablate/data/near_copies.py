@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ablate.data.images.decoding import decode, eight_bits
-from ablate.data.images.index import remembered
+from ablate.data.images.file_index import cached_array
 from ablate.data.images.preparation import Preparation
 from ablate.data.sources.source import Notify, are_files
 from ablate.data.splits import Split
@@ -28,7 +28,7 @@ COARSE = 0.5  # and the most of a difference's energy that a thumbnail shows, fo
 AXES, AXES_FROM = 16, 20_000  # the search runs on so many principal axes, of so many thumbnails
 SLACK = 2.0  # it may give neighbours 1 + SLACK times too far, which still finds a copy that is within OF_NEIGHBOUR
 QUERIES = 10_000  # at a time
-Seen = Sequence[tuple[Split, Preparation]]
+EarlierSplits = Sequence[tuple[Split, Preparation]]  # what a split is checked against
 
 
 def sketch_of(image: Image.Image) -> tuple[np.ndarray, int]:
@@ -36,28 +36,30 @@ def sketch_of(image: Image.Image) -> tuple[np.ndarray, int]:
     return np.frombuffer(thumbnail.tobytes(), np.uint8), min(image.size)
 
 
-def near_copies(split: Split, originals: np.ndarray, seen: Seen, notify: Notify) -> np.ndarray:
-    """For each row, the row that it is a near copy of, counted through the `seen` splits; or else -1."""
+def near_copies(split: Split, originals: np.ndarray, earlier: EarlierSplits, notify: Notify) -> np.ndarray:
+    """For each row, the row that it is a near copy of, counted through the `earlier` splits; or else -1."""
     if not are_files(originals):
-        return _search(split, originals, seen)
+        return _search(split, originals, earlier)
     content = hashlib.sha256(split.digests.tobytes())
-    for each, preparation in seen:
+    for each, preparation in earlier:
         content.update(repr((len(each), preparation)).encode() + each.digests.tobytes())
-    return remembered(("near copies", content.hexdigest()), lambda: _search(split, originals, seen), notify)
+    return cached_array(("near copies", content.hexdigest()), lambda: _search(split, originals, earlier), notify)
 
 
-def _search(split: Split, originals: np.ndarray, seen: Seen) -> np.ndarray:
+def _search(split: Split, originals: np.ndarray, earlier: EarlierSplits) -> np.ndarray:
     assert split.sketches is not None
-    digests = np.concatenate([each.digests for each, _ in seen])
-    rows, distinct = np.flatnonzero(~np.isin(split.digests, digests)), np.unique(digests, return_index=True)[1]
-    sketches = np.concatenate([each.sketches for each, _ in seen if each.sketches is not None])[distinct]
-    starts = np.cumsum([0, *(len(each) for each, _ in seen)])
-    found, (nearest, crowded) = np.full(len(split), -1), candidates(split.sketches[rows], sketches)
+    digests = np.concatenate([each.digests for each, _ in earlier])
+    rows = np.flatnonzero(~np.isin(split.digests, digests))
+    distinct = np.unique(digests, return_index=True)[1]
+    sketches = np.concatenate([each.sketches for each, _ in earlier if each.sketches is not None])[distinct]
+    starts = np.cumsum([0, *(len(each) for each, _ in earlier)])
+    nearest, crowded = candidates(split.sketches[rows], sketches)
+    found = np.full(len(split), -1)
     for row, at in zip(rows.tolist(), nearest.tolist(), strict=True):
         if at < 0:
             continue
         part = np.searchsorted(starts, distinct[at], side="right") - 1
-        other, preparation = seen[part]
+        other, preparation = earlier[part]
         stored = other.images[distinct[at] - starts[part]]
         pair = _fitted(originals[row], preparation), _fitted(stored, preparation) if other.streamed else stored
         if _same_detail(*pair, {int(split.sketches["side"][row]), int(sketches["side"][at])}, crowded):

@@ -1,17 +1,13 @@
 """Which splits are kept on a GPU. It needs no torch, so whoever plans a card's trials can ask too."""
 
 import math
-from typing import TYPE_CHECKING
 
-from ablate.data.splits import Split
-
-if TYPE_CHECKING:
-    from ablate.data.dataset import Dataset
+from ablate.data.splits import Dataset, Split
 
 CARD_SHARE = 0.5  # of a card's memory, that pixels may take; the rest is for training
 
 
-def resident_splits(dataset: "Dataset", card_bytes: float, test: Split | None = None) -> list[Split]:
+def resident_splits(dataset: Dataset, card_bytes: float, test: Split | None = None) -> list[Split]:
     """As many as fit, the most read first. Streamed ones count too: they are decoded once, on to the card."""
     # Streamed training images that are cropped from their originals would be decoded for nothing.
     train = None if dataset.streamed and dataset.originals else dataset.train
@@ -23,10 +19,10 @@ def resident_splits(dataset: "Dataset", card_bytes: float, test: Split | None = 
     return kept
 
 
-def resident_bytes(dataset: "Dataset", card_bytes: float, test: Split | None = None) -> int:
+def resident_bytes(dataset: Dataset, card_bytes: float, test: Split | None = None) -> int:
     """What the data takes of a card that has `card_bytes` free."""
     return sum(_bytes_of(dataset, split) for split in resident_splits(dataset, card_bytes, test))
 
 
-def _bytes_of(dataset: "Dataset", split: Split) -> int:
+def _bytes_of(dataset: Dataset, split: Split) -> int:
     return len(split) * dataset.channels * math.prod(dataset.image_size) + split.labels.nbytes

@@ -1,11 +1,20 @@
-"""A split ready for training, and the choice of its rows by class and by group."""
+"""A data set ready for training, and which of its splits are kept on a GPU."""
 
 import hashlib
-from dataclasses import dataclass, replace
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
+
+from ablate.data.images.preparation import Preparation
+from ablate.data.sources.source import are_files
+from ablate.study.values import Size
+
+FILES_PROBED = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +34,11 @@ class Split:
     @property
     def fingerprint(self) -> str:
         """Of its images and their labels."""
-        content = self.digests.astype("<u8").tobytes() + self.labels.astype("<i8").tobytes()
-        return hashlib.sha256(content).hexdigest()[:16]
+        return hashlib.sha256(self.content()).hexdigest()[:16]
+
+    def content(self) -> bytes:
+        """What a fingerprint hashes, the same on every machine."""
+        return self.digests.astype("<u8").tobytes() + self.labels.astype("<i8").tobytes()
 
     def take(self, rows: np.ndarray) -> "Split":
         """The given rows, which are in ascending order."""
@@ -51,37 +63,61 @@ class Split:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
-def stratified(labels: np.ndarray, share: float, rng: np.random.Generator, *, least: int, spare: int) -> np.ndarray:
-    """A mask of `share` of each class: `least` rows or more, unless that would leave fewer than `spare`.
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """The training and validation splits. It holds nothing of the test split."""
 
-    With the same generator, a smaller share picks a subset of what a larger one does.
-    """
-    order = rng.permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    counts = np.bincount(labels)
-    quotas = np.minimum(np.maximum(np.floor(share * counts + 0.5), least), counts - spare)
-    rank_in_class = np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
-    chosen = np.zeros(len(labels), bool)
-    chosen[order] = rank_in_class < quotas[labels[order]]
-    return chosen
+    classes: list[str]
+    preparation: Preparation  # of an image that is scored
+    mean: list[float]  # per channel, of the training split's pixels scaled to 0..1
+    std: list[float]
+    fingerprint: str
+    train: Split
+    val: Split
+    group: str | None = None  # the column that the splits' groups come from
+    group_numbers: Mapping[str | int, int] = field(default_factory=dict)  # by name
+    original_sizes: np.ndarray | None = None  # [N, 2] of `train`; None where `crop: resized` crops its copies
+    originals: Split | None = None  # of `train`, streamed; there if they are cropped and were asked for
 
+    @property
+    def channels(self) -> int:
+        return self.preparation.channels
 
-def whole_groups(labels: np.ndarray, groups: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """A mask of whole groups that comes near `share` of each class, and leaves some of every class out."""
-    totals = np.bincount(labels)
-    order = np.argsort(groups, kind="stable")
-    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-    drawn = [members[at] for at in rng.permutation(len(members))]
-    taken, chosen = np.zeros_like(totals), np.zeros(len(labels), bool)
-    # First every group that brings the counts nearer; then, for a class that still has none, its smallest group.
-    for filling, candidates in ((False, drawn), (True, sorted(drawn, key=len))):
-        for rows in candidates:
-            if chosen[rows[0]] or (filling and taken[labels[rows]].all()):
-                continue
-            classes, counts = np.unique(labels[rows], return_counts=True)
-            short = share * totals[classes] - taken[classes]
-            nearer = (((short - counts) ** 2 - short**2) / totals[classes]).sum() <= 0
-            if (filling or nearer) and (taken[classes] + counts < totals[classes]).all():
-                taken[classes] += counts
-                chosen[rows] = True
-    return chosen
+    @property
+    def image_size(self) -> Size:
+        return self.preparation.image_size
+
+    @property
+    def resize(self) -> str:
+        return self.preparation.in_words()
+
+    @property
+    def streamed(self) -> bool:
+        return self.train.streamed
+
+    @property
+    def crops_originals(self) -> bool:
+        return self.original_sizes is not None
+
+    @property
+    def needs_loaders(self) -> bool:
+        return self.streamed or self.originals is not None
+
+    @property
+    def splits(self) -> list[Split]:
+        """Each that it holds, once."""
+        return list(dict.fromkeys(filter(None, (self.train, self.val, self.originals))))
+
+    def preparation_of(self, split: Split) -> Preparation:
+        """Training images are never cut down by `eval_crop`."""
+        return self.preparation.changed(eval_crop=1.0) if split is self.train else self.preparation
+
+    def missing_files(self) -> list[str]:
+        """Which of an evenly spread sample of the streamed files this machine cannot read."""
+        paths = [
+            os.fsdecode(path)
+            for split in self.splits
+            if are_files(split.images)
+            for path in split.images[:: math.ceil(len(split) / FILES_PROBED)]
+        ]
+        return [path for path in paths if not os.access(path, os.R_OK)]

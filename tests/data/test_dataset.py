@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ablate.data.dataset import describe, open_test
+from ablate.data.rows import stratified
 from ablate.data.sources.source import are_files
-from ablate.data.splits import stratified
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, npz, opened, save, spec, watch_reading
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ablate.data.dataset import describe, open_test
-from ablate.data.splits import whole_groups
+from ablate.data.rows import whole_groups
 from ablate.errors import InputError
 from tests.data.made_up import accuracy, folder, noise, npz, opened, save, sheet, spec
 

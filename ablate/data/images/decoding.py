@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from ablate.data.images.depth import Range, scaled
+from ablate.data.images.depth import PixelRange, scaled
 
 # Pillow goes by content, so a PNG named .jpg is read; naming the formats keeps it from starting Ghostscript on an EPS.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
@@ -59,7 +59,7 @@ def decode(image: Any, spare: float = 1) -> Decoded:
         return _at_own_depth(opened)
 
 
-def eight_bits(image: Decoded, pixel_range: Range | None) -> Image.Image:
+def eight_bits(image: Decoded, pixel_range: PixelRange | None) -> Image.Image:
     """In mode L if it holds no colour, however it was stored, and otherwise RGB."""
     if isinstance(image, np.ndarray):
         image = Image.fromarray(scaled(image, pixel_range))

@@ -5,7 +5,7 @@ import numpy as np
 from ablate.data.sources.source import Notify
 from ablate.errors import InputError
 
-Range = tuple[float, float]  # black, white
+PixelRange = tuple[float, float]  # black, white
 DEPTH = np.dtype(
     [
         ("white", "f8"),  # of the type: 1 for floats, 65,535 for whole numbers, and 0 in an 8-bit image
@@ -26,7 +26,7 @@ def _white(values: np.ndarray) -> int:
     return 1 if values.dtype.kind in "bf" else 65535
 
 
-def measure(values: np.ndarray) -> np.ndarray:
+def depth_of(values: np.ndarray) -> np.ndarray:
     """One image's DEPTH."""
     white, colours = _white(values), (values[..., :3] if values.ndim == 3 else values).astype(np.float64).ravel()
     low, high = colours.min(), colours.max()
@@ -42,7 +42,7 @@ def measure(values: np.ndarray) -> np.ndarray:
     return np.array((white, low, high, *ends, widened, (colours == np.rint(colours)).all()), DEPTH)
 
 
-def range_of(depths: np.ndarray, notify: Notify, transformed: bool) -> Range | None:
+def range_of(depths: np.ndarray, notify: Notify, transformed: bool) -> PixelRange | None:
     """From the DEPTH of each training image. None where the full range of each image's type loses nothing.
 
     Floats from 0 to 1 that are `transformed` by the user's code stand for files that an export will read at full range.
@@ -72,7 +72,7 @@ def range_of(depths: np.ndarray, notify: Notify, transformed: bool) -> Range | N
     return black, white
 
 
-def scaled(values: np.ndarray, pixel_range: Range | None) -> np.ndarray:
+def scaled(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
     """As uint8. Values outside a given range are clipped."""
     if pixel_range is None:
         if not 0 <= values.min() <= values.max() <= (white := _white(values)):

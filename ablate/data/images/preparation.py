@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ablate.data.images.boxes import crop_boxes
 from ablate.data.images.decoding import decode, eight_bits
-from ablate.data.images.depth import Range
+from ablate.data.images.depth import PixelRange
 from ablate.errors import InputError
 from ablate.study.values import Size
 
@@ -40,7 +40,10 @@ class Preparation(BaseModel):
     channels: int
     fit: Literal["stretch", "pad", "crop"]
     eval_crop: float = 1.0  # the central share of each side that is kept
-    pixel_range: Range | None = None  # of images of more than 8 bits; by default 0 to 65,535, or to 1 for floats
+    pixel_range: PixelRange | None = None  # of images of more than 8 bits; by default 0 to 65,535, or to 1 for floats
+
+    def changed(self, **fields: Any) -> "Preparation":
+        return self.model_copy(update=fields)
 
     @property
     def uncropped_size(self) -> Size:

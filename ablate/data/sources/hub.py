@@ -4,7 +4,7 @@ import re
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from ablate.data.sources.shards import by_split
+from ablate.data.sources.parquet_shards import files_by_split
 from ablate.data.sources.source import Notify
 from ablate.errors import InputError
 from ablate.study.data import HUB_PREFIX, DataSpec
@@ -23,14 +23,14 @@ def download(spec: DataSpec, notify: Notify) -> Path:
     # With telemetry on, the library makes a request of its own and describes this machine in each of ours.
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
-        listed = huggingface_hub.HfApi().list_repo_files(name, revision=revision, repo_type="dataset")
+        in_repo = huggingface_hub.HfApi().list_repo_files(name, revision=revision, repo_type="dataset")
     except Exception:  # the download says what is wrong, or finds the cached copy
-        listed = None
-    if listed is not None:  # so that a wrong address is refused before gigabytes arrive
-        paths = [PurePosixPath(path) for path in listed if path.endswith(".parquet")]
+        in_repo = None
+    if in_repo is not None:  # so that a wrong address is refused before gigabytes arrive
+        paths = [PurePosixPath(path) for path in in_repo if path.endswith(".parquet")]
         if not (files := [path.relative_to(inside) for path in paths if path.is_relative_to(inside)]):
             raise InputError(f"{source} has no Parquet files; download it, and give its folder as data.source")
-        by_split(files, spec)
+        files_by_split(files, spec)
     notify(f"Reading {source} through the Hugging Face hub's cache")
     pattern = inside if inside.endswith(".parquet") else str(PurePosixPath(inside, "*.parquet"))
     try:

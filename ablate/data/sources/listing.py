@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ablate.data.sources.source import tidy
+from ablate.data.names import tidy
 from ablate.errors import InputError
 
 # Left by operating systems, archivers and file servers. So is every name that starts with a dot.

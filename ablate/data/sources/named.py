@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ablate.data import fashion_mnist_sample
-from ablate.data.sources.npz import Npz
+from ablate.data.sources.npz import NpzFile
 from ablate.data.sources.source import Labelled, Notify, Source
 from ablate.errors import InputError
 
@@ -24,7 +24,7 @@ FIRST_LABELS = {
 }
 
 
-class ShippedImages(Npz):
+class FashionMnistSample(NpzFile):
     def read(self, split: str) -> Labelled | None:
         part = super().read(split)
         return part and replace(part, classes=fashion_mnist_sample.CLASSES)
@@ -43,7 +43,7 @@ def read_idx(path: Path) -> np.ndarray:
         raise InputError(f"{path} is damaged ({error}); replace or delete it") from error
 
 
-class Torchvision(Source):
+class TorchvisionSource(Source):
     def __init__(self, name: str, root: Path, notify: Notify) -> None:
         from torchvision import datasets
 

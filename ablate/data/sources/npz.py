@@ -9,13 +9,14 @@ import numpy as np
 
 from ablate.data.groups import may_group
 from ablate.data.images.depth import refuse_normalised
-from ablate.data.memory import array_limit, require_room
-from ablate.data.sources.source import SPLIT_NAMES, Labelled, Source, some
+from ablate.data.names import SPLIT_NAMES
+from ablate.data.sources.source import Labelled, Source, array_limit, require_room
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 
-class Npz(Source):
+class NpzFile(Source):
     def __init__(self, path: Path, spec: DataSpec) -> None:
         self.path, self.spec = path, spec
 
@@ -53,9 +54,9 @@ class Npz(Source):
             if all(found):
                 return prefix
             if any(found):
-                raise InputError(f"expected both {prefix}_images and {prefix}_labels; it holds {some(held, 10)}")
+                raise InputError(f"expected both {prefix}_images and {prefix}_labels; it holds {listed(held)}")
         if split == "train":
-            raise InputError(f"expected arrays named train_images and train_labels; it holds {some(held, 10)}")
+            raise InputError(f"expected arrays named train_images and train_labels; it holds {listed(held)}")
         return None
 
     def _array(self, archive: zipfile.ZipFile, key: str) -> np.ndarray:

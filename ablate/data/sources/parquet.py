@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -10,67 +11,71 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ablate.data.images.index import cache_folder, name_for, stamp
-from ablate.data.sources.shards import by_split, require_one_whole_split
-from ablate.data.sources.source import BySplit, NoLabels, Notify, Source, distinct, some, squeezed, tidy
-from ablate.data.sources.tables.columns import Unlabelled
-from ablate.data.sources.tables.csv_file import LABELS, PATHS, Sheet
+from ablate.data.images.file_index import cache_folder, hashed_name, stamp
+from ablate.data.names import name_key, tidy, unique_names
+from ablate.data.sources.parquet_shards import files_by_split, require_one_whole_split
+from ablate.data.sources.source import Notify, Source, SourcePerSplit
+from ablate.data.sources.tables.columns import NoLabelColumn
 from ablate.data.sources.tables.label_file import LabelFile
+from ablate.data.sources.tables.text_table import LABEL_HEADERS, PATH_HEADERS, TextTable
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 BATCH_ROWS = 64
 LISTING = "listing.json"  # of an unpacked file: each image's own name and size
 
 
-class _Shards(BySplit):
+class _ParquetSplits(SourcePerSplit):
     def test_files(self) -> list[str]:
         """None, as finding them would unpack the test split."""
         return []
 
 
 def open_parquet(root: Path, files: list[Path], spec: DataSpec, notify: Notify) -> Source:
-    splits = by_split([file.relative_to(root) for file in files], spec)
+    relative: list[PurePath] = [file.relative_to(root) for file in files]
+    splits = files_by_split(relative, spec)
     if len(files) == 1 or set(splits) == {None}:
         # Shards differ in their numbers alone. Other files may be splits under names such as holdout.
-        if len({"".join(filter(str.isalpha, str(file.relative_to(root)).split("-")[0])) for file in files}) > 1:
-            names = some([str(file.relative_to(root)) for file in files])
+        if len({"".join(filter(str.isalpha, str(file).split("-")[0])) for file in relative}) > 1:
+            names = listed(relative)
             raise InputError(f"which of {names} in {root} is for training? Give one, or name them train, val and test")
-        splits = {"train": [file.relative_to(root) for file in files]}
+        splits = {"train": relative}
     if "train" not in splits:
-        raise InputError(f"{spec.source} has no Parquet file with train in its name: {some(list(map(str, files)))}")
+        raise InputError(f"{spec.source} has no Parquet file with train in its name: {listed(files)}")
     if unused := splits.pop(None, None):
-        notify(f"Not using {some(list(map(str, unused)))}: only train, val and test are read.")
+        notify(f"Not using {listed(unused)}: only train, val and test are read.")
     openers = {
         str(split): partial(_open_split, root, names, str(split), spec, notify) for split, names in splits.items()
     }
-    return _Shards(openers)
+    return _ParquetSplits(openers)
 
 
-def _open_split(root: Path, files: list[PurePath], split: str, spec: DataSpec, notify: Notify) -> Source:
+def _open_split(root: Path, files: list[PurePath], split: str, spec: DataSpec, notify: Notify) -> Source | None:
     require_one_whole_split(files, split, spec)
-    sheets, numeric = zip(*(_read(root / file, spec, notify) for file in files), strict=True)
-    first, *others = sheets
-    if odd := next((sheet for sheet in others if sheet.header != first.header), None):
-        raise InputError(f"{odd.path} has the columns {some(odd.header)}, and {first.path} has {some(first.header)}")
-    rows = [row for sheet in sheets for row in sheet.rows]
+    tables, numeric = zip(*(_read(root / file, spec, notify) for file in files), strict=True)
+    first, *others = tables
+    if odd := next((table for table in others if table.header != first.header), None):
+        raise InputError(
+            f"{odd.path} has the columns {listed(odd.header)}, and {first.path} has {listed(first.header)}"
+        )
+    rows = [row for table in tables for row in table.rows]
     for column in numeric[0]:  # over all shards, as one may hold a single class
         # As in a ClassLabel, -1 marks a missing label, unless it is one of a pair of classes.
         if len({row[column] for row in rows} - {""}) != 2:
             for row in rows:
                 row[column] = "" if row[column] in ("-1", "-1.0") else row[column]
-    names = [name for sheet in sheets for name in sheet.names]
+    names = [name for table in tables for name in table.image_names]
     path = first.path.with_name(f"{first.path.name} and the files after it") if others else first.path
-    whole = Sheet(path, first.header, rows, range(len(rows)), "", first.images, names, first.class_columns)
     try:
-        return LabelFile(whole, spec, notify, split)
-    except Unlabelled:
+        return LabelFile(replace(first, path=path, rows=rows, image_names=names), spec, notify, split)
+    except NoLabelColumn:
         if split != "test":
             raise
-        return NoLabels()
+        return None
 
 
-def _read(file: Path, spec: DataSpec, notify: Notify) -> tuple[Sheet, list[int]]:
+def _read(file: Path, spec: DataSpec, notify: Notify) -> tuple[TextTable, list[int]]:
     """Also the positions of the columns that hold plain numbers."""
     try:
         with pq.ParquetFile(file) as parquet:
@@ -78,10 +83,10 @@ def _read(file: Path, spec: DataSpec, notify: Notify) -> tuple[Sheet, list[int]]
             image = _image_column(file, schema, spec)
             _refuse_lists(file, schema, image, spec)
             header = [each.name for each in schema if not pa.types.is_nested(each.type) and not _is_image(each.type)]
-            table, classes = parquet.read(header), _class_names(schema)
-            columns = [_as_text(table[name].to_pylist(), classes.get(name), file) for name in header]
+            arrow, classes = parquet.read(header), _class_names(schema)
+            columns = [_as_text(arrow[name].to_pylist(), classes.get(name), file) for name in header]
             declared = [at for at, name in enumerate(header) if name in classes]
-            numeric = [at for at, kind in enumerate(table.schema.types) if _is_number(kind) and at not in declared]
+            numeric = [at for at, kind in enumerate(arrow.schema.types) if _is_number(kind) and at not in declared]
             names: list[str] = []
             if image:
                 paths, names = _unpacked(file, parquet, image, notify)
@@ -90,7 +95,8 @@ def _read(file: Path, spec: DataSpec, notify: Notify) -> tuple[Sheet, list[int]]
         cause = f"{error.filename}: {error.strerror}" if getattr(error, "filename", None) else error
         raise InputError(f"cannot read {file} as Parquet: {cause}") from error
     rows = list(map(list, zip(*columns, strict=True)))
-    return Sheet(file, header, rows, range(len(rows)), "", len(header) - 1 if image else None, names, declared), numeric
+    last = len(header) - 1 if image else None
+    return TextTable(file, header, rows, image_column=last, image_names=names, class_columns=declared), numeric
 
 
 def _is_number(kind: Any) -> bool:
@@ -107,11 +113,11 @@ def _image_column(file: Path, schema: Any, spec: DataSpec) -> str | None:
     """None in a file that only names its images."""
     images = [each.name for each in schema if _is_image(each.type)]
     if spec.columns.path:
-        return next((name for name in images if squeezed(name) == squeezed(spec.columns.path)), None)
-    named = [name for name in images if squeezed(name) in PATHS]
+        return next((name for name in images if name_key(name) == name_key(spec.columns.path)), None)
+    named = [name for name in images if name_key(name) in PATH_HEADERS]
     if len(images) > 1 and len(named) != 1:
         raise InputError(
-            f"{file}: which column holds the images? It could be: {some(images)}. "
+            f"{file}: which column holds the images? It could be: {listed(images)}. "
             f"Say which under `data`, as in `columns: {{path: {images[0]}}}`"
         )
     return next(iter(named or images), None)
@@ -120,10 +126,10 @@ def _image_column(file: Path, schema: Any, spec: DataSpec) -> str | None:
 def _refuse_lists(file: Path, schema: Any, image: str | None, spec: DataSpec) -> None:
     """Where the images or the labels are lists, which would otherwise pass for absent."""
     for names, settled, cause in (
-        (PATHS, image or spec.columns.path, "pixels are read only from encoded images; save arrays as an .npz"),
-        ((*LABELS, "labels"), spec.columns.label, "multi-label data is not supported"),
+        (PATH_HEADERS, image or spec.columns.path, "pixels are read only from encoded images; save arrays as an .npz"),
+        ((*LABEL_HEADERS, "labels"), spec.columns.label, "multi-label data is not supported"),
     ):
-        found = [each for each in schema if squeezed(each.name) in names]
+        found = [each for each in schema if name_key(each.name) in names]
         if found and not settled and all(pa.types.is_nested(each.type) for each in found):
             raise InputError(f"{file}: the column {found[0].name} holds {found[0].type}; {cause}")
 
@@ -135,7 +141,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         named = {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
     except (TypeError, KeyError, ValueError):
         return {}
-    return {name: distinct(names) for name, names in named.items()}
+    return {name: unique_names(names) for name, names in named.items()}
 
 
 def _as_text(values: list[Any], classes: list[str] | None, file: Path) -> list[str]:
@@ -148,8 +154,8 @@ def _as_text(values: list[Any], classes: list[str] | None, file: Path) -> list[s
 
 def _unpacked(file: Path, parquet: Any, column: str, notify: Notify) -> tuple[list[str], list[str]]:
     """The path of each row's image in the cache folder, or "" if it has none, and the name that it had."""
-    home = cache_folder() / "parquet" / name_for(str(file.resolve()), column)
-    folder = home / name_for(stamp(file)) / file.name
+    home = cache_folder() / "parquet" / hashed_name(str(file.resolve()), column)
+    folder = home / hashed_name(stamp(file)) / file.name
     if (listing := _listing(folder)) is None:
         notify(f"Unpacking the images of {file} to {home}")
         home.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,23 +1,20 @@
-"""What every source gives: labelled images, a split at a time."""
+"""What every source gives: labelled images, a split at a time, and no more than memory can hold."""
 
 import os
-import re
-import unicodedata
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
+from ablate.data.names import tidy
 from ablate.errors import InputError
+from ablate.memory import free_bytes
+from ablate.study.data import DataSpec
 
 Notify = Callable[[str], None]
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 
 
 def silent(message: str) -> None:
@@ -64,31 +61,25 @@ class Source(ABC):
         return []
 
 
-class NoLabels(Source):
-    """A contest's test images."""
-
-    def read(self, split: str) -> Labelled | None:
-        return None
+Opener = Callable[[], Source | None]  # None for a test split without labels, as a contest's is
 
 
-class BySplit(Source):
+class SourcePerSplit(Source):
     """A source for each split, opened on demand. The training one may hold the others too, by a split column."""
 
-    def __init__(self, openers: Mapping[str, Callable[[], Source]]) -> None:
-        self.openers = openers
-        self.opened: dict[str, Source] = {}
+    def __init__(self, openers: Mapping[str, Opener]) -> None:
+        self.openers = {split: cache(opener) for split, opener in openers.items()}
 
-    def _source(self, split: str) -> Source:
-        split = split if split in self.openers else "train"
-        if split not in self.opened:
-            self.opened[split] = self.openers[split]()
-        return self.opened[split]
+    def _source_of(self, split: str) -> Source | None:
+        return self.openers.get(split, self.openers["train"])()
 
     def read(self, split: str) -> Labelled | None:
-        part = self._source(split).read(split)
+        source = self._source_of(split)
+        part = source.read(split) if source else None
         if split == "train" or split not in self.openers:
             return part
-        marked = self._source("train").read(split)
+        training = self._source_of("train")
+        marked = training.read(split) if training else None
         if part and marked:
             raise InputError(
                 f"the {split} split is given twice, by its own files and by a column of the training rows; "
@@ -98,12 +89,13 @@ class BySplit(Source):
 
     def test_files(self) -> list[str]:
         try:
-            return self._source("test").test_files()
+            source = self._source_of("test")
+            return source.test_files() if source else []
         except InputError:  # a fault of the test split does not stop a search
             return []
 
 
-def as_files(paths: Sequence[str]) -> np.ndarray:
+def as_files(paths: Sequence[str | Path]) -> np.ndarray:
     return np.array([os.fsencode(path) for path in paths])
 
 
@@ -117,46 +109,14 @@ def name_of(images: np.ndarray, row: int) -> str:
     return getattr(images[row], "name", f"image {row}")
 
 
-def tidy(name: str) -> str:
-    """A name as valid, composed Unicode: macOS stores é as e and an accent, and old archives hold stray bytes."""
-    if name.isascii():
-        return name.strip()
-    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return unicodedata.normalize("NFC", text).strip()
+def array_limit(spec: DataSpec) -> int:
+    """Of images held at their own size. A small cache asks for streaming; it should not reject an ordinary array."""
+    return max(spec.cache_bytes, DataSpec().cache_bytes)
 
 
-def words(name: str) -> list[str]:
-    """`PatientID`, `patient_id` and `Patient id 2` all give patient and id."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-def squeezed(name: str) -> str:
-    """A header in lower case, without spaces or punctuation."""
-    return "".join(filter(str.isalnum, name.lower()))
-
-
-def split_in(name: str) -> str | None:
-    """The one split that a name such as `train_images` or `val-00001.parquet` mentions."""
-    found = {SPLIT_NAMES.get(word.removesuffix("set")) for word in words(name)} - {None}
-    return found.pop() if len(found) == 1 else None
-
-
-def plain(cell: str) -> str:
-    """pandas and spreadsheets write 3 as 3.0 once its column has had a gap."""
-    return match[1] if (match := re.fullmatch(r"(\d+)[.,]0{1,2}", cell)) else " ".join(cell.split())
-
-
-def distinct(names: Sequence[object]) -> list[str]:
-    """Two classes of one name, as ImageNet's two cranes are, stay two."""
-    counts = Counter(texts := [tidy(str(name)) for name in names])
-    return [text if counts[text] == 1 else f"{text} ({at})" for at, text in enumerate(texts)]
-
-
-def is_blank(cell: str) -> bool:
-    """Empty, a word for a missing value, or a spreadsheet's #N/A or #REF!."""
-    return cell.lower() in ("", "na", "n/a", "nan", "null", "-", "?") or bool(re.fullmatch(r"#[A-Z/0]+[!?]?", cell))
-
-
-def some(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def require_room(nbytes: int, what: str, advice: str) -> None:
+    # Twice the size, because pixels are copied when validation is held out, and again into Ray's object store.
+    if 2 * nbytes > (free := free_bytes()):
+        raise InputError(
+            f"{what} would take {nbytes / 1e9:,.1f} GB, over half of the {free / 1e9:,.1f} GB of free memory; {advice}"
+        )

@@ -1,7 +1,8 @@
 """The user's own PyTorch `Dataset`s, from `data.factory` or a notebook. Their code runs in this process alone."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from PIL import Image
 from ablate.data.groups import may_group
 from ablate.data.images.decoding import Decoded, decode, eight_bits
 from ablate.data.images.depth import refuse_normalised
-from ablate.data.memory import array_limit, require_room
+from ablate.data.names import SPLIT_NAMES, name_key, tidy, unique_names
 from ablate.data.sources.factory import FactoryResult
-from ablate.data.sources.source import SPLIT_NAMES, Labelled, Source, as_files, distinct, some, squeezed, tidy
-from ablate.data.sources.tables.csv_file import LABELS, PATHS
+from ablate.data.sources.source import Labelled, Source, array_limit, as_files, require_room
+from ablate.data.sources.tables.text_table import LABEL_HEADERS, PATH_HEADERS
 from ablate.errors import InputError, suggest
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 Given = Mapping[str, Any] | FactoryResult  # map-style data sets by split
@@ -24,7 +26,7 @@ ITEMS_PROBED = 24  # each is read twice; a random flip passes once in 17 million
 
 
 @dataclass(frozen=True)
-class _Item:
+class _LazyImage:
     """An image that is fetched when it is needed, so that only its resized pixels are held."""
 
     dataset: Any
@@ -36,7 +38,7 @@ class _Item:
         return as_image(self.dataset[self.row][self.key])
 
 
-class GivenDatasets(Source):
+class TorchDatasets(Source):
     def __init__(self, given: Mapping[str, Any], spec: DataSpec) -> None:
         self.spec, self.origin = spec, spec.origin
         self.datasets: dict[str, Any] = {}
@@ -64,8 +66,8 @@ class GivenDatasets(Source):
             if not (count := len(dataset)):
                 return None
             image_key, label_key, group_keys = self._keys(dataset[0])
-            for probe in range(ITEMS_PROBED):
-                self._probe(dataset, row := probe * count // ITEMS_PROBED, image_key)
+            for row in probed_rows(count):
+                self._probe(dataset, row, image_key)
             classes = self._classes(dataset, label_key)
             names, paths, groups = [], [], []
             for row in range(count):
@@ -80,7 +82,7 @@ class GivenDatasets(Source):
         if all(paths):
             images = as_files([str(Path(str(paths[row])).absolute()) for row in order])
         else:
-            images = _objects([_Item(dataset, row, image_key, f"{split}[{row}]") for row in order])
+            images = _objects([_LazyImage(dataset, row, image_key, f"{split}[{row}]") for row in order])
         columns = {key: [groups[row][at] for row in order] for at, key in enumerate(group_keys)}
         return Labelled.named(images, [names[row] for row in order], columns)
 
@@ -94,11 +96,11 @@ class GivenDatasets(Source):
             return 0, 1, []
         if not isinstance(item, Mapping):
             raise InputError(f"expected (image, label), or a dict of them, not a {type(item).__name__}")
-        image = _find_key(item, self.spec.columns.path, ("image", "img", "pixelvalues", *PATHS))
-        label = _find_key(item, self.spec.columns.label, (*LABELS, "labels"))
+        image = _find_key(item, self.spec.columns.path, ("image", "img", "pixelvalues", *PATH_HEADERS))
+        label = _find_key(item, self.spec.columns.label, (*LABEL_HEADERS, "labels"))
         if image is None or label is None:
             raise InputError(
-                f"which of {some(list(map(str, item)), 12)} are the image and the label? "
+                f"which of {listed(item, 12)} are the image and the label? "
                 "Say so under `data`, as in `columns: {path: KEY, label: KEY}`"
             )
         return image, label, [key for key in item if key not in (image, label) and may_group(str(key), self.spec.group)]
@@ -119,9 +121,23 @@ class GivenDatasets(Source):
         return training and (_declared_classes(dataset, key) or training)
 
 
+@contextmanager
+def open_torch_datasets(given: Given, spec: DataSpec) -> Iterator[TorchDatasets]:
+    if isinstance(given, FactoryResult):
+        with given.home.entered():
+            yield TorchDatasets(given.datasets, spec)
+    else:
+        yield TorchDatasets(given, spec)
+
+
+def probed_rows(count: int) -> list[int]:
+    """Evenly spread. A small data set's rows come several times."""
+    return [probe * count // ITEMS_PROBED for probe in range(ITEMS_PROBED)] if count else []
+
+
 def _find_key(item: Mapping[Any, Any], given: object, usual: Sequence[str]) -> Any:
-    keys = {squeezed(str(key)): key for key in item}
-    return next((keys[name] for name in ([squeezed(str(given))] if given else usual) if name in keys), None)
+    keys = {name_key(str(key)): key for key in item}
+    return next((keys[name] for name in ([name_key(str(given))] if given else usual) if name in keys), None)
 
 
 def _declared_classes(dataset: Any, key: Any) -> list[str] | None:
@@ -134,7 +150,7 @@ def _declared_classes(dataset: Any, key: Any) -> list[str] | None:
     features = getattr(dataset, "features", None)
     names = getattr(features.get(key), "names", None) if isinstance(features, Mapping) else None
     names = names or getattr(dataset, "classes", None)
-    return distinct(list(names)) if isinstance(names, list | tuple | np.ndarray) else None
+    return unique_names(list(names)) if isinstance(names, list | tuple | np.ndarray) else None
 
 
 def _plain_value(value: Any) -> Any:
@@ -181,6 +197,9 @@ def _objects(items: Sequence[Any]) -> np.ndarray:
 
 def held_in_memory(items: np.ndarray, spec: DataSpec, to_crop: bool = False) -> np.ndarray:
     """The images themselves, at their own size, for loaders and workers that lack the user's code."""
+    why = "are cropped at full size" if to_crop else "do not fit the cache"
+    way_out = "set `crop_from: copy` under `data`" if to_crop else "lower data.image_size"
+    advice = f"raise data.cache_bytes, {way_out}, or give paths in place of images, which are streamed"
     held, nbytes = [], 0
     for item in items:
         try:
@@ -193,9 +212,6 @@ def held_in_memory(items: np.ndarray, spec: DataSpec, to_crop: bool = False) -> 
             continue
         # Judged early, from the images so far, so that the refusal is quick.
         expected, what = nbytes * len(items) // len(held), "The data set's images"
-        why = "are cropped at full size" if to_crop else "do not fit the cache"
-        way_out = "set `crop_from: copy` under `data`" if to_crop else "lower data.image_size"
-        advice = f"raise data.cache_bytes, {way_out}, or give paths in place of images, which are streamed"
         if expected > array_limit(spec):
             raise InputError(f"{what} {why}, and take {expected / 1e9:,.1f} GB as they are; {advice}")
         if len(held) <= ITEMS_PROBED:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image
 
 from ablate.data.images.decoding import decode, eight_bits
-from ablate.data.sources.factory import FactoryResult
-from ablate.data.sources.torch_datasets import ITEMS_PROBED, Given, GivenDatasets
+from ablate.data.sources.torch_datasets import Given, TorchDatasets, open_torch_datasets, probed_rows
 from ablate.study.data import DataSpec
 
 _opened: ContextVar[list[str] | None] = ContextVar("opened", default=None)
@@ -44,17 +43,13 @@ def gives_plain_images(given: Given | None, spec: DataSpec) -> bool:
     """True only if that is seen: each item probed is a path, or has the pixels of a file that was opened for it."""
     if given is None:
         return True
-    with given.home.entered() if isinstance(given, FactoryResult) else nullcontext():
-        source = GivenDatasets(given.datasets if isinstance(given, FactoryResult) else given, spec)
+    with open_torch_datasets(given, spec) as source:
         return all(
-            _only_decodes(dataset) or all(_is_plain(source, dataset, row, spec) for row in _probed_rows(len(dataset)))
+            _is_plain(source, dataset, row, spec)
             for split, dataset in source.datasets.items()
-            if split != "test"
+            if split != "test" and not _only_decodes(dataset)
+            for row in set(probed_rows(len(dataset)))
         )
-
-
-def _probed_rows(count: int) -> set[int]:
-    return {probe * count // ITEMS_PROBED for probe in range(ITEMS_PROBED if count else 0)}
 
 
 def _only_decodes(dataset: Any) -> bool:
@@ -70,7 +65,7 @@ def _only_decodes(dataset: Any) -> bool:
     return all(type(step).__name__ in ("ToTensor", "PILToTensor", "ToImage") for step in steps)
 
 
-def _is_plain(source: GivenDatasets, dataset: Any, row: int, spec: DataSpec) -> bool:
+def _is_plain(source: TorchDatasets, dataset: Any, row: int, spec: DataSpec) -> bool:
     with _files_opened() as files:
         image = source.image_at(dataset, row)
     if isinstance(image, str | os.PathLike):

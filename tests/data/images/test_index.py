@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ablate.data.dataset import describe
-from ablate.data.images import index
+from ablate.data.images import file_index
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, opened, save, spec, watch_reading
 
@@ -15,7 +15,7 @@ PETS = {f"{split}/{name}": 3 for split in ("train", "val", "test") for name in (
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ABLATE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(index, "CLOCK_TICK", -1)  # so that files need not age
+    monkeypatch.setattr(file_index, "CLOCK_TICK", -1)  # so that files need not age
     return tmp_path / "cache"
 
 
@@ -73,7 +73,7 @@ def test_after_any_changes_the_index_gives_what_decoding_gives(root, seed):
 
 
 def test_a_file_that_could_still_change_within_its_timestamp_is_not_trusted(root, decoded, monkeypatch):
-    monkeypatch.setattr(index, "CLOCK_TICK", 10**15)
+    monkeypatch.setattr(file_index, "CLOCK_TICK", 10**15)
     opened(root), opened(root)
     assert len(decoded) == 24
 
@@ -110,7 +110,7 @@ def test_a_cache_folder_that_cannot_be_written_is_mentioned(root, cache):
 
 
 def test_the_indexes_unused_for_longest_make_room(root, cache, monkeypatch):
-    monkeypatch.setattr(index, "MAX_BYTES", 12_000)
+    monkeypatch.setattr(file_index, "MAX_BYTES", 12_000)
     for side in range(4, 10):
         opened(root, image_size=side)
     assert 0 < sum(file.stat().st_size for file in (cache / "index").iterdir()) <= 12_000

@@ -12,7 +12,7 @@ from torchvision import datasets
 from ablate.data.dataset import describe, open_test
 from ablate.data.fashion_mnist_sample import CLASSES, SAMPLE
 from ablate.data.fashion_mnist_sample.make import sample
-from ablate.data.sources.named import Torchvision
+from ablate.data.sources.named import TorchvisionSource
 from ablate.errors import InputError
 from tests.data.made_up import noise, opened, spec
 
@@ -59,7 +59,7 @@ def test_the_script_makes_the_shipped_sample():
 def test_debians_files_are_fashion_mnist_and_never_mnist(tmp_path):
     data = opened("fashion_mnist", root=str(DEBIAN), fraction=0.01, val_fraction=0.01)
     assert (len(data.train), len(data.val), data.classes) == (590, 600, CLASSES)
-    assert len(Torchvision("fashion_mnist", DEBIAN, print).read("test")) == 10_000
+    assert len(TorchvisionSource("fashion_mnist", DEBIAN, print).read("test")) == 10_000
     shutil.copytree(DEBIAN, tmp_path, dirs_exist_ok=True)
     with pytest.raises(InputError, match="could not be downloaded"):
         opened("mnist", root=str(tmp_path))

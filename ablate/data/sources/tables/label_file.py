@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ablate.data.groups import columns_in, names_a_group
-from ablate.data.sources.source import Labelled, Notify, Source, as_files, is_blank, plain, some, squeezed, tidy
-from ablate.data.sources.tables.columns import SPLIT_CELLS, Columns, truth
-from ablate.data.sources.tables.csv_file import LABELS, Sheet
-from ablate.data.sources.tables.labels import IF_CLASSES, NUMBER, why_no_classes
-from ablate.data.sources.tables.locating import Locator
+from ablate.data.groups import groups_in_paths, names_a_group
+from ablate.data.names import is_blank, name_key, plain_cell, tidy
+from ablate.data.sources.label_checks import IF_CLASSES, NUMBER, why_no_classes
+from ablate.data.sources.source import Labelled, Notify, Source, as_files
+from ablate.data.sources.tables.columns import SPLIT_CELLS, ColumnRoles, as_bool
+from ablate.data.sources.tables.image_finder import ImageFinder
+from ablate.data.sources.tables.text_table import LABEL_HEADERS, TextTable
 from ablate.errors import InputError, suggest
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 NO_FILE = (
@@ -23,44 +25,44 @@ NO_FILE = (
 
 class LabelFile(Source):
     def __init__(
-        self, sheet: Sheet, spec: DataSpec, notify: Notify, split: str = "train", classes: Sequence[str] = ()
+        self, table: TextTable, spec: DataSpec, notify: Notify, split: str = "train", classes: Sequence[str] = ()
     ) -> None:
         """`split` is that of the whole file, though a training file may mark rows of the others."""
-        self.sheet, self.spec = sheet, spec
-        self.locator = Locator(sheet.path.parent, spec)
-        self.columns = columns = Columns(sheet, spec, self.locator.names_a_file, classes, splits=split == "train")
-        if (unused := columns.unused()) and sheet.header[0] != "1":  # without a header, columns are numbered
-            notify(f"Not using these columns of {sheet.path}: {some(unused)}.")
-        if not spec.columns.label and not {squeezed(sheet.header[at]) for at in columns.label} <= set(LABELS):
-            notify(f"Taking the labels of {sheet.path} from: {some([sheet.header[at] for at in columns.label])}.")
+        self.table, self.spec = table, spec
+        self.finder = ImageFinder(table.path.parent, spec)
+        self.columns = columns = ColumnRoles(table, spec, self.finder.names_a_file, classes, splits=split == "train")
+        if (unused := columns.ignored_headers()) and table.header[0] != "1":  # without a header, columns are numbered
+            notify(f"Not using these columns of {table.path}: {listed(unused)}.")
+        if not spec.columns.label and not {name_key(table.header[at]) for at in columns.label} <= set(LABEL_HEADERS):
+            notify(f"Taking the labels of {table.path} from: {listed([table.header[at] for at in columns.label])}.")
         for marked, at in columns.flags.items():
-            notify(f"The column {sheet.header[at]} of {sheet.path} marks the {marked} split.")
+            notify(f"The column {table.header[at]} of {table.path} marks the {marked} split.")
         self.rows: dict[str, list[int]] = defaultdict(list)
         problems = []
-        for row in range(len(sheet.rows)):
+        for row in range(len(table.rows)):
             try:
-                self._check(sheet.rows[row])
-                self.rows[self._split(sheet.rows[row], split)].append(row)
+                self._check(table.rows[row])
+                self.rows[self._split(table.rows[row], split)].append(row)
             except InputError as error:
-                problems.append(f"{sheet.place(row)}: {error}")
-        sheet.refuse(problems)
+                problems.append(f"{table.place(row)}: {error}")
+        table.refuse(problems)
         if split == "train" and not self.rows["train"]:
-            raise InputError(f"{sheet.path} has no training rows")
+            raise InputError(f"{table.path} has no training rows")
 
-    def held_out(self) -> bool:
+    def holds_rows_out(self) -> bool:
         return bool(self.rows["val"] or self.rows["test"])
 
     def _check(self, cells: list[str]) -> None:
         columns = self.columns
-        if any(cells[len(self.sheet.header) :]):
-            raise InputError(f"more cells than the header; quote any that hold {self.sheet.delimiter!r}")
+        if any(cells[len(self.table.header) :]):
+            raise InputError(f"more cells than the header; quote any that hold {self.table.delimiter!r}")
         if any("\n" in cells[at] for at in (columns.path, columns.split, *columns.label) if at is not None):
             raise InputError("a cell runs over several lines; is a quotation mark left open?")
         if not cells[columns.path]:
-            raise InputError("no path" if self.sheet.images is None else "no image")
+            raise InputError("no path" if self.table.image_column is None else "no image")
 
     def _split(self, cells: list[str], default: str) -> str:
-        columns, header = self.columns, self.sheet.header
+        columns, header = self.columns, self.table.header
         if columns.split is not None:
             if split := SPLIT_CELLS.get((cell := cells[columns.split]).lower()):
                 return split
@@ -70,9 +72,9 @@ class LabelFile(Source):
             )
         for at in columns.flags.values():
             # A blank is false only in a column that has no other way to say so.
-            if truth(cells[at]) is None and (cells[at] or False in map(truth, columns.values(at))):
+            if as_bool(cells[at]) is None and (cells[at] or False in map(as_bool, columns.values(at))):
                 raise InputError(f"{header[at]} is {cells[at]!r}; expected true or false")
-        marked = [split for split, at in columns.flags.items() if truth(cells[at])]
+        marked = [split for split, at in columns.flags.items() if as_bool(cells[at])]
         if len(marked) > 1:
             raise InputError(f"the row is marked for both {marked[0]} and {marked[1]}")
         unmarked = [split for split in (default, "val", "test") if split not in columns.flags]
@@ -82,67 +84,69 @@ class LabelFile(Source):
 
     def _marked(self, row: int) -> list[str]:
         """The label, or the classes of the one-hot columns that are set."""
-        cells, label = self.sheet.rows[row], self.columns.label
-        return [cells[label[0]]] if len(label) == 1 else [self.sheet.header[at] for at in label if truth(cells[at])]
+        cells, label = self.table.rows[row], self.columns.label
+        return [cells[label[0]]] if len(label) == 1 else [self.table.header[at] for at in label if as_bool(cells[at])]
 
     def _not_one_hot(self, row: int) -> str | None:
-        cells, label = self.sheet.rows[row], self.columns.label
-        at = next((at for at in label if cells[at] and truth(cells[at]) is None), None) if len(label) > 1 else None
-        return None if at is None else f"{self.sheet.header[at]} is {cells[at]!r}; expected 0 or 1 in a one-hot column"
+        cells, label = self.table.rows[row], self.columns.label
+        for at in label:
+            if len(label) > 1 and cells[at] and as_bool(cells[at]) is None:
+                return f"{self.table.header[at]} is {cells[at]!r}; expected 0 or 1 in a one-hot column"
+        return None
 
     def _files(self, split: str, labels: list[str]) -> list[list[Path]]:
-        cells = [self.sheet.rows[row][self.columns.path] for row in self.rows[split]]
-        return self.locator.locate(cells, labels, split)
+        cells = [self.table.rows[row][self.columns.path] for row in self.rows[split]]
+        return self.finder.locate(cells, labels, split)
 
     def read(self, split: str) -> Labelled | None:
-        rows, sheet = self.rows[split], self.sheet
+        rows, table = self.rows[split], self.table
         marked = [self._marked(row) for row in rows]
         if not rows or (split == "test" and not any(map(any, marked))):
             return None
-        labels = [plain(names[0]) if names else "" for names in marked]
-        if len(self.columns.label) == 1 and (at := self.columns.label[0]) not in sheet.class_columns:
-            self._require_classes(rows, labels, sheet.header[at], self.spec.labels == "checked" and split == "train")
+        labels = [plain_cell(names[0]) if names else "" for names in marked]
+        if len(self.columns.label) == 1 and (at := self.columns.label[0]) not in table.class_columns:
+            self._require_classes(rows, labels, table.header[at], self.spec.labels == "checked" and split == "train")
         first = self._checked_files(split, marked, labels)
-        # Sorted, so that sorting the sheet changes neither the held-out split nor the fingerprint.
-        # By class first, as the same images would be in class folders.
-        known_as = {
-            file: tidy(str(file)) if sheet.images is None else sheet.names[rows[at]] for file, at in first.items()
-        }
-        order = sorted(first, key=lambda file: known_as[file].split("/"))
-        if not self.spec.literal:
-            order.sort(key=lambda file: labels[first[file]])
-        kept = [sheet.rows[rows[first[file]]] for file in order]
-        names = [labels[first[file]] for file in order]
-        groups = {sheet.header[at]: [cells[at] for cells in kept] for at in self.columns.groups}
-        written = [cells[self.columns.path] for cells in kept]
-        paths = written if sheet.images is None else [known_as[file] for file in order]
-        paths = [path.replace("\\", "/") for path in paths]
-        groups = columns_in(paths, names, self.spec, split, any(map(names_a_group, groups))) | groups
-        return Labelled.named(as_files(list(map(str, order))), names, groups)
+        # Sorted, so that sorting the table changes neither the held-out split nor the fingerprint.
+        images = [(file, rows[at], labels[at]) for file, at in first.items()]
+        images.sort(key=lambda image: self._name_of(*image[:2]).split("/"))
+        if not self.spec.literal:  # by class first, as the same images would be in class folders
+            images.sort(key=lambda image: image[2])
+        files, kept, names = zip(*images, strict=True)
+        groups = {table.header[at]: [table.rows[row][at] for row in kept] for at in self.columns.groups}
+        written = table.column(self.columns.path) if table.image_column is None else table.image_names
+        paths = [written[row].replace("\\", "/") for row in kept]
+        groups = groups_in_paths(paths, names, self.spec, split, any(map(names_a_group, groups))) | groups
+        return Labelled.named(as_files(files), names, groups)
+
+    def _name_of(self, file: Path, row: int) -> str:
+        """An image that Parquet held goes by the name that it had, not by where it was unpacked."""
+        return tidy(str(file)) if self.table.image_column is None else self.table.image_names[row]
 
     def _require_classes(self, rows: list[int], labels: list[str], header: str, in_doubt: bool) -> None:
         """A fault of the whole column is told once, and not for each row."""
         cause, names = why_no_classes(labels, header) if in_doubt else None, set(labels)
         lists = {name for name in names if len(parts := re.split(r"\s*[,;|]\s*", name)) > 1 and names >= set(parts)}
         if cause and (not lists or all(map(NUMBER.fullmatch, lists))):  # 23,5 may be one number
-            raise InputError(f"{self.sheet.path}: the column {header} holds {cause}. {IF_CLASSES}")
+            raise InputError(f"{self.table.path}: the column {header} holds {cause}. {IF_CLASSES}")
         if faulty := [(row, label) for row, label in zip(rows, labels, strict=True) if label in lists]:
-            (row, label), others = faulty[0], f", as do {len(faulty) - 1:,} more rows" if faulty[1:] else ""
+            row, label = faulty[0]
+            others = f", as do {len(faulty) - 1:,} more rows" if len(faulty) > 1 else ""
             problem = f"{label!r} names several classes{others}; multi-label data is not supported"
-            self.sheet.refuse([f"{self.sheet.place(row)}: {problem}"])
+            self.table.refuse([f"{self.table.place(row)}: {problem}"])
 
     def _checked_files(self, split: str, marked: list[list[str]], labels: list[str]) -> dict[Path, int]:
         """Each file, and the first of the split's rows that names it. All faulty rows are reported at once."""
-        rows, sheet = self.rows[split], self.sheet
+        rows, table = self.rows[split], self.table
         faults = self._label_faults(rows, labels)
         problems, missing = [], False
         first: dict[Path, int] = {}
         for at, files in enumerate(self._files(split, labels)):
-            written, problem = sheet.rows[rows[at]][self.columns.path], None
+            written, problem = table.rows[rows[at]][self.columns.path], None
             if odd := self._not_one_hot(rows[at]):
                 problem = odd
             elif len(marked[at]) > 1:
-                problem = f"{some(marked[at])} are all marked; multi-label data is not supported"
+                problem = f"{listed(marked[at])} are all marked; multi-label data is not supported"
             elif labels[at] in faults:
                 problem = faults[labels[at]]
             elif not files:
@@ -151,31 +155,34 @@ class LabelFile(Source):
                 problem = self._several(written, files)
             elif labels[other := first.setdefault(files[0], at)] != labels[at]:
                 problem = (
-                    f"{written} is {labels[at]!r} here and {labels[other]!r} on {sheet.place(rows[other])}; "
+                    f"{written} is {labels[at]!r} here and {labels[other]!r} on {table.place(rows[other])}; "
                     "multi-label data is not supported"
                 )
-            problems += [f"{sheet.place(rows[at])}: {problem}"] if problem else []
-        sheet.refuse([NO_FILE.format(self.locator.base), *problems] if missing else problems)
+            if problem:
+                problems.append(f"{table.place(rows[at])}: {problem}")
+        table.refuse([NO_FILE.format(self.finder.base), *problems] if missing else problems)
         return first
 
     def _label_faults(self, rows: list[int], labels: list[str]) -> dict[str, str]:
         """What is wrong with each label that is no class."""
-        if self.columns.label[0] in self.sheet.class_columns:  # names that the file declares are meant as they are
+        if self.columns.label[0] in self.table.class_columns:  # names that the file declares are meant as they are
             return {"": "no label"}
         faults: dict[str, str] = {}
-        spellings: dict[str, tuple[str, int]] = {}
-        names = dict(zip(reversed(labels), reversed(rows), strict=True))  # with the first row of each
-        for label, row in sorted(names.items(), key=lambda item: item[1]):
+        spellings: dict[str, tuple[str, int]] = {}  # the first of each, and its row
+        first_rows: dict[str, int] = {}
+        for label, row in zip(labels, rows, strict=True):
+            first_rows.setdefault(label, row)
+        for label, row in first_rows.items():
             if is_blank(label):
                 faults[label] = f"no label ({label!r})"
             elif re.search(r"[\x00-\x1f\x7f]", label):
                 faults[label] = f"the label {label!r} holds a control character"
             elif (first := spellings.setdefault(_spelling_key(label, self.spec), (label, row)))[0] != label:
-                faults[label] = f"{label!r} is spelt {first[0]!r} on {self.sheet.place(first[1])}"
+                faults[label] = f"{label!r} is spelt {first[0]!r} on {self.table.place(first[1])}"
         return faults
 
     def _several(self, written: str, files: list[Path]) -> str:
-        found = f"{written!r} could be {some([str(file.relative_to(self.locator.base)) for file in files], 3)}"
+        found = f"{written!r} could be {listed([str(file.relative_to(self.finder.base)) for file in files], 3)}"
         if files[0].parent == files[1].parent:
             return f'{found}; leave one kind out with `exclude: "*{files[1].suffix}"` under `data`'
         return f"{found}; choose with `images: {files[0].parent}` under `data`"

@@ -2,14 +2,17 @@
 
 import os
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 
-from ablate.data.groups import columns_in
+from ablate.data.groups import groups_in_paths
 from ablate.data.images.decoding import EXTENSIONS, is_image
-from ablate.data.sources.ambiguity import refuse_ambiguous
+from ablate.data.names import tidy
+from ablate.data.sources.folders.ambiguity import refuse_ambiguous
 from ablate.data.sources.listing import entries, files_under
-from ablate.data.sources.source import Labelled, Notify, Source, as_files, some, tidy
+from ablate.data.sources.source import Labelled, Notify, Source, as_files
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 
@@ -18,31 +21,31 @@ class ClassFolders(Source):
         self.folder, self.split, self.spec, self.notify = folder, split, spec, notify
 
     @cached_property
-    def _listed(self) -> tuple[dict[str, list[str]], list[str], list[str]]:
+    def _contents(self) -> tuple[dict[str, list[str]], list[str], list[str]]:
         """The images in each class folder, the other files there, and the names of images outside any class."""
         found = entries(self.folder, self.spec.exclude)
         loose = [entry.name for entry in found if not entry.is_dir() and is_image(entry.name)]
-        classes, skipped = {}, []
-        for entry in (entry for entry in found if entry.is_dir()):
+        classes: dict[str, list[str]] = {}
+        skipped: list[str] = []
+        for entry in filter(os.DirEntry.is_dir, found):
             place = Path(entry, self.spec.images or "")
             if not place.is_dir() or not place.is_relative_to(entry):
                 raise InputError(
                     f"data.images names a folder inside each class folder; {entry.path} has no {self.spec.images}"
                 )
             files = files_under(place, self.spec.exclude, parents=frozenset([self.folder.resolve()]))
-            classes[entry.name] = images = list(filter(is_image, files))
-            if len(images) < len(files):
-                skipped += [path for path in files if not is_image(path)]
+            classes[entry.name] = list(filter(is_image, files))
+            skipped += filterfalse(is_image, files)
         return classes, skipped, loose
 
     def read(self, split: str) -> Labelled | None:
         if split != self.split:
             return None
-        classes, skipped, loose = self._listed
+        classes, skipped, loose = self._contents
         if skipped:
-            self.notify(f"Skipped files that are not of a known image type: {some(skipped, 3)}.")
+            self.notify(f"Skipped files that are not of a known image type: {listed(skipped, 3)}.")
         if empty := [name for name, images in classes.items() if not images]:
-            self.notify(f"Skipped folders with no images in {self.folder}: {some(empty)}.")
+            self.notify(f"Skipped folders with no images in {self.folder}: {listed(empty)}.")
         if not (paths := [path for images in classes.values() for path in images]):
             if split == "train" or (split == "val" and loose):
                 raise InputError(
@@ -52,17 +55,17 @@ class ClassFolders(Source):
             self.notify(f"Not using {self.folder}: it has no images in class folders.")
             return None
         if loose:
-            self.notify(f"Not using images that are in no class folder of {self.folder}: {some(loose)}.")
+            self.notify(f"Not using images that are in no class folder of {self.folder}: {listed(loose)}.")
         start = len(str(self.folder / "x")) - 1  # where the class's name starts in a path
         inside = {name: [path[start + len(name) + 1 :] for path in images] for name, images in classes.items()}
         if not self.spec.literal:
             refuse_ambiguous(self.folder, {name: files for name, files in inside.items() if files})
         names = [label for name, images in classes.items() for label in [tidy(name)] * len(images)]
-        columns = columns_in([path for files in inside.values() for path in files], names, self.spec, split)
+        columns = groups_in_paths([path for files in inside.values() for path in files], names, self.spec, split)
         return Labelled.named(as_files(paths), names, columns)
 
     def test_files(self) -> list[str]:
-        return [path for images in self._listed[0].values() for path in images] if self.split == "test" else []
+        return [path for images in self._contents[0].values() for path in images] if self.split == "test" else []
 
     def classes_by_file(self) -> dict[bytes, str]:
-        return {os.fsencode(path): name for name, images in self._listed[0].items() for path in images}
+        return {os.fsencode(path): name for name, images in self._contents[0].items() for path in images}

@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from ablate.data.sources.source import some, split_in
+from ablate.data.names import split_in
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 OF_TOTAL = re.compile(r"(.*?)[-_.]?(\d+)[-_]of[-_](\d+)(?:[-_.].*)?")  # train-00000-of-00002, and perhaps a hash
@@ -17,10 +18,10 @@ NUMBERING = re.compile(r"([-_.][0-9a-f]*\d[0-9a-f]*|[-_.][a-f]{4}(?=-)|\d)+(\.[a
 FIRST_YEAR = 1900  # train_2019 and train_2021 are no shards
 
 
-def by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None, list[PurePath]]:
+def files_by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None, list[PurePath]]:
     """Files, given from their data set's folder, by the split in their names or their folders' names."""
     shared = len(PurePath(os.path.commonpath([file.parent for file in files])).parts)  # these tell no files apart
-    innermost = {next(filter(None, map(split_in, reversed(file.parts))), None) for file in files} - {None}
+    innermost = {_first_split(reversed(file.parts)) for file in files} - {None}
     disputed = spec.parquet_splits == "checked" and any(
         len(set(map(split_in, file.parts[shared:])) - {None}) > 1 for file in files
     )
@@ -28,7 +29,7 @@ def by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None, list
     by_folder = disputed and len(innermost) == 1
     splits, subsets = defaultdict(list), set()
     for file in files:
-        split = next(filter(None, map(split_in, file.parts[shared:] if by_folder else reversed(file.parts))), None)
+        split = _first_split(file.parts[shared:] if by_folder else reversed(file.parts))
         splits[split].append(file)
         if split:
             subsets.add(
@@ -37,10 +38,14 @@ def by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None, list
     if len(subsets) > 1:
         folders, source = sorted(subsets, key=lambda name: (not name, name)), spec.source.rstrip("/")
         raise InputError(
-            f"{source} holds several data sets: {some([name or '.' for name in folders], 10)}. "
+            f"{source} holds several data sets: {listed([name or '.' for name in folders])}. "
             f"Choose one, as in `source: {source}/{folders[0]}`"
         )
     return splits
+
+
+def _first_split(names: Iterable[str]) -> str | None:
+    return next(filter(None, map(split_in, names)), None)
 
 
 def require_one_whole_split(files: Sequence[PurePath], split: str, spec: DataSpec) -> None:
@@ -56,7 +61,7 @@ def _refuse_look_alikes(files: Sequence[PurePath], split: str, source: str) -> N
         kept, *others = sorted(kinds, key=lambda kind: (len("".join(kind)), kind))
         left_out = list(dict.fromkeys(next((part for part in kind if part not in kept), kind[-1]) for kind in others))
         raise InputError(
-            f"{source} has several {split} splits: {some(['/'.join(kind) for kind in (kept, *others)], 10)}. Under "
+            f"{source} has several {split} splits: {listed(['/'.join(kind) for kind in (kept, *others)])}. Under "
             f"`data`, keep one, as with `exclude: {json.dumps(left_out, ensure_ascii=False)}`, or join them with "
             "`parquet_splits: pooled`"
         )
@@ -80,7 +85,8 @@ def _refuse_gaps(files: Sequence[PurePath], source: str) -> None:
         if totals == {0} and not from_zero and (len(shards) == 1 or min(numbers) >= FIRST_YEAR):
             continue
         total = max(totals)
-        first = int(0 not in numbers and (total in numbers or (not total and 1 in numbers)))
+        counts_from_one = 0 not in numbers and (total or 1) in numbers
+        first = 1 if counts_from_one else 0
         count = total or max(numbers) + 1 - first
         if len(totals) > 1 or len(numbers) < len(shards):
             fault = "are of several versions of the split. Remove the old ones"

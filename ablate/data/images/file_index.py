@@ -24,7 +24,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ABLATE_CACHE_DIR") or default).expanduser().absolute()
 
 
-def name_for(*parts: object) -> str:
+def hashed_name(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
@@ -37,7 +37,7 @@ def stamp(path: bytes | Path) -> tuple[int, int, int, int]:
     return found.st_size, found.st_ino % 2**63, found.st_mtime_ns % 2**63, found.st_ctime_ns
 
 
-class Index:
+class FileIndex:
     """The records of one split's files under one set of settings, and their resized pixels if those fit in memory.
 
     It is replaced whole, so launches side by side need no lock, and checksummed, so a damaged one counts as none.
@@ -78,7 +78,7 @@ class Index:
         _write(self.file, arrays, notify)
 
 
-def remembered(key: tuple[object, ...], find: Callable[[], np.ndarray], notify: Notify) -> np.ndarray:
+def cached_array(key: tuple[object, ...], find: Callable[[], np.ndarray], notify: Notify) -> np.ndarray:
     """What `find` gives, which `key` must determine."""
     path = _file_for(*key)
     with suppress(Exception), path.open("rb") as file, np.load(file) as stored:  # absent or damaged, as an index may be
@@ -88,7 +88,7 @@ def remembered(key: tuple[object, ...], find: Callable[[], np.ndarray], notify: 
 
 
 def _file_for(*key: object) -> Path:
-    return cache_folder() / "index" / f"{name_for(VERSION, PIL.__version__, *key)}.npz"
+    return cache_folder() / "index" / f"{hashed_name(VERSION, PIL.__version__, *key)}.npz"
 
 
 def _write(path: Path, arrays: dict[str, Any], notify: Notify) -> None:

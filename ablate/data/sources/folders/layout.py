@@ -1,6 +1,5 @@
 """What a folder is: class folders, split folders, label files with their images, or Parquet files."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -8,29 +7,31 @@ from pathlib import Path
 
 from ablate.data.groups import group_column
 from ablate.data.images.decoding import is_image
-from ablate.data.sources.ambiguity import holds_images
-from ablate.data.sources.class_folders import ClassFolders
+from ablate.data.names import SPLIT_NAMES, split_in, tidy
+from ablate.data.sources.folders.ambiguity import holds_images
+from ablate.data.sources.folders.class_folders import ClassFolders
 from ablate.data.sources.listing import entries, files_under, folders_in
 from ablate.data.sources.parquet import open_parquet
-from ablate.data.sources.source import SPLIT_NAMES, BySplit, NoLabels, Notify, Source, silent, some, split_in, tidy
-from ablate.data.sources.tables.columns import Unlabelled
-from ablate.data.sources.tables.csv_file import Sheet, read_sheet, sheets_in
+from ablate.data.sources.source import Notify, Opener, Source, SourcePerSplit, silent
+from ablate.data.sources.tables.columns import NoLabelColumn
+from ablate.data.sources.tables.csv_reader import csv_files_in, read_csv
 from ablate.data.sources.tables.label_file import LabelFile
+from ablate.data.sources.tables.text_table import TextTable
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
-Openers = dict[str, Callable[[], Source]]
 ANY_CLASS = "(any class)"
 
 
 def open_folder(root: Path, spec: DataSpec, notify: Notify) -> Source:
     with_images = list(islice((each for each in folders_in(root, spec.exclude) if _has_images(each, spec)), 2))
     # A cloned repository keeps the pictures of its README in a folder.
-    if not with_images or not (with_images[1:] or split_in(with_images[0].name) or sheets_in(root, spec.exclude)):
+    if not with_images or not (with_images[1:] or split_in(with_images[0].name) or csv_files_in(root, spec.exclude)):
         files = [Path(file) for file in files_under(root, spec.exclude) if file.lower().endswith(".parquet")]
         if files:
             return open_parquet(root, files, spec, notify)
-    return BySplit(_Folder(root, spec, notify).openers())
+    return SourcePerSplit(_FolderLayout(root, spec, notify).openers())
 
 
 def _has_images(folder: Path, spec: DataSpec, depth: int = 8) -> bool:
@@ -39,7 +40,13 @@ def _has_images(folder: Path, spec: DataSpec, depth: int = 8) -> bool:
     return any(is_image(entry.name) for entry in found) or any(_has_images(each, spec, depth - 1) for each in below)
 
 
-class _Folder:
+def _without_txt(files: list[Path]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() != ".txt"]
+
+
+class _FolderLayout:
+    """The split folders, other folders and label files at the top of a folder, and the source that they make."""
+
     def __init__(self, root: Path, spec: DataSpec, notify: Notify) -> None:
         self.root, self.spec, self.notify = root, spec, notify
         self.splits: dict[str, Path] = {}
@@ -49,23 +56,23 @@ class _Folder:
                 self.others.append(folder.name)
             elif self.splits.setdefault(split, folder) != folder:
                 raise InputError(f"{root} has both {self.splits[split].name}/ and {folder.name}/; keep one of them")
-        self.sheets = sheets_in(root, spec.exclude)
+        self.label_files = csv_files_in(root, spec.exclude)
 
-    def openers(self) -> Openers:
+    def openers(self) -> dict[str, Opener]:
         classes = [tidy(each.name) for each in self._folders(self.splits["train"])] if "train" in self.splits else []
-        if len(classes) > 1 or (classes and not self._training_sheets()):
+        if len(classes) > 1 or (classes and not self._training_label_files()):
             if self.others:
-                self.notify(f"Not using {some(self.others)} in {self.root}: only train/, val/ and test/ are read.")
+                self.notify(f"Not using {listed(self.others)} in {self.root}: only train/, val/ and test/ are read.")
             return {split: partial(self._split_folder, split, classes) for split in self.splits}
         # Beside other folders, "train" is a class: the vehicle.
         flat = set(self.splits) <= {"train"} and len(self.splits) + len(self.others) > 1
         containers = all(holds_images(name) or split_in(name) for name in self.others)
-        if (not flat or (containers and not self.spec.literal)) and (openers := self._label_files()):
+        if (not flat or (containers and not self.spec.literal)) and (openers := self._label_file_openers()):
             return openers
         if set(self.splits) <= {"train"} and self.others:
             return {"train": self._root_as_classes}
         if self.splits and "train" not in self.splits:
-            found = some([f"{path.name}/" for path in self.splits.values()])
+            found = listed([f"{path.name}/" for path in self.splits.values()])
             raise InputError(f"{self.root} has {found} but no train/")
         raise InputError(
             f"{self.root} needs a folder of images for each class, as in cat/1.jpg or train/cat/1.jpg; "
@@ -75,54 +82,59 @@ class _Folder:
     def _folders(self, folder: Path) -> list[Path]:
         return folders_in(folder, self.spec.exclude)
 
-    def _sheets_of(self, split: str) -> list[Path]:
-        inside = sheets_in(self.splits[split], self.spec.exclude) if split in self.splits else []
+    def _label_files_of(self, split: str) -> list[Path]:
+        inside = csv_files_in(self.splits[split], self.spec.exclude) if split in self.splits else []
         # Beside each image of a detection data set lies a text file of its own.
-        inside = inside if len(inside) < 5 else [sheet for sheet in inside if sheet.suffix.lower() != ".txt"]
-        return inside or [sheet for sheet in self.sheets if split_in(sheet.stem) == split]
+        if len(inside) >= 5:
+            inside = _without_txt(inside)
+        return inside or [file for file in self.label_files if split_in(file.stem) == split]
 
-    def _training_sheets(self) -> list[Path]:
-        return self._sheets_of("train") or [sheet for sheet in self.sheets if not split_in(sheet.stem)]
+    def _training_label_files(self) -> list[Path]:
+        return self._label_files_of("train") or [file for file in self.label_files if not split_in(file.stem)]
 
-    def _label_files(self) -> Openers:
-        found = {"train": self._training_sheets(), "val": self._sheets_of("val"), "test": self._sheets_of("test")}
+    def _label_file_openers(self) -> dict[str, Opener]:
+        found = {
+            "train": self._training_label_files(),
+            "val": self._label_files_of("val"),
+            "test": self._label_files_of("test"),
+        }
         if not found["train"]:
             return {}
-        return {split: partial(self._label_file, split, sheets, []) for split, sheets in found.items() if sheets}
+        return {split: partial(self._label_file, split, files, []) for split, files in found.items() if files}
 
-    def _label_file(self, split: str, sheets: list[Path], classes: list[str]) -> Source:
-        sheets = [sheet for sheet in sheets if sheet.suffix.lower() != ".txt"] or sheets
-        if len(sheets) > 1:
+    def _label_file(self, split: str, files: list[Path], classes: list[str]) -> Source | None:
+        files = _without_txt(files) or files
+        if len(files) > 1:
             raise InputError(
                 f"{self.root} has several files that could label the {split} split: "
-                f"{some([sheet.name for sheet in sheets])}. Give one as data.source, or leave the others out "
-                f"with `exclude: [{', '.join(sheet.name for sheet in sheets[1:5])}]` under `data`"
+                f"{listed(file.name for file in files)}. Give one as data.source, or leave the others out "
+                f"with `exclude: [{', '.join(file.name for file in files[1:5])}]` under `data`"
             )
         try:
-            return LabelFile(read_sheet(sheets[0], self.spec.columns), self.spec, self.notify, split, classes)
-        except Unlabelled:
+            return LabelFile(read_csv(files[0], self.spec.columns), self.spec, self.notify, split, classes)
+        except NoLabelColumn:
             if split != "test":
                 raise
-            self.notify(f"Not using {sheets[0]}: it has no labels.")
-            return NoLabels()
+            self.notify(f"Not using {files[0]}: it has no labels.")
+            return None
 
-    def _split_folder(self, split: str, classes: list[str]) -> Source:
+    def _split_folder(self, split: str, classes: list[str]) -> Source | None:
         folder = self.splits[split]
         if split == "train":
             return self._class_folders(folder)
         names = [tidy(each.name) for each in self._folders(folder)]
         if not set(names) & set(classes) and any(map(is_image, files_under(folder, self.spec.exclude))):
-            if sheets := self._sheets_of(split):
-                return self._label_file(split, sheets, classes)
+            if files := self._label_files_of(split):
+                return self._label_file(split, files, classes)
             if split == "test" and len(names) == 1 and (holds_images(names[0]) or split_in(names[0])):
                 self.notify(f"Not using {folder}: its images have no labels.")
-                return NoLabels()
+                return None
         return ClassFolders(folder, split, self.spec, self.notify)
 
     def _root_as_classes(self) -> Source:
         # Otherwise seg_train/ and seg_test/, each with class folders of its own, would pass for two classes.
         if nested := [name for name in self.others if split_in(name.lower()) and self._folders(self.root / name)]:
-            raise InputError(f"{some(nested)} in {self.root} look like splits; name them train, val and test")
+            raise InputError(f"{listed(nested)} in {self.root} look like splits; name them train, val and test")
         if not self.splits and len(self.others) == 1 and self._folders(only := self.root / self.others[0]):
             raise InputError(f"{self.root} holds only the folder {only.name}; is data.source {only}?")
         return self._class_folders(self.root)
@@ -131,28 +143,28 @@ class _Folder:
         source = ClassFolders(folder, "train", self.spec, self.notify)
         if self.spec.literal:
             return source
-        for path in self._training_sheets():
-            if path.suffix.lower() != ".txt" and (more := self._conflict_with_folders(path, source)):
+        for path in _without_txt(self._training_label_files()):
+            if conflict := self._conflict_with_folders(path, source):
                 raise InputError(
-                    f"{path} {more}. To use it, give it as data.source, with a column of labels; to use the class "
+                    f"{path} {conflict}. To use it, give it as data.source, with a column of labels; to use the class "
                     f"folders alone, add `exclude: {path.name}` under `data`"
                 )
         return source
 
-    def _even_without_labels(self, sheet: Sheet) -> LabelFile:
+    def _even_without_labels(self, table: TextTable) -> LabelFile:
         """A table that leaves the labels to the folders may still give groups or a split."""
         spec = self.spec.model_copy(update={"labels": "classes"})  # they are only compared with the folders
         try:
-            return LabelFile(sheet, spec, silent)
-        except Unlabelled:
-            rows = [[ANY_CLASS, *cells] for cells in sheet.rows]
-            return LabelFile(replace(sheet, header=["label", *sheet.header], rows=rows), spec, silent)
+            return LabelFile(table, spec, silent)
+        except NoLabelColumn:
+            rows = [[ANY_CLASS, *cells] for cells in table.rows]
+            return LabelFile(replace(table, header=["label", *table.header], rows=rows), spec, silent)
 
     def _conflict_with_folders(self, path: Path, folders: ClassFolders) -> str | None:
         """What would be misread if this label file were passed over for the class folders beside it."""
         try:
-            sheet = self._even_without_labels(read_sheet(path, self.spec.columns))
-            part, held_out = sheet.read("train"), sheet.held_out()
+            label_file = self._even_without_labels(read_csv(path, self.spec.columns))
+            part, held_out = label_file.read("train"), label_file.holds_rows_out()
         except InputError:
             self.notify(f"Not using {path}: the folders give the classes.")
             return None
@@ -165,6 +177,6 @@ class _Folder:
             return "labels the images differently from the folders that they are in"
         if pairs and held_out and "train" not in self.splits:
             return "holds images out, which the folders do not"
-        if pairs and sheet.columns.groups and (group := group_column(part, self.spec.group, silent)):
+        if pairs and label_file.columns.groups and (group := group_column(part, self.spec.group, silent)):
             return f"groups the images by {group}, which the folders do not"
         return None

@@ -1,77 +1,52 @@
-"""A label file as a header and rows of text."""
+"""Reading a CSV: its encoding, its delimiter, where its table starts and whether it has a header."""
 
 import csv
 import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from ablate.data.images.decoding import is_image
+from ablate.data.names import name_key, tidy, words
 from ablate.data.sources.listing import entries
-from ablate.data.sources.source import squeezed, tidy, words
+from ablate.data.sources.tables.text_table import LABEL_HEADERS, PATH_HEADERS, TextTable
 from ablate.errors import InputError
 from ablate.study.data import ColumnsSpec
 
-SHEET_EXTENSIONS = (".csv", ".tsv", ".txt")
+CSV_EXTENSIONS = (".csv", ".tsv", ".txt")
 MAX_BYTES = 1_000_000_000
 HEADER_LINES = 20  # a title and notes may stand above the header
 DELIMITERS = ",;\t|"
-# Headers in lower case, without spaces or punctuation. Of several in one file, the one listed first is used.
-PATHS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img")
-LABELS = ("label", "class", "classname", "category", "target")
 NOT_LABEL_FILES = {"submission", "readme", "license", "licence", "requirements"}
 
 
-@dataclass(frozen=True)
-class Sheet:
-    path: Path
-    header: list[str]  # the columns' numbers, from 1, in a file that has none
-    rows: list[list[str]]  # each at least as long as the header
-    lines: Sequence[int]  # where each row starts
-    delimiter: str = ""  # none in Parquet, which has rows and no lines
-    # Parquet says these itself.
-    images: int | None = None  # the column that held the images, and now holds their paths
-    names: Sequence[str] = ()  # the file name that each image had
-    class_columns: list[int] = field(default_factory=list)
-
-    def column(self, at: int) -> list[str]:
-        return [row[at] for row in self.rows]
-
-    def place(self, row: int) -> str:
-        return f"{'line' if self.delimiter else 'row'} {self.lines[row]}"
-
-    def refuse(self, problems: list[str]) -> None:
-        if problems:
-            shown = problems[:50] + ([f"and {len(problems) - 50:,} more"] if len(problems) > 50 else [])
-            raise InputError("\n  ".join([f"{self.path}:", *shown]))
-
-
-def sheets_in(folder: Path, exclude: Sequence[str] = ()) -> list[Path]:
+def csv_files_in(folder: Path, exclude: Sequence[str] = ()) -> list[Path]:
     """The files in a folder that may be label files."""
     try:
-        files = [entry for entry in entries(folder, exclude) if entry.name.lower().endswith(SHEET_EXTENSIONS)]
+        files = [entry for entry in entries(folder, exclude) if entry.name.lower().endswith(CSV_EXTENSIONS)]
     except InputError:  # a folder can be closed to listing and its files still be read
         return []
     return [Path(file) for file in files if file.is_file() and not NOT_LABEL_FILES & set(words(file.name))]
 
 
-def read_sheet(path: Path, columns: ColumnsSpec) -> Sheet:
+def read_csv(path: Path, columns: ColumnsSpec) -> TextTable:
     lines = io.StringIO(_text(path), newline=None).readlines()
     if not any(map(str.strip, lines)):
         raise InputError(f"{path} needs a header such as path,label or path,label,split; it is empty")
     given = [columns.label] if isinstance(columns.label, str) else columns.label
-    paths, labels = set(map(squeezed, [columns.path] if columns.path else PATHS)), set(map(squeezed, given or LABELS))
+    paths = set(map(name_key, [columns.path] if columns.path else PATH_HEADERS))
+    labels = set(map(name_key, given or LABEL_HEADERS))
     named = _named_header(lines, paths, labels)
     start, delimiter = named or _first_row(lines, paths | labels)
     (line, header), *records = _records(path, lines, start, delimiter)
     if not named and not _is_header(header, paths | labels, [cells for _, cells in records]):
-        records, header = [(line, header), *records], [str(number) for number in range(1, len(header) + 1)]
+        records.insert(0, (line, header))
+        header = [str(number) for number in range(1, len(header) + 1)]
     else:
-        keys = list(map(squeezed, header))  # joined files repeat the header
-        records = [row for row in records if squeezed(row[1][0]) != keys[0] or list(map(squeezed, row[1])) != keys]
+        keys = list(map(name_key, header))  # joined files repeat the header
+        records = [row for row in records if name_key(row[1][0]) != keys[0] or list(map(name_key, row[1])) != keys]
     rows = [cells + [""] * (len(header) - len(cells)) for _, cells in records]
-    return Sheet(path, header, rows, [line for line, _ in records], delimiter)
+    return TextTable(path, header, rows, [line for line, _ in records], delimiter)
 
 
 def _text(path: Path) -> str:
@@ -95,7 +70,7 @@ def _named_header(lines: list[str], paths: set[str], labels: set[str]) -> tuple[
     """The first line that names a path and a label, and the delimiter under which it does."""
     for at, line in enumerate(lines[:HEADER_LINES]):
         for delimiter in DELIMITERS:
-            keys = set(map(squeezed, _cells(line, delimiter)))
+            keys = set(map(name_key, _cells(line, delimiter)))
             if keys & paths and keys & labels and not all(map(str.isdecimal, paths | labels)):
                 return at, delimiter
     return None
@@ -118,7 +93,7 @@ def _first_row(lines: list[str], known: set[str]) -> tuple[int, str]:
 
 def _names_a_column(cells: list[str], known: set[str]) -> bool:
     names = [cell for cell in cells if not any(map(str.isdecimal, cell))]  # not id_007, nor a column's number
-    return any(squeezed(name).removesuffix("s") in known or words(name)[-1:] == ["id"] for name in names)
+    return any(name_key(name).removesuffix("s") in known or words(name)[-1:] == ["id"] for name in names)
 
 
 def _is_header(cells: list[str], known: set[str], rows: list[list[str]]) -> bool:

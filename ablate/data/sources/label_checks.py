@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ablate.data.sources.source import is_blank, some, words
+from ablate.data.names import is_blank, words
+from ablate.formatting import listed
 
 IF_CLASSES = "If each value is a class, add `labels: classes` under `data`"
 BETWEEN_TAGS = re.compile(r"""(?:\band\b|[\s,;:|+/&\[\](){}'"])+""")
@@ -67,6 +68,6 @@ def _tags(names: Collection[str]) -> str | None:
     if not combined or len(combined) < COMBINED_SHARE * len(names):
         return None
     return (
-        f"lists of tags, such as {some([repr(name) for name in combined], 3)}; multi-label data is not supported. "
+        f"lists of tags, such as {listed(map(repr, combined), 3)}; multi-label data is not supported. "
         "Give each image one label"
     )

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from ablate.data.sources.source import SPLIT_NAMES, some, split_in, squeezed, words
+from ablate.data.names import SPLIT_NAMES, name_key, split_in, words
 from ablate.errors import InputError
+from ablate.formatting import listed
 
 Classes = Mapping[str, list[str]]  # each class folder's images, as paths from that folder
 MASK = "(?:mask|seg|segmentation|gt|ground[-_ ]?truth|annotation|label|trimap)s?"
@@ -17,7 +18,7 @@ PARTS = {"images", "imgs", "fold", "shard"}  # in names that differ only by a nu
 
 def holds_images(name: str) -> bool:
     """Whether a folder is named for being a folder of images, not for what they show."""
-    return bool(IMAGES.fullmatch(squeezed(name)))
+    return bool(IMAGES.fullmatch(name_key(name)))
 
 
 def refuse_ambiguous(folder: Path, classes: Classes) -> None:
@@ -43,20 +44,20 @@ def _stems(names: list[str]) -> set[str]:
 
 
 def _is_masks(name: str) -> bool:
-    return squeezed(name) == "groundtruth" or any(re.fullmatch(MASK, word) for word in words(name))
+    return name_key(name) == "groundtruth" or any(re.fullmatch(MASK, word) for word in words(name))
 
 
 def _not_classes(classes: Classes) -> str | None:
     names = list(classes)
     splits = [name for name in names if split_in(name)]
     if len({split_in(name) for name in splits}) > 1 and len(splits) >= len(names) / 2:
-        return f"{some(splits)} look like splits, not classes; give a label file as data.source"
+        return f"{listed(splits)} look like splits, not classes; give a label file as data.source"
     if len(names) > 1 and len({tuple(words(name)) for name in names}) == 1 and PARTS & set(words(names[0])):
-        return f"{some(names)} look like parts of one set of images, not classes; give a label file as data.source"
+        return f"{listed(names)} look like parts of one set of images, not classes; give a label file as data.source"
     for mask in filter(_is_masks, names):
-        stem, others = re.sub(f"{MASK}$", "", squeezed(mask)), [name for name in names if name != mask]
+        stem, others = re.sub(f"{MASK}$", "", name_key(mask)), [name for name in names if name != mask]
         # Beside face/, face_mask/ is a class, unless its files are named for those of face/.
-        paired = [name for name in others if stem == squeezed(name) and _stems(classes[name]) & _stems(classes[mask])]
+        paired = [name for name in others if stem == name_key(name) and _stems(classes[name]) & _stems(classes[mask])]
         if twin := next(iter(paired or filter(holds_images, others)), None):
             return (
                 f"{mask}/ looks like the masks of {twin}/, not a class; "
@@ -70,7 +71,7 @@ def _nested(inner: Mapping[str, Mapping[str, list[str]]]) -> str | None:
         parts = {part for folder in folders for part in folder.split("/")} - {""}
         if len(again := sorted(parts & inner.keys() - {name})) > 1:
             return (
-                f"{name}/ holds the classes {some(again)} again, so it looks like a nested copy, not a class; "
+                f"{name}/ holds the classes {listed(again)} again, so it looks like a nested copy, not a class; "
                 f"remove it, or add `exclude: {name}` under `data`"
             )
         for part in parts & inner.keys():

@@ -9,15 +9,15 @@ from operator import eq
 from pathlib import Path
 
 from ablate.data.images.decoding import is_image
+from ablate.data.names import plain_cell, split_in, tidy
 from ablate.data.sources.listing import entries, files_under
-from ablate.data.sources.source import plain, split_in, tidy
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 
-DEPTH = 3  # of the folders searched below the label file
+FOLDER_DEPTH = 3  # of the folders searched below the label file
 
 
-class Locator:
+class ImageFinder:
     """Cells lead from one folder, `base`; or else, if none does, they are looked for in the folders below it."""
 
     def __init__(self, folder: Path, spec: DataSpec) -> None:
@@ -55,7 +55,7 @@ class Locator:
                     return []
         file = self.base / cell.replace("\\", "/")
         stems = self._by_stem(file.parent)
-        return stems.get(file.name) or stems.get(plain(file.name), [])
+        return stems.get(file.name) or stems.get(plain_cell(file.name), [])
 
     def _list_stems(self, folder: Path) -> dict[str, list[Path]]:
         stems = defaultdict(list)
@@ -68,7 +68,7 @@ class Locator:
     def _by_name(self) -> dict[str, list[Path]]:
         """Paths from `base`, by file name with its extension and without."""
         names = defaultdict(list)
-        for file in filter(is_image, files_under(self.base, self.exclude, DEPTH)):
+        for file in filter(is_image, files_under(self.base, self.exclude, FOLDER_DEPTH)):
             path = Path(file).relative_to(self.base)
             for name in (path.name, path.stem):
                 names[tidy(name)].append(path)
@@ -80,7 +80,7 @@ class Locator:
 
     def _below(self, cell: str) -> list[Path]:
         *folders, name = [part for part in cell.replace("\\", "/").split("/") if part != "."] or [""]
-        files = self._by_name.get(name) or self._by_name.get(plain(name), [])
+        files = self._by_name.get(name) or self._by_name.get(plain_cell(name), [])
         return [file for file in files if self._fits(list(map(tidy, file.parent.parts)), folders)]
 
     def _fits(self, found: list[str], written: list[str]) -> bool:
