@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import struct
 import zlib
 
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from ablate.data.dataset import open_dataset
+from ablate.data.dataset import open_dataset, open_test
 from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.data.images import scan
 from ablate.study.data import DataSpec
@@ -141,3 +142,16 @@ def write_parquet(path, images, names=NAMES, **columns):
 def steps(chunks):
     """Each step's images, targets and batch size."""
     return [(*step, chunk.batch_size) for chunk in chunks for step in zip(chunk.images, chunk.targets, strict=True)]
+
+
+def as_parquet(root, out, name="data/{}-0000{}-of-00002.parquet"):
+    for split in ("train", "test"):
+        for shard in (0, 1):
+            write_parquet(out / name.format(split, shard), files(root, split)[shard::2])
+    return out
+
+
+def outcome(data_spec, **options):
+    """All that a run would take from the data, after the pickling that sends it to a worker."""
+    data = pickle.loads(pickle.dumps(open_dataset(data_spec, **options)))
+    return data.classes, data.fingerprint, accuracy(data), open_test(data_spec, data, **options).digests.tolist()

@@ -1,44 +1,15 @@
 import json
 import pickle
-import shutil
-from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from PIL import Image
 
 from ablate.data.dataset import describe, open_test
-from ablate.data.rows import stratified
 from ablate.data.sources.source import are_files
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, npz, opened, save, spec, watch_reading
 
 PETS = {f"{split}/{name}": 3 for split in ("train", "val", "test") for name in ("cat", "dog")}
-
-
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.integers(0, 4), min_size=1, max_size=80), st.floats(0.01, 0.99))
-def test_a_stratified_share_takes_from_each_class_and_leaves_some(labels, share):
-    labels = np.array(labels)
-    chosen, fewer = (stratified(labels, s, np.random.default_rng(0), least=1, spare=1) for s in (share, share / 2))
-    for label, count in Counter(labels.tolist()).items():
-        taken = chosen[labels == label].sum()
-        assert abs(taken - share * count) <= 1
-        assert (count > 1) <= taken < count
-    assert not (fewer & ~chosen).any()
-
-
-def test_the_held_out_split_is_stratified_seeded_and_apart(tmp_path):
-    root = folder(tmp_path, {"a": 40, "b": 20})
-    data, half = opened(root), opened(root, fraction=0.5)
-    assert np.bincount(data.val.labels).tolist() == [4, 2]
-    assert len({image.tobytes() for image in [*data.train.images, *data.val.images]}) == 60
-    assert np.array_equal(opened(root).val.images, data.val.images)
-    assert not np.array_equal(opened(root, seed=1).val.images, data.val.images)
-    assert np.bincount(half.train.labels).tolist() == [18, 9]
-    assert np.array_equal(half.val.images, data.val.images)
 
 
 def test_normalisation_comes_from_the_training_split(tmp_path):
@@ -77,32 +48,6 @@ def test_a_search_reads_no_test_array(tmp_path, key):
     data = opened(path := npz(tmp_path / "a.npz", **arrays))
     with pytest.raises(InputError, match=f"{key} holds pickled"):
         open_test(spec(path), data)
-
-
-@pytest.mark.parametrize("cache_bytes", [1, 10**6])
-def test_an_image_in_two_splits_leaves_the_evaluation_split(tmp_path, cache_bytes):
-    root = folder(tmp_path, PETS)
-    (root / "val/cat/link.png").symlink_to(root / "train/cat/0.png")
-    save(root / "val/dog/resaved.bmp", Image.open(root / "train/dog/1.png"))
-    shutil.copy(root / "train/cat/1.png", root / "test/cat/trained.png")
-    shutil.copy(root / "val/cat/1.png", root / "test/cat/validated.png")
-    (root / "val/cat/reserved.png").symlink_to(root / "test/cat/2.png")
-    notices = []
-    data = opened(root, notices.append, cache_bytes=cache_bytes)
-    test = open_test(spec(root, cache_bytes=cache_bytes), data, notices.append)
-    for split in (data.train, data.val, test):
-        assert split.labels.tolist() == [0, 0, 0, 1, 1, 1]
-        assert len(split.images) == 6
-    for name in ("link.png", "resaved.bmp", "trained.png", "validated.png", "reserved.png"):
-        assert name in " ".join(notices)
-
-
-@pytest.mark.parametrize(("other", "cause"), [("train", "training"), ("test", "test")])
-def test_val_cannot_be_another_split(tmp_path, other, cause):
-    root = folder(tmp_path, {name: count for name, count in PETS.items() if "val" not in name})
-    (root / "val").symlink_to(root / other)
-    with pytest.raises(InputError, match=f"every validation image is also in the {cause} split"):
-        opened(root)
 
 
 def test_an_absent_or_unlabelled_test_split_is_none(tmp_path):

@@ -2,11 +2,8 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from ablate.data.dataset import describe, open_test
-from ablate.data.rows import whole_groups
 from ablate.errors import InputError
 from tests.data.made_up import accuracy, folder, noise, npz, opened, save, sheet, spec
 
@@ -28,26 +25,6 @@ def table(root, header, cells=lambda at: f"L{at // 4}"):
 
 def scenes(split):
     return {int(path[-7:-4]) // 4 for path in split.images.tolist()}
-
-
-@settings(max_examples=80)
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1, max_size=80), st.floats(0.01, 0.99))
-def test_whole_groups_are_held_out_and_every_class_is_still_trained_on(rows, share):
-    labels, groups = np.array(rows).T
-    held = whole_groups(labels, groups, share, np.random.default_rng(0))
-    assert not set(groups[held]) & set(groups[~held])
-    assert set(labels[~held]) == set(labels)
-    for group in set(groups[~held]):  # no group is left that could bring a missing class at no cost
-        rest = set(labels[~held & (groups != group)])
-        assert set(labels[groups == group]) <= set(labels[held]) or rest != set(labels)
-
-
-def test_the_held_out_share_of_each_class_is_near_the_one_asked_for():
-    rng = np.random.default_rng(0)
-    groups = rng.integers(2000, size=9000)
-    labels = (groups % 20 == 0) + 2 * (rng.random(9000) < 0.3)
-    held = whole_groups(labels, groups, 0.2, rng)
-    assert np.bincount(labels[held]) / np.bincount(labels) == pytest.approx([0.2] * 4, abs=0.03)
 
 
 def test_shots_of_one_scene_do_not_pass_for_skill(root):

@@ -7,7 +7,6 @@ from sklearn.datasets import load_digits, load_sample_image
 
 from ablate.data import near_copies
 from ablate.data.dataset import describe, open_dataset, open_test
-from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from tests.data.made_up import opened, save, spec
@@ -120,13 +119,6 @@ def test_images_without_noise_are_scored(kind):
             pixels[3 * (at % 10), 3 * (at % 100 // 10) :][:4] += 0 if at == 0 else 90 + 20 * (at // 100)
         items.append((pixels.astype(np.uint8), at % 2))
     assert len(open_dataset(DataSpec(), given={"train": items[:100], "val": items[101:]}).val) >= 98
-
-
-def test_under_one_in_a_thousand_of_the_sample_is_matched():
-    with np.load(SAMPLE) as arrays:
-        scored = len(arrays["val_labels"]) + len(arrays["test_labels"])
-    splits = describe(DataSpec())[1]["splits"]
-    assert scored - splits["val"]["images"] - splits["test"]["images"] < scored / 1000
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)

@@ -1,1 +1,1 @@
-"""Where labelled images come from: a file for each kind of source."""
+"""Where labelled images come from. `opening` picks the kind of source; a CSV is read in `tables`."""

@@ -1,4 +1,4 @@
-"""Labels that may be no classes: several tags in one cell, or a measurement. They are asked about."""
+"""Labels that may not be classes: several tags in one cell, or a measurement. The user is asked about them."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""A label file: a row for each image, with its label and perhaps its split and group."""
+"""From a label file to labelled images: each row's file, label, split and group, with every faulty row named."""
 
 import re
 import unicodedata

@@ -5,7 +5,7 @@ import pytest
 
 from ablate.data.dataset import open_test
 from ablate.errors import InputError
-from tests.data.made_up import folder, opened, spec
+from tests.data.made_up import files, folder, opened, outcome, sheet, spec
 
 CLEAN = "path,label,split\n" + "".join(
     f"{split}/{name}/{index}.png,{name},{split}\n"
@@ -112,3 +112,8 @@ def test_a_faulty_sheet_is_refused_with_the_line(root, text, cause):
 def test_another_encoding_is_refused_with_the_fix(root, encoding):
     with pytest.raises(InputError, match="save it as 'CSV UTF-8'"):
         opened(written(root, CLEAN, encoding))
+
+
+def test_a_csv_equals_the_folder(photos, folder_outcome, tmp_path):
+    rows = [f"{path},{path.parent.name},{split}" for split in ("test", "train") for path in files(photos, split)]
+    assert outcome(spec(sheet(tmp_path / "a.csv", "path,label,split", rows))) == folder_outcome

@@ -109,8 +109,17 @@ def test_a_cache_folder_that_cannot_be_written_is_mentioned(root, cache):
     assert "ABLATE_CACHE_DIR" in notices[0]
 
 
-def test_the_indexes_unused_for_longest_make_room(root, cache, monkeypatch):
-    monkeypatch.setattr(file_index, "MAX_BYTES", 12_000)
-    for side in range(4, 10):
-        opened(root, image_size=side)
-    assert 0 < sum(file.stat().st_size for file in (cache / "index").iterdir()) <= 12_000
+def test_the_indexes_unused_for_longest_make_room(root, cache, decoded, monkeypatch):
+    def decodes(fit):
+        decoded.clear()
+        opened(root, fit=fit, duplicates="exact")
+        return bool(decoded)
+
+    assert decodes("stretch") and decodes("pad")
+    indexes = sorted((cache / "index").iterdir(), key=lambda file: file.stat().st_mtime_ns)
+    for seconds, file in enumerate(indexes):
+        os.utime(file, (seconds, seconds))
+    monkeypatch.setattr(file_index, "MAX_BYTES", sum(file.stat().st_size for file in indexes))
+    assert not decodes("stretch")  # the older of the two, and now the later used
+    assert decodes("crop")
+    assert not decodes("stretch") and not decodes("crop") and decodes("pad")
