@@ -89,7 +89,7 @@ def _open(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tupl
     train, val, group = chosen.train, chosen.val, chosen.group
     room = _room(spec, train, len(train) + len(val), spec.channels)
     train_scan, val_scan = _scan_both(train, val, spec, room, notify)
-    channels = spec.channels or (3 if train_scan.colour or val_scan.colour else 1)
+    channels = spec.channels or (3 if train_scan.records["colour"].any() or val_scan.records["colour"].any() else 1)
     preparation = val_scan.preparation.changed(channels=channels)
     mean, std = _moments(train_scan.records, preparation)
 

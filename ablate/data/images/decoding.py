@@ -53,7 +53,7 @@ def decode(image: Any, spare: float = 1) -> Decoded:
         if spare >= 2:
             opened.draft(None, (math.ceil(opened.width / spare), math.ceil(opened.height / spare)))
         deep_colour = _is_deep_colour(opened)
-        _load_upright(opened)
+        ImageOps.exif_transpose(opened, in_place=True)
         if deep_colour:
             return np.asarray(opened).astype(np.uint16) << 8 | _low_bytes(file)
         return _at_own_depth(opened)
@@ -73,11 +73,6 @@ def eight_bits(image: Decoded, pixel_range: PixelRange | None) -> Image.Image:
         return image
     red, green, blue = image.split()
     return red if red.tobytes() == green.tobytes() == blue.tobytes() else image
-
-
-def _load_upright(image: Image.Image) -> None:
-    image.load()
-    ImageOps.exif_transpose(image, in_place=True)
 
 
 def _at_own_depth(image: Image.Image) -> Decoded:
@@ -104,5 +99,5 @@ def _low_bytes(file: str | io.BytesIO) -> np.ndarray:
             big = mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big")
             swapped = mode[:-1] + ("L" if big else "B")
             image.tile[at] = tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
-        _load_upright(image)
+        ImageOps.exif_transpose(image, in_place=True)
         return np.asarray(image)

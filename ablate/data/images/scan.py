@@ -51,10 +51,6 @@ class ImageScan:
         self.unreadable: dict[int, str] = {}  # by row: the path and the cause
 
     @property
-    def colour(self) -> bool:
-        return bool(self.records["colour"].any())
-
-    @property
     def sizes(self) -> Counter[Size]:
         return Counter(zip(*self.records["size"].T.tolist(), strict=True))
 

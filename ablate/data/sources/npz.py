@@ -46,8 +46,7 @@ class NpzFile(Source):
         arrays = {name: self._array(archive, f"{prefix}_{name}").ravel() for name in names}
         return {name: array.astype(str) for name, array in arrays.items() if array.shape == shape}
 
-    @staticmethod
-    def _prefix(archive: zipfile.ZipFile, split: str) -> str | None:
+    def _prefix(self, archive: zipfile.ZipFile, split: str) -> str | None:
         held = [name.removesuffix(".npy") for name in archive.namelist()]
         for prefix in (name for name, meaning in SPLIT_NAMES.items() if meaning == split):
             found = [f"{prefix}_{kind}" in held for kind in ("images", "labels")]

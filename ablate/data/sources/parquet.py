@@ -45,13 +45,11 @@ def open_parquet(root: Path, files: list[Path], spec: DataSpec, notify: Notify) 
         raise InputError(f"{spec.source} has no Parquet file with train in its name: {listed(files)}")
     if unused := splits.pop(None, None):
         notify(f"Not using {listed(unused)}: only train, val and test are read.")
-    openers = {
-        str(split): partial(_open_split, root, names, str(split), spec, notify) for split, names in splits.items()
-    }
-    return _ParquetSplits(openers)
+    open_split = partial(_open_split, root, spec, notify)
+    return _ParquetSplits({split: partial(open_split, split, shards) for split, shards in splits.items() if split})
 
 
-def _open_split(root: Path, files: list[PurePath], split: str, spec: DataSpec, notify: Notify) -> Source | None:
+def _open_split(root: Path, spec: DataSpec, notify: Notify, split: str, files: list[PurePath]) -> Source | None:
     require_one_whole_split(files, split, spec)
     tables, numeric = zip(*(_read(root / file, spec, notify) for file in files), strict=True)
     first, *others = tables

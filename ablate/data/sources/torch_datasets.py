@@ -82,7 +82,7 @@ class TorchDatasets(Source):
         if all(paths):
             images = as_files([str(Path(str(paths[row])).absolute()) for row in order])
         else:
-            images = _objects([_LazyImage(dataset, row, image_key, f"{split}[{row}]") for row in order])
+            images = np.fromiter((_LazyImage(dataset, row, image_key, f"{split}[{row}]") for row in order), object)
         columns = {key: [groups[row][at] for row in order] for at, key in enumerate(group_keys)}
         return Labelled.named(images, [names[row] for row in order], columns)
 
@@ -191,10 +191,6 @@ def as_image(image: Any) -> Any:
     return pixels
 
 
-def _objects(items: Sequence[Any]) -> np.ndarray:
-    return np.fromiter(items, object, len(items))
-
-
 def held_in_memory(items: np.ndarray, spec: DataSpec, to_crop: bool = False) -> np.ndarray:
     """The images themselves, at their own size, for loaders and workers that lack the user's code."""
     why = "are cropped at full size" if to_crop else "do not fit the cache"
@@ -216,4 +212,4 @@ def held_in_memory(items: np.ndarray, spec: DataSpec, to_crop: bool = False) -> 
             raise InputError(f"{what} {why}, and take {expected / 1e9:,.1f} GB as they are; {advice}")
         if len(held) <= ITEMS_PROBED:
             require_room(expected, what, advice)
-    return _objects(held)
+    return np.fromiter(held, object)

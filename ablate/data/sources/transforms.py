@@ -2,9 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
@@ -26,17 +25,6 @@ def _note(event: str, arguments: tuple[Any, ...]) -> None:
 @cache
 def _listen() -> None:
     sys.addaudithook(_note)  # which cannot be removed
-
-
-@contextmanager
-def _files_opened() -> Iterator[list[str]]:
-    _listen()
-    files: list[str] = []
-    token = _opened.set(files)
-    try:
-        yield files
-    finally:
-        _opened.reset(token)
 
 
 def gives_plain_images(given: Given | None, spec: DataSpec) -> bool:
@@ -66,8 +54,11 @@ def _only_decodes(dataset: Any) -> bool:
 
 
 def _is_plain(source: TorchDatasets, dataset: Any, row: int, spec: DataSpec) -> bool:
-    with _files_opened() as files:
-        image = source.image_at(dataset, row)
+    _listen()
+    files: list[str] = []
+    context = copy_context()  # so that only this read is noted
+    context.run(_opened.set, files)
+    image = context.run(source.image_at, dataset, row)
     if isinstance(image, str | os.PathLike):
         return True
     files += [getattr(image, "filename", "")]

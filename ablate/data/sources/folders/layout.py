@@ -59,7 +59,7 @@ class _FolderLayout:
         self.label_files = csv_files_in(root, spec.exclude)
 
     def openers(self) -> dict[str, Opener]:
-        classes = [tidy(each.name) for each in self._folders(self.splits["train"])] if "train" in self.splits else []
+        classes = self._folder_names(self.splits["train"]) if "train" in self.splits else []
         if len(classes) > 1 or (classes and not self._training_label_files()):
             if self.others:
                 self.notify(f"Not using {listed(self.others)} in {self.root}: only train/, val/ and test/ are read.")
@@ -79,8 +79,8 @@ class _FolderLayout:
             "for images in one folder, give a CSV of paths and labels as data.source"
         )
 
-    def _folders(self, folder: Path) -> list[Path]:
-        return folders_in(folder, self.spec.exclude)
+    def _folder_names(self, folder: Path) -> list[str]:
+        return [tidy(each.name) for each in folders_in(folder, self.spec.exclude)]
 
     def _label_files_of(self, split: str) -> list[Path]:
         inside = csv_files_in(self.splits[split], self.spec.exclude) if split in self.splits else []
@@ -93,13 +93,9 @@ class _FolderLayout:
         return self._label_files_of("train") or [file for file in self.label_files if not split_in(file.stem)]
 
     def _label_file_openers(self) -> dict[str, Opener]:
-        found = {
-            "train": self._training_label_files(),
-            "val": self._label_files_of("val"),
-            "test": self._label_files_of("test"),
-        }
-        if not found["train"]:
+        if not (training := self._training_label_files()):
             return {}
+        found = {"train": training, "val": self._label_files_of("val"), "test": self._label_files_of("test")}
         return {split: partial(self._label_file, split, files, []) for split, files in found.items() if files}
 
     def _label_file(self, split: str, files: list[Path], classes: list[str]) -> Source | None:
@@ -122,7 +118,7 @@ class _FolderLayout:
         folder = self.splits[split]
         if split == "train":
             return self._class_folders(folder)
-        names = [tidy(each.name) for each in self._folders(folder)]
+        names = self._folder_names(folder)
         if not set(names) & set(classes) and any(map(is_image, files_under(folder, self.spec.exclude))):
             if files := self._label_files_of(split):
                 return self._label_file(split, files, classes)
@@ -133,9 +129,9 @@ class _FolderLayout:
 
     def _root_as_classes(self) -> Source:
         # Otherwise seg_train/ and seg_test/, each with class folders of its own, would pass for two classes.
-        if nested := [name for name in self.others if split_in(name.lower()) and self._folders(self.root / name)]:
+        if nested := [name for name in self.others if split_in(name.lower()) and self._folder_names(self.root / name)]:
             raise InputError(f"{listed(nested)} in {self.root} look like splits; name them train, val and test")
-        if not self.splits and len(self.others) == 1 and self._folders(only := self.root / self.others[0]):
+        if not self.splits and len(self.others) == 1 and self._folder_names(only := self.root / self.others[0]):
             raise InputError(f"{self.root} holds only the folder {only.name}; is data.source {only}?")
         return self._class_folders(self.root)
 
@@ -164,7 +160,7 @@ class _FolderLayout:
         """What would be misread if this label file were passed over for the class folders beside it."""
         try:
             label_file = self._even_without_labels(read_csv(path, self.spec.columns))
-            part, held_out = label_file.read("train"), label_file.holds_rows_out()
+            part = label_file.read("train")
         except InputError:
             self.notify(f"Not using {path}: the folders give the classes.")
             return None
@@ -175,7 +171,7 @@ class _FolderLayout:
         one_to_one = len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs})
         if part.classes != [ANY_CLASS] and not one_to_one:
             return "labels the images differently from the folders that they are in"
-        if pairs and held_out and "train" not in self.splits:
+        if pairs and (label_file.rows["val"] or label_file.rows["test"]) and "train" not in self.splits:
             return "holds images out, which the folders do not"
         if pairs and label_file.columns.groups and (group := group_column(part, self.spec.group, silent)):
             return f"groups the images by {group}, which the folders do not"

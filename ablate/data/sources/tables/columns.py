@@ -67,9 +67,7 @@ class ColumnRoles:
             self._find_split()
         self.label = self.label or self._label_by_content(classes)
         self.groups = [at for at in self._unused() if may_group(self.header[at], spec.group)]
-
-    def ignored_headers(self) -> list[str]:
-        return [self.header[at] for at in self._unused() if at not in self.groups]
+        self.ignored = [self.header[at] for at in self._unused() if at not in self.groups]
 
     def _unused(self) -> list[int]:
         used = {self.path, self.split, *self.label, *self.flags.values()}

@@ -31,8 +31,8 @@ class LabelFile(Source):
         self.table, self.spec = table, spec
         self.finder = ImageFinder(table.path.parent, spec)
         self.columns = columns = ColumnRoles(table, spec, self.finder.names_a_file, classes, splits=split == "train")
-        if (unused := columns.ignored_headers()) and table.header[0] != "1":  # without a header, columns are numbered
-            notify(f"Not using these columns of {table.path}: {listed(unused)}.")
+        if columns.ignored and table.header[0] != "1":  # without a header, columns are numbered
+            notify(f"Not using these columns of {table.path}: {listed(columns.ignored)}.")
         if not spec.columns.label and not {name_key(table.header[at]) for at in columns.label} <= set(LABEL_HEADERS):
             notify(f"Taking the labels of {table.path} from: {listed([table.header[at] for at in columns.label])}.")
         for marked, at in columns.flags.items():
@@ -48,9 +48,6 @@ class LabelFile(Source):
         table.refuse(problems)
         if split == "train" and not self.rows["train"]:
             raise InputError(f"{table.path} has no training rows")
-
-    def holds_rows_out(self) -> bool:
-        return bool(self.rows["val"] or self.rows["test"])
 
     def _check(self, cells: list[str]) -> None:
         columns = self.columns
