@@ -38,10 +38,6 @@ def with_interval(mean: float, low: float, high: float) -> str:
     return percent(mean, 2) + ("" if math.isnan(low) else f" [{100 * low:.2f}, {100 * high:.2f}]")
 
 
-def gap_with_interval(difference: float, low: float, high: float) -> str:
-    return signed(difference) + ("" if math.isnan(low) else f" [{signed(low)}, {signed(high)}]")
-
-
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"

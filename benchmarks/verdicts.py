@@ -57,7 +57,7 @@ def misses(
     for _ in range(draws):
         counts = np.maximum(np.rint(images * rng.permutation(shares) / shares.sum()), 1).astype(int)
         rows = np.concatenate([rng.choice(own, count) for own, count in zip(members, counts, strict=True)])
-        heaviest = FACTS[metric].by_class / (len(counts) * counts.min())
+        heaviest = 1 / (len(counts) * counts.min()) if FACTS[metric].by_class else 0.0
         drawn = [
             sample([values(arm[at], rows) for at in rng.integers(len(arm), size=seeds)], "", heaviest) for arm in arms
         ]
@@ -68,8 +68,8 @@ def misses(
 
 
 def _missed_gaps(samples: Sequence[Sample], truths: np.ndarray) -> float:
-    findings = verdicts(against_the_first(samples), Rules())
-    return _missed([(finding.low, finding.high) for finding in findings], truths[1:] - truths[0])
+    comparisons = verdicts(against_the_first(samples), Rules())
+    return _missed([(comparison.low, comparison.high) for comparison in comparisons], truths[1:] - truths[0])
 
 
 def _missed(intervals: list[tuple[float, float]], truths: np.ndarray) -> float:
@@ -128,7 +128,7 @@ class World:
             if not (more := more_seeds(counts, [contrasts], rules)):
                 break
             counts |= more
-        return [finding.verdict for finding in verdicts(contrasts, rules)], sum(counts.values())
+        return [comparison.verdict for comparison in verdicts(contrasts, rules)], sum(counts.values())
 
 
 CASES = {  # other arms, and the rest of a World's arguments

@@ -95,6 +95,10 @@ def open_report(page, path, view=""):
     page.wait_for_selector("body[data-ready]")
 
 
+def shows_model(page, name):
+    expect(page.locator("#model-name")).to_have_text(name)
+
+
 def wait_until(page, expression, seconds=60):
     """Playwright's wait_for_function uses eval, which the report's content security policy forbids."""
     for _ in range(10 * seconds):

@@ -134,6 +134,18 @@ def search(trials=24, seed=0, mixed=True, **fields):
     return Snapshot(manifest(**{"factors": [*SPACE, "train.lr"]} | fields), records)
 
 
+def few_models(**fields):
+    records = [
+        record(0, 0.70, {"model.embed_dim": 8}, flops=45_234, params=5000),
+        record(1, 0.80, {"model.embed_dim": 16}, flops=2_010_000, params=3000),
+        record(2, 0.85, {"model.embed_dim": 32}, flops=3_004_000, params=9000),
+        record(3, 0.75, {"model.embed_dim": 48, "model.block": "attention"}, flops=5_000_000, params=1000),
+        record(4, 0.90, {"model.embed_dim": 64}, flops=1_000_000, status="stopped", reason="too slow"),
+        record(5, status="failed", reason="out of memory"),
+    ]
+    return Snapshot(manifest(**fields), records)
+
+
 def ablation(arms, design="arms", name="demo", **settings):
     """`arms` maps a name to (factors, an accuracy per seed); None diverged. The first arm is the baseline."""
     listed, records, seeds = [], [], max(len(accuracies) for _, accuracies in arms.values())

@@ -1,1 +1,1 @@
-"""From records to fronts, comparisons and tables. pandas and SciPy; no torch, Ray or Plotly."""
+"""From records to fronts and comparisons. pandas and SciPy; no torch, Ray or Plotly."""

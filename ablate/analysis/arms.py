@@ -4,20 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ablate.analysis.stats.compare import summary_row
+from ablate.analysis.stats.advice import verdicts_with_advice
 from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.intervals import NO_VERDICT, Comparison
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.samples import Sample, sample_of
-from ablate.analysis.stats.verdicts import (
-    MORE_IMAGES,
-    NEITHER,
-    NO_VERDICT,
-    SEEDS_AND_IMAGES,
-    Finding,
-    judge,
-    trouble,
-    verdicts,
-)
+from ablate.analysis.stats.verdicts import trouble, verdicts
 from ablate.analysis.trials import arm_trials, by_key, in_study
 from ablate.formatting import setting, short_names, signed
 from ablate.store.folder import Snapshot
@@ -34,7 +26,7 @@ class ArmResult:
     trials: list[TrialRecord]
     sample: Sample
     reference: Arm | None  # the baseline, its settings at this arm's training length, or the arm before
-    finding: Finding
+    comparison: Comparison
     split: str = "val"  # on `test`, the trials and the sample are the fresh seeds of `ablate confirm`
 
 
@@ -89,27 +81,27 @@ def _references(manifest: Manifest) -> dict[str, Arm | None]:
     return {arm.name: at_length.get(arm.factors[LENGTH]) for arm in arms}
 
 
-def _cost_only(arm: Arm, twin: Arm) -> Finding:
+def _cost_only(arm: Arm, twin: Arm) -> Comparison:
     cost = "the same FLOPs" if arm.flops == twin.flops else f"{signed(arm.flops / twin.flops - 1, 1)}% FLOPs"
     same_model = f"is the same model as {twin.name}, and shares its trials"
     note = same_model if arm.key == twin.key else f"computes the same function as {twin.name}, at {cost}"
-    return Finding(verdict=COST_ONLY, note=note)
+    return Comparison(verdict=COST_ONLY, note=note)
 
 
-def _untested(manifest: Manifest) -> dict[str, Finding]:
+def _untested(manifest: Manifest) -> dict[str, Comparison]:
     """Of arms that compute the same function and have the same reference, the first alone gets a verdict."""
-    references, findings = _references(manifest), {}
+    references, comparisons = _references(manifest), {}
     first: dict[tuple[str, str], Arm] = {}
     for arm in baseline_first(manifest):
         if (reference := references[arm.name]) is None:
-            findings[arm.name] = Finding(note="the grid lacks the baseline's settings at this training length")
+            comparisons[arm.name] = Comparison(note="the grid lacks the baseline's settings at this training length")
         elif reference is arm:
-            findings[arm.name] = Finding(0.0, verdict="baseline")
+            comparisons[arm.name] = Comparison(0.0, verdict="baseline")
         elif reference.function_key == arm.function_key:
-            findings[arm.name] = _cost_only(arm, reference)
+            comparisons[arm.name] = _cost_only(arm, reference)
         elif (twin := first.setdefault((arm.function_key, reference.function_key), arm)) is not arm:
-            findings[arm.name] = _cost_only(arm, twin)
-    return findings
+            comparisons[arm.name] = _cost_only(arm, twin)
+    return comparisons
 
 
 def _contrasts(manifest: Manifest, samples: dict[str, Sample]) -> dict[str, Contrast]:
@@ -128,14 +120,14 @@ def arm_contrasts(snapshot: Snapshot) -> dict[str, Contrast]:
 
 def arm_results(snapshot: Snapshot) -> list[ArmResult]:
     """Every arm, the baseline first."""
-    manifest, trials, contrasts = snapshot.manifest, arm_trials(snapshot), arm_contrasts(snapshot)
-    arms, references, samples = baseline_first(manifest), _references(manifest), arm_samples(snapshot)
-    findings = _untested(manifest)
-    findings.update(zip(contrasts, judge(list(contrasts.values()), rules_of(manifest)), strict=True))
+    manifest, trials, samples = snapshot.manifest, arm_trials(snapshot), arm_samples(snapshot)
+    arms, references, contrasts = baseline_first(manifest), _references(manifest), _contrasts(manifest, samples)
+    comparisons = _untested(manifest)
+    comparisons.update(zip(contrasts, verdicts_with_advice(list(contrasts.values()), rules_of(manifest)), strict=True))
     for arm in arms:
-        if arm.pending or findings[arm.name].verdict == "baseline":
-            findings[arm.name] = replace(findings[arm.name], note=arm.pending or trouble(samples[arm.name]))
-    return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name]) for a in arms]
+        if arm.pending or comparisons[arm.name].verdict == "baseline":
+            comparisons[arm.name] = replace(comparisons[arm.name], note=arm.pending or trouble(samples[arm.name]))
+    return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], comparisons[a.name]) for a in arms]
 
 
 def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
@@ -155,11 +147,13 @@ def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
         for name, contrast in _contrasts(manifest, samples).items()
         if all(trials[sample.name] for sample in contrast.samples)
     }
-    unconfirmed = Finding(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
-    findings = dict.fromkeys(trials, unconfirmed) | _untested(manifest)
+    unconfirmed = Comparison(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
+    comparisons = dict.fromkeys(trials, unconfirmed) | _untested(manifest)
     fixed_seeds = replace(rules_of(manifest), max_seeds=None)
-    findings.update(zip(family, verdicts(list(family.values()), fixed_seeds), strict=True))
-    return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], findings[a.name], "test") for a in arms]
+    comparisons.update(zip(family, verdicts(list(family.values()), fixed_seeds), strict=True))
+    return [
+        ArmResult(a, trials[a.name], samples[a.name], references[a.name], comparisons[a.name], "test") for a in arms
+    ]
 
 
 def looks_taken(snapshot: Snapshot) -> list[Look]:
@@ -204,8 +198,9 @@ def trouble_note(result: ArmResult) -> str | None:
     """What became of an arm's own seeds, with the cause and the way out."""
     if result.arm.pending or not (result.sample.diverged or result.sample.failed):
         return result.arm.pending
+    note = trouble(result.sample) + causes(result.trials)
     retry = RETRY if result.split == "val" else "run ablate confirm again"
-    return trouble(result.sample) + causes(result.trials) + (f"; {retry}" if result.sample.failed else "")
+    return f"{note}; {retry}" if result.sample.failed else note
 
 
 def why_nothing_compares(results: list[ArmResult], manifest: Manifest) -> list[str]:
@@ -222,35 +217,3 @@ def why_nothing_compares(results: list[ArmResult], manifest: Manifest) -> list[s
     if not contrasts or any(all(map(is_fit, contrast.samples)) for contrast in contrasts):
         return []
     return [f"{result.arm.name}: {note}" for result in results if (note := trouble_note(result))]
-
-
-def tuned_to_an_edge(arm: Arm) -> bool:
-    return len(arm.rates_tried) > 1 and arm.tuned_lr in (arm.rates_tried[0], arm.rates_tried[-1])
-
-
-def arm_row(result: ArmResult) -> dict[str, Any]:
-    arm = result.arm
-    return summary_row(arm.name, result.sample, result.finding) | {
-        "reference": result.reference.name if result.reference else None,
-        **arm.model_dump(include={"flops", "params", "mismatch", "tuned_lr"}),
-        "tuned_to_an_edge": tuned_to_an_edge(arm),
-        **arm.factors,
-    }
-
-
-def seeds_text(sample: Sample) -> str:
-    others = {"diverged": sample.diverged, "failed": sample.failed, "unfinished": sample.unfinished - sample.failed}
-    return str(sample.n) + "".join(f" + {count} {what}" for what, count in others.items() if count)
-
-
-def advice_text(finding: Finding, group: str | None = None) -> str:
-    """With a `group`, more images help only if they come from new groups."""
-    if finding.needs == NEITHER:
-        means = "neither seeds nor validation images" if finding.covers == SEEDS_AND_IMAGES else "no number of seeds"
-        return f"{means} would settle it within reason"
-    images = f"about {finding.images_needed:,} validation images" if finding.images_needed else None
-    if group and finding.needs == MORE_IMAGES:
-        count = f"about {finding.groups_needed:,}" if finding.groups_needed else "more"
-        images = f"validation images from {count} groups ({group})"
-    seeds = f"about {finding.seeds_needed} seeds" if finding.seeds_needed else None
-    return f"needs {' and '.join(filter(None, [images, seeds])) or finding.needs}" if finding.needs else ""

@@ -2,21 +2,16 @@
 
 import re
 
-from ablate.analysis.costs import PARAMS, Cost, costs, study_cost, study_latency
+from ablate.analysis.costs import Cost, costs, study_cost, study_latency
 from ablate.errors import InputError, suggest
 from ablate.store.folder import Snapshot
-
-
-def cost_key(cost: Cost) -> str:
-    """Its name in an address or an option."""
-    return "params" if cost == PARAMS else re.sub(r"\W+", "-", cost.name.lower()).strip("-")
 
 
 def cost_named(snapshot: Snapshot, key: str | None = None) -> Cost:
     """`latency` is the search's own, or else the newest. With no key, the cost that the study itself weighs."""
     if not key:
         return study_cost(snapshot)
-    known = {cost_key(cost): cost for cost in costs(snapshot)}
+    known = {cost.key: cost for cost in costs(snapshot)}
     timed = [cost for cost in known.values() if cost.is_latency]
     known = ({"latency": study_latency(snapshot) or timed[0]} if timed else {}) | known
     if key.lower() in known:

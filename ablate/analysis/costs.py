@@ -1,12 +1,16 @@
 """What a model is priced by: FLOPs, parameters, or a measurement of latency."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Protocol
 
 from ablate.formatting import FLOPS_MEANING, counted, quantity
 from ablate.store.folder import Snapshot
 from ablate.store.records import Latency
+
+PARAMS_MEANING = "Parameters are the model's learned numbers."
 
 
 class Counted(Protocol):
@@ -22,7 +26,9 @@ class Counted(Protocol):
 
 @dataclass(frozen=True)
 class Cost:
+    key: str  # in an address or an option
     name: str
+    noun: str  # in a sentence
     title: str  # of an axis
     meaning: str
     of: Callable[[Counted], float | None]  # None for a model that was not timed
@@ -34,14 +40,16 @@ class Cost:
         return f"{float(f'{value:.3g}'):g} ms" if self.is_latency else quantity(value)
 
 
-FLOPS = Cost("FLOPs", "FLOPs (multiply-accumulates per image)", FLOPS_MEANING, lambda model: model.flops)
-PARAMS = Cost("Parameters", "Parameters", "Parameters are the model's learned numbers.", lambda model: model.params)
+FLOPS = Cost("flops", "FLOPs", "FLOPs", "FLOPs (multiply-accumulates per image)", FLOPS_MEANING, attrgetter("flops"))
+PARAMS = Cost("params", "Parameters", "parameter count", "Parameters", PARAMS_MEANING, attrgetter("params"))
 
 
 def _latency_cost(latency: Latency) -> Cost:
     conditions = f"batch {latency.batch_size} on {latency.device}, {counted(latency.threads, 'thread')}"
     return Cost(
+        re.sub(r"\W+", "-", f"latency {conditions}".lower()),
         f"Latency, {conditions}",
+        "latency",
         f"Median latency in ms, batch {latency.batch_size}",
         f"Latency is the median time for one {conditions}. Models that were not timed are left out.",
         lambda model: timing.median_ms if (timing := latency.timings.get(model.key)) else None,
@@ -63,4 +71,6 @@ def study_latency(snapshot: Snapshot) -> Cost | None:
 def study_cost(snapshot: Snapshot) -> Cost:
     """What a search weighs the score against, and what a run's own front is drawn over."""
     name = (snapshot.manifest.study.get("search") or {}).get("cost")
-    return PARAMS if name == "params" else (name == "latency" and study_latency(snapshot)) or FLOPS
+    if name == "latency":
+        return study_latency(snapshot) or FLOPS
+    return PARAMS if name == "params" else FLOPS

@@ -7,9 +7,10 @@ from itertools import combinations, product
 from typing import Any
 
 from ablate.analysis.arms import COST_ONLY, arm_samples, baseline_first, design, varied_factors
+from ablate.analysis.stats.advice import verdicts_with_advice
 from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.intervals import Comparison
 from ablate.analysis.stats.looks import rules_of
-from ablate.analysis.stats.verdicts import Finding, judge
 from ablate.analysis.trials import hashable
 from ablate.formatting import setting, short_names
 from ablate.store.folder import Snapshot
@@ -25,7 +26,7 @@ Change = tuple[int, Any, Any]  # a factor's position, and its value before and a
 class Effect:
     name: str
     is_interaction: bool
-    finding: Finding
+    comparison: Comparison
 
 
 def _filled(cells: Cells, factors: int) -> Cells:
@@ -96,7 +97,7 @@ def _untested_effects(snapshot: Snapshot) -> tuple[list[Effect], dict[int, Contr
         if weights and first == name:
             contrasts[len(effects)] = Contrast([(weight, samples[function]) for function, weight in weights.items()])
         note = f"the same comparison as {first}" if weights else "both sides compute the same function"
-        effects.append(Effect(name, len(term) > 1, Finding(verdict=COST_ONLY, note=note)))
+        effects.append(Effect(name, len(term) > 1, Comparison(verdict=COST_ONLY, note=note)))
     return effects, contrasts
 
 
@@ -107,9 +108,9 @@ def effect_contrasts(snapshot: Snapshot) -> dict[int, Contrast]:
 def grid_effects(snapshot: Snapshot) -> list[Effect]:
     """Main effects, then interactions. Empty unless the study is a grid of two factors or more."""
     effects, contrasts = _untested_effects(snapshot)
-    findings = judge(list(contrasts.values()), rules_of(snapshot.manifest))
-    for index, finding in zip(contrasts, findings, strict=True):
+    comparisons = verdicts_with_advice(list(contrasts.values()), rules_of(snapshot.manifest))
+    for index, comparison in zip(contrasts, comparisons, strict=True):
         words = INTERACTION_VERDICTS if effects[index].is_interaction else {}
-        worded = replace(finding, verdict=words.get(finding.verdict, finding.verdict))
-        effects[index] = replace(effects[index], finding=worded)
+        worded = replace(comparison, verdict=words.get(comparison.verdict, comparison.verdict))
+        effects[index] = replace(effects[index], comparison=worded)
     return effects

@@ -37,32 +37,61 @@ class Result:
         return self.record.trial
 
 
+@dataclass(frozen=True)
+class Confirmation:
+    """What `ablate confirm` found on fresh seeds. It is shown beside a model, and never chooses or orders one."""
+
+    validation: Sample
+    test: Sample
+
+
+def _trial_result(snapshot: Snapshot, record: TrialRecord, alpha: float) -> Result:
+    score = record.scores.get(snapshot.manifest.metric, math.nan)
+    factors = {key: factor_value(record, key) for key in snapshot.manifest.factors}
+    return Result(
+        f"Trial {record.trial}", record.status, score, [record], factors, sample_of(snapshot, [record]), alpha
+    )
+
+
+def _arm_status(sample: Sample, first: TrialRecord, any_arm_is_whole: bool) -> str:
+    """One lost seed keeps an arm off the front, since the mean of those that survived would flatter it."""
+    if sample.diverged:
+        return "diverged"
+    if sample.failed:
+        return "failed"
+    if sample.unfinished and any_arm_is_whole:
+        return "running"
+    return "complete" if sample.n else first.status
+
+
 def results_of(snapshot: Snapshot) -> list[Result]:
     manifest, alpha = snapshot.manifest, rules_of(snapshot.manifest).alpha
     if manifest.kind == "search":
-        return [
-            Result(
-                f"Trial {record.trial}",
-                record.status,
-                record.scores.get(manifest.metric, math.nan),
-                [record],
-                {key: factor_value(record, key) for key in manifest.factors},
-                sample_of(snapshot, [record]),
-                alpha,
-            )
-            for record in in_study(snapshot)
-        ]
+        return [_trial_result(snapshot, record, alpha) for record in in_study(snapshot)]
     found, samples = [], arm_samples(snapshot)
     any_whole = any(sample.n and not (sample.unfinished or sample.diverged) for sample in samples.values())
     for key, trials in by_key(in_study(snapshot)).items():
         arms = [arm for arm in baseline_first(manifest) if arm.key == key]
-        sample = samples[arms[0].name]
-        # The mean of the seeds that survived would flatter an arm.
-        lost = "diverged" if sample.diverged else "failed" if sample.failed else None
-        lost = lost or ("running" if sample.unfinished and any_whole else None)
-        status = lost or ("complete" if sample.n else trials[0].status)
-        name = " / ".join(arm.name for arm in arms)
+        name, sample = " / ".join(arm.name for arm in arms), samples[arms[0].name]
+        status = _arm_status(sample, trials[0], any_whole)
         found.append(Result(name, status, sample.mean, trials, arms[0].factors, sample, alpha))
+    return found
+
+
+def model_ids(snapshot: Snapshot) -> dict[int, int]:
+    """For each trial of the study itself, the id of its result: its own number, or that of its arm's first."""
+    trials = in_study(snapshot)
+    groups = by_key(trials).values() if snapshot.manifest.kind == "ablation" else ([record] for record in trials)
+    return {record.trial: group[0].trial for group in groups for record in group}
+
+
+def confirmations(snapshot: Snapshot) -> dict[str, Confirmation]:
+    """By the key of the trial or arm that was retrained."""
+    found = {}
+    for key, records in by_key(in_study(snapshot, "confirm")).items():
+        asked = snapshot.manifest.confirm_seeds.get(key, ())
+        validation, test = (sample_of(snapshot, records, asked=asked, split=split) for split in ("val", "test"))
+        found[key] = Confirmation(validation, test)
     return found
 
 

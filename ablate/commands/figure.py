@@ -10,7 +10,7 @@ from ablate.console import show
 from ablate.errors import InputError, suggest
 from ablate.formatting import SEEN_IN_TRAINING, setting, short_names
 from ablate.report.figures import paper
-from ablate.report.figures.scatter import Point, Scatter, scatter_of
+from ablate.report.figures.scatter import PlottedModel, Scatter, scatter_of
 from ablate.report.privacy import without_paths
 from ablate.report.widths import inches
 from ablate.store.files import write_atomically
@@ -39,7 +39,7 @@ def _labelled_by(scatter: Scatter, label: str) -> Scatter:
             f"--label {unknown[0]}: the study varies no such factor; {suggest(unknown[0], [*keys.values(), 'none'])}"
         )
 
-    def text(point: Point) -> str:
+    def text(point: PlottedModel) -> str:
         if not (point.label and asked):
             return ""
         values = [point.model.factors.get(known[name]) for name in asked]

@@ -37,7 +37,7 @@ def read_run(path: Path) -> Snapshot:
 def show_result(path: Path) -> None:
     table = result_table(read_run(path))
     show(f"\n{table.title}")
-    show_table(table.columns, table.rows, table.numeric)
+    show_table(table.headings, table.rows, table.numeric)
     show("\n".join(["", *table.notes, f"Report: {RunFolder(path).report_file}"]))
 
 

@@ -2,7 +2,6 @@
 
 import plotly.graph_objects as go
 
-from ablate.analysis.budgets import cost_key
 from ablate.analysis.costs import costs
 from ablate.report.figures.pareto import pareto_figure
 from ablate.report.figures.scatter import scatter_of
@@ -17,6 +16,6 @@ def figures(snapshot: Snapshot) -> dict[str, go.Figure]:
     `interactions` for an ablation. A figure with nothing to show is left out.
     """
     names, runs = ("pareto", "pareto_params", "pareto_latency"), {snapshot.manifest.name: snapshot}
-    found = {n: pareto_figure(scatter_of(runs, cost_key(c))) for n, c in zip(names, costs(snapshot), strict=False)}
+    found = {n: pareto_figure(scatter_of(runs, c.key)) for n, c in zip(names, costs(snapshot), strict=False)}
     found |= {panel.id: panel.figure for panel in findings(snapshot) if panel.figure}
     return {name: go.Figure(figure) for name, figure in found.items()}

@@ -30,12 +30,12 @@ def _short_forms(paths: set[str], study_folder: str) -> dict[str, str]:
     """From the study's folder where they lie in it, or else as many last parts as tell them apart."""
     forms = {}
     for path in paths:
+        if PurePath(study_folder).parent.name and PurePath(path).is_relative_to(study_folder):
+            forms[path] = PurePath(path).relative_to(study_folder).as_posix()
+            continue
         parts, others = PurePath(path).parts, [PurePath(other).parts for other in paths - {path}]
         kept = next((n for n in range(1, len(parts)) if all(other[-n:] != parts[-n:] for other in others)), 1)
-        inside = PurePath(study_folder).parent.name and PurePath(path).is_relative_to(study_folder)
-        forms[path] = (
-            PurePath(path).relative_to(study_folder).as_posix() if inside else HIDDEN + "/".join(parts[-kept:])
-        )
+        forms[path] = HIDDEN + "/".join(parts[-kept:])
     return forms
 
 

@@ -1,1 +1,1 @@
-"""Intervals, tests and verdicts. See docs/statistics.md."""
+"""From samples to contrasts, their intervals, verdicts and advice, in that order. See docs/statistics.md."""

@@ -7,10 +7,12 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
+from ablate.analysis.stats.advice import verdicts_with_advice
 from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.intervals import Comparison
 from ablate.analysis.stats.looks import DEFAULT_ALPHA, DEFAULT_MARGIN, Rules
 from ablate.analysis.stats.samples import ImageEffects, Sample
-from ablate.analysis.stats.verdicts import Finding, judge, trouble
+from ablate.analysis.stats.verdicts import trouble
 from ablate.errors import InputError, suggest
 from ablate.store.records import Status
 
@@ -57,17 +59,17 @@ def compare(
         raise InputError(f"the baseline {baseline!r} is not an arm; {suggest(baseline, map(str, samples))}")
     others = [arm for arm in samples if arm != baseline]
     contrasts = [Contrast([(1.0, samples[arm]), (-1.0, samples[baseline])]) for arm in others]
-    findings = [Finding(0.0, verdict="baseline", note=trouble(samples[baseline]))]
-    findings += judge(contrasts, Rules(DEFAULT_MARGIN if margin is None else margin / unit, alpha))
-    rows = [summary_row(arm, samples[arm], f) for arm, f in zip([baseline, *others], findings, strict=True)]
+    comparisons = [Comparison(0.0, verdict="baseline", note=trouble(samples[baseline]))]
+    comparisons += verdicts_with_advice(contrasts, Rules(DEFAULT_MARGIN if margin is None else margin / unit, alpha))
+    rows = [summary_row(arm, samples[arm], f) for arm, f in zip([baseline, *others], comparisons, strict=True)]
     table = pd.DataFrame(rows).astype({"seeds_needed": "Int64", "images_needed": "Int64", "groups_needed": "Int64"})
     table[["mean", "std", "difference", "low", "high"]] *= unit
     return table
 
 
-def summary_row(arm: Hashable, sample: Sample, finding: Finding) -> dict[str, Any]:
+def summary_row(arm: Hashable, sample: Sample, comparison: Comparison) -> dict[str, Any]:
     counts = {"n": sample.n, "diverged": sample.diverged, "unfinished": sample.unfinished}
-    return {"arm": arm, **counts, "mean": sample.mean, "std": sample.std, **asdict(finding), "failed": sample.failed}
+    return {"arm": arm, **counts, "mean": sample.mean, "std": sample.std, **asdict(comparison), "failed": sample.failed}
 
 
 def _checked(results: Any) -> pd.DataFrame:

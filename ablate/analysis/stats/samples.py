@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ablate.analysis.metrics import FACTS
+from ablate.formatting import with_interval
 from ablate.registry import METRICS
 from ablate.store.folder import Snapshot
 from ablate.store.predictions import Expected, PredictionFiles
@@ -57,6 +58,15 @@ class Sample:
     def n(self) -> int:
         return len(self.values)
 
+    @property
+    def waiting(self) -> int:
+        return self.unfinished - self.failed
+
+    @property
+    def seeds_text(self) -> str:
+        others = {"diverged": self.diverged, "failed": self.failed, "unfinished": self.waiting}
+        return str(self.n) + "".join(f" + {count} {what}" for what, count in others.items() if count)
+
     @cached_property
     def mean(self) -> float:
         return fmean(self.values) if self.values else math.nan
@@ -79,6 +89,9 @@ class Sample:
             return _wilson(self.mean, [seeds, between_images([(1, self.images)])], self.images.step, alpha / 2)
         half = float(stdtrit(self.n - 1, 1 - alpha / 2)) * math.sqrt(seeds[0])
         return max(self.mean - half, 0), min(self.mean + half, 1)
+
+    def mean_text(self, alpha: float) -> str:
+        return with_interval(self.mean, *self.interval(alpha))
 
     def beats(self, score: float, alpha: float) -> bool:
         """Whether every seed does, or else their mean, by a one-sided test."""

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from ablate.analysis.arms import COST_ONLY, ArmResult, advice_text, name_without_length, reference_words
+from ablate.analysis.arms import COST_ONLY, ArmResult, name_without_length, reference_words
 from ablate.analysis.effects import Effect
 from ablate.analysis.metrics import metric_of
+from ablate.analysis.stats.advice import advice_text
+from ablate.analysis.stats.intervals import Comparison
 from ablate.analysis.stats.looks import rules_of
-from ablate.analysis.stats.verdicts import Finding, trouble
-from ablate.formatting import gap_with_interval, signed
+from ablate.analysis.stats.verdicts import trouble
+from ablate.formatting import signed
 from ablate.report.figures import style
 from ablate.store.records import Manifest
 from ablate.study.train import LENGTH
@@ -23,19 +25,23 @@ ROW_HEIGHT = 58
 
 
 @dataclass(frozen=True)
-class Row:
+class ForestRow:
     name: str
-    finding: Finding
+    comparison: Comparison
     trouble: str = ""  # what became of the seeds that are not complete
     seeds: tuple[tuple[int, float], ...] = ()  # each seed, and its gap to the reference's mean
 
+    @property
+    def colour(self) -> str:
+        return VERDICT_COLOURS.get(self.comparison.verdict, style.INK)
 
-def verdict_text(finding: Finding) -> str:
-    return ": ".join(filter(None, [finding.verdict, advice_text(finding)]))
+
+def verdict_text(comparison: Comparison) -> str:
+    return ": ".join(filter(None, [comparison.verdict, advice_text(comparison)]))
 
 
-def _in_points(finding: Finding) -> tuple[float, float]:
-    return 100 * finding.low, 100 * finding.high
+def _in_points(comparison: Comparison) -> tuple[float, float]:
+    return 100 * comparison.low, 100 * comparison.high
 
 
 def _band_and_zero(axis: str, margin: float) -> list[dict[str, Any]]:
@@ -46,7 +52,21 @@ def _band_and_zero(axis: str, margin: float) -> list[dict[str, Any]]:
     return [band | across | {"line": {"width": 0}}, zero | across]
 
 
-def _forest(rows: list[Row], margin: float, title: str) -> style.Figure:
+def _diamond(row: ForestRow, position: int) -> dict[str, Any]:
+    gap = 100 * row.comparison.difference
+    return {
+        "name": style.plain(row.name),
+        "x": [gap],
+        "y": [position],
+        "error_x": style.error_bars([gap], [_in_points(row.comparison)], row.colour),
+        "mode": "markers",
+        "marker": {"color": row.colour, "size": 11, "symbol": "diamond"},
+        "hovertext": style.plain(row.name, row.comparison.gap_text),
+        "hoverinfo": "text",
+    }
+
+
+def _forest(rows: list[ForestRow], margin: float, title: str) -> style.Figure:
     seeds = [(position, seed, gap) for position, row in enumerate(rows) for seed, gap in row.seeds]
     traces: list[dict[str, Any]] = [
         {
@@ -61,34 +81,21 @@ def _forest(rows: list[Row], margin: float, title: str) -> style.Figure:
     ]
     labels = []
     for position, row in enumerate(rows):
-        finding, colour = row.finding, VERDICT_COLOURS.get(row.finding.verdict, style.INK)
-        words = ", ".join(filter(None, [verdict_text(finding), row.trouble]))
-        if finding.verdict == COST_ONLY:
+        comparison = row.comparison
+        words = ", ".join(filter(None, [verdict_text(comparison), row.trouble]))
+        if comparison.verdict == COST_ONLY:
             words += ": the same function as another arm"
         # Labels sit above their rows, not beside them, so that long names leave a phone room for the plot.
         text = f"<b>{style.plain(row.name)}</b><br>{style.plain(words)}"
         labels.append({"text": text, "y": position - 0.1, "yanchor": "bottom", "x": 0, "xref": "paper"})
-        if not math.isnan(finding.difference):
-            traces.append(
-                {
-                    "name": style.plain(row.name),
-                    "x": [100 * finding.difference],
-                    "y": [position],
-                    "error_x": style.error_bars([100 * finding.difference], [_in_points(finding)], colour),
-                    "mode": "markers",
-                    "marker": {"color": colour, "size": 11, "symbol": "diamond"},
-                    "hovertext": style.plain(
-                        row.name, gap_with_interval(finding.difference, finding.low, finding.high)
-                    ),
-                    "hoverinfo": "text",
-                }
-            )
-    look = {"showarrow": False, "xanchor": "left", "align": "left", "font": {"size": 12}}
+        if not math.isnan(comparison.difference):
+            traces.append(_diamond(row, position))
+    common = {"showarrow": False, "xanchor": "left", "align": "left", "font": {"size": 12}}
     return style.figure(
         traces,
         ROW_HEIGHT * len(rows) + 90,
         showlegend=False,
-        annotations=[label | look for label in labels],
+        annotations=[label | common for label in labels],
         shapes=_band_and_zero("x", margin),
         xaxis={"title": {"text": title}, "showgrid": False},
         yaxis={"range": [len(rows) - 0.7, -0.75], "fixedrange": True, "showticklabels": False, "showline": False}
@@ -96,16 +103,16 @@ def _forest(rows: list[Row], margin: float, title: str) -> style.Figure:
     )
 
 
-def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[Row]:
+def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[ForestRow]:
     means = {result.arm.name: result.sample.mean for result in results}
     rows = []
     for result in results:
-        finding = result.finding
-        centre = means[result.reference.name] if result.reference and finding.verdict != COST_ONLY else math.nan
+        comparison = result.comparison
+        centre = means[result.reference.name] if result.reference and comparison.verdict != COST_ONLY else math.nan
         complete = [record for record in result.trials if record.status == "complete"]
         scores = {r.seed: r.test_scores if result.split == "test" else r.scores for r in complete}
         seeds = tuple((seed, found.get(manifest.metric, math.nan) - centre) for seed, found in scores.items())
-        rows.append(Row(result.arm.name, finding, trouble(result.sample), () if math.isnan(centre) else seeds))
+        rows.append(ForestRow(result.arm.name, comparison, trouble(result.sample), () if math.isnan(centre) else seeds))
     return rows
 
 
@@ -122,32 +129,28 @@ def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
 
 
 def effects_figure(manifest: Manifest, effects: list[Effect]) -> style.Figure | None:
-    rows = [Row(effect.name, effect.finding) for effect in effects if effect.finding.verdict != COST_ONLY]
-    return (
-        _forest(rows, rules_of(manifest).margin, f"Effect on {metric_of(manifest).noun}, in points") if rows else None
-    )
+    rows = [ForestRow(effect.name, effect.comparison) for effect in effects if effect.comparison.verdict != COST_ONLY]
+    title = f"Effect on {metric_of(manifest).noun}, in points"
+    return _forest(rows, rules_of(manifest).margin, title) if rows else None
 
 
 def length_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
     lines = defaultdict(list)
     for result in sorted(results, key=lambda result: result.arm.factors[LENGTH]):
-        if result.finding.verdict != "baseline" and not math.isnan(result.finding.difference):
-            lines[name_without_length(manifest, result.arm)].append((result.arm.factors[LENGTH], result.finding))
+        if result.comparison.verdict != "baseline" and not math.isnan(result.comparison.difference):
+            lines[name_without_length(manifest, result.arm)].append((result.arm.factors[LENGTH], result.comparison))
     traces = []
     for (label, points), colour, symbol in zip(lines.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
-        gaps = [100 * finding.difference for _, finding in points]
+        gaps = [100 * comparison.difference for _, comparison in points]
         traces.append(
             {
                 "name": style.plain(label),
                 "x": [epochs for epochs, _ in points],
                 "y": gaps,
-                "error_y": style.error_bars(gaps, [_in_points(finding) for _, finding in points], colour),
+                "error_y": style.error_bars(gaps, [_in_points(comparison) for _, comparison in points], colour),
                 "mode": "lines+markers",
                 "marker": {"color": colour, "symbol": symbol, "size": 9},
-                "hovertext": [
-                    style.plain(label, gap_with_interval(f.difference, f.low, f.high), verdict_text(f))
-                    for _, f in points
-                ],
+                "hovertext": [style.plain(label, f.gap_text, verdict_text(f)) for _, f in points],
                 "hoverinfo": "text",
             }
         )

@@ -12,7 +12,7 @@ STEPS = np.linspace(0.15, 1, 10)  # where along its line a label looks for other
 
 
 @dataclass(frozen=True)
-class Place:
+class LabelOffset:
     dx: float  # from the point to the label's centre
     dy: float
     is_far: bool  # so that it needs a line to its point
@@ -26,7 +26,7 @@ def _covered(centres: np.ndarray, halves: np.ndarray, points: np.ndarray) -> np.
 
 def place_labels(
     anchors: np.ndarray, sizes: np.ndarray, clutter: np.ndarray, plot: tuple[float, float], radius: float
-) -> list[Place | None]:
+) -> list[LabelOffset | None]:
     """Greedily, in the order given. None for a label that finds no room.
 
     Args:
@@ -39,7 +39,7 @@ def place_labels(
     directions = np.tile(np.stack([np.cos(ANGLES), np.sin(ANGLES)], 1), (len(RINGS), 1))
     rings = RINGS.repeat(len(ANGLES))
     centres_taken, halves_taken, lines = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros((0, 2))
-    places: list[Place | None] = []
+    places: list[LabelOffset | None] = []
     for anchor, half in zip(anchors, sizes / 2, strict=True):
         reach = directions * (1.3 * radius + 2 * half[1] * rings)[:, None]
         centres = anchor + reach + (directions * 3).clip(-1, 1) * half
@@ -63,5 +63,5 @@ def place_labels(
         centres_taken, halves_taken = np.vstack([centres_taken, centres[best]]), np.vstack([halves_taken, half])
         lines = np.vstack([lines, paths[best]]) if is_far[best] else lines
         dx, dy = (centres[best] - anchor).tolist()
-        places.append(Place(dx, dy, bool(is_far[best])))
+        places.append(LabelOffset(dx, dy, bool(is_far[best])))
     return places

@@ -15,6 +15,7 @@ from ablate.study.model import FAMILY_KEYS
 
 MOST_NUMBERS = 6  # a number with more values than this is shown in three ranges
 UNSET = "not set"
+MODEL, KIND, FEW_NUMBERS, RANGES = range(4)  # the order in which factors get a colour or a symbol
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class _Factor:
     name: str
     labels: list[str]  # for each model
     levels: list[str]  # in the legend's order
-    rank: int  # the model first, then kinds, then sizes with a few values, then ranges
+    rank: int
 
 
 def _is_number(value: Any) -> bool:
@@ -48,23 +49,24 @@ def _factor(name: str, values: list[Any]) -> _Factor:
     numbers = sorted(filter(_is_number, distinct))
     names = _ranges(numbers) if len(numbers) > MOST_NUMBERS else {number: setting(number) for number in numbers}
     names |= {value: UNSET if value is None else setting(value) for value in distinct if not _is_number(value)}
+    number_rank = FEW_NUMBERS if len(numbers) <= MOST_NUMBERS else RANGES
     is_kind = any(isinstance(value, str | bool) for value in distinct)
-    rank = 0 if is_kind else 1 if len(numbers) <= MOST_NUMBERS else 2
+    rank = KIND if is_kind else number_rank
     return _Factor(name, [names[value] for value in values], list(dict.fromkeys(names.values())), rank)
 
 
-def _assign(factor: _Factor, looks: list[str]) -> dict[str, str]:
-    """A built-in part keeps its look from run to run, and other values take those left first."""
+def _assign(factor: _Factor, styles: list[str]) -> dict[str, str]:
+    """A built-in part keeps its style from run to run, and other values take those left first."""
     built_in: Iterable[str] = (name for name, entry in KINDS.get(factor.name, {}).items() if entry.built_in)
-    reserved = dict(zip(built_in, looks, strict=False))
-    taken = {name: look for name, look in reserved.items() if name in factor.levels}
-    spare = sorted(looks, key=lambda look: (look in taken.values(), look in reserved.values()))
+    reserved = dict(zip(built_in, styles, strict=False))
+    taken = {name: style for name, style in reserved.items() if name in factor.levels}
+    spare = sorted(styles, key=lambda style: (style in taken.values(), style in reserved.values()))
     return taken | dict(zip((level for level in factor.levels if level not in taken), cycle(spare)))
 
 
 def _which_model(models: list[Result]) -> _Factor:
     names = [next(filter(None, map(model.record.model.get, FAMILY_KEYS)), "backbone") for model in models]
-    return replace(_factor("model", names), rank=-1)
+    return replace(_factor("model", names), rank=MODEL)
 
 
 def markers(models: list[Result]) -> tuple[list[Marker], list[tuple[str, Marker]]]:

@@ -31,7 +31,7 @@ from ablate.analysis.stats.looks import rules_of
 from ablate.console import notify
 from ablate.errors import InputError
 from ablate.formatting import clipped, counted, one_line, percent, quantity
-from ablate.report.figures.ablation import VERDICT_COLOURS, Row, forest_rows, forest_title
+from ablate.report.figures.ablation import ForestRow, forest_rows, forest_title
 from ablate.report.figures.markers import Marker
 from ablate.report.figures.scatter import CROWDED, OPEN, Scatter
 from ablate.report.figures.style import BAND, GREY, GRID, INK, SYMBOLS
@@ -43,6 +43,7 @@ SMALL = 7.5  # points; no text is smaller
 LINE = 1.25 * SMALL / 72  # of small text, in inches
 CHARACTER = 0.58 * SMALL / 72
 TALLEST = 8.5  # inches, on a page with a caption
+CENTRED: dict[str, Any] = {"size": SMALL, "ha": "center", "va": "center"}
 MARKERS = dict(zip(SYMBOLS, "osD^*PvhX", strict=True))
 STYLE = {
     **{"font.size": 8, "xtick.labelsize": SMALL, "ytick.labelsize": SMALL, "legend.fontsize": SMALL},
@@ -87,9 +88,9 @@ def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
     return figure, figure.add_subplot()
 
 
-def _handle(look: Marker) -> Line2D:
-    face = "none" if look.symbol.endswith(OPEN) else look.colour
-    return Line2D([], [], ls="", marker=MARKERS[look.symbol.removesuffix(OPEN)], ms=4, mec=look.colour, mfc=face)
+def _handle(marker: Marker) -> Line2D:
+    face = "none" if marker.symbol.endswith(OPEN) else marker.colour
+    return Line2D([], [], ls="", marker=MARKERS[marker.symbol.removesuffix(OPEN)], ms=4, mec=marker.colour, mfc=face)
 
 
 def _legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> float:
@@ -113,9 +114,8 @@ def _cost_ticks(low: float, high: float, most: int) -> list[float]:
         if len(ticks := [s * 10.0**d for d in decades for s in steps if low <= s * 10.0**d <= high]) <= most:
             break
     if len(ticks) < 3 and high / low < 10:
-        return [
-            tick for tick in MaxNLocator(most - 1, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high
-        ]
+        even = MaxNLocator(most - 1, steps=[1, 2, 5, 10]).tick_values(low, high)
+        return [tick for tick in even if low <= tick <= high]
     return ticks[:: math.ceil(len(ticks) / most)]
 
 
@@ -128,21 +128,15 @@ def _draw_points(axes: Axes, scatter: Scatter) -> None:
         if point.fresh:
             axes.vlines(point.price, *point.fresh.interval(model.alpha), color=GREY, lw=0.7, zorder=2)
             axes.plot(point.price, point.fresh.mean, marker="_", ms=6, color=INK, zorder=2)
-        look: dict[str, Any] = {
-            "marker": MARKERS[point.marker.symbol],
-            "ms": small if is_plain else 4.5,
-            "alpha": 0.6 if is_plain else 1,
-        }
-        edge: dict[str, Any] = {
-            "mec": INK if point.on_front else colour,
-            "mew": 0.6 * (point.on_front or point.is_hollow),
-        }
         axes.plot(
-            point.price,
-            model.score,
+            *point.xy,
+            marker=MARKERS[point.marker.symbol],
+            ms=small if is_plain else 4.5,
+            alpha=0.6 if is_plain else 1,
             mfc="none" if point.is_hollow else colour,
-            zorder=3 + point.on_front,
-            **look | edge,
+            mec=INK if point.on_front else colour,
+            mew=0.6 if point.on_front or point.is_hollow else 0,
+            zorder=4 if point.on_front else 3,
         )
 
 
@@ -158,18 +152,11 @@ def _draw_labels(figure: Figure, axes: Axes, scatter: Scatter) -> None:
         probe.remove()
     places = scatter.place_labels(sizes, plot, 2.8)
     line = {"arrowstyle": "-", "lw": 0.4, "color": GREY, "shrinkA": 0, "shrinkB": 2.5}
+    common: dict[str, Any] = CENTRED | {"bbox": {"pad": 0.5, "fc": "none", "ec": "none"}}
     for point, text, place in zip(scatter.labelled, texts, places, strict=True):
         if place:
-            look: dict[str, Any] = {
-                "size": SMALL,
-                "ha": "center",
-                "va": "center",
-                "bbox": {"pad": 0.5, "fc": "none", "ec": "none"},
-            }
-            at, offset = (point.price, point.model.score), (place.dx, place.dy)
-            axes.annotate(
-                text, at, offset, textcoords="offset points", arrowprops=line if place.is_far else None, **look
-            )
+            arrow = line if place.is_far else None
+            axes.annotate(text, point.xy, (place.dx, place.dy), textcoords="offset points", arrowprops=arrow, **common)
     if left_out := places.count(None):
         notify(f"{counted(left_out, 'point')} had no room for a label; try --width page, or a larger --height.")
 
@@ -183,8 +170,8 @@ def front_figure(scatter: Scatter, width: float, height: float | None) -> Figure
         front = scatter.front(run)
         axes.step([p.price for p in front], [p.model.score for p in front], where="post", color=colour, lw=0.8)
     _draw_points(axes, scatter)
-    entries = [(name, _handle(look)) for name, look in scatter.legend]
-    if len(scatter.line_colours) == 1 and sum(point.on_front for point in scatter.points) > 1:
+    entries = [(name, _handle(marker)) for name, marker in scatter.legend]
+    if not scatter.is_overlay and sum(point.on_front for point in scatter.points) > 1:
         entries.append(("front", Line2D([], [], color=INK, lw=0.8)))
     if any(point.fresh for point in scatter.points):
         entries.append(("mean on fresh seeds", Line2D([], [], ls="", marker="_", ms=6, color=INK)))
@@ -205,19 +192,14 @@ def front_figure(scatter: Scatter, width: float, height: float | None) -> Figure
     return figure
 
 
-def _draw_row(axes: Axes, row: Row, y: float) -> None:
-    finding, colour = row.finding, VERDICT_COLOURS.get(row.finding.verdict, INK)
+def _draw_row(axes: Axes, row: ForestRow, y: float) -> None:
+    comparison, colour = row.comparison, row.colour
     axes.plot([100 * gap for _, gap in row.seeds], [y] * len(row.seeds), "o", ms=2.6, mfc="none", mec=GREY, mew=0.5)
-    axes.hlines(y, 100 * finding.low, 100 * finding.high, color=colour, lw=1.1, zorder=3)
-    axes.plot(100 * finding.difference, y, "D", ms=3.8, color=colour, mew=0, zorder=4)
+    axes.hlines(y, 100 * comparison.low, 100 * comparison.high, color=colour, lw=1.1, zorder=3)
+    axes.plot(100 * comparison.difference, y, "D", ms=3.8, color=colour, mew=0, zorder=4)
 
 
-def _draw_heading(axes: Axes, text: str, y: float) -> None:
-    look: dict[str, Any] = {"weight": "bold", "size": SMALL, "va": "center", "ha": "center", "in_layout": False}
-    axes.text(0.5, y, text, transform=axes.get_yaxis_transform(), **look)
-
-
-def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[str, list[Row]]:
+def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[str, list[ForestRow]]:
     """By heading. Named arms at several lengths get a group for each length, which has a baseline of its own."""
     by_length = crosses_named_arms(manifest) and compares_by_length(manifest)
     groups = defaultdict(list)
@@ -235,7 +217,7 @@ def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[
 def _results_to_draw(run: str, snapshot: Snapshot, split: str) -> list[ArmResult]:
     if split == "test":
         results = results_on_test(snapshot)
-        if not any(r.finding.verdict != "baseline" and not math.isnan(r.finding.difference) for r in results):
+        if not any(r.comparison.verdict != "baseline" and not math.isnan(r.comparison.difference) for r in results):
             raise InputError(
                 f"{run} has no comparison on the test split. It needs data with a test split, "
                 "and `ablate confirm` for an arm and the one that it is compared with."
@@ -262,12 +244,15 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
     ]
     for heading, rows, margin in groups:
         if heading:
-            _draw_heading(axes, clipped(one_line(heading), int(0.5 * width / CHARACTER)), y + 0.8)
+            text = clipped(one_line(heading), int(0.5 * width / CHARACTER))
+            axes.text(
+                0.5, y + 0.8, text, transform=axes.get_yaxis_transform(), weight="bold", in_layout=False, **CENTRED
+            )
             y += 1.5
         top = y
         for row in rows:
             name = _wrapped(row.name, 0.38 * width)
-            verdict = [row.finding.verdict, *_wrapped(row.trouble, 0.24 * width)]
+            verdict = [row.comparison.verdict, *_wrapped(row.trouble, 0.24 * width)]
             lines = max(len(name), len(verdict)) + gap
             names.append("\n".join(name))
             verdicts.append("\n".join(verdict))

@@ -9,7 +9,7 @@ import numpy as np
 from ablate.formatting import clipped, counted, percent, quantity, setting, short_names, with_interval
 from ablate.report.figures import style
 from ablate.report.figures.markers import Marker
-from ablate.report.figures.scatter import CROWDED, OPEN, Point, Scatter
+from ablate.report.figures.scatter import CROWDED, OPEN, PlottedModel, Scatter
 
 HEIGHT = 500
 PLOTS = {1000: (920, 370), 660: (580, 350), 0: (280, 280)}  # the plot's size in a figure that is at least so wide
@@ -17,49 +17,46 @@ FRONT_MARKER = 13
 LABEL_FONT, CHARACTER_WIDTH, LINE_HEIGHT = 11, 6.7, 14
 
 
-def _hovers(scatter: Scatter, points: list[Point]) -> list[str]:
-    cost, names = scatter.cost, short_names(list(points[0].model.factors))
-    return [
-        style.plain(
-            model.name
-            + f" ({model.status.replace('running', 'unfinished')})" * point.is_hollow
-            + f" of {point.run}" * (len(scatter.line_colours) > 1),
-            f"{scatter.metric.title} {with_interval(model.score, *model.interval)}",
-            f"{quantity(model.record.flops)} FLOPs, {quantity(model.record.params)} parameters",
-            *[f"Latency {cost.text(point.price)}"] * cost.is_latency,
-            *(f"{names[key]}: {setting(value)}" for key, value in model.factors.items() if value is not None),
-        )
-        for point in points
-        for model in [point.model]
+def _hover(scatter: Scatter, point: PlottedModel) -> str:
+    model, names = point.model, short_names(list(point.model.factors))
+    status = f" ({model.status.replace('running', 'unfinished')})" if point.is_hollow else ""
+    lines = [
+        model.name + status + scatter.of_run(point.run),
+        f"{scatter.metric.title} {with_interval(model.score, *model.interval)}",
+        f"{quantity(model.record.flops)} FLOPs, {quantity(model.record.params)} parameters",
     ]
+    if scatter.cost.is_latency:
+        lines.append(f"Latency {scatter.cost.text(point.price)}")
+    lines += [f"{names[key]}: {setting(value)}" for key, value in model.factors.items() if value is not None]
+    return style.plain(*lines)
 
 
-def _at(points: list[Point]) -> dict[str, Any]:
+def _at(points: list[PlottedModel]) -> dict[str, Any]:
     return {"x": [point.price for point in points], "y": [point.model.score for point in points]}
 
 
-def _models(scatter: Scatter, points: list[Point]) -> dict[str, Any]:
+def _models(scatter: Scatter, points: list[PlottedModel]) -> dict[str, Any]:
     """Points that share a run and a colour, and are all on the front or all off it."""
     first, models = points[0], [point.model for point in points]
+    small = 5 if len(scatter.points) > CROWDED else 9
     marker = {
         "color": first.marker.colour,
-        "symbol": [point.marker.symbol + OPEN * point.is_hollow for point in points],
-        "size": FRONT_MARKER if first.on_front else 5 if len(scatter.points) > CROWDED else 9,
+        "symbol": [point.marker.symbol + (OPEN if point.is_hollow else "") for point in points],
+        "size": FRONT_MARKER if first.on_front else small,
         "opacity": 1 if first.on_front or first.label else 0.65,
         "line": {"color": style.INK, "width": 1.2 if first.on_front else 0},
     }
     group = style.plain(first.marker.group or "models")
     trace: dict[str, Any] = _at(points) | {"mode": "markers", "marker": marker, "name": group, "legendgroup": group}
-    trace |= {"showlegend": False, "hovertext": _hovers(scatter, points), "hoverinfo": "text"}
+    trace |= {"showlegend": False, "hovertext": [_hover(scatter, point) for point in points], "hoverinfo": "text"}
     trace |= {"customdata": [model.id for model in models], "meta": {"run": first.run, "front": first.on_front}}
     if any(model.sample.n > 1 for model in models):
-        trace["error_y"] = style.error_bars(
-            [model.score for model in models], [model.interval for model in models], first.marker.colour
-        )
+        scores, intervals = [model.score for model in models], [model.interval for model in models]
+        trace["error_y"] = style.error_bars(scores, intervals, first.marker.colour)
     return trace
 
 
-def _confirmed(points: list[Point]) -> list[dict[str, Any]]:
+def _confirmed(points: list[PlottedModel]) -> list[dict[str, Any]]:
     if not (shown := [(p, p.fresh, p.fresh.interval(p.model.alpha)) for p in points if p.fresh]):
         return []
     means = [sample.mean for _, sample, _ in shown]
@@ -83,14 +80,14 @@ def _confirmed(points: list[Point]) -> list[dict[str, Any]]:
 
 def _staircase(scatter: Scatter, run: str) -> dict[str, Any]:
     line = {"shape": "hv", "color": scatter.line_colours[run], "width": 1.5}
-    one_of_many = {"legendgroup": style.plain(run), "showlegend": False} if len(scatter.line_colours) > 1 else {}
+    one_of_many = {"legendgroup": style.plain(run), "showlegend": False} if scatter.is_overlay else {}
     return _at(scatter.front(run)) | {"name": "front", "mode": "lines", "hoverinfo": "skip", "line": line} | one_of_many
 
 
-def _legend_entry(name: str, look: Marker) -> dict[str, Any]:
-    marker = {"color": look.colour, "symbol": look.symbol, "size": 10}
-    entry = {"x": [None], "y": [None], "mode": "markers", "name": style.plain(name), "marker": marker}
-    return entry | ({"legendgroup": style.plain(look.group)} if look.group else {})
+def _legend_entry(name: str, marker: Marker) -> dict[str, Any]:
+    drawn = {"color": marker.colour, "symbol": marker.symbol, "size": 10}
+    entry = {"x": [None], "y": [None], "mode": "markers", "name": style.plain(name), "marker": drawn}
+    return entry | ({"legendgroup": style.plain(marker.group)} if marker.group else {})
 
 
 def point_labels(scatter: Scatter, plot: tuple[float, float]) -> list[dict[str, Any]]:
@@ -98,11 +95,11 @@ def point_labels(scatter: Scatter, plot: tuple[float, float]) -> list[dict[str, 
     texts = [clipped(point.label, int(0.6 * plot[0] / CHARACTER_WIDTH)) for point in scatter.labelled]
     sizes = np.array([(CHARACTER_WIDTH * len(text) + 7, LINE_HEIGHT) for text in texts])
     places = scatter.place_labels(sizes, plot, FRONT_MARKER / 2) if texts else []
-    look = {"font": {"size": LABEL_FONT}, "borderpad": 0, "arrowwidth": 0.6, "standoff": 6}
+    common = {"font": {"size": LABEL_FONT}, "borderpad": 0, "arrowwidth": 0.6, "standoff": 6}
     return [
         {"text": style.plain(text), "x": math.log10(point.price), "y": point.model.score}
         | {"ax": round(place.dx), "ay": round(-place.dy), "arrowhead": 0}
-        | {"arrowcolor": style.GREY if place.is_far else "rgba(0,0,0,0)", **look}
+        | {"arrowcolor": style.GREY if place.is_far else "rgba(0,0,0,0)", **common}
         for point, text, place in zip(scatter.labelled, texts, places, strict=True)
         if place
     ]

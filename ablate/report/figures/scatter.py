@@ -8,15 +8,14 @@ from itertools import cycle, pairwise
 
 import numpy as np
 
-from ablate.analysis.budgets import cost_key, cost_named
-from ablate.analysis.confirmation import confirmations
+from ablate.analysis.budgets import cost_named
 from ablate.analysis.costs import Cost, costs
 from ablate.analysis.front import front_by
 from ablate.analysis.metrics import Metric, guessing_score, metric_of
-from ablate.analysis.results import Result, results_of
+from ablate.analysis.results import Result, confirmations, results_of
 from ablate.analysis.stats.samples import Sample
 from ablate.errors import InputError
-from ablate.report.figures.labels import Place, place_labels
+from ablate.report.figures.labels import LabelOffset, place_labels
 from ablate.report.figures.markers import Marker, markers
 from ablate.report.figures.style import GREY, INK, PALETTE, SYMBOLS
 from ablate.store.folder import Snapshot
@@ -27,7 +26,7 @@ OPEN = "-open"
 
 
 @dataclass(frozen=True)
-class Point:
+class PlottedModel:
     run: str
     model: Result
     price: float
@@ -35,6 +34,10 @@ class Point:
     marker: Marker
     label: str  # beside it; most have none
     fresh: Sample | None = None  # its scores in `ablate confirm`
+
+    @property
+    def xy(self) -> tuple[float, float]:
+        return self.price, self.model.score
 
     @property
     def is_hollow(self) -> bool:
@@ -45,16 +48,24 @@ class Point:
 class Scatter:
     cost: Cost
     metric: Metric
-    points: list[Point]
+    points: list[PlottedModel]
     legend: list[tuple[str, Marker]]
     line_colours: dict[str, str]  # of each run's front
     guess: float | None = None  # the score of guessing, where it is near enough to show
 
-    def front(self, run: str) -> list[Point]:
+    @property
+    def is_overlay(self) -> bool:
+        return len(self.line_colours) > 1
+
+    def of_run(self, run: str) -> str:
+        """To follow a name, where there are several runs to tell apart."""
+        return f" of {run}" if self.is_overlay else ""
+
+    def front(self, run: str) -> list[PlottedModel]:
         return sorted((p for p in self.points if p.on_front and p.run == run), key=lambda point: point.price)
 
     @property
-    def labelled(self) -> list[Point]:
+    def labelled(self) -> list[PlottedModel]:
         """Those on a front first, as the last may find no room."""
         return sorted((p for p in self.points if p.label), key=lambda p: (not p.on_front, -p.model.score))
 
@@ -69,18 +80,18 @@ class Scatter:
         margin = np.maximum(0.08 * (corners[1] - corners[0]), [0.05, 0.002])
         return corners + np.outer([-1, 1], margin)
 
-    def place_labels(self, sizes: np.ndarray, plot: tuple[float, float], radius: float) -> list[Place | None]:
+    def place_labels(self, sizes: np.ndarray, plot: tuple[float, float], radius: float) -> list[LabelOffset | None]:
         """For each of `labelled`, on a plot of this width and height."""
         lines = [((p.price, p.model.interval[0]), (p.price, p.model.interval[1])) for p in self.points]
         for run in self.line_colours:
-            for a, b in pairwise((point.price, point.model.score) for point in self.front(run)):
+            for a, b in pairwise(point.xy for point in self.front(run)):
                 lines += [(a, (b[0], a[1])), ((b[0], a[1]), b)]
         ends = self._on(plot, [end for line in lines if not math.isnan(line[0][1]) for end in line]).reshape(-1, 2, 2)
         along = [np.linspace(a, b, 2 + int(math.dist(a, b) / (2 * radius))) for a, b in ends]
         # Bars at one cost lie on each other, and should count once.
         along = [np.unique((np.vstack(along) / radius).round(), axis=0) * radius] if along else []
-        others = self._on(plot, [(p.price, p.model.score) for p in self.points if not p.label])
-        anchors = self._on(plot, [(point.price, point.model.score) for point in self.labelled])
+        others = self._on(plot, [p.xy for p in self.points if not p.label])
+        anchors = self._on(plot, [point.xy for point in self.labelled])
         return place_labels(anchors, sizes.reshape(-1, 2), np.vstack([others, *along]), plot, radius)
 
     def _on(self, plot: tuple[float, float], values: list[tuple[float, float]]) -> np.ndarray:
@@ -89,20 +100,22 @@ class Scatter:
 
 
 def _label(snapshot: Snapshot, model: Result, on_front: bool) -> str:
-    return model.name if snapshot.manifest.kind == "ablation" else str(model.id) * on_front
+    if snapshot.manifest.kind == "ablation":
+        return model.name
+    return str(model.id) if on_front else ""
 
 
 def _one_run(run: str, snapshot: Snapshot, cost: Cost) -> Scatter:
     models, fresh = results_of(snapshot), confirmations(snapshot)
     front = {model.id for _, model in front_by(cost, models)}
     shown = [model for model in models if not math.isnan(model.score) and cost.of(model.record)]
-    looks, legend = markers(shown)
+    model_markers, legend = markers(shown)
     points = []
-    for model, marker in zip(shown, looks, strict=True):
+    for model, marker in zip(shown, model_markers, strict=True):
         found, on_front = fresh.get(model.record.key), model.id in front
         sample = found.validation if found and found.validation.n else None
         price = cost.of(model.record) or 0
-        points.append(Point(run, model, price, on_front, marker, _label(snapshot, model, on_front), sample))
+        points.append(PlottedModel(run, model, price, on_front, marker, _label(snapshot, model, on_front), sample))
     if any(point.is_hollow for point in points):
         label = "stopped early" if snapshot.manifest.kind == "search" else "not all seeds complete"
         legend.append((label, Marker(GREY, SYMBOLS[0] + OPEN)))
@@ -120,14 +133,14 @@ def _fronts(runs: Mapping[str, Snapshot], cost: Cost) -> Scatter:
             raise InputError(f"{first} and {run} used different data ({how}), so their fronts cannot be compared.")
         if snapshot.manifest.metric != manifest.metric:
             raise InputError(f"{first} and {run} have different metrics, so their fronts cannot be compared.")
-        if not (own := next((each for each in costs(snapshot) if cost_key(each) == cost_key(cost)), None)):
+        if not (own := next((each for each in costs(snapshot) if each.key == cost.key), None)):
             raise InputError(f"{run} has no measurement of: {cost.name}.")
         marker, models = Marker(colour, symbol, run), results_of(snapshot)
         front = {model.id for _, model in front_by(own, models)}
         # All of an ablation's arms, since baselines are there to be seen beside a front.
         arms = snapshot.manifest.kind == "ablation"
         points += [
-            Point(run, model, price, model.id in front, marker, _label(snapshot, model, True))
+            PlottedModel(run, model, price, model.id in front, marker, _label(snapshot, model, True))
             for model in models
             if (model.id in front or (arms and model.status == "complete")) and (price := own.of(model.record))
         ]

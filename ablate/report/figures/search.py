@@ -80,22 +80,19 @@ def parallel_figure(models: list[Result], metric: Metric) -> style.Figure | None
         }
         for band, colour in zip(bands, colours, strict=True)
     ]
-    look = {"showarrow": False, "bgcolor": "rgba(255,255,255,0.85)", "font": {"size": 11}}
+    lowest = min(min(heights) for _, heights, _ in axes)
+    common = {"showarrow": False, "bgcolor": "rgba(255,255,255,0.85)", "font": {"size": 11}}
     return style.figure(
         traces,
         420,
         annotations=[
-            {"x": position, "y": height, "text": style.plain(label)} | look
+            {"x": position, "y": height, "text": style.plain(label)} | common
             for position, (*_, labels) in enumerate(axes)
             for height, label in labels.items()
         ],
         xaxis={"tickvals": list(range(len(axes))), "ticktext": [style.plain(name) for name, *_ in axes]}
         | {"gridcolor": style.GREY, "showline": False, "range": [-0.5, len(axes) - 0.5], "fixedrange": True},
-        yaxis={
-            "visible": False,
-            "range": [min(min(heights) for _, heights, _ in axes) - 0.06, 1.06],
-            "fixedrange": True,
-        },
+        yaxis={"visible": False, "range": [lowest - 0.06, 1.06], "fixedrange": True},
     )
 
 

@@ -4,31 +4,44 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from ablate.analysis.arms import seeds_text
 from ablate.analysis.classes import Confusion, confusion_of
-from ablate.analysis.confirmation import confirmations
 from ablate.analysis.costs import costs
 from ablate.analysis.metrics import guessing_score, metric_of
-from ablate.analysis.results import Result, no_better_than_guessing, results_of
+from ablate.analysis.results import Result, confirmations, no_better_than_guessing, results_of
 from ablate.analysis.stats.looks import rules_of
 from ablate.formatting import listed, percent, setting, stage_cells, with_interval
 from ablate.report.figures import style
 from ablate.report.page.progress import status_word
 from ablate.report.page.settings import settings_yaml
 from ablate.store.folder import Snapshot
+from ablate.store.records import TrialRecord
 
 
 def _class_table(confusion: Confusion | None, all_classes: int) -> dict[str, Any] | None:
     if not confusion:
         return None
-    rest = ["others"] * (len(confusion.classes) < all_classes)
+    columns = ["Class", "Recall", *confusion.classes]
     rows = zip(confusion.classes, confusion.recalls, confusion.counts, strict=True)
     note = "Rows are true classes and columns predicted ones, on validation"
     note += f", summed over {confusion.seeds} seeds." if confusion.seeds > 1 else "."
+    if len(confusion.classes) < all_classes:
+        columns.append("others")
+        note += f" These {len(confusion.classes)} of {all_classes:,} have the lowest recall."
     return {
-        "columns": ["Class", "Recall", *confusion.classes, *rest],
+        "columns": columns,
         "rows": [[name, percent(recall), *counts] for name, recall, counts in rows],
-        "note": note + f" These {len(confusion.classes)} of {all_classes:,} have the lowest recall." * len(rest),
+        "note": note,
+    }
+
+
+def _curve(trial: TrialRecord, metric: str) -> dict[str, Any]:
+    return {
+        "name": f"seed {trial.seed}",
+        "x": [epoch.epoch for epoch in trial.curve],
+        "y": [round(epoch.scores.get(metric, math.nan), 5) for epoch in trial.curve],
+        "customdata": [round(epoch.loss, 4) for epoch in trial.curve],
+        "mode": "lines+markers",
+        "hovertemplate": "epoch %{x}: %{y:.2%}<br>training loss %{customdata}",
     }
 
 
@@ -59,16 +72,15 @@ def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None 
         if not math.isnan(model.score):
             facts.append((f"Validation {metric.noun}", with_interval(model.score, *model.interval)))
         if snapshot.manifest.kind == "ablation":
-            facts.append(("Seeds", seeds_text(model.sample)))
+            facts.append(("Seeds", model.sample.seeds_text))
         if guess is not None and model.sample.n:
             beaten = not no_better_than_guessing(snapshot, model, among)
             facts.append(("Guessing", percent(guess, 2) + ("" if beaten else ": this model is not shown to do better")))
         if confusion and confusion.never_predicted:
             facts.append(("Never predicted", listed(confusion.never_predicted)))
         if found := fresh.get(record.key):
-            facts.append(("Fresh seeds", seeds_text(found.validation)))
-            for label, sample in (("Fresh validation", found.validation), ("Test", found.test)):
-                facts.append((label, with_interval(sample.mean, *sample.interval(alpha))))
+            facts.append(("Fresh seeds", found.validation.seeds_text))
+            facts += [("Fresh validation", found.validation.mean_text(alpha)), ("Test", found.test.mean_text(alpha))]
         facts += [(cost.name if cost.is_latency else cost.title, cost.text(cost.of(record))) for cost in all_costs]
         facts += [("No effect", words) for words in _idle_settings(model)]
         described[model.id] = {
@@ -76,18 +88,7 @@ def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None 
             "facts": facts,
             "stages": stage_cells(record.stages),
             "classes": _class_table(confusion, len(snapshot.manifest.data.classes)),
-            "curves": [
-                {
-                    "name": f"seed {trial.seed}",
-                    "x": [epoch.epoch for epoch in trial.curve],
-                    "y": [round(epoch.scores.get(metric.name, math.nan), 5) for epoch in trial.curve],
-                    "customdata": [round(epoch.loss, 4) for epoch in trial.curve],
-                    "mode": "lines+markers",
-                    "hovertemplate": "epoch %{x}: %{y:.2%}<br>training loss %{customdata}",
-                }
-                for trial in model.trials
-                if trial.curve
-            ],
+            "curves": [_curve(trial, metric.name) for trial in model.trials if trial.curve],
             "yaml": settings_yaml(snapshot.manifest, record),
         }
     return described

@@ -8,7 +8,7 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 from pydantic_core import to_json
 
-from ablate.analysis.budgets import cost_key, cost_named
+from ablate.analysis.budgets import cost_named
 from ablate.analysis.costs import costs
 from ablate.report.figures import style
 from ablate.report.page.cards import cards
@@ -37,8 +37,8 @@ def report_html(reading: Reading) -> str:
     reading = replace(reading, snapshot=without_paths(reading.snapshot))
     snapshot = reading.snapshot
     status, results = status_part(reading, f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"), results_part(reading)
-    fronts = {key: front_part({"": snapshot}, key) for key in map(cost_key, costs(snapshot))}
-    default = cost_key(cost_named(snapshot))
+    fronts = {cost.key: front_part({"": snapshot}, cost.key) for cost in costs(snapshot)}
+    default = cost_named(snapshot).key
     saved = {"status": _without_html(status), "results": _without_html(results), "fronts": fronts, "cost": default}
     return TEMPLATES.get_template("page.html").render(
         live=False,

@@ -2,37 +2,30 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, get_args
 
 from ablate.analysis import arms
-from ablate.analysis.costs import PARAMS, study_cost
+from ablate.analysis.costs import study_cost
 from ablate.analysis.effects import grid_effects
 from ablate.analysis.front import front_progress, front_trials
 from ablate.analysis.importance import MATTERS, factor_importance
 from ablate.analysis.metrics import metric_of
-from ablate.analysis.results import results_of
+from ablate.analysis.results import model_ids, results_of
+from ablate.analysis.stats.advice import advice_text
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.trials import factor_value, in_study
-from ablate.formatting import (
-    FLOPS_MEANING,
-    MISSING,
-    duration,
-    gap_with_interval,
-    percent,
-    quantity,
-    setting,
-    short_names,
-)
+from ablate.formatting import FLOPS_MEANING, MISSING, duration, listed, percent, quantity, setting, short_names
 from ablate.report.figures import ablation as ablation_figures
 from ablate.report.figures import search as search_figures
 from ablate.report.figures import style
 from ablate.report.page.progress import status_word
 from ablate.report.tables.notes import level
-from ablate.report.tables.result import model_ids, result_table
-from ablate.report.tables.table import Column, Table, make_table
+from ablate.report.tables.result import result_table
+from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
 from ablate.store.records import Phase, TrialRecord
 
@@ -58,45 +51,35 @@ def _ablation(snapshot: Snapshot) -> list[Panel]:
         return found
     if arms.compares_by_length(manifest):
         text = "Each arm minus the baseline at the same length. A gap that shrinks may not survive longer training."
-        found.append(
-            Panel("length", "Gaps by training length", text, ablation_figures.length_figure(manifest, results))
-        )
+        figure = ablation_figures.length_figure(manifest, results)
+        found.append(Panel("length", "Gaps by training length", text, figure))
     effects = grid_effects(snapshot)
     for name, is_interaction, text in (
         ("effects", False, "The change in score from changing one factor, averaged over the rest of the grid."),
         ("interactions", True, "How much more the first change gives when the second is made too."),
     ):
         if chosen := [effect for effect in effects if effect.is_interaction == is_interaction]:
-            findings = [effect.finding for effect in chosen]
-            columns = [
-                Column("Change", [effect.name for effect in chosen], False),
-                Column("Points", [gap_with_interval(f.difference, f.low, f.high) for f in findings]),
-                Column("Verdict", [finding.verdict for finding in findings], False),
-                Column("Note", [f.note or arms.advice_text(f, manifest.data.group) for f in findings], False),
-            ]
-            title = "Interactions" if is_interaction else "Main effects"
-            figure = ablation_figures.effects_figure(manifest, chosen)
-            found.append(Panel(name, title, text, figure, make_table(title, columns, [])))
+            comparisons = [effect.comparison for effect in chosen]
+            table = Table("Interactions" if is_interaction else "Main effects")
+            table.add_column("Change", [effect.name for effect in chosen], numeric=False)
+            table.add_column("Points", [comparison.gap_text for comparison in comparisons])
+            table.add_column("Verdict", [comparison.verdict for comparison in comparisons], numeric=False)
+            table.add_column(
+                "Note", [c.note or advice_text(c, manifest.data.group) for c in comparisons], numeric=False
+            )
+            found.append(Panel(name, table.title, text, ablation_figures.effects_figure(manifest, chosen), table))
     return found
 
 
-def _cost_noun(snapshot: Snapshot) -> str:
-    """The search's own cost, in a sentence."""
-    cost = study_cost(snapshot)
-    return "latency" if cost.is_latency else "parameter count" if cost == PARAMS else cost.name
-
-
 def _importance(snapshot: Snapshot) -> Panel:
-    cost, importances = _cost_noun(snapshot), factor_importance(snapshot)
-    title = f"Which factors matter, once {cost} is accounted for"
+    cost, importances = study_cost(snapshot).noun, factor_importance(snapshot)
     figure = search_figures.importance_figure(importances)
     names = short_names(snapshot.manifest.factors)
-    columns = [
-        Column("Factor", [names[item.factor] for item in importances], False),
-        Column("Finding", [item.verdict for item in importances], False),
-        Column("Share", [percent(item.share, 0) for item in importances]),
-        Column(f"Best at equal {cost}", [item.best or MISSING for item in importances], False),
-    ]
+    table = Table(f"Which factors matter, once {cost} is accounted for")
+    table.add_column("Factor", [names[item.factor] for item in importances], numeric=False)
+    table.add_column("Finding", [item.verdict for item in importances], numeric=False)
+    table.add_column("Share", [percent(item.share, 0) for item in importances])
+    table.add_column(f"Best at equal {cost}", [item.best or MISSING for item in importances], numeric=False)
     text = "There are too few trials to tell."
     if figure:
         mattering = ", ".join(names[item.factor] for item in importances if item.verdict == MATTERS)
@@ -105,7 +88,7 @@ def _importance(snapshot: Snapshot) -> Panel:
         text += f" Each share is of the variation left by {cost} and by the factors above it that matter."
         text += " The sampler chose these trials, so this is a lead to test with an ablation, and no proof."
     shown = any(not math.isnan(item.share) or item.verdict == arms.COST_ONLY for item in importances)
-    return Panel("importance", title, text, figure, make_table(title, columns, []) if shown else None)
+    return Panel("importance", table.title, text, figure, table if shown else None)
 
 
 def _search(snapshot: Snapshot) -> list[Panel]:
@@ -117,7 +100,7 @@ def _search(snapshot: Snapshot) -> list[Panel]:
         found.append(Panel("parallel", "Parallel coordinates", text, figure))
     spent = sum(record.seconds for record in in_study(snapshot) if record.ended)
     if figure := search_figures.progress_figure(front_progress(snapshot), spent):
-        text = f"The area under the front, in log {_cost_noun(snapshot)} and score."
+        text = f"The area under the front, in log {study_cost(snapshot).noun} and score."
         text += " If it is still rising, more trials should help."
         found.append(Panel("progress", "The front's progress", text, figure))
     return found
@@ -127,56 +110,54 @@ def findings(snapshot: Snapshot) -> list[Panel]:
     return _ablation(snapshot) if snapshot.manifest.kind == "ablation" else _search(snapshot)
 
 
-def _time(seconds: float | None) -> str:
-    return MISSING if seconds is None else duration(seconds)
-
-
 def trials_table(snapshot: Snapshot, alive: bool) -> Table:
     """Every trial. `values` holds what each cell sorts by."""
     trials, front = in_study(snapshot), {record.trial for record in front_trials(snapshot)}
     is_ablation, metric = snapshot.manifest.kind == "ablation", metric_of(snapshot.manifest)
     training = {record.trial for record in trials if alive and record.status == "running"}  # shown above, as they go
-    raw: dict[str, tuple[list[Any], Callable[[Any], str]]] = {
-        "Trial": ([r.trial for r in trials], str),
-        **({"Arm": ([r.arm for r in trials], setting), "Seed": ([r.seed for r in trials], str)} if is_ablation else {}),
-        "Status": (
-            [status_word(r.status, alive) + ", on the front" * (r.trial in front and not is_ablation) for r in trials],
-            str,
-        ),
-        metric.title: ([r.scores.get(metric.name) for r in trials], lambda score: percent(score, 2)),
-        "FLOPs": ([r.flops for r in trials], quantity),
-        "Params": ([r.params for r in trials], quantity),
-        "Epochs run": ([None if r.trial in training else len(r.curve) for r in trials], setting),
-        "Time": ([None if r.trial in training else round(r.seconds, 1) for r in trials], _time),
-    }
-    for key, name in short_names(snapshot.manifest.factors).items():
-        raw[name] = ([factor_value(record, key) for record in trials], setting)
-    columns = [
-        Column(name, list(map(text, values)), all(isinstance(value, int | float | None) for value in values))
-        for name, (values, text) in raw.items()
-    ]
-    rows = zip(*(values for values, _ in raw.values()), strict=True)
-    table = make_table("All trials", columns, [FLOPS_MEANING], (dict(zip(raw, row, strict=True)) for row in rows))
     ids = model_ids(snapshot)
-    return replace(table, models=[ids[record.trial] for record in trials])
+    table = Table("All trials", values=[{} for _ in trials], models=[ids[record.trial] for record in trials])
+
+    def add(heading: str, values: list[Any], text: Callable[[Any], str] = setting) -> None:
+        cells = [MISSING if value is None else text(value) for value in values]
+        table.add_column(heading, cells, all(isinstance(value, int | float | None) for value in values))
+        for row, value in zip(table.values, values, strict=True):
+            row[heading] = value
+
+    def status(record: TrialRecord) -> str:
+        word = status_word(record.status, alive)
+        return f"{word}, on the front" if record.trial in front and not is_ablation else word
+
+    add("Trial", [r.trial for r in trials])
+    if is_ablation:
+        add("Arm", [r.arm for r in trials])
+        add("Seed", [r.seed for r in trials])
+    add("Status", list(map(status, trials)))
+    add(metric.title, [r.scores.get(metric.name) for r in trials], lambda score: percent(score, 2))
+    add("FLOPs", [r.flops for r in trials], quantity)
+    add("Params", [r.params for r in trials], quantity)
+    add("Epochs run", [None if r.trial in training else len(r.curve) for r in trials])
+    add("Time", [None if r.trial in training else round(r.seconds, 1) for r in trials], duration)
+    for key, name in short_names(snapshot.manifest.factors).items():
+        add(name, [factor_value(record, key) for record in trials])
+    table.add_note(FLOPS_MEANING)
+    return table
 
 
 def failures(snapshot: Snapshot) -> list[Panel]:
     """Trials of any phase that ended early, with those that share a reason on one row."""
-    groups: dict[tuple[str, str], list[TrialRecord]] = {}
+    names = defaultdict(list)
     for record in (record for phase in get_args(Phase) for record in in_study(snapshot, phase)):
         if record.ended and record.status != "complete":
             status = record.status + ("" if record.phase == "main" else f" ({record.phase})")
-            groups.setdefault((status, record.reason or MISSING), []).append(record)
-    rows = sorted(groups, key=lambda row: row[0])
-    listed = [", ".join(f"{r.trial} ({r.arm})" if r.arm else str(r.trial) for r in groups[row]) for row in rows]
-    columns = [
-        Column("Status", [status for status, _ in rows], False),
-        Column("Reason", [reason for _, reason in rows], False),
-        Column("Trials", listed, False),
-    ]
-    title = "Stopped, diverged and failed trials"
-    return [Panel("failures", title, table=make_table(title, columns, []))] if rows else []
+            name = f"{record.trial} ({record.arm})" if record.arm else str(record.trial)
+            names[status, record.reason or MISSING].append(name)
+    rows = sorted(names, key=lambda row: row[0])
+    table = Table("Stopped, diverged and failed trials")
+    table.add_column("Status", [status for status, _ in rows], numeric=False)
+    table.add_column("Reason", [reason for _, reason in rows], numeric=False)
+    table.add_column("Trials", [", ".join(names[row]) for row in rows], numeric=False)
+    return [Panel("failures", table.title, table=table)] if rows else []
 
 
 def provenance(snapshot: Snapshot) -> tuple[list[tuple[str, str]], str]:
@@ -185,10 +166,7 @@ def provenance(snapshot: Snapshot) -> tuple[list[tuple[str, str]], str]:
     size = "×".join(map(str, (data.channels, *data.image_size)))
     facts = [
         ("Data", f"{data.source}: {data.train_images:,} training and {data.val_images:,} validation images of {size}"),
-        (
-            "Classes",
-            ", ".join(data.classes[:30]) + (f", ... ({len(data.classes):,} in all)" if data.classes[30:] else ""),
-        ),
+        ("Classes", listed(data.classes, 30)),
         ("Data fingerprint", data.fingerprint),
         *((f"Plugin {name}", f"SHA-256 {digest}") for name, digest in manifest.plugins.items()),
     ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from ablate.analysis.budgets import as_typed, cost_key, cost_named
+from ablate.analysis.budgets import as_typed, cost_named
 from ablate.analysis.costs import costs
 from ablate.analysis.front import choices
 from ablate.analysis.results import results_of
@@ -48,7 +48,8 @@ def status_part(reading: Reading, saved: str = "") -> Part:
     """What changes with every epoch. `saved` is the time of a page that will not change again."""
     snapshot, progress = reading.snapshot, progress_of(reading)
     sections = [section("heading", snapshot.manifest.name, summary(snapshot, reading.alive))]
-    sections += [section("activity", progress, saved)] if progress else []
+    if progress:
+        sections.append(section("activity", progress, saved))
     return {"name": snapshot.manifest.name, "slots": {"top": sections}}
 
 
@@ -58,19 +59,14 @@ def results_part(reading: Reading) -> Part:
     findings, failures = (list(map(panel_section, each(snapshot))) for each in (panels.findings, panels.failures))
     above = [section("warning", "damage", damage_note(snapshot), id="damage")] if snapshot.damaged else []
     if not any(model.status == "complete" for model in results_of(snapshot)):
-        why = (
-            "trial is complete"
-            if manifest.kind == "search"
-            else "arm has a complete trial and no diverged or failed one"
-        )
-        above += [section("warning", "no-front", f"There is no front: no {why}.", id="no-front")] * (not reading.alive)
+        if not reading.alive:
+            no_arm = "no arm has a complete trial and no diverged or failed one"
+            why = "no trial is complete" if manifest.kind == "search" else no_arm
+            above.append(section("warning", "no-front", f"There is no front: {why}.", id="no-front"))
         above, failures = above + failures, []
     trials = panels.trials_table(snapshot, reading.alive)
-    below = [
-        *[section("trials", trials)] * bool(trials.rows),
-        *failures,
-        section("provenance", *panels.provenance(snapshot)),
-    ]
+    below = [section("trials", trials)] if trials.values else []
+    below += [*failures, section("provenance", *panels.provenance(snapshot))]
     above, below = (above + findings, below) if manifest.kind == "ablation" else (above, findings + below)
     return {"slots": {"above": above, "below": below}}
 
@@ -79,10 +75,10 @@ def _choices(runs: Mapping[str, Snapshot], scatter: Scatter) -> list[dict[str, A
     """What a budget chooses among, the cheapest first."""
     found = []
     for run in scatter.line_colours:
-        cost, of = cost_named(runs[run], cost_key(scatter.cost)), f" of {run}" * (len(scatter.line_colours) > 1)
+        cost = cost_named(runs[run], scatter.cost.key)
         found += [
             {"run": run, "id": model.id, "cost": price, "score": model.score, "shown": as_typed(cost.text(price))}
-            | {"text": f"{model.name}{of}, {percent(model.score, 2)} at {cost.text(price)}"}
+            | {"text": f"{model.name}{scatter.of_run(run)}, {percent(model.score, 2)} at {cost.text(price)}"}
             for price, model in choices(cost, [point.model for point in scatter.front(run)])
         ]
     return sorted(found, key=lambda choice: choice["cost"])
@@ -96,27 +92,29 @@ def front_part(runs: Mapping[str, Snapshot], key: str | None) -> Part:
     except InputError as error:
         cost, problems = cost_named(snapshot), [f"{error}."]
     try:
-        scatter = scatter_of(runs, cost_key(cost))
+        scatter = scatter_of(runs, cost.key)
     except InputError as error:
-        scatter, problems = scatter_of({run: snapshot}, cost_key(cost)), [*problems, str(error)]
+        scatter, problems = scatter_of({run: snapshot}, cost.key), [*problems, str(error)]
     front, is_search = scatter.front(run), snapshot.manifest.kind == "search"
-    twins = twin_notes((point.model.name, point.model.record.function_key) for point in front)
-    title = f"The front{f' of {run}' * (len(scatter.line_colours) > 1)} by {cost.name}"
-    table = (
-        [panel_section(panels.Panel("front", title, table=result_table(snapshot, cost)))] if is_search and front else []
-    )
+    notes = [cost.meaning, *twin_notes((point.model.record.function_key, point.model.name) for point in front)]
+    beside = []
+    if is_search:
+        notes.insert(0, "Numbers are trials.")
+    if is_search and front:
+        title = f"The front{scatter.of_run(run)} by {cost.name}"
+        beside.append(panel_section(panels.Panel("front", title, table=result_table(snapshot, cost))))
     return {
-        "cost": cost_key(cost),
-        "costs": [(cost_key(each), each.name) for each in costs(snapshot)],
+        "cost": cost.key,
+        "costs": [(each.key, each.name) for each in costs(snapshot)],
         "isLatency": cost.is_latency,
         "title": "" if is_search else f"Mean {scatter.metric.noun} against cost",
-        "notes": " ".join(["Numbers are trials."] * is_search + [cost.meaning, *twins]),
+        "notes": " ".join(notes),
         "problem": " ".join(problems),
-        "isOverlay": len(scatter.line_colours) > 1,
+        "isOverlay": scatter.is_overlay,
         "figure": pareto_figure(scatter, labelled=False),
         "labels": [(width, point_labels(scatter, plot)) for width, plot in PLOTS.items() if scatter.points],
         "choices": _choices(runs, scatter),
         "firstModel": next((model.id for model in results_of(snapshot)), None),
         "curveLayout": curve_layout(snapshot),
-        "slots": {"beside": table},
+        "slots": {"beside": beside},
     }

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ablate.analysis.results import model_ids
 from ablate.analysis.trials import in_study
 from ablate.formatting import counted, duration, percent
-from ablate.report.tables.result import model_ids
 from ablate.store.folder import Snapshot
 from ablate.store.records import Status, TrialRecord
 from ablate.store.watching import Reading
@@ -16,7 +16,7 @@ CARRY_ON = "The same command carries on."
 
 
 @dataclass(frozen=True)
-class Training:
+class RunningTrial:
     name: str
     purpose: str
     model: int | None  # the card that shows it
@@ -26,11 +26,11 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunProgress:
     state: str
     text: str
     share: float | None = None
-    training: list[Training] = field(default_factory=list)
+    training: list[RunningTrial] = field(default_factory=list)
     ray_dashboard: str | None = None
 
 
@@ -49,18 +49,18 @@ def summary(snapshot: Snapshot, alive: bool) -> str:
     manifest = snapshot.manifest
     what = "Search" if manifest.kind == "search" else f"Ablation of {counted(len(manifest.arms), 'arm')}"
     spent = duration(sum(record.seconds for record in snapshot.records))
-    seen = ", trained on its validation images too" * manifest.trained_on_val
+    seen = ", trained on its validation images too" if manifest.trained_on_val else ""
     return f"{what} on {manifest.data.source}{seen} · {tally(snapshot, alive)} · {spent} of training"
 
 
-def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[Training]:
+def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[RunningTrial]:
     """Their curves share one scale."""
     metric, ids = snapshot.manifest.metric, model_ids(snapshot)
     curves = [{e.epoch: e.scores[metric] for e in record.curve if metric in e.scores} for record in records]
     scores = [score for curve in curves for score in curve.values()]
     low, high = min(scores, default=0) - 0.01, max(scores, default=1) + 0.01
     return [
-        Training(
+        RunningTrial(
             record.name,
             ", ".join(filter(None, [PURPOSES[record.phase], record.arm, record.arm and f"seed {record.seed}"])),
             ids.get(record.trial),
@@ -72,18 +72,19 @@ def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[Training]:
     ]
 
 
-def progress_of(reading: Reading) -> Progress | None:
+def progress_of(reading: Reading) -> RunProgress | None:
     """None for a run whose last launch finished."""
     snapshot, beat = reading.snapshot, reading.heartbeat
     running = [r for phase in ("main", "tune", "confirm") for r in in_study(snapshot, phase) if r.status == "running"]
     if not beat:
-        return Progress("Interrupted", f"{counted(len(running), 'trial')} unfinished. {CARRY_ON}") if running else None
+        return (
+            RunProgress("Interrupted", f"{counted(len(running), 'trial')} unfinished. {CARRY_ON}") if running else None
+        )
     count, share = f"{beat.done:,} of {counted(beat.total, 'trial')} done", beat.done / max(beat.total, 1)
     if not reading.alive:
-        reason = beat.stopped or "Interrupted"
-        return Progress(reason, f"{count}. {CARRY_ON}", share)
+        return RunProgress(beat.stopped or "Interrupted", f"{count}. {CARRY_ON}", share)
     left = f", about {duration(beat.seconds_left)} left" if beat.seconds_left else ""
     training = _training(snapshot, [record for record in running if record.trial in beat.training])
     link = beat.ray_dashboard
     link = link if not link or link.startswith(("http://", "https://")) else f"http://{link}"
-    return Progress("Running", f"{count}{left}.", share, training, link)
+    return RunProgress("Running", f"{count}{left}.", share, training, link)

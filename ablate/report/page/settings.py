@@ -23,7 +23,7 @@ def _value(value: Any) -> str:
 
 def _line(key: str, value: Any) -> str:
     line = f"{_value(key)}: {_value(value)}"
-    return line + "  # fill in its folder" * (HIDDEN in line)
+    return f"{line}  # fill in its folder" if HIDDEN in line else line
 
 
 def _data(manifest: Manifest) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from ablate.report.page.document import as_json, live_html, report_html
 from ablate.report.page.parts import Part, front_part, results_part, section, status_part
 from ablate.report.page.progress import progress_of, tally
 from ablate.report.server.runs import Runs
-from ablate.report.tables.table import Table
 
 
 def _status(runs: Runs) -> Part:
@@ -44,9 +43,8 @@ def _status(runs: Runs) -> Part:
 
 def _front(runs: Runs) -> Part:
     asked = flask.request.args
-    return front_part(
-        {name: runs.look(name).snapshot for name in (asked["run"], *asked.getlist("with"))}, asked.get("cost")
-    )
+    snapshots = {name: runs.look(name).snapshot for name in (asked["run"], *asked.getlist("with"))}
+    return front_part(snapshots, asked.get("cost"))
 
 
 def _card(runs: Runs) -> Part:
@@ -69,8 +67,7 @@ def _listing(runs: Runs) -> Part:
         manifest, progress = reading.snapshot.manifest, progress_of(reading)
         state = progress.state if progress else "Finished"
         rows.append([name, manifest.kind, manifest.data.source, state, tally(reading.snapshot, reading.alive)])
-    table = Table("Runs", ["Run", "Kind", "Data", "State", "Trials"], rows)
-    return {"slots": {"listing": [section("runs", table)] if rows else []}}
+    return {"slots": {"listing": [section("runs", rows)] if rows else []}}
 
 
 PARTS: dict[str, Callable[[Runs], Part]] = {

@@ -40,7 +40,8 @@ class Runs:
             found = {self._name(path): path for _, path in sorted(_runs_under(self.root, DEEPEST), reverse=True)}
             self._watchers = {name: self._watchers.get(name) or Watcher(RunFolder(at)) for name, at in found.items()}
             spent = time.monotonic() - started
-            self._next_search = started + 20 * spent * (spent > 0.2)  # a data set may lie among the runs
+            if spent > 0.2:  # a data set may lie among the runs
+                self._next_search = started + 20 * spent
         return list(self._watchers)
 
     def _name(self, path: Path) -> str:

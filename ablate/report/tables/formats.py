@@ -1,13 +1,11 @@
-"""A table as Markdown, CSV or LaTeX, with users' text kept as text."""
+"""A table as Markdown or CSV, with users' text kept as text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from ablate.analysis.trials import hashable
-from ablate.errors import InputError, suggest
 from ablate.formatting import one_line, to_csv
-from ablate.report.tables.latex import to_latex
-from ablate.report.tables.table import Table
+from ablate.report.tables.table import Table, position_of
 
 
 def _markdown_text(text: str) -> str:
@@ -17,22 +15,16 @@ def _markdown_text(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _markdown(table: Table) -> str:
-    header, *rows = ([_markdown_text(cell) for cell in row] for row in (table.columns, *table.rows))
-    rule = ["---:" if index in table.numeric else "---" for index in range(len(header))]
+def table_markdown(table: Table) -> str:
+    header, *rows = ([_markdown_text(cell) for cell in row] for row in (table.headings, *table.rows))
+    rule = ["---:" if column.numeric else "---" for column in table.columns]
     grid = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
     notes = "\n".join(f"- {_markdown_text(note)}" for note in table.notes)
     return f"**{_markdown_text(table.title.strip())}**\n\n{grid}\n\n{notes}\n"
 
 
-def _csv(table: Table) -> str:
-    return to_csv(table.fields, ([hashable(row.get(name)) for name in table.fields] for row in table.values))
-
-
-FORMATS: dict[str, Callable[[Table], str]] = {"markdown": _markdown, "csv": _csv, "latex": to_latex}
-
-
-def render(table: Table, format: str) -> str:
-    if format not in FORMATS:
-        raise InputError(f"unknown table format {format!r}; {suggest(format, FORMATS)}")
-    return FORMATS[format](table)
+def table_csv(table: Table, names: Sequence[str] = ()) -> str:
+    """The unrounded values, or only those `names`. They are not the table's headings, unless it has no row."""
+    fields = list(dict.fromkeys(name for row in table.values for name in row)) or list(map(str.lower, table.headings))
+    fields = [fields[position_of(name, fields)] for name in names] or fields
+    return to_csv(fields, ([hashable(row.get(name)) for name in fields] for row in table.values))

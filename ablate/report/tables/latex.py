@@ -14,9 +14,11 @@ from ablate.report.widths import COLUMN, PAGE
 POINTS_PER_INCH = 72.27
 GAP = 8  # between columns
 WIDTHS = dict.fromkeys(" .,:;'!|[]ijlf", 2.7) | dict.fromkeys("()rst-I", 3.4) | dict.fromkeys("mw%+−±×=<>@&#", 7.1)
+WIDTHS |= dict.fromkeys("MW—→", 8.8)
 NARROWEST = 70  # that a column of text is wrapped to
 MOST_NOTE_LINES = 30  # of a float
 MOST_LINES = 48  # of a float, which cannot break across pages
+PIECES = r"[a-z]{1,13}\b[-_=/,.]?|.{0,9}[-_=/,.]|.{1,10}"  # an ordinary word stays whole
 LABEL = re.compile(r"[A-Za-z0-9:._/+-]+")
 
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -66,14 +68,14 @@ def _width(text: str) -> float:
     def of(character: str) -> float:
         if "U+" in _character(character):
             return 42
-        return WIDTHS.get(character, 8.8 if character in "MW—→" else 6.5 if character.isupper() else 4.5)
+        return WIDTHS.get(character, 6.5 if character.isupper() else 4.5)
 
     return sum(map(of, text))
 
 
 def _column_widths(table: Table, room: float) -> tuple[list[float], set[int]]:
     """Each column's width, and which must be wrapped for that. Those of numbers never are."""
-    natural = [max(map(_width, column)) for column in zip(table.columns, *table.rows, strict=True)]
+    natural = [max(map(_width, [column.heading, *column.cells])) for column in table.columns]
     long = {at for at, width in enumerate(natural) if width > NARROWEST and at not in table.numeric}
     spare = room - sum(width for at, width in enumerate(natural) if at not in long) - GAP * (len(natural) - 1)
     if sum(natural[at] for at in long) <= spare:
@@ -100,9 +102,6 @@ def _blocks(table: Table, widths: list[float], room: float) -> list[list[int]]:
     return blocks
 
 
-PIECES = r"[a-z]{1,13}\b[-_=/,.]?|.{0,9}[-_=/,.]|.{1,10}"  # an ordinary word stays whole
-
-
 def _breakable(text: str) -> str:
     """For a cell or a note that wraps: a long name has no spaces to break at."""
     words = unicodedata.normalize("NFKC", one_line(text)).split(" ")
@@ -116,7 +115,7 @@ def _tabular(table: Table, rows: list[list[str]], block: list[int], wrapped: dic
             return _escaped(text)
         return rf"\parbox[t]{{{math.floor(wrapped[at])}pt}}{{\raggedright\strut {_breakable(text)}\strut}}"
 
-    header, *body = (" & ".join(cell(row[at], at) for at in block) + r" \\" for row in (table.columns, *rows))
+    header, *body = (" & ".join(cell(row[at], at) for at in block) + r" \\" for row in (table.headings, *rows))
     alignment = "".join("r" if at in table.numeric else "l" for at in block)
     rules = [r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
     return [rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", *rules, r"\end{tabular}\par\smallskip"]
@@ -149,15 +148,14 @@ def label_for(name: str) -> str:
     return "tab:" + (re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:60] or "results")
 
 
-def to_latex(table: Table, label: str | None = None, width: float | None = None) -> str:
+def table_latex(table: Table, label: str, width: float | None = None) -> str:
     """A `table` for one column of a paper, or a `table*` across both.
 
     Args:
         table: Its advice becomes comments.
-        label: For `\\ref`. By default it is made from the title.
+        label: For `\\ref`.
         width: The room that it has, in inches. By default one column if that is enough, or else the page.
     """
-    label = label or label_for(table.title)
     if not LABEL.fullmatch(label):
         raise InputError(f"--label {label}: a LaTeX label can have letters, digits and : . _ / + -")
     if width is None:
@@ -169,10 +167,11 @@ def to_latex(table: Table, label: str | None = None, width: float | None = None)
     lines = [r"% Needs \usepackage{booktabs}", *(f"% {_escaped(str(n))}" for n in table.remarks if n.advice)]
     notes = [*([] for _ in pages[1:]), *_note_pages(table, room)]
     for page, (rows, texts) in enumerate(zip_longest(pages, notes), 1):
+        caption, name = (table.title, label) if page == 1 else (f"{table.title}, continued", f"{label}-{page}")
         lines += [
             rf"\begin{{{environment}}}",
-            rf"\caption{{{_breakable(table.title + ', continued' * (page > 1))}}}",
-            rf"\label{{{label}{f'-{page}' * (page > 1)}}}",
+            rf"\caption{{{_breakable(caption)}}}",
+            rf"\label{{{name}}}",
             rf"\smallskip\centering\fontsize{{8}}{{9.5}}\selectfont\setlength{{\tabcolsep}}{{{GAP // 2}pt}}",
             *(line for block in blocks if rows is not None for line in _tabular(table, rows, block, wrapped)),
             *([r"\raggedright", *(f"{_breakable(text)}." for text in texts)] if page >= len(pages) else []),

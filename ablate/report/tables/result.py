@@ -1,64 +1,52 @@
 """A run's result as one table: the front of a search, or the arms of an ablation."""
 
-from dataclasses import replace
-
 from ablate.analysis.budgets import cost_named
-from ablate.analysis.confirmation import confirmations
 from ablate.analysis.costs import Cost, study_latency
-from ablate.analysis.trials import by_key, in_study
+from ablate.analysis.trials import in_study
 from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, counted
 from ablate.report.tables.ablation import arms_table
-from ablate.report.tables.confirmation import add_fresh_scores, add_test_comparison, confirmed_off_the_front
-from ablate.report.tables.notes import damage_note, lost_predictions
+from ablate.report.tables.notes import damage_note
 from ablate.report.tables.search import front_table
-from ablate.report.tables.table import Note, Table, make_table
+from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
+from ablate.store.records import Phase
 
 
-def model_ids(snapshot: Snapshot) -> dict[int, int]:
-    """For each trial of the study itself, the id of its result: its own number, or that of its arm's first."""
-    trials = in_study(snapshot)
-    groups = by_key(trials).values() if snapshot.manifest.kind == "ablation" else ([record] for record in trials)
-    return {record.trial: group[0].trial for group in groups for record in group}
-
-
-def _notes_on_the_run(snapshot: Snapshot) -> list[Note | str]:
-    notes: list[Note | str] = []
-    if snapshot.manifest.trained_on_val:
-        notes.append(SEEN_IN_TRAINING)
+def _note_what_is_not_shown(table: Table, snapshot: Snapshot) -> None:
     if outside := sum(record.phase == "main" for record in snapshot.records) - len(in_study(snapshot)):
-        notes.append(
-            Note("", f"Kept on disk, and not shown: {counted(outside, 'trial')} outside the present study file")
-        )
+        what = f"{counted(outside, 'trial')} outside the present study file"
+        table.add_note(advice=f"Kept on disk, and not shown: {what}")
     if stale := sum(record.phase == "confirm" for record in snapshot.records) - len(in_study(snapshot, "confirm")):
         what = f"{counted(stale, 'fresh seed')} scored on another test split than the study has now"
-        notes.append(Note("", f"Kept on disk, and not shown: {what}; see ablate confirm"))
+        table.add_note(advice=f"Kept on disk, and not shown: {what}; see ablate confirm")
     if snapshot.damaged:
-        notes.append(damage_note(snapshot))
-    return [*notes, *lost_predictions(snapshot)]
+        table.add_note(damage_note(snapshot))
+
+
+def _note_lost_predictions(table: Table, snapshot: Snapshot) -> None:
+    """Of the trials whose intervals need them. A search's own trials have none."""
+    files, manifest = snapshot.predictions, snapshot.manifest
+    phases: list[Phase] = ["main", "confirm"] if manifest.kind == "ablation" else ["confirm"]
+    for phase in phases:
+        kept = [r for r in in_study(snapshot, phase) if r.status == "complete" and "predictions" in r.files]
+        if files and (lost := sum(not files.is_whole(record, manifest.data.fingerprint) for record in kept)):
+            what, command = ("trial", "run") if phase == "main" else ("fresh seed", "confirm")
+            text = f"The predictions of {counted(lost, what)} are lost, so intervals that rest on them are too narrow"
+            table.add_note(text, f"ablate {command} makes them again")
 
 
 def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
     """A search's front is over `cost`, by default the study's own. A latency gets a column, as does one that
     limits the search.
     """
-    cost, confirmed = cost or cost_named(snapshot), confirmations(snapshot)
+    manifest, cost = snapshot.manifest, cost or cost_named(snapshot)
     latency = cost if cost.is_latency else study_latency(snapshot)
-    is_ablation = snapshot.manifest.kind == "ablation"
-    draft = arms_table(snapshot, latency) if is_ablation else front_table(snapshot, cost, latency)
-    if any(key in confirmed for key in draft.keys):
-        add_fresh_scores(draft, snapshot, confirmed)
-    elif draft.keys and not is_ablation and snapshot.manifest.factors:
-        lucky = "Each score is of one seed, and a search's winners are partly lucky"
-        draft.notes.append(Note(lucky, "see ablate confirm"))
-    if is_ablation:
-        add_test_comparison(draft, snapshot)
-        first_trials = {record.key: record.trial for record in reversed(in_study(snapshot))}
-        models = [first_trials.get(key) for key in draft.keys]
-    else:
-        draft.notes += confirmed_off_the_front(snapshot, confirmed, draft.keys)
-        models = [row["trial"] for row in draft.values]
-    draft.notes += [*_notes_on_the_run(snapshot), Note(FLOPS_MEANING, column="FLOPs")]
+    table = arms_table(snapshot, latency) if manifest.kind == "ablation" else front_table(snapshot, cost, latency)
+    if manifest.trained_on_val:
+        table.add_note(SEEN_IN_TRAINING)
+    _note_what_is_not_shown(table, snapshot)
+    _note_lost_predictions(table, snapshot)
+    table.add_note(FLOPS_MEANING, column="FLOPs")
     if latency:
-        draft.notes.append(Note(latency.meaning, column="Latency"))
-    return replace(make_table(draft.title, draft.columns, draft.notes, draft.values), models=models)
+        table.add_note(latency.meaning, column="Latency")
+    return table

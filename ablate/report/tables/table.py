@@ -11,57 +11,57 @@ from ablate.formatting import one_line
 @dataclass(frozen=True)
 class Note:
     text: str
-    advice: str = ""  # its end, which says what to do next and so has no place in a paper
-    column: str | None = None  # the heading of the one that it explains
+    advice: str  # its end, which says what to do next and so has no place in a paper
+    column: str | None  # the heading of the one that it explains
 
     def __str__(self) -> str:
         return "; ".join(filter(None, [self.text, self.advice])) + "."
 
 
 @dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: list[str]
+    numeric: bool  # so that it is aligned right
+
+
+@dataclass
 class Table:
     title: str
-    columns: list[str]
-    rows: list[list[str]]
+    columns: list[Column] = field(default_factory=list)
     remarks: list[Note] = field(default_factory=list)
-    numeric: frozenset[int] = frozenset()  # the positions of the columns to align right
-    fields: list[str] = field(default_factory=list)  # the CSV's columns
-    values: list[dict[str, Any]] = field(default_factory=list)  # the rows again, unrounded, by field
+    values: list[dict[str, Any]] = field(default_factory=list)  # the rows again, unrounded, as the CSV has them
     models: list[int | None] = field(default_factory=list)  # the id of each row's result, where it has one
+
+    def __post_init__(self) -> None:
+        self.title = one_line(self.title)
+
+    def add_column(self, heading: str, cells: Iterable[str], numeric: bool = True) -> None:
+        self.columns.append(Column(one_line(heading), list(map(one_line, cells)), numeric))
+
+    def add_note(self, text: str = "", advice: str = "", column: str | None = None) -> None:
+        self.remarks.append(Note(one_line(text).removesuffix("."), one_line(advice), column))
+
+    @property
+    def headings(self) -> list[str]:
+        return [column.heading for column in self.columns]
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return list(map(list, zip(*(column.cells for column in self.columns), strict=True)))
+
+    @property
+    def numeric(self) -> set[int]:
+        return {at for at, column in enumerate(self.columns) if column.numeric}
 
     @property
     def notes(self) -> list[str]:
         return list(map(str, self.remarks))
 
 
-@dataclass(frozen=True)
-class Column:
-    heading: str
-    cells: list[str]
-    numeric: bool = True
+def position_of(name: str, known: Sequence[str]) -> int:
+    """Of a column, as a user has typed its name."""
 
-
-def _note(note: Note | str) -> Note:
-    note = note if isinstance(note, Note) else Note(note)
-    return replace(note, text=one_line(note.text).removesuffix("."), advice=one_line(note.advice))
-
-
-def make_table(
-    title: str, columns: list[Column], notes: Iterable[Note | str], values: Iterable[dict[str, Any]] = ()
-) -> Table:
-    rows = list(values)
-    return Table(
-        one_line(title),
-        [one_line(column.heading) for column in columns],
-        [list(map(one_line, row)) for row in zip(*(column.cells for column in columns), strict=True)],
-        list(map(_note, notes)),
-        frozenset(index for index, column in enumerate(columns) if column.numeric),
-        list(dict.fromkeys(name for row in rows for name in row)) or [column.heading.lower() for column in columns],
-        rows,
-    )
-
-
-def _position(name: str, known: Sequence[str]) -> int:
     def spelt(text: str) -> str:
         return text.strip().lower().replace(" ", "_").replace("-", "_")
 
@@ -74,17 +74,6 @@ def _position(name: str, known: Sequence[str]) -> int:
 
 def with_columns(table: Table, names: Sequence[str]) -> Table:
     """Only these, in this order, and without the notes on the others."""
-    kept = [_position(name, table.columns) for name in names]
-    columns = [table.columns[at] for at in kept]
-    return replace(
-        table,
-        columns=columns,
-        rows=[[row[at] for at in kept] for row in table.rows],
-        remarks=[note for note in table.remarks if note.column in (None, *columns)],
-        numeric=frozenset(place for place, at in enumerate(kept) if at in table.numeric),
-    )
-
-
-def with_fields(table: Table, names: Sequence[str]) -> Table:
-    """The same for the CSV, whose columns have other names."""
-    return replace(table, fields=[table.fields[_position(name, table.fields)] for name in names])
+    columns = [table.columns[position_of(name, table.headings)] for name in names]
+    headings = [column.heading for column in columns]
+    return replace(table, columns=columns, remarks=[note for note in table.remarks if note.column in (None, *headings)])

@@ -15,8 +15,8 @@ from ablate.analysis.front import front_trials
 from ablate.commands.figure import write_figure
 from ablate.errors import InputError
 from ablate.report.figures.ablation import forest_rows
-from ablate.report.tables.formats import render
-from ablate.report.tables.table import Table
+from ablate.report.tables.latex import table_latex
+from ablate.report.tables.table import Column, Table
 from tests import fake_runs as fake
 from tests.report.tables.test_tables import hostile_ablation
 from tests.studies import ROOT, command, files_of
@@ -151,7 +151,8 @@ def test_a_table_has_a_label_the_chosen_columns_and_advice_only_in_comments(runs
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
 def test_a_two_column_paper_compiles_unedited_with_nothing_too_wide(runs, capsys, tmp_path):
     characters = "".join(map(chr, range(0x500)))
-    body = [render(Table("All", ["x"], [[characters[at : at + 32]] for at in range(0, 0x500, 32)]), "latex")]
+    cells = [characters[at : at + 32] for at in range(0, 0x500, 32)]
+    body = [table_latex(Table("All", [Column("x", cells, numeric=False)]), "tab:all")]
     for name in ("search", "empty", "arms", "hostile", "grid"):
         for width in ([], ["--width", "column"]):
             body.append(command(capsys, "table", runs / name, "--format", "latex", "--label", f"t:{len(body)}", *width))

@@ -11,7 +11,7 @@ import safetensors.torch
 import ablate
 from ablate.analysis.metrics import all_scores, predictions_from
 from ablate.report.page.document import report_html
-from ablate.report.tables.formats import render
+from ablate.report.tables.formats import table_csv
 from ablate.report.tables.result import result_table
 from ablate.store.predictions import Truth, encode
 from ablate.store.watching import Reading
@@ -91,7 +91,7 @@ def test_every_format_lists_the_settings_that_follow_from_an_arms_own(images, tm
         for words in ("lr = 0.0003 (not 0.005)", "optimizer = adamw (not scaled_muon)", "decay = 0.05 (not 0.1)"):
             assert words in text
     assert str(tmp_path) not in texts[1] + texts[2]
-    frame = pd.read_csv(io.StringIO(render(result_table(snapshot), "csv")))
+    frame = pd.read_csv(io.StringIO(table_csv(result_table(snapshot))))
     assert frame.filter(like="train.").to_dict("list") == {
         "train.lr": [0.005, 0.0003],
         "train.head_lr_factor": [1, 20],

@@ -5,8 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from ablate.errors import InputError
-from ablate.report.tables.formats import render
+from ablate.report.tables.formats import table_csv, table_markdown
 from ablate.report.tables.result import result_table
 from ablate.store.folder import Snapshot
 from tests import fake_runs as fake
@@ -25,8 +24,8 @@ def test_confirmation_stands_beside_the_search_and_changes_no_order():
     fake.confirmed(snapshot, cheap, [0.78, 0.79, 0.80], [0.95, 0.96, 0.99])
     fake.confirmed(snapshot, dear, [0.5, 0.6], [0.1, 0.2])
     table = result_table(snapshot)
-    assert dict(zip(table.columns, table.rows[0], strict=True))["Fresh validation"] == "79.00% [76.52, 81.48]"
-    frame = pd.read_csv(io.StringIO(render(table, "csv")))
+    assert dict(zip(table.headings, table.rows[0], strict=True))["Fresh validation"] == "79.00% [76.52, 81.48]"
+    frame = pd.read_csv(io.StringIO(table_csv(table)))
     assert frame[["trial", "accuracy", "flops"]].values.tolist() == [[0, 0.8, cheap.flops], [1, 0.9, dear.flops]]
     interval = stats.ttest_1samp([0.95, 0.96, 0.99], 0).confidence_interval()
     assert (frame.test_low[0], frame.test_high[0]) == pytest.approx((interval.low, 1)) and interval.high > 1
@@ -45,7 +44,7 @@ def test_the_ablation_table_shows_controls_divergence_and_what_is_missing():
     controls = {"mismatch": -0.031, "resized": {"model.embed_dim": 20}, "tuned_lr": 0.002}
     snapshot.manifest.arms[1] = snapshot.manifest.arms[1].model_copy(update=controls)
     table = result_table(snapshot)
-    a, b = (dict(zip(table.columns, row, strict=True)) for row in table.rows)
+    a, b = (dict(zip(table.headings, row, strict=True)) for row in table.rows)
     assert (a["Accuracy"], a["Seeds"]) == ("80.50% ± 0.71", "2 + 1 diverged")
     assert (b["Accuracy"], b["Mismatch"], b["Tuned lr"]) == ("–", "−3.1%", "0.002")
     assert {
@@ -62,19 +61,14 @@ def test_damaged_files_are_named(tmp_path):
 
 def test_markdown_keeps_names_as_text():
     table = result_table(hostile_ablation())
-    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(render(table, "markdown"))
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(table_markdown(table))
     cells = [tokens[at + 1].children for at, token in enumerate(tokens) if token.type == "td_open"]
     assert {child.type for children in cells for child in children} == {"text"}
     assert ["".join(child.content for child in children) for children in cells] == [c for r in table.rows for c in r]
 
 
 def test_csv_keeps_names_as_text_and_gaps_as_numbers():
-    frame = pd.read_csv(io.StringIO(render(result_table(hostile_ablation()), "csv")))
+    frame = pd.read_csv(io.StringIO(table_csv(result_table(hostile_ablation()))))
     assert frame.arm[2] == "'=SUM(A1:A9)"
     assert frame.low.dtype == float
     assert frame.low.min() < 0
-
-
-def test_an_unknown_format_is_refused():
-    with pytest.raises(InputError, match="did you mean latex"):
-        render(result_table(fake.search(1)), "latx")

@@ -14,7 +14,8 @@ from ablate.analysis.metrics import predictions_from
 from ablate.errors import RunFailed
 from ablate.execution import runner
 from ablate.report.page.document import report_html
-from ablate.report.tables.formats import render
+from ablate.report.tables.formats import table_csv, table_markdown
+from ablate.report.tables.latex import table_latex
 from ablate.report.tables.result import result_table
 from ablate.report.tables.table import with_columns
 from ablate.store.folder import RunFolder
@@ -93,9 +94,9 @@ def test_a_failed_fresh_seed_holds_the_verdict_back():
 def test_every_format_has_the_columns():
     snapshot = fake.confirmed_arms(ablation(), TEST)
     table = result_table(snapshot)
-    for text in (render(table, "markdown"), render(table, "latex"), report_html(Reading(snapshot))):
+    for text in (table_markdown(table), table_latex(table, "tab:a"), report_html(Reading(snapshot))):
         assert "Test difference" in text and "Test verdict" in text
-    assert list(pd.read_csv(io.StringIO(render(table, "csv"))))[-4:] == [*FIELDS, "test_verdict"]
+    assert list(pd.read_csv(io.StringIO(table_csv(table))))[-4:] == [*FIELDS, "test_verdict"]
     rows = with_columns(table, ["test_difference", "test verdict"]).rows
     assert rows[:2] == [["–", "baseline"], ["+3.00 [+0.73, +5.27]", "better"]]
 
@@ -104,7 +105,7 @@ def test_there_are_no_columns_without_test_scores():
     snapshot = fake.confirmed_arms(ablation(), TEST)
     no_test_split = replace(snapshot, records=[r.model_copy(update={"test_scores": {}}) for r in snapshot.records])
     for table in map(result_table, (ablation(), no_test_split)):
-        assert "Test verdict" not in table.columns and "test_verdict" not in table.fields
+        assert "Test verdict" not in table.headings and "test_verdict" not in table_csv(table)
 
 
 def test_a_missing_verdict_is_explained():

@@ -1,0 +1,45 @@
+"""The columns that a search's table and an ablation's both have: costs, and scores on fresh seeds."""
+
+from collections.abc import Sequence
+
+from ablate.analysis.costs import Cost, Counted
+from ablate.analysis.results import Confirmation
+from ablate.analysis.stats.looks import rules_of
+from ablate.analysis.stats.samples import Sample
+from ablate.formatting import quantity
+from ablate.report.tables.notes import coverage, level, note_lost_trials
+from ablate.report.tables.table import Table
+from ablate.store.folder import Snapshot
+from ablate.store.migrations import UNKNOWN_TEST
+
+
+def add_costs(table: Table, models: Sequence[Counted], latency: Cost | None) -> None:
+    table.add_column("FLOPs", [quantity(model.flops) for model in models])
+    table.add_column("Params", [quantity(model.params) for model in models])
+    if latency:
+        table.add_column("Latency", [latency.text(latency.of(model)) for model in models])
+
+
+def add_fresh_scores(table: Table, snapshot: Snapshot, confirmed: list[Confirmation | None]) -> None:
+    """What `ablate confirm` found for each row."""
+    manifest, alpha = snapshot.manifest, rules_of(snapshot.manifest).alpha
+    validation = [found.validation if found else Sample(()) for found in confirmed]
+    test = [found.test if found else Sample(()) for found in confirmed]
+    table.add_column("Fresh seeds", [sample.seeds_text for sample in validation])
+    for row, sample in zip(table.values, validation, strict=True):
+        row.update(confirm_n=sample.n, confirm_diverged=sample.diverged)
+    for heading, name, samples in (("Fresh validation", "confirm", validation), ("Test", "test", test)):
+        table.add_column(heading, [sample.mean_text(alpha) for sample in samples])
+        for row, sample in zip(table.values, samples, strict=True):
+            row[f"{name}_mean"] = sample.mean
+            row[f"{name}_low"], row[f"{name}_high"] = sample.interval(alpha)
+    covered = coverage(snapshot, [bool(sample.images) for sample in (*validation, *test) if sample.n])
+    table.add_note(
+        f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals "
+        f"that cover {covered}. Nothing was chosen or ordered by the test split."
+    )
+    if manifest.test_fingerprint == UNKNOWN_TEST:
+        table.add_note("Test is from ablate 0.1.0, which did not note its images", "confirm again to be sure")
+    elif (split := manifest.test_splits.get(manifest.test_fingerprint or "")) and split.source != manifest.data.source:
+        table.add_note(advice=f"The test split was read from {split.source}")
+    note_lost_trials(table, snapshot, "confirm", "run ablate confirm again")

@@ -1,0 +1,13 @@
+from ablate.report.privacy import without_paths
+from ablate.store.folder import Snapshot
+from tests import fake_runs as fake
+
+
+def test_paths_are_left_out_and_still_told_apart():
+    paths = ["/home/me/my study/w/best.pt", "/mnt/old run/a/best.pt", "/mnt/old run/b/best.pt", "timm/vit.in1k"]
+    snapshot = fake.ablation({f"weights={path}": ({"model.weights": path}, [0.8]) for path in paths})
+    manifest = snapshot.manifest.model_copy(update={"study_folder": "/home/me/my study"})
+    clean = without_paths(Snapshot(manifest, snapshot.records))
+    short = ["w/best.pt", "…/a/best.pt", "…/b/best.pt", "timm/vit.in1k"]
+    assert [record.factors["model.weights"] for record in clean.records] == short
+    assert [arm.name for arm in clean.manifest.arms] == [f"weights={path}" for path in short]
