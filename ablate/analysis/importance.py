@@ -1,6 +1,7 @@
 """Which factors of a search go with the score once cost is accounted for. See docs/statistics.md."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from ablate.analysis.costs import study_cost
 from ablate.analysis.stats.looks import DEFAULT_ALPHA
 from ablate.analysis.trials import factor_value, in_study
 from ablate.formatting import setting
-from ablate.registry import SHIFTS
+from ablate.registry import KINDS, Entry
 from ablate.store.folder import Snapshot
 
 MATTERS, UNCLEAR, TOO_FEW = "matters", "no clear effect", "too few trials"
@@ -33,13 +34,20 @@ class Importance:
     best: str | None = None
 
 
-def _merge_twins(shift: Any) -> Any:
-    """One name for shifts that compute the same function."""
-    if isinstance(shift, tuple):
-        merged = tuple(map(_merge_twins, shift))
-        return merged[0] if len(set(merged)) == 1 else merged
-    functions = {name: entry.same_function_as or name for name, entry in SHIFTS.items()}
-    return " or ".join(name for name in functions if functions[name] == functions.get(shift)) or shift
+def _twin_names(factor: str) -> dict[str, str]:
+    """If the factor picks a registered part: one name for all that are registered as computing the same function."""
+    entries: Mapping[str, Entry] = KINDS.get(factor.removeprefix("model."), {})
+    functions = {name: entry.same_function_as or name for name, entry in entries.items()}
+    twins = {name: [other for other in functions if functions[other] == functions[name]] for name in functions}
+    return {name: " or ".join(names) for name, names in twins.items() if len(names) > 1}
+
+
+def _merge_twins(value: Any, names: dict[str, str]) -> Any:
+    """A list whose parts are then all the same is that one value."""
+    if not isinstance(value, tuple):
+        return names.get(value, value)
+    merged = tuple(_merge_twins(part, names) for part in value)
+    return merged[0] if len(set(merged)) == 1 else merged
 
 
 def _powers(values: np.ndarray, degree: int) -> np.ndarray:
@@ -107,8 +115,8 @@ def factor_importance(snapshot: Snapshot) -> list[Importance]:
     for factor in snapshot.manifest.factors:
         values = [factor_value(record, factor) for record in trials]
         tried = {factor_value(record, factor) for record in complete}
-        if factor == "model.shift":
-            values = list(map(_merge_twins, values))
+        if names := _twin_names(factor):
+            values = [_merge_twins(value, names) for value in values]
         if len(set(values)) > 1:
             waiting[factor] = _encode(values)
         else:

@@ -52,6 +52,11 @@ def test_pad_against_mask_is_never_a_finding(per_stage):
     assert verdicts(Snapshot(fake.manifest(factors=["model.shift"]), records)) == {"model.shift": "cost only"}
 
 
+def test_two_names_of_one_activation_are_never_a_finding():
+    records = [fake.record(i, 0.7 + i % 2 / 10, {"model.act": ["silu", "swish"][i % 2]}, seed=i) for i in range(40)]
+    assert verdicts(Snapshot(fake.manifest(factors=["model.act"]), records)) == {"model.act": "cost only"}
+
+
 def test_a_large_search_names_no_factor_that_has_no_effect():
     for seed in range(3):
         assert [item.factor for item in factor_importance(fake.search(2000, seed)) if item.best] == ["model.block"]
