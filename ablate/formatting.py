@@ -21,7 +21,8 @@ def quantity(n: float, zeros: bool = True) -> str:
     for size, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if rounded >= size:
             scaled = rounded / size
-            return f"{scaled:.{(scaled < 100) + (scaled < 10)}f} {prefix}" if zeros else f"{scaled:g} {prefix}"
+            decimals = max(3 - len(str(int(scaled))), 0)
+            return f"{scaled:.{decimals}f} {prefix}" if zeros else f"{scaled:g} {prefix}"
     return f"{rounded:g}"
 
 

@@ -13,7 +13,8 @@ def cost_named(snapshot: Snapshot, key: str | None = None) -> Cost:
         return study_cost(snapshot)
     known = {cost.key: cost for cost in costs(snapshot)}
     timed = [cost for cost in known.values() if cost.is_latency]
-    known = ({"latency": study_latency(snapshot) or timed[0]} if timed else {}) | known
+    if timed:
+        known = {"latency": study_latency(snapshot) or timed[0]} | known
     if key.lower() in known:
         return known[key.lower()]
     if key.lower().startswith("latency") and not timed:

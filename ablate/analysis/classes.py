@@ -41,13 +41,13 @@ def confusion_of(snapshot: Snapshot, trials: list[TrialRecord]) -> Confusion | N
     totals = np.bincount(labels, minlength=len(names))
     shown = np.arange(len(names))
     if len(names) > MOST_SHOWN:
-        recalls = np.bincount(labels, labels == predicted, len(names)) / totals.clip(1) + (totals == 0)
+        recalls = np.where(totals, np.bincount(labels, labels == predicted, len(names)) / totals.clip(1), 1)
         shown = np.argsort(recalls, kind="stable")[:MOST_SHOWN]
     place, side = np.full(len(names), len(shown)), len(shown) + 1
     place[shown] = np.arange(len(shown))
     counts = np.bincount(place[labels] * side + place[predicted], minlength=side**2).reshape(side, side)
     never = np.flatnonzero((totals > 0) & (np.bincount(predicted, minlength=len(names)) == 0))
-    rows = counts[:-1, : len(shown) + (len(names) > MOST_SHOWN)].tolist()
+    rows = (counts[:-1] if len(names) > MOST_SHOWN else counts[:-1, :-1]).tolist()
     return Confusion([names[at] for at in shown], rows, len(found), [names[at] for at in never])
 
 

@@ -37,9 +37,8 @@ class ImageEffects:
             effects = effects if units is None else np.bincount(units, effects)
             count, total, squares = count + 1, total + effects, squares + float(effects @ effects)
         noise = max(squares - float(total @ total) / count, 0) / max(count - 1, 1)
-        return cls(
-            total / count, noise, max(1 / len(values), heaviest), len(values), None if units is None else len(total)
-        )
+        step = max(1 / len(values), heaviest)
+        return cls(total / count, noise, step, len(values), None if units is None else len(total))
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +148,8 @@ def sample_of(
     diverged, failed = (sum(record.status == status for record in records) for status in ("diverged", "failed"))
     unfinished = len(records) - len(scored) - diverged + len(set(asked) - {record.seed for record in records})
     fingerprint = manifest.test_fingerprint if on_test else manifest.data.fingerprint
-    key, test = records[0].key if records else "", fingerprint if on_test else None
+    key = records[0].key if records else ""
+    test = fingerprint if on_test else None
     looks = tuple((look.seeds.get(key, 0), look.max_seeds) for look in manifest.looks if look.test_fingerprint == test)
     sample = partial(Sample, tuple(values.values()), diverged, unfinished, failed, name, looks=looks)
     if not (snapshot.predictions and fingerprint):

@@ -42,8 +42,9 @@ def _verdict(comparison: Comparison, contrast: Contrast, alpha: float) -> Compar
         verdict, note = "equivalent", "a real gap, but inside the margin" if comparison.p_holm < alpha else ""
     elif comparison.p_holm < alpha:
         verdict = "better" if comparison.difference > 0 else "worse"
-    if against := _against_the_diverged(contrast):
-        verdict = verdict if against == {verdict} or verdict == NO_VERDICT else INCONCLUSIVE
+    against = _against_the_diverged(contrast)
+    if against and against != {verdict} and verdict != NO_VERDICT:
+        verdict = INCONCLUSIVE
     if troubles := [f"{sample.name} {words}".strip() for sample in contrast.samples if (words := trouble(sample))]:
         survivors = against and not math.isnan(comparison.difference)
         note = "; ".join(troubles) + (", so the gap is of the survivors alone" if survivors else "")
@@ -82,9 +83,10 @@ def _may_be_settled(contrast: Contrast, comparison: Comparison, rules: Rules, le
 
 def more_seeds(asked: Mapping[str, int], families: Iterable[Sequence[Contrast]], rules: Rules) -> dict[str, int]:
     """With `seeds: auto`, once all that was `asked` is in: the arms to take to the next look, and its seeds."""
-    look = next((seeds for seeds in rules.looks if seeds > max(asked.values())), 0)
+    if not (look := next((seeds for seeds in rules.looks if seeds > max(asked.values())), 0)):
+        return {}
     names = set()
-    for contrasts in families if look else ():
+    for contrasts in families:
         comparisons = verdicts(contrasts, rules)
         level = strictest_level(comparisons, rules)
         for contrast, comparison in zip(contrasts, comparisons, strict=True):

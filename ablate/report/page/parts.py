@@ -56,7 +56,8 @@ def status_part(reading: Reading, saved: str = "") -> Part:
 def results_part(reading: Reading) -> Part:
     """What changes when a trial ends. An ablation's answer is its comparison, and a search's is its front."""
     snapshot, manifest = reading.snapshot, reading.snapshot.manifest
-    findings, failures = (list(map(panel_section, each(snapshot))) for each in (panels.findings, panels.failures))
+    findings = list(map(panel_section, panels.findings(snapshot)))
+    failures = list(map(panel_section, panels.failures(snapshot)))
     above = [section("warning", "damage", damage_note(snapshot), id="damage")] if snapshot.damaged else []
     if not any(model.status == "complete" for model in results_of(snapshot)):
         if not reading.alive:
@@ -67,8 +68,9 @@ def results_part(reading: Reading) -> Part:
     trials = panels.trials_table(snapshot, reading.alive)
     below = [section("trials", trials)] if trials.values else []
     below += [*failures, section("provenance", *panels.provenance(snapshot))]
-    above, below = (above + findings, below) if manifest.kind == "ablation" else (above, findings + below)
-    return {"slots": {"above": above, "below": below}}
+    if manifest.kind == "ablation":
+        return {"slots": {"above": above + findings, "below": below}}
+    return {"slots": {"above": above, "below": findings + below}}
 
 
 def _choices(runs: Mapping[str, Snapshot], scatter: Scatter) -> list[dict[str, Any]]:

@@ -57,6 +57,9 @@ def test_damaged_files_are_named(tmp_path):
     folder = fake.write(tmp_path, fake.search(3))
     folder.record_file(1).write_text("{")
     assert "Left out: 1 damaged file (trials/00001.json)." in result_table(folder.read()).notes
+    for trial in range(2, 8):
+        folder.record_file(trial).write_text("{")
+    assert "trials/00005.json and 2 more)." in " ".join(result_table(folder.read()).notes)
 
 
 def test_markdown_keeps_names_as_text():
