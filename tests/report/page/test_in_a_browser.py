@@ -106,9 +106,10 @@ def test_hostile_names_stay_text(page, tmp_path):
         assert name in "".join(svg.itertext())
         assert page.locator("#forest td:first-child").nth(index).text_content() == name
     for index in (0, 1):
-        page.mouse.move(0, 0)
-        page.wait_for_selector("#pareto-figure .hovertext", state="detached")
-        assert fake.HOSTILE[index] in browser.click_model(page, 2 * index)
+        page.mouse.move(*(place := browser.place_of(page, 2 * index)))
+        expect(page.locator("#pareto-figure .hovertext")).to_contain_text(fake.HOSTILE[index])
+        page.mouse.click(*place)
+        shows_model(page, fake.HOSTILE[index])
     assert page.locator("img, main b").count() == 0
     assert page.evaluate("window.hacked") is None
 
