@@ -1,6 +1,6 @@
 """Running and reading studies from Python."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -172,7 +172,7 @@ def run_study(
     if datasets is not None:
         overrides = [*overrides, f"data.source={DataSpec().source}", f"data.factory={GIVEN_IN_PYTHON}"]
     loaded, folder = study_for_run(study, overrides, out)  # first, so that a bad file is refused before torch loads
-    executor = make_executor(address, in_process)
+    executor = executor_maker(address, in_process)()
     # A run that exists may be done already, and need no Ray. Latencies must be measured on a quiet machine.
     waits = folder.is_run() or (loaded.spec.search and loaded.spec.search.is_timed)
     with nullcontext() if waits else executor.warming_up(loaded.spec.resources):
@@ -182,16 +182,21 @@ def run_study(
     return Run(folder.path)
 
 
-def make_executor(address: str | None, in_process: bool) -> "Executor":
-    if in_process:
-        if address:
-            raise InputError("a run in this process joins no cluster; give --in-process or --address, not both")
-        from ablate.execution.workers.inline import InlineExecutor
+def executor_maker(address: str | None, in_process: bool) -> "Callable[[], Executor]":
+    """The options are checked now. Ray or torch loads only when the result is called."""
+    if in_process and address:
+        raise InputError("a run in this process joins no cluster; give --in-process or --address, not both")
 
-        return InlineExecutor()
-    from ablate.execution.ray.executor import RayExecutor
+    def make() -> "Executor":
+        if in_process:
+            from ablate.execution.workers.inline import InlineExecutor
 
-    return RayExecutor(address)
+            return InlineExecutor()
+        from ablate.execution.ray.executor import RayExecutor
+
+        return RayExecutor(address)
+
+    return make
 
 
 def write_report(folder: RunFolder) -> Path:

@@ -1,5 +1,6 @@
 """Arguments and exit codes. Each command imports what it needs, so that --help is quick."""
 
+import gc
 import signal
 import sys
 from enum import StrEnum
@@ -50,15 +51,30 @@ class FigureKind(StrEnum):
     forest = "forest"
 
 
-class Split(StrEnum):
+class SplitName(StrEnum):
     val = "val"
     test = "test"
 
 
-class Format(StrEnum):
+class TableFormat(StrEnum):
     markdown = "markdown"
     latex = "latex"
     csv = "csv"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        show(f"ablate {version('ablate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -100,8 +116,13 @@ def check(
     from ablate.plan.loading import study_for_run
 
     loaded, _ = study_for_run(study, overrides or (), out, only_looking=True)
-    from ablate.commands.check import show_check
+    from ablate.memory import without_garbage_collection
 
+    # Importing torch makes many objects and little garbage, and looking through them takes a fifth of the command.
+    with without_garbage_collection():
+        from ablate.commands.check import show_check
+
+        gc.freeze()
     show_check(loaded, as_json, time)
 
 
@@ -155,7 +176,7 @@ def dashboard(
 @app.command()
 def table(
     run: RunPath,
-    format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.markdown,
+    format: Annotated[TableFormat, typer.Option(case_sensitive=False)] = TableFormat.markdown,
     cost: CostName = None,
     columns: Annotated[str | None, typer.Option(metavar="A,B", help="Only these, as in arm,accuracy,flops.")] = None,
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the title.")] = None,
@@ -188,7 +209,9 @@ def figure(
     names: Annotated[
         list[str] | None, typer.Option("--name", metavar="TEXT", help="A run's name in the figure. Give one for each.")
     ] = None,
-    split: Annotated[Split, typer.Option(case_sensitive=False, help="test draws what `confirm` found.")] = Split.val,
+    split: Annotated[
+        SplitName, typer.Option(case_sensitive=False, help="test draws what `confirm` found.")
+    ] = SplitName.val,
 ) -> None:
     """Draw the front, or an ablation's forest, for a paper."""
     from ablate.commands.figure import write_figure
@@ -218,17 +241,12 @@ def confirm(
     same_model: SameModel = False,
 ) -> None:
     """Retrain the front, or an ablation's arms, on fresh seeds, and score the test split."""
-    from ablate.store.folder import RunFolder
+    from ablate.api import executor_maker, write_report
+    from ablate.commands.confirm import confirm_run
 
-    folder = RunFolder(run)
-    folder.manifest()
-    from ablate.api import make_executor, write_report
-    from ablate.commands.results import show_result
-    from ablate.execution import runner
-
-    executor = make_executor(address, in_process)
-    runner.confirm(folder, seeds, overrides or (), executor, write_report, trials or (), same_model)
-    show_result(run)
+    confirm_run(
+        run, seeds, trials or (), overrides or (), executor_maker(address, in_process), write_report, same_model
+    )
 
 
 @app.command()
@@ -277,19 +295,19 @@ def retrain(
     same_model: SameModel = False,
 ) -> None:
     """Train the model that `export` would choose for three times as long, and export it."""
-    from ablate.api import make_executor, write_report
+    from ablate.api import executor_maker, write_report
     from ablate.commands.retrain import retrain
 
     retrain(
         run,
         out,
-        make_executor(address, in_process),
-        write_report,
         trial=trial,
         budgets={"flops": max_flops, "params": max_params, "latency": max_latency},
         assignments=overrides or (),
         all_data=all_data,
         onnx=onnx,
+        make_executor=executor_maker(address, in_process),
+        write_report=write_report,
         same_model=same_model,
     )
 
@@ -331,5 +349,6 @@ def main(arguments: list[str] | None = None) -> None:
         notify(f"error: {error}")
         sys.exit(error.exit_status)
     except Interrupted as stop:
-        notify("Interrupted." + " The same command carries on." * (arguments[0] in ("run", "confirm", "retrain")))
+        resumes = arguments[0] in ("run", "confirm", "retrain")
+        notify("Interrupted. The same command carries on." if resumes else "Interrupted.")
         sys.exit(stop.exit_status)

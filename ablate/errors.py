@@ -4,13 +4,16 @@ import difflib
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import PurePath
 
 from ablate.formatting import listed
 
 MOST_LISTED = 60
 PACKAGE = PurePath(__file__).parent
+MODEL_LIBRARY = re.compile(r"-packages[/\\](?!(torch|triton|numpy|ablate)\b)")  # in a file's path, such as timm's
 
 
 class AblateError(Exception):
@@ -76,11 +79,34 @@ def is_users(file: str) -> bool:
     return not (installed or path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(PACKAGE))
 
 
+def users_line(error: BaseException | None = None, *, quoted: bool = True) -> str:
+    """As in ` (nets.py, line 7: x = x.view(-1))`: the last line of the user's that led to `error`, or else to here.
+
+    Failing that it is a library's, and failing that empty. Without `quoted`, the code itself is left out.
+    """
+    if error:
+        frames = list(traceback.extract_tb(error.__traceback__))
+    else:  # the program that called us is the user's too, and is not to blame
+        frames = list(dropwhile(lambda f: not PurePath(f.filename).is_relative_to(PACKAGE), traceback.extract_stack()))
+    own = [frame for frame in frames if is_users(frame.filename)]
+    if not (blamed := own or [frame for frame in frames if MODEL_LIBRARY.search(frame.filename)]):
+        return ""
+    frame, file = blamed[-1], PurePath(blamed[-1].filename)
+    name = f"{file.parent.name}/{file.name}" if file.name == "__init__.py" else file.name
+    code = f": {frame.line}" if quoted and frame.line else ""
+    return f" ({name}, line {frame.lineno}{code})"
+
+
 def cause_of(error: BaseException) -> str:
-    """An error from code that is not ours, with the last line of the user's that led to it, or else of a library's."""
-    frames = list(traceback.extract_tb(error.__traceback__))
-    of_libraries = [frame for frame in frames if re.search(r"-packages[/\\](?!(torch|ablate)\b)", frame.filename)]
-    frames = [frame for frame in frames if is_users(frame.filename)] or of_libraries
-    where = f" ({PurePath(frames[-1].filename).name}, line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
+    """An error from code that is not ours, on one line, with the line of the user's that led to it."""
     kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-    return f"{kind}{' '.join(str(error).split())[:500]}{where}"
+    return f"{kind}{' '.join(str(error).split())[:500]}{users_line(error)}"
+
+
+@contextmanager
+def blamed_on(subject: str) -> Iterator[None]:
+    """Whatever the user's code raises inside becomes an InputError about `subject`, with their line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # a script may parse our arguments, and exit
+        raise InputError(f"{subject}: {cause_of(error)}") from error

@@ -163,7 +163,7 @@ DOWNSAMPLES = Registry(
     ),
 )
 PARTS = (SHIFTS, NORMS, ACTS, MLPS, STEMS, DOWNSAMPLES, BLOCKS)
-# By the value of `model.factory`. Only what a user has named gets in, so a stored file alone can call nothing.
+# By reference, as in `file.py:name`. Only what a user has named gets in, so a stored file alone can call nothing.
 FACTORIES = Registry("factory")
 METRICS = Registry(
     "metric",

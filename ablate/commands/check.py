@@ -106,19 +106,21 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
 def _extent(facts: dict[str, Any]) -> str:
     trials = counted(facts["trials"], "trial")
     if budget := facts.get("budget"):
-        return f"{duration(budget)} of training" + f", and {trials} at most" * (facts["trials"] < MAX_TRIALS)
-    return trials + " or more" * facts.get("may_add_trials", 0)
+        limit = f", and {trials} at most" if facts["trials"] < MAX_TRIALS else ""
+        return f"{duration(budget)} of training{limit}"
+    return f"{trials} or more" if facts.get("may_add_trials") else trials
 
 
-def _cell(size: tuple[int, ...]) -> str:
+def _sides(size: list[int]) -> str:
     return "×".join(map(str, size))
 
 
 def _show_data(study: Study, data: dict[str, Any]) -> None:
     sizes, classes, splits = data["original_sizes"], data["classes"], data["splits"]
-    ends = " to ".join(dict.fromkeys(_cell(tuple(sizes[end])) for end in ("smallest", "largest")))
+    ends = " to ".join(dict.fromkeys(_sides(sizes[end]) for end in ("smallest", "largest")))
     show(f"\nData: {study.spec.data.origin}, {len(classes):,} classes, {counted(data['channels'], 'channel')}")
-    show(f"  images of {ends} px, used at {_cell(tuple(data['image_size']))}" + ", streamed" * data["streamed"])
+    streamed = ", streamed" if data["streamed"] else ""
+    show(f"  images of {ends} px, used at {_sides(data['image_size'])}{streamed}")
     if data["val_held_out"]:
         show("  the validation split is held out from the training images")
     shown = sorted(classes, key=splits["train"]["per_class"].get)[:20] if len(classes) > 20 else classes
@@ -130,7 +132,8 @@ def _show_data(study: Study, data: dict[str, Any]) -> None:
 def _show_models(facts: dict[str, Any]) -> None:
     show("\nFactors" if facts["factors"] else "\nNothing varies.")
     for key, levels in facts["factors"].items():
-        show(f"  {key}: {levels}" + "  <- changes nothing in this study" * (key in facts["idle_factors"]))
+        remark = "  <- changes nothing in this study" if key in facts["idle_factors"] else ""
+        show(f"  {key}: {levels}{remark}")
     distinct = facts["distinct"]
     count = "Too many models to count; among those tried" if distinct is None else counted(distinct, "distinct model")
     flops, params = (" to ".join(dict.fromkeys(map(quantity, facts[key].values()))) for key in ("flops", "params"))
@@ -147,8 +150,14 @@ def _show_models(facts: dict[str, Any]) -> None:
 
 def _remark(arm: dict[str, Any], arms: list[dict[str, Any]]) -> str:
     twin = next(other for other in arms if other["function_key"] == arm["function_key"])
-    remarks = ["baseline"] if arm["baseline"] else [f"against {arm['against']}"] if arm["against"] else []
+    remarks = []
+    if arm["baseline"]:
+        remarks.append("baseline")
+    elif arm["against"]:
+        remarks.append(f"against {arm['against']}")
     if twin is not arm:
         remarks.append(f"the same {'model' if twin['key'] == arm['key'] else 'function'} as {twin['name']}")
     remarks += [f"{key} {value}" for key, value in arm["resized"].items()]
-    return ", ".join(remarks + ([f"mismatch {signed(arm['mismatch'], 1)}%"] if arm["mismatch"] else []))
+    if arm["mismatch"]:
+        remarks.append(f"mismatch {signed(arm['mismatch'], 1)}%")
+    return ", ".join(remarks)

@@ -2,23 +2,24 @@
 
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from ablate.analysis.metrics import metric_of
+from ablate.commands.export import complete_trials
 from ablate.commands.results import read_run, rewrite, show_table
-from ablate.commands.trained import complete_trials, trained_model
 from ablate.console import notify, show
 from ablate.errors import InputError
-from ablate.execution.memory_use import if_out_of_memory
-from ablate.execution.stopwatch import latency_on
 from ablate.formatting import FLOPS_MEANING, percent, quantity
+from ablate.plan.loading import own_plugins
 from ablate.store.folder import RunFolder
-from ablate.training.device import configure_process, device_called
-from ablate.training.timing import timing_of
+from ablate.usercode.plugins import load_plugins
+
+if TYPE_CHECKING:
+    import torch
 
 
-def chosen_device(name: str | None) -> torch.device:
+def chosen_device(name: str | None) -> "torch.device":
+    from ablate.training.device import device_called
+
     try:
         return device_called(name)
     except ValueError as error:
@@ -26,10 +27,20 @@ def chosen_device(name: str | None) -> torch.device:
 
 
 def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | None) -> None:
-    folder, device = RunFolder(path), chosen_device(device_asked)
-    snapshot = read_run(path)
-    data, metric, timings, rows = snapshot.manifest.data, metric_of(snapshot.manifest), {}, []
+    folder, snapshot = RunFolder(path), read_run(path)
     records = list({record.key: record for record in reversed(complete_trials(folder, snapshot))}.values())
+    device = chosen_device(device_asked)
+    import torch  # only now, so that bad input is refused at once
+
+    from ablate.analysis.metrics import metric_of
+    from ablate.commands.trained import trained_model
+    from ablate.execution.memory_use import if_out_of_memory
+    from ablate.execution.stopwatch import latency_on
+    from ablate.training.device import configure_process
+    from ablate.training.timing import timing_of
+
+    load_plugins(own_plugins(folder, snapshot.manifest))
+    data, metric, timings, rows = snapshot.manifest.data, metric_of(snapshot.manifest), {}, []
     configure_process(threads)
     with folder.locked():  # beside the run's own training, a timing would mean nothing
         images = torch.randn(batch_size, data.channels, *data.image_size, device=device)

@@ -1,24 +1,24 @@
 """`ablate predict`: an exported model's answer for each image."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
-from ablate.analysis.metrics import FACTS, all_scores, predictions_from
 from ablate.commands.latency import chosen_device
 from ablate.console import notify, show
 from ablate.data.images.decoding import is_image
-from ablate.data.sources.factory import transform_named
 from ablate.data.sources.listing import files_under
 from ablate.data.sources.source import tidy
-from ablate.errors import InputError, RunFailed
+from ablate.errors import InputError, RunFailed, blamed_on
 from ablate.formatting import counted, listed, percent, to_csv
-from ablate.models.export.folder import OF_THE_PROGRAM, read_config
+from ablate.models.export.folder import OF_THE_PROGRAM, Config, read_config
 from ablate.store.files import require_writable, write_atomically
-from ablate.training.predictor import NEEDS_TRANSFORM, load_model, logits_of
+from ablate.training.predictor import NEEDS_TRANSFORM
+from ablate.usercode.factories import is_reference
+from ablate.usercode.local import LocalCode
 from ablate.usercode.plugins import PROGRAM
 
 
@@ -41,48 +41,79 @@ def _labels(files: list[str], classes: list[str]) -> list[int] | None:
     return [each[-1] for each in found] if all(found) else None
 
 
+def _transform_named(reference: str | None) -> Any:
+    """Its file is looked for from the working directory."""
+    if reference is None or reference == "none":
+        return reference
+    if not is_reference(reference):
+        raise InputError(f"--transform {reference}: expected file.py:name, package.module:name or none")
+    code = LocalCode(reference, Path.cwd())
+    with blamed_on("--transform"), code.entered():
+        return code.load()
+
+
+def _needs_its_code(config: Config) -> bool:
+    """An export may list plugins that its model does without, as a timm model does."""
+    if config.plugins and not config.factories:
+        with suppress(InputError):
+            config.architecture()
+            return False
+    return bool(config.plugins or config.factories)
+
+
+def _untrusted(config: Config) -> InputError:
+    code = listed([*config.plugins, *config.factories])
+    return InputError(f"this model needs {code}, and no code is run unasked. If you trust it, add --trust-code.")
+
+
+def _show_scores(truth: np.ndarray, logits: np.ndarray, config: Config) -> None:
+    from ablate.analysis.metrics import FACTS, all_scores, predictions_from
+
+    scores = all_scores(truth, predictions_from(truth, logits))
+    has_every_class = len(set(truth)) == len(config.classes)
+    metric = config.origin.get("metric", "accuracy") if has_every_class else "accuracy"
+    words = ", ".join(f"{FACTS[name].noun} {percent(scores[name], 2)}" for name in dict.fromkeys([metric, "accuracy"]))
+    notify(f"By the names of their folders, on {counted(len(truth), 'image')}: {words}.")
+
+
 def predict(
     model: Path, paths: Sequence[Path], out: Path, device: str | None, trust_code: bool, transform: str | None = None
 ) -> None:
     require_writable(out := out.expanduser())
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise InputError(f"--out {out}: expected a file that ends in .csv")
-    config, files, on = read_config(model), _image_files(paths), chosen_device(device)
-    labels = _labels(files, config.classes)
+    config, files = read_config(model), _image_files(paths)
     if config.preprocessing.needs_transform and not transform:
         raise InputError(NEEDS_TRANSFORM.format("add --transform file.py:name", "add --transform none"))
-    steps: Any = transform if transform in (None, "none") else transform_named(str(transform))
+    if PROGRAM in config.factories.values():
+        raise InputError(f"this model's class {OF_THE_PROGRAM}")
+    if not trust_code and _needs_its_code(config):
+        raise _untrusted(config)
+    steps, on = _transform_named(transform), chosen_device(device)
+    from scipy.special import softmax  # only now, so that bad input is refused at once
+
+    from ablate.training.predictor import load_model, logits_of
+
     try:
         net = load_model(model, trust_code=trust_code, transform=steps)
     except InputError as error:
-        if PROGRAM in config.factories.values():
-            raise InputError(f"this model's class {OF_THE_PROGRAM}") from error
-        if trust_code or not (config.plugins or config.factories):
-            raise
-        code = listed([*config.plugins, *config.factories])
-        raise InputError(
-            f"this model needs {code}, and no code is run unasked. If you trust it, add --trust-code."
-        ) from error
+        if config.plugins and not trust_code:
+            raise _untrusted(config) from error
+        raise
     rows: list[list[str | float | None]] = []
-    faults, labelled = [], []
-    for at, result in enumerate(logits_of(net, files, on, config)):
-        if isinstance(result, InputError):
-            faults.append(str(result))
+    labels, faults, read = _labels(files, config.classes), [], {}
+    for at, logits in enumerate(logits_of(net, files, on, config)):
+        if isinstance(logits, InputError):
+            faults.append(str(logits))
             rows.append([files[at], None, None])
         else:
-            probability = round(float(softmax(result.astype(float)).max()), 6)
-            rows.append([files[at], config.classes[result.argmax()], probability])
+            probability = round(float(softmax(logits.astype(float)).max()), 6)
+            rows.append([files[at], config.classes[logits.argmax()], probability])
             if labels:
-                labelled.append((labels[at], result))
+                read[at] = logits
     write_atomically(out, to_csv(["path", "label", "probability"], rows).encode(errors="surrogateescape"))
-    if labelled:
-        truth, logits = map(np.array, zip(*labelled, strict=True))
-        scores = all_scores(truth, predictions_from(truth, logits))
-        has_every_class = len(set(truth)) == len(config.classes)
-        metric = config.origin.get("metric", "accuracy") if has_every_class else "accuracy"
-        metrics = dict.fromkeys([metric, "accuracy"])
-        words = ", ".join(f"{FACTS[name].noun} {percent(scores[name], 2)}" for name in metrics)
-        notify(f"By the names of their folders, on {counted(len(truth), 'image')}: {words}.")
+    if labels and read:
+        _show_scores(np.array(labels)[list(read)], np.array(list(read.values())), config)
     show(str(out))
     if faults:
         raise RunFailed(f"{len(faults):,} of the rows have no label: {listed(faults, 5)}")

@@ -1,16 +1,12 @@
 """`ablate retrain`: train the chosen model for shipping, as a run of one trial, and export it beside that run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ablate.commands.export import chosen_trial, write_export
-from ablate.commands.trained import complete_trials
+from ablate.commands.export import chosen_trial, complete_trials
 from ablate.console import notify
 from ablate.errors import InputError
-from ablate.execution import runner
-from ablate.execution.executor import Executor
-from ablate.execution.outputs import WriteReport
 from ablate.formatting import counted
 from ablate.models.export.onnx import require_onnx
 from ablate.plan.loading import study_of_run
@@ -22,6 +18,11 @@ from ablate.study.model import FAMILY_KEYS
 from ablate.study.presets import preset_of
 from ablate.study.reading import flatten, read_document, value_at
 from ablate.study.train import OPTIMIZERS
+from ablate.usercode.plugins import load_plugins
+
+if TYPE_CHECKING:
+    from ablate.execution.executor import Executor
+    from ablate.execution.outputs import WriteReport
 
 LONGER = 3  # times the epochs of the trial, unless they are set
 MOST_EPOCHS = 10_000
@@ -56,8 +57,8 @@ def _derived_anew(sections: Mapping[str, Any], assignments: Sequence[str], sourc
         dict(flatten({part: each[part] for part in ("model", "train")})) for each in (sections, document.content)
     )
     new["train.optimizer"] = spelt_as(str(new.get("train.optimizer")), OPTIMIZERS)
-    changed = {key for key in FOLLOWERS if key in document.overridden and new.get(key) != old.get(key, "")}
-    changed |= {key for key in FOLLOWERS if new.get(key) != old.get(key)}
+    changed = {key for key in FOLLOWERS if new.get(key) != old.get(key)}
+    changed |= (FOLLOWERS.keys() & document.overridden) - old.keys()  # those of `data`
     followers = {follower for key in changed for follower in FOLLOWERS[key]}
     if new.get("model.preset") != old.get("model.preset"):
         presets = preset_of(sections["model"]) | preset_of(document.content["model"])
@@ -81,15 +82,15 @@ def _derived_anew(sections: Mapping[str, Any], assignments: Sequence[str], sourc
 def retrain(
     path: Path,
     out: Path,
-    executor: Executor,
-    write_report: WriteReport,
     *,
     trial: int | None,
     budgets: Mapping[str, str | None],
     assignments: Sequence[str],
     all_data: bool,
     onnx: bool,
-    same_model: bool = False,
+    make_executor: "Callable[[], Executor]",
+    write_report: "WriteReport",
+    same_model: bool,
 ) -> None:
     if others := [text for text in assignments if not text.strip().startswith(SETTABLE)]:
         raise InputError(f"--set {others[0]}: retraining can set {', '.join(key.rstrip('.') for key in SETTABLE)}")
@@ -99,15 +100,24 @@ def retrain(
         require_onnx()
     source, folder = RunFolder(path), RunFolder(out)
     require_writable(folder.path)
-    snapshot, record = chosen_trial(source, trial, budgets, same_model)
+    snapshot, record = chosen_trial(source, trial, budgets)
     sections, old = _sections(snapshot.manifest, record), folder.manifest() if folder.is_run() else None
     if old and (old.name != sections["name"] or old.factors):
         raise InputError(f"{out} is the run of another study, so it is left alone. Choose another --out.")
-    assignments = [*assignments, *["data.train_on_val=true"] * all_data]
+    if all_data:
+        assignments = [*assignments, "data.train_on_val=true"]
     anew = _derived_anew(sections, assignments, source)
     for part in ("model", "train"):
         sections[part] = {key: value for key, value in sections[part].items() if f"{part}.{key}" not in anew}
     study = study_of_run(source, assignments, sections, old.defaults if old else None)
+    from ablate.commands.trained import (  # only now, so that bad input is refused at once
+        require_same_code,
+        write_export,
+    )
+    from ablate.execution import runner
+
+    require_same_code(source, snapshot.manifest, record, same_model)
+    load_plugins(study.plugins)
     if (train := study.spec.train).optimizer != record.train["optimizer"]:
         notify(f"With {train.optimizer}, train.lr is {train.lr:g} and train.weight_decay is {train.weight_decay:g}.")
     if (fraction := study.spec.data.fraction) < 1:
@@ -115,6 +125,6 @@ def retrain(
     data = "training and validation together" if study.spec.data.train_on_val else "the training split"
     length = f"{counted(study.spec.train.epochs, 'epoch')} (it had {record.train['epochs']})"
     notify(f"Retraining trial {record.trial} ({record.name}) for {length}, on {data}.")
-    runner.run(study, folder, executor, write_report, retry_failed=True, same_model=same_model)
+    runner.run(study, folder, make_executor(), write_report, retry_failed=True, same_model=same_model)
     result = folder.read()
     write_export(folder, result, complete_trials(folder, result)[0], folder.path, onnx)

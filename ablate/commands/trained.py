@@ -1,33 +1,40 @@
-"""A run's trained models, rebuilt from its folder."""
+"""A run's trained models, rebuilt from its folder and written out as exports."""
 
+import filecmp
+import tempfile
+from pathlib import Path, PurePath
+
+import safetensors.torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ablate.analysis.trials import in_study
-from ablate.errors import InputError
-from ablate.models.export.folder import FORMAT_VERSION, Config, Preprocessing, rebuild
+from ablate.analysis.metrics import metric_of
+from ablate.console import notify, show
+from ablate.errors import InputError, RunFailed
+from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, listed, percent, quantity
+from ablate.models.export.folder import (
+    CONFIG,
+    FORMAT_VERSION,
+    OF_THE_PROGRAM,
+    ONNX,
+    WEIGHTS,
+    Config,
+    Preprocessing,
+    rebuild,
+)
+from ablate.models.export.onnx import write_onnx
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
 from ablate.plan.code_changes import accepted, code_behind, network_change
+from ablate.plan.loading import own_plugins
+from ablate.report.privacy import HIDDEN, IS_PATH
+from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.integrity import checked_weights
 from ablate.store.records import Manifest, TrialRecord
 from ablate.study.model import recorded_model
-from ablate.usercode.factories import find_factories
-from ablate.usercode.plugins import Plugin, find_plugin, load_plugins
-
-
-def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:
-    """The run's copies of its plugins and factories."""
-    plugins = [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
-    return plugins + find_factories(manifest.factories, [folder.plugins], manifest.factories)
-
-
-def complete_trials(folder: RunFolder, snapshot: Snapshot) -> list[TrialRecord]:
-    """Also loads the plugins that they need."""
-    if not (records := [record for record in in_study(snapshot) if record.status == "complete"]):
-        raise InputError(f"{folder.path} has no complete trial")
-    load_plugins(own_plugins(folder, snapshot.manifest))
-    return records
+from ablate.study.study import references_in
+from ablate.usercode.plugins import PROGRAM, load_plugins
 
 
 def _architecture(manifest: Manifest, record: TrialRecord) -> Architecture:
@@ -47,21 +54,22 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
     preprocessing["needs_transform"] = bool(manifest.study["data"].get("factory")) and not manifest.plain_images
     if record.model["normalise"] != "data":
         preprocessing |= record.model["normalise"]
-    factory = record.model.get("factory")
+    references = references_in(record.model, {}).values()  # not the recipe's, which predicting does without
     return Config(
         format_version=FORMAT_VERSION,
         model=architecture.portable(record.model),
         classes=manifest.data.classes,
         preprocessing=Preprocessing(**preprocessing),
         plugins=list(manifest.plugins) if architecture.uses_outside_code else [],
-        factories={factory: manifest.factories.get(factory, factory.rpartition(":")[0])} if factory else {},
+        factories={each: manifest.factories.get(each, each.rpartition(":")[0]) for each in references},
         signature=record.signature.model_dump() if record.signature else None,
         origin=origin | {"study": manifest.name, "data_fingerprint": manifest.data.fingerprint},
     )
 
 
 def require_same_code(folder: RunFolder, manifest: Manifest, record: TrialRecord, same_model: bool) -> None:
-    """The run's copies cannot change, but an installed module or a notebook can."""
+    """Loads the run's code. Its copies cannot change, but an installed module or a notebook can."""
+    load_plugins(own_plugins(folder, manifest))
     architecture = _architecture(manifest, record)
     _require_same_network(record, architecture)
     trials = [(record, code_behind(architecture, record))]
@@ -78,3 +86,54 @@ def _require_same_network(record: TrialRecord, architecture: Architecture) -> No
 def trained_model(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> nn.Module:
     _require_same_network(record, _architecture(manifest, record))
     return rebuild(config_of(manifest, record), checked_weights(folder, record))
+
+
+def _without_folders(config: Config) -> Config:
+    """A factory's path would show its author's folders. The export has it as a module, so it can go by that name."""
+    config = config.model_copy(update={"origin": tree_map_only(str, _last_part, config.origin)})
+    reference = config.model.get("factory")
+    if not reference or not IS_PATH.fullmatch(reference):
+        return config
+    module = config.factories[reference]
+    portable = f"{module}:{reference.rpartition(':')[2]}"
+    return config.model_copy(update={"model": config.model | {"factory": portable}, "factories": {portable: module}})
+
+
+def _last_part(text: str) -> str:
+    return HIDDEN + PurePath(text).name if IS_PATH.fullmatch(text) else text
+
+
+def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out: Path, onnx: bool) -> None:
+    config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
+    with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
+        files, description = Path(scratch), _without_folders(config).model_dump_json(indent=1)
+        state = {name: tensor.contiguous().clone() for name, tensor in net.state_dict().items()}
+        (files / WEIGHTS).write_bytes(safetensors.torch.save(state))
+        if onnx:
+            notify(f"onnxruntime agrees with PyTorch within {write_onnx(net, config.preprocessing, files / ONNX):.1e}.")
+        for plugin in own_plugins(folder, snapshot.manifest):
+            if plugin.name in (*config.plugins, *config.factories):
+                for name, code in plugin.files.items():
+                    write_atomically(files / name, code)
+        try:
+            if (out / ONNX).exists() and not filecmp.cmp(out / WEIGHTS, files / WEIGHTS, shallow=False):
+                (out / ONNX).unlink()  # of an earlier retraining into this folder
+            for file in filter(Path.is_file, files.rglob("*")):
+                write_atomically(out / file.relative_to(files), file.read_bytes())
+            write_atomically(out / CONFIG, description)
+        except OSError as error:
+            raise RunFailed(f"cannot write {out}: {error.strerror}") from error
+    arguments = tree_leaves(config.model.get("args"))
+    if paths := [argument for argument in arguments if isinstance(argument, str) and IS_PATH.fullmatch(argument)]:
+        notify(f"{CONFIG} shows {listed(paths)}, as the model is built with that under `model.args`.")
+    if PROGRAM in config.factories.values():
+        notify(f"The model's class {OF_THE_PROGRAM}")
+    if config.preprocessing.needs_transform:
+        notify("The export does not hold what your Dataset does to an image, so `predict` will ask for --transform.")
+    size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
+    score = f"{percent(config.origin['score'], 2)} {metric_of(snapshot.manifest).noun} on validation"
+    notify(f"Trial {record.trial} ({record.name}): {score}, {size}.")
+    if snapshot.manifest.trained_on_val:
+        notify(SEEN_IN_TRAINING)
+    notify(FLOPS_MEANING)
+    show(str(out))

@@ -12,13 +12,15 @@ from ablate.console import notify
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.models.family import Architecture
+from ablate.plan.loading import own_plugins
 from ablate.plan.planner import Planner
 from ablate.plan.resuming import refuse
 from ablate.registry import FACTORIES
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, Signature, TrialRecord, VouchedEdit
+from ablate.study.study import references_in
 from ablate.training.signature import difference, signature_of
-from ablate.usercode.factories import GIVEN, default_arguments, find_factories
+from ablate.usercode.factories import GIVEN, callable_named, default_arguments
 from ablate.usercode.fingerprint import Fingerprint, changed_names, fingerprint
 from ablate.usercode.plugins import code_digest, find_plugin, load_plugins, loaded_sources
 
@@ -68,11 +70,11 @@ def with_signatures(folder: RunFolder, snapshot: Snapshot, planner: Planner) -> 
     present, then = {plugin.name: plugin for plugin in planner.study.plugins}, []
     for name, digest in manifest.plugins.items():
         if (copy := folder.plugins / name).is_file():  # with today's helpers, as format 1 kept no copy of those
-            then.append(
-                replace(present[name], code=copy.read_bytes()) if name in present else find_plugin(name, copy.parent)
-            )
+            was = replace(present[name], code=copy.read_bytes()) if name in present else find_plugin(name, copy.parent)
+            then.append(was)
         elif name in present:
-            refuse(folder, [f"plugins: {name} has other code now"] * (code_digest(present[name].code) != digest))
+            if code_digest(present[name].code) != digest:
+                refuse(folder, [f"plugins: {name} has other code now"])
             then.append(present[name])
     signed, sign = {}, cache(signature_of)
     try:
@@ -102,12 +104,17 @@ def code_of(planner: Planner, record: TrialRecord) -> Fingerprint | None:
 
 
 def code_behind(architecture: Architecture | None, record: TrialRecord) -> Fingerprint | None:
-    """Even a built-in model has some, since a plugin may replace what it calls."""
+    """The model's, and what the recipe refers to. Even a built-in model has some, as a plugin may replace its calls."""
     if not architecture:
         return None
     factory = record.model.get("factory")  # whose defaults are in the record, so that another one is another model
     given = (*GIVEN, *default_arguments(factory)) if factory else ()
-    return _fingerprint(architecture.entry_points, given, FACTORIES.revision)
+    code = _fingerprint(architecture.entry_points, given, FACTORIES.revision)
+    for key, reference in references_in({}, record.train).items():
+        if reference in FACTORIES:  # or else the study no longer holds this trial
+            own = _fingerprint((callable_named(reference),), (), FACTORIES.revision)
+            code = code | {f"{name} (in {key})": digest for name, digest in own.items()}
+    return code
 
 
 def with_fingerprints(
@@ -122,8 +129,7 @@ def with_fingerprints(
     ):
         return records
     try:
-        plugins = [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
-        load_plugins(plugins + find_factories(manifest.factories, [folder.plugins], manifest.factories))
+        load_plugins(own_plugins(folder, manifest))
         known = {record.trial: record.model_copy(update={"code": code_of(planner, record)}) for record in lacking}
     finally:
         load_plugins(planner.study.plugins)

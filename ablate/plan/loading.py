@@ -11,10 +11,15 @@ from ablate.errors import InputError
 from ablate.models.families import file_problems, name_problems
 from ablate.store.files import require_writable
 from ablate.store.folder import LostManifest, RunFolder
+from ablate.store.records import Manifest
+from ablate.study.building import build_study
 from ablate.study.defaults import BEFORE_IT_EXISTED, defaults_to_record
 from ablate.study.reading import Document, StudyInput, read_document, value_at
-from ablate.study.study import Study, build_study
+from ablate.study.study import Study
+from ablate.usercode.factories import find_factories
+from ablate.usercode.plugins import Plugin, find_plugin
 
+SETTABLE = "A confirmation can change only `resources`, `logging`, and where the data lies"
 KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
 CAME_WITH_DIGESTS = {f"data.{key}" for key in ("group_paths", "duplicates", "labels", "parquet_splits", "shards")}
 
@@ -69,6 +74,18 @@ def study_of_run(
     content |= {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest), **(sections or {})}
     document, paths_from = _read(content, assignments), Path(manifest.study_folder)
     return build_study(document, paths_from, [folder.plugins], defaults, file_problems, manifest.factories)
+
+
+def study_to_confirm(folder: RunFolder, assignments: Sequence[str]) -> Study:
+    if others := [text for text in assignments if not text.startswith(("data.", "resources.", "logging"))]:
+        raise InputError(f"--set {others[0]}. {SETTABLE}.")
+    return study_of_run(folder, assignments)
+
+
+def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:
+    """The run's copies of its plugins, and of the code that its settings refer to."""
+    plugins = [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
+    return plugins + find_factories(manifest.factories, [folder.plugins], manifest.factories)
 
 
 def is_own_copy(folder: RunFolder, document: Document) -> bool:

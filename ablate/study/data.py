@@ -6,7 +6,19 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from ablate.registry import spelt_as
-from ablate.study.values import Quantity, Section, Seed, Size, checked_by, of_type, one_or_list, real, whole, word
+from ablate.study.values import (
+    Quantity,
+    Reference,
+    Section,
+    Seed,
+    Size,
+    checked_by,
+    of_type,
+    one_or_list,
+    real,
+    whole,
+    word,
+)
 
 MAX_IMAGE_SIZE = 4096
 HUB_PREFIX = "hf://"
@@ -45,7 +57,9 @@ def as_size(sides: int | tuple[int, ...]) -> Size:
 
 def _column_name(value: Any) -> Any:
     """YAML reads a column's number as an integer, and `false` as a truth value."""
-    return "none" if value is False else str(value) if type(value) is int else value
+    if value is False:
+        return "none"
+    return str(value) if type(value) is int else value
 
 
 def _pixel_range(value: Any) -> Any:
@@ -86,7 +100,7 @@ class ColumnsSpec(Section):
 class DataSpec(Section):
     source: str = Field("fashion_mnist_sample", min_length=1)
     """A named source, a folder, an `.npz`, a label file, Parquet or `hf://owner/name`. Relative to the study file."""
-    factory: str | None = Field(None, min_length=1)
+    factory: Reference | None = None
     """In place of `source`: `file.py:name` or `package.module:name`, which returns PyTorch `Dataset`s by split."""
     columns: ColumnsSpec = ColumnsSpec()
     """Which columns of a label file hold what, where its headers and contents do not say."""
@@ -143,13 +157,6 @@ class DataSpec(Section):
         if channels == 2:
             raise ValueError("expected 1 (greyscale) or 3 (RGB)")
         return channels
-
-    @field_validator("factory")
-    @classmethod
-    def _place_and_name(cls, factory: str | None) -> str | None:
-        if factory and not re.fullmatch(r".+:\w+", factory):
-            raise ValueError(f"expected file.py:name or package.module:name, not {factory!r}")
-        return factory
 
     @model_validator(mode="after")
     def _one_origin(self) -> "DataSpec":

@@ -22,8 +22,7 @@ from ablate.study.data import ImageSize
 from ablate.study.normalisation import Normalise
 from ablate.study.presets import PRESETS, preset_of
 from ablate.study.problems import validated
-from ablate.study.values import Section, Share, as_tuple, of_type, one_or_list, real, registered, whole, word
-from ablate.usercode.factories import checked_reference
+from ablate.study.values import Reference, Section, Share, as_tuple, of_type, one_or_list, real, registered, whole, word
 
 WINDOWED = "windowed"
 # The key that selects a family, with the keys that it brings. Those that are not here or shared are the backbone's.
@@ -86,7 +85,7 @@ def takes(family: str, key: str) -> bool:
 class ModelSpec(Section):
     timm: Annotated[Annotated[str, AfterValidator(_timm_name)] | None, BeforeValidator(_unless_off)] = None
     """A timm model, such as `resnet18`, in place of the built-in windowed (Swin-style) backbone."""
-    factory: Annotated[Annotated[str, AfterValidator(checked_reference)] | None, BeforeValidator(_unless_off)] = None
+    factory: Annotated[Reference | None, BeforeValidator(_unless_off)] = None
     """Your own class or function, as `file.py:name` or `package.module:name`, in place of the windowed backbone."""
     args: dict[str, Annotated[Any, AfterValidator(_argument)]] = Field({})
     """Keyword arguments for `timm` or `factory`. Under `space`, name one as `model.args.NAME`."""
@@ -190,9 +189,8 @@ class ModelSpec(Section):
         if not value or not FAMILY_KEYS.keys() <= known.keys() or takes(family := family_of(known), key):
             return value
         if owners := [f"`model.{owner}`" for owner, keys in FAMILY_KEYS.items() if key in keys]:
-            raise ValueError(
-                f"needs {' or '.join(owners)}" + "; give a checkpoint as `weights`" * (key == "pretrained")
-            )
+            hint = "; give a checkpoint as `weights`" if key == "pretrained" else ""
+            raise ValueError(f"needs {' or '.join(owners)}{hint}")
         raise ValueError(f"is a key of the windowed backbone; a {family} model takes its settings under `model.args`")
 
     @model_serializer(mode="wrap")

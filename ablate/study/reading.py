@@ -39,10 +39,14 @@ class Document:
 
     def error(self, problems: Problems) -> InputError:
         """One error for all the problems, in the order of the file."""
-        placed = sorted(((*self._place(key), key, text) for key, text in dict.fromkeys(problems)), key=lambda p: p[0])
-        return InputError("\n".join(f"{where}: {key}{': ' * bool(key)}{text}" for _, where, key, text in placed))
+        lines = []
+        for key, text in sorted(dict.fromkeys(problems), key=lambda problem: self._place(problem[0])[0]):
+            where = self._place(key)[1]
+            lines.append(f"{where}: {key}: {text}" if key else f"{where}: {text}")
+        return InputError("\n".join(lines))
 
     def _place(self, key: str) -> tuple[int, str]:
+        """The key's line, and how a message names it."""
         while key:
             if key in self.overridden:
                 return 0, "--set"

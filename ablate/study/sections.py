@@ -220,7 +220,9 @@ def _metric(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 def _logger_names(value: Any) -> Any:

@@ -14,7 +14,9 @@ NonNegative = Annotated[float, of_type(real(ge=0))]
 
 def _crop(value: Any) -> Any:
     switch = str(value).lower()
-    return "pad" if switch in ("true", "yes", "on") else "none" if switch in ("false", "no", "off") else value
+    if switch in ("true", "yes", "on"):
+        return "pad"
+    return "none" if switch in ("false", "no", "off") else value
 
 
 class TrainSpec(Section):

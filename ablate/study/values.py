@@ -4,12 +4,23 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema, PlainValidator, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    TypeAdapter,
+)
 
 from ablate.errors import suggest
 from ablate.registry import Registry, normalise, spelt_as
+from ablate.usercode.factories import checked_reference
 
 Size = tuple[int, int]  # height, width
+Reference = Annotated[str, AfterValidator(checked_reference)]  # to a class or function of the user's
 MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9, "t": 1e12}
 SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400}
 SECONDS |= {"hr": 3600, "day": 86400}
@@ -79,15 +90,16 @@ def of_type(kind: Any) -> GetPydanticSchema:
 
 
 def word(*words: str, otherwise: Any = None) -> Any:
-    """One of `words` in any spelling, or else a value of the type `otherwise`."""
+    """One of `words` in any spelling, or else a value of the type `otherwise`: a number, or a `Reference`."""
     other = TypeAdapter(otherwise) if otherwise else None
+    hint = " (or file.py:name)" if otherwise is Reference else " (or a number)"
 
     def check(value: Any) -> Any:
         if isinstance(value, str) and (name := spelt_as(value, words)):
             return name
-        if other and not (isinstance(value, str) and value[:1].isalpha()):
+        if other and not (isinstance(value, str) and value[:1].isalpha() and ":" not in value):
             return other.validate_python(value)
-        raise ValueError(f"unknown value {value!r}; {suggest(value, words)}" + (" (or a number)" if other else ""))
+        raise ValueError(f"unknown value {value!r}; {suggest(value, words)}" + (hint if other else ""))
 
     listed = Annotated[str, Field(json_schema_extra={"enum": list(words)})]
     return Annotated[Any, checked_by(check, listed | otherwise if otherwise else listed)]

@@ -1,1 +1,1 @@
-"""Telling whether the code behind a model has changed."""
+"""The user's own code: finding it, loading it, and telling whether it has changed."""

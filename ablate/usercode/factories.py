@@ -1,4 +1,4 @@
-"""`model.factory`: finding the code that it names, and reading what that takes."""
+"""A reference, `file.py:name` or `package.module:name`: finding the code that it names, and reading what that takes."""
 
 import inspect
 import json
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ablate.errors import InputError
 from ablate.registry import FACTORIES, Entry
@@ -18,10 +18,19 @@ from ablate.usercode.plugins import PROGRAM, Plugin, find_module, register_facto
 GIVEN = ("num_classes", "in_chans", "img_size")  # timm's names for what follows from the data
 
 
+def is_reference(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r".+:[\w.]+", value))
+
+
 def checked_reference(reference: str) -> str:
-    if not re.fullmatch(r".+:[\w.]+", reference := reference.strip()):
+    if not is_reference(reference := reference.strip()):
         raise ValueError(f"expected file.py:name or package.module:name, not {reference!r}")
     return reference
+
+
+def callable_named(reference: str) -> Callable[..., Any]:
+    """Once a study that holds the reference has been loaded, in the driver or in a worker."""
+    return cast(Callable[..., Any], FACTORIES[reference].factory)
 
 
 def reference_to(factory: Callable[..., Any]) -> str:
@@ -63,7 +72,8 @@ def _find_file(place: str, folders: Sequence[Path]) -> Plugin:
     for folder, file in filter(lambda pair: pair[1].is_file(), paths):
         top = next(parent for parent in file.parents if not (parent / "__init__.py").is_file())
         # Without an __init__.py, it may import from the study's folder or from its own.
-        for root in [top] if top != file.parent or not file.is_relative_to(folder) else [folder, top]:
+        roots = [folder, top] if top == file.parent and file.is_relative_to(folder) else [top]
+        for root in roots:
             name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
             helpers = {helper.name: helper for helper in find_helpers([name], root)}
             if name in helpers:

@@ -37,10 +37,11 @@ def imports_in(code: bytes, package: str = "") -> Iterator[str]:
         nodes = list(ast.walk(ast.parse(code)))
     except (SyntaxError, ValueError):
         return  # running it names the line
+    depth = len(package.split(".")) if package else 0
     for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".")) * bool(package):
+        elif isinstance(node, ast.ImportFrom) and node.level <= depth:
             parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{parent}.{alias.name}" for alias in node.names)
 

@@ -1,18 +1,19 @@
-"""Users' files and modules that register parts of a model, or hold a whole one."""
+"""Loading the user's code: files and modules that register parts of a model, or hold what a setting refers to."""
 
 import hashlib
 import importlib
 import importlib.util
 import re
 import sys
-import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from ablate.errors import InputError, suggest
+from ablate.errors import InputError, blamed_on, suggest
 from ablate.registry import FACTORIES, KINDS, Entry
 from ablate.usercode.helpers import Helper, HelperImporter, find_helpers, imports_in
 from ablate.usercode.owners import PLUGIN_PREFIX
@@ -33,7 +34,7 @@ class Plugin:
     code: bytes
     module: str | None = None  # set where it is imported by name
     helpers: tuple[Helper, ...] = ()
-    factory: str | None = None  # the value of `model.factory` that it is loaded for
+    factory: str | None = None  # the reference, as in `file.py:name`, that it is loaded for
 
     @property
     def name(self) -> str:
@@ -140,38 +141,40 @@ def _unload() -> None:
             # An installed module is imported only once, so what it registered could not come back.
             if KINDS[kind].get(name) is entry and (kind == FACTORIES.kind or not getattr(module, "__spec__", None)):
                 del KINDS[kind][name]
-                KINDS[kind].update({name: loaded.before[kind, name]} if (kind, name) in loaded.before else {})
+                if (kind, name) in loaded.before:
+                    KINDS[kind][name] = loaded.before[kind, name]
 
 
 def _run(plugin: Plugin) -> None:
-    try:
+    with blamed_on(plugin.name):
         if plugin.module:
             module = importlib.import_module(plugin.module)
         else:
-            module = ModuleType(f"{PLUGIN_PREFIX}{code_digest(plugin.code)[:12]}")
-            module.__file__ = plugin.path
-            sys.modules[module.__name__] = module
-            exec(compile(plugin.code, plugin.path, "exec"), module.__dict__)
-    except (Exception, SystemExit) as error:
-        names = {plugin.path: plugin.name} | {helper.path: helper.relative_path for helper in plugin.helpers}
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in names]
-        where = f"{names[frames[-1].filename]}, line {frames[-1].lineno}" if frames else plugin.name
-        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{where}: {cause}") from error
+            module = run_file(plugin.path, plugin.code, f"{PLUGIN_PREFIX}{code_digest(plugin.code)[:12]}")
     if plugin.factory:
         register_factory(plugin.factory, module)
 
 
-def register_factory(reference: str, module: ModuleType) -> None:
+def run_file(path: str, code: bytes, name: str) -> ModuleType:
+    """As the module `name`, so that the file's own name clashes with no other."""
+    sys.modules[name] = module = ModuleType(name)
+    module.__file__ = path
+    exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+def callable_in(module: ModuleType, reference: str) -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
-    try:
-        factory = attrgetter(name)(module)
-    except AttributeError:
-        factory = None
-    if not callable(factory):
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{place} has no class or function {name!r}; {suggest(name, defined)}")
-    FACTORIES[reference] = Entry(factory, "", origin=(module.__name__, name))
+    with suppress(AttributeError):
+        if callable(found := attrgetter(name)(module)):
+            return found
+    defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+    raise InputError(f"{place} has no class or function {name!r}; {suggest(name, defined)}")
+
+
+def register_factory(reference: str, module: ModuleType) -> None:
+    origin = module.__name__, reference.rpartition(":")[2]
+    FACTORIES[reference] = Entry(callable_in(module, reference), "", origin=origin)
 
 
 def registered_by_the_program() -> Entries:

@@ -36,7 +36,9 @@ class Usage:
 
 
 @dataclass
-class Reading:
+class FunctionFacts:
+    """What a function says, and which names it uses."""
+
     text: str
     defaults: list[ast.expr]
     usage: Usage
@@ -141,12 +143,12 @@ def _name(node: ast.AST) -> str:
 
 
 @lru_cache(maxsize=4096)
-def read(code: CodeType, source: str) -> Reading:
+def read(code: CodeType, source: str) -> FunctionFacts:
     """Without its source, as after `exec`, the text is the bytecode."""
     definitions = _definitions(code, source)
     text = " ".join(map(_body, definitions)) or repr(_instructions(code))
     defaults = [each for node in definitions for each in (*node.args.defaults, *node.args.kw_defaults) if each]
-    reading = Reading(text, defaults, usage := Usage(), set(), set(), [], [])
+    reading = FunctionFacts(text, defaults, usage := Usage(), set(), set(), [], [])
     for part in _nested(code):
         steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
@@ -172,7 +174,7 @@ def read(code: CodeType, source: str) -> Reading:
     return reading
 
 
-def _note(node: ast.AST, reading: Reading) -> None:
+def _note(node: ast.AST, reading: FunctionFacts) -> None:
     match node:
         case ast.Subscript(ctx=ast.Store() | ast.Del()):
             reading.usage.mutated.add(_name(node))

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -51,6 +52,10 @@ def test_light_commands_load_no_heavy_library(tmp_path):
         assert heavy_imports(f"from ablate.cli import main; main({arguments})") == "[]"
     assert heavy_imports(f"import ablate; ablate.load_run({str(FIXTURE / 'run')!r}).trials") == "['pandas']"
     assert heavy_imports("import benchmarks.speed.steps, ablate.training.trainer") == "['torch']"
+
+
+def test_version_is_the_installed_one(cli):
+    assert cli("--version") == f"ablate {metadata.version('ablate')}\n"
 
 
 def test_a_run_in_this_process_stops_at_a_breakpoint_in_a_block_and_loads_no_ray(images, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 import ablate
-from ablate.commands import retrain
+from ablate.cli import app
 from tests.execution.made_up import pretend_run
 from tests.studies import write_study
 
@@ -20,10 +20,10 @@ def retrained(images, tmp_path, monkeypatch):
     def retrained(assignment, **sections):
         content = {"data": {"source": str(images), "image_size": 16}, "search": {"trials": 1}} | sections
         pretend_run(write_study(tmp_path / "study.yaml", content), tmp_path / "run")
-        monkeypatch.setattr(retrain.runner, "run", stop)
-        options = {"trial": None, "budgets": {}, "assignments": [assignment], "all_data": False, "onnx": False}
+        monkeypatch.setattr("ablate.execution.runner.run", stop)
+        options = ["--out", tmp_path / "out", "--in-process", "--set", assignment]
         with pytest.raises(Planned) as planned:
-            retrain.retrain(tmp_path / "run", tmp_path / "out", None, None, **options)
+            app(["retrain", *map(str, [tmp_path / "run", *options])])
         return planned.value.args[0]
 
     return retrained

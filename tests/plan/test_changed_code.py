@@ -128,7 +128,7 @@ def test_a_run_and_its_export_hold_the_helpers(project, capsys):
 def test_a_fault_in_a_helper_is_named_with_its_line(project):
     edit(project / "mine.py", "import torch\n", "import torch\nimport parts.sizes\n")
     edit(project / "parts" / "sizes.py", "1", "1 / 0")
-    with pytest.raises(InputError, match=r"parts/sizes\.py, line 1: ZeroDivisionError"):
+    with pytest.raises(InputError, match=r"ZeroDivisionError: .* \(sizes\.py, line 1: GROWTH = 1 / 0\)"):
         run(project)
 
 

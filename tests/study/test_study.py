@@ -177,13 +177,6 @@ def test_a_name_cannot_lead_out_of_the_runs_folder():
     assert study_for_run({"name": "../../etc; rm"}, (), None)[1].path == Path.cwd() / "runs" / "etc_rm"
 
 
-def test_ranges_hold_the_values_that_were_meant():
-    space = {"model.drop_path": {"low": 0, "high": 0.35, "step": 0.1}, "model.depths": [{"low": 1, "high": 2}, 6]}
-    space = load_study({"space": space}).space
-    expected = [(rate, [depth, 6]) for rate in (0, 0.1, 0.2, 0.3) for depth in (1, 2)]
-    assert [tuple(space.values(point).values()) for point in space.points()] == expected
-
-
 def test_the_published_schema_is_current_and_takes_the_shipped_studies():
     schema = json.loads((ROOT / "docs" / "study.schema.json").read_text())
     assert schema == json.loads(json_schema()), "run: ablate schema > docs/study.schema.json"

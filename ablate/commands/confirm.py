@@ -1,0 +1,38 @@
+"""`ablate confirm`: what can be refused before torch and Ray load, and then the confirmation."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ablate.analysis.trials import complete_trial
+from ablate.commands.export import complete_trials
+from ablate.commands.results import show_result
+from ablate.plan.loading import study_to_confirm
+from ablate.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from ablate.execution.executor import Executor
+    from ablate.execution.outputs import WriteReport
+
+
+def confirm_run(
+    path: Path,
+    seeds: int,
+    trials: Sequence[int],
+    assignments: Sequence[str],
+    make_executor: "Callable[[], Executor]",
+    write_report: "WriteReport",
+    same_model: bool,
+) -> None:
+    folder = RunFolder(path)
+    folder.manifest()  # first, or locking would make the folder
+    with folder.locked():
+        snapshot = folder.read()
+    complete_trials(folder, snapshot)
+    for trial in trials:
+        complete_trial(snapshot, trial)
+    study_to_confirm(folder, assignments)
+    from ablate.execution import runner
+
+    runner.confirm(folder, seeds, assignments, make_executor(), write_report, trials, same_model)
+    show_result(path)
