@@ -1,10 +1,11 @@
-"""Counting a module's work by running it under torch's FLOP counter.
+"""Counting a module's work by running it, with the formulas of torch's FLOP counter.
 
 FLOPs are the multiply-accumulates of matrix products and convolutions for one image, as in the Swin papers.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -45,12 +46,17 @@ HEAVY = re.compile(
 EXPANSION = 8  # an elementwise result so much larger than its inputs is a matrix product written out by hand
 
 
-class _UncountedOperations(TorchDispatchMode):
-    """Notes the heavy operations that the counter has no formula for. Any extension's is taken to be heavy."""
+class _Counter(TorchDispatchMode):
+    """Adds up the operations that have a formula, and notes the heavy ones that have none. Any extension's is heavy.
 
-    def __init__(self, known: Any) -> None:
+    `FlopCounterMode` itself also keeps a sum for each module, which costs more than a small network's pass.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
-        self.known = known
+        self.flops = 0  # two for each multiply-accumulate
+        self.draws = False
+        self._formulas = FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH).flop_registry
         self._running: list[nn.Module] = []
         self._found: list[tuple[str, list[nn.Module]]] = []  # with the modules that it ran in, the innermost last
 
@@ -68,50 +74,80 @@ class _UncountedOperations(TorchDispatchMode):
         return tuple(dict.fromkeys(left))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
-        if func.overloadpacket in self.known or func.namespace in ("prim", "prims", "profiler"):
-            return result
-        if func.namespace != "aten" or HEAVY.search(name):
-            self._found.append((f"{func.namespace}.{name}", list(self._running)))
-        elif name in ("mul", "sub"):
-            largest = max(each.numel() for each in args if isinstance(each, Tensor))
-            if result.ndim > 2 and result.numel() >= EXPANSION * largest:
-                self._found.append((f"aten.{name}, broadcast over all pairs", list(self._running)))
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # otherwise autograd has already broken `linear` and its like into parts
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = func(*args, **kwargs)
+        self.draws |= torch.Tag.nondeterministic_seeded in func.tags
+        if formula := self._formulas.get(func.overloadpacket):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        elif name := _name_if_heavy(func, args, result):
+            self._found.append((name, list(self._running)))
         return result
+
+
+def _name_if_heavy(func: Any, args: Any, result: Any) -> str | None:
+    name = func.overloadpacket.__name__
+    if func.namespace in ("prim", "prims", "profiler"):
+        return None
+    if func.namespace != "aten" or HEAVY.search(name):
+        return f"{func.namespace}.{name}"
+    if name in ("mul", "sub"):
+        largest = max(each.numel() for each in args if isinstance(each, Tensor))
+        if result.ndim > 2 and result.numel() >= EXPANSION * largest:
+            return f"aten.{name}, broadcast over all pairs"
+    return None
+
+
+@contextmanager
+def _saved_activations(module: nn.Module) -> Iterator[dict[int, Tensor]]:
+    """What autograd saves for the backward pass, apart from the weights."""
+    saved: dict[int, Tensor] = {}
+    weights = set(map(id, module.parameters()))
+
+    def save(tensor: Tensor) -> Tensor:
+        base = tensor if tensor._base is None else tensor._base
+        if base.is_floating_point() and id(base) not in weights:
+            saved[id(base)] = base
+        return tensor.detach()
+
+    # The graph holds `save` and what it returns. If either led back to the graph, no collector could free that cycle.
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+            yield saved
+    finally:
+        saved.clear()
 
 
 def count(module: nn.Module, inputs: Tensor) -> tuple[Counts, Tensor]:
     """The cost of one call, and its output. A module may add what the counter misses, from an `extra_flops()`."""
-    kept: dict[int, Tensor] = {}  # the activations that autograd saves for the backward pass
-    weights = {id(parameter) for parameter in module.parameters()}
-
-    def keep(tensor: Tensor) -> Tensor:
-        base = tensor if tensor._base is None else tensor._base
-        if base.is_floating_point() and id(base) not in weights:
-            kept[id(base)] = base
-        return tensor
-
-    counter = FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH)
     # With gradients on, nn.MultiheadAttention and nn.TransformerEncoderLayer avoid their uncounted fast paths.
     with (
         kernels_allowed(False),
         torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
-        _UncountedOperations(counter.flop_registry) as unknown,
-        register_module_forward_pre_hook(unknown.enter),
-        register_module_forward_hook(unknown.leave, always_call=True),
-        counter,
+        _saved_activations(module) as saved,
+        _Counter() as counter,
+        register_module_forward_pre_hook(counter.enter),
+        register_module_forward_hook(counter.leave, always_call=True),
     ):
         output = module.eval()(inputs.requires_grad_() + 0)
-    params = sum(parameter.numel() for parameter in module.parameters())
+        activations = sum(map(Tensor.numel, saved.values()))
+    parameters = list(module.parameters())
     declared = {
         part: int(extra()) for part in module.modules() if callable(extra := getattr(part, "extra_flops", None))
     }
-    flops = counter.get_total_flops() // 2 + sum(declared.values())
-    activations = sum(map(Tensor.numel, kept.values()))
-    uncounted = unknown.undeclared(declared)
-    frozen = sum(parameter.numel() for parameter in module.parameters() if not parameter.requires_grad)
-    return Counts(flops, params, activations, uncounted, bool(batch_norms(module)), frozen), output
+    counts = Counts(
+        flops=counter.flops // 2 + sum(declared.values()),
+        params=sum(parameter.numel() for parameter in parameters),
+        activations=activations,
+        uncounted=counter.undeclared(declared),
+        batch_norm=bool(batch_norms(module)),
+        frozen=sum(parameter.numel() for parameter in parameters if not parameter.requires_grad),
+        may_draw=counter.draws,
+    )
+    return counts, output
 
 
 def uncounted_warning(names: Iterable[str]) -> str:

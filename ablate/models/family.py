@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from ablate.study.data import as_size
@@ -36,6 +36,7 @@ class Counts:
     uncounted: tuple[str, ...] = field(default=(), compare=False)  # heavy operations that `flops` leaves out
     batch_norm: bool = field(default=False, repr=False, compare=False)  # so a batch cannot be trained in parts
     frozen: int = field(default=0, repr=False, compare=False)  # of `params`, those that are not trained
+    may_draw: bool = field(default=False, repr=False, compare=False)  # it calls one of torch's random operations
     random_in_eval: str | None = field(default=None, repr=False, compare=False)  # the fault, in words
 
     @property
@@ -44,14 +45,20 @@ class Counts:
         return min(SCORING_VALUES // max(self.activations, 1), MOST_SCORED)
 
     def __add__(self, other: "Counts") -> "Counts":
-        sums = self.flops + other.flops, self.params + other.params, self.activations + other.activations
-        uncounted = self.uncounted + tuple(name for name in other.uncounted if name not in self.uncounted)
-        batch_norm, fault = self.batch_norm or other.batch_norm, self.random_in_eval or other.random_in_eval
-        return Counts(*sums, uncounted, batch_norm, self.frozen + other.frozen, fault)
+        return Counts(
+            flops=self.flops + other.flops,
+            params=self.params + other.params,
+            activations=self.activations + other.activations,
+            uncounted=tuple(dict.fromkeys(self.uncounted + other.uncounted)),
+            batch_norm=self.batch_norm or other.batch_norm,
+            frozen=self.frozen + other.frozen,
+            may_draw=self.may_draw or other.may_draw,
+            random_in_eval=self.random_in_eval or other.random_in_eval,
+        )
 
     def __mul__(self, times: int) -> "Counts":
-        sizes = self.flops * times, self.params * times, self.activations * times
-        return Counts(*sizes, self.uncounted, self.batch_norm, self.frozen * times, self.random_in_eval)
+        sizes = {name: getattr(self, name) * times for name in ("flops", "params", "activations", "frozen")}
+        return replace(self, **sizes)
 
 
 @dataclass(frozen=True)

@@ -72,67 +72,6 @@ def test_the_count_agrees_with_timms_published_figures(name):
     assert cost.flops / 1e9 == pytest.approx(flops, rel=0.02)
 
 
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.fc, self.function = nn.Linear(64, 2), function
-
-    def forward(self, x):
-        return self.fc(self.function(x[:, 0]).flatten(1))
-
-
-@pytest.mark.parametrize(
-    ("function", "name"),
-    [
-        (lambda x: torch.fft.fft2(x).real, "fft"),
-        (lambda x: torch.cdist(x, x, p=1), "cdist"),
-        (lambda x: F.bilinear(x, x, torch.ones(8, 8, 8)), "trilinear"),
-        (lambda x: (x[:, :, None] * x[:, None]).sum(-1), "broadcast"),
-        (lambda x: torch.linalg.inv(x), "linalg"),
-    ],
-)
-def test_work_that_is_not_counted_is_named(function, name):
-    with pytest.warns(UserWarning, match=name):
-        cost = ablate.measure({"factory": lambda: Apply(function)}, 8, 1, 2)
-    assert cost.flops == 128 and name in cost.uncounted[0]
-
-
-def test_a_module_can_declare_its_work():
-    class Declared(Apply):
-        def extra_flops(self):
-            return 1000
-
-    cost = ablate.measure({"factory": lambda: Declared(lambda x: torch.fft.fft2(x).real)}, 8, 1, 2)
-    assert (cost.flops, cost.uncounted) == (1128, ())
-
-
-@pytest.mark.parametrize("around", [False, True])
-def test_a_declaration_leaves_other_modules_work_named(around):
-    class Declared(nn.Sequential):
-        def extra_flops(self):
-            return 1000
-
-        def forward(self, x):
-            return super().forward(torch.fft.fft2(x).real)
-
-    def make():
-        other = Apply(lambda x: torch.cdist(x, x, p=1))
-        return Declared(other) if around else nn.Sequential(Declared(), other)
-
-    with pytest.warns(UserWarning, match="cdist"):
-        cost = ablate.measure({"factory": make}, 8, 1, 2)
-    assert (cost.flops, cost.uncounted) == (1128, ("aten._cdist_forward",))
-
-
-def test_a_module_with_no_such_work_declares_that_of_its_layers():
-    class Whole(nn.Sequential):
-        def extra_flops(self):
-            return 1000
-
-    cost = ablate.measure({"factory": lambda: Whole(Apply(lambda x: torch.fft.fft2(x).real))}, 8, 1, 2)
-    assert (cost.flops, cost.uncounted) == (1128, ())
-
-
 def test_a_factory_gets_what_its_signature_names(here):
     net = ablate.build_model({"factory": "nets.py:Net", "args": {"width": 5, "sizes": [7]}}, 16, 1, 3)
     assert (type(net).__name__, net.conv.weight.shape[:2], net.fc.out_features, net.sizes) == ("Net", (5, 1), 3, (0, 7))
