@@ -3,18 +3,22 @@
 import hashlib
 import re
 import sys
+import zipfile
 from _compat_pickle import IMPORT_MAPPING
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch._weights_only_unpickler import get_globals_in_pkl
 
 from ablate import console
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.study.study import HUB_NAME
 
 State = dict[str, Tensor]
@@ -25,10 +29,10 @@ HARMLESS_TYPES = re.compile(
     r"numpy\.(_?core\.(multiarray|numeric)\.\w+|dtype|ndarray|(float|u?int)\d+|random\.[\w.]+)"
     r"|(pathlib|datetime|typing)\.[\w.]+|uuid\.UUID|decimal\.Decimal"
     r"|argparse\.Namespace|types\.SimpleNamespace|collections\.(defaultdict|deque)|copy_?reg\._reconstructor"
-    r"|(builtins\.)?(dict|list|tuple|int|float|str|bool|object|range|slice|frozenset)"
+    r"|builtins\.(dict|list|tuple|int|float|str|bool|object|range|slice|frozenset)"
 )
+MAPPINGS = re.compile(r"(dict|CfgNode|Munch|Bunch|Box)$", re.IGNORECASE)
 STANDARD_MODULES = {*sys.stdlib_module_names, *IMPORT_MAPPING}  # torch.save writes some under their Python 2 names
-MAX_BLANKS = 100  # each costs one more attempt to read the file
 WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")  # of data parallelism, averaging, compiling
 NOT_WEIGHTS = re.compile(r"optim|sched|scaler|callbacks|loops|rng", re.IGNORECASE)
 EMA = re.compile(r"(?<![a-zA-Z])(ema|EMA|Ema)(?![a-z])|(?<=[a-z])(Ema|EMA)")
@@ -103,32 +107,30 @@ def read_checkpoint(source: str | Path, notify: Notify = console.notify, *, ema:
 
 def _why_unread(error: Exception) -> str:
     remedy = "If you trust it, load it yourself and save the state dict alone"
-    if name := _refused_global(error):
-        return f"it would run {name}. {remedy}"
+    if refused := re.search(r"[Uu]nsupported (?:global: )?GLOBAL (\S+)", str(error)):
+        return f"it would run {refused[1]}. {remedy}"
     if cause := re.search(r"WeightsUnpickler error:\s*(.+)", str(error)):  # torch's own advice is to run the file
         return f"{cause[1][:200]}. {remedy}"
     return str(error).partition("\n")[0][:200] or "it is cut short"
 
 
-def _refused_global(error: Exception) -> str | None:
-    return match[1] if (match := re.search(r"[Uu]nsupported (?:global: )?GLOBAL (\S+)", str(error))) else None
-
-
 def _unpickled(path: Path) -> Any:
-    """By torch's restricted reader, which names one unknown class at each attempt."""
-    blanks: dict[str, type] = {}
-    while True:
-        try:
-            with torch.serialization.safe_globals([(blank, name) for name, blank in blanks.items()]):
-                return torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:
-            name = _refused_global(error) or ""
-            name = name if "." in name else f"builtins.{name}"
-            own_class = name.partition(".")[0] not in STANDARD_MODULES and name.rpartition(".")[2][:1].isupper()
-            if name in blanks or len(blanks) == MAX_BLANKS or not (own_class or HARMLESS_TYPES.fullmatch(name)):
-                raise
-            is_mapping = re.search(r"(dict|CfgNode|Munch|Bunch|Box)$", name, re.IGNORECASE)
-            blanks[name] = _BlankMapping if is_mapping else _Blank
+    """By torch's restricted reader, which refuses any class or function that has no blank in its place."""
+    blanks: list[Any] = []
+    with suppress(Exception):  # `torch.load` says better what is wrong with the file
+        for name in _globals_in(path):
+            own_class = _root(name) not in STANDARD_MODULES and name.rpartition(".")[2][:1].isupper()
+            if own_class or HARMLESS_TYPES.fullmatch(name):
+                blanks.append((_BlankMapping if MAPPINGS.search(name) else _Blank, name))
+    with torch.serialization.safe_globals(blanks):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _globals_in(path: Path) -> Collection[str]:
+    if zipfile.is_zipfile(path):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with path.open("rb") as file:  # the format before zip, which has three small pickles and then the content
+        return [name for _ in range(4) for name in get_globals_in_pkl(file)]
 
 
 def unwrapped(checkpoint: Any, notify: Notify = console.notify, *, ema: bool = True, part: str = "") -> State:
@@ -246,10 +248,5 @@ def require_match(net: nn.Module, state: State) -> None:
             if name in state and state[name].shape != tensor.shape
         ],
     }
-    lines = [
-        f"{fault}: {', '.join(names[:8])}" + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        for fault, names in faults.items()
-        if names
-    ]
-    if lines:
+    if lines := [f"{fault}: {listed(names, 8)}" for fault, names in faults.items() if names]:
         raise InputError("the weights do not fit the model. Tensors " + "; ".join(lines))
