@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,11 +13,14 @@ from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner, Rejection
 from ablate.study.model import WINDOWED
 from ablate.study.space import Factor, Point, Space
+from ablate.study.study import Study
 
 COUNTABLE = 20_000  # points
 SAMPLED = 1000
 DESCENT_STEPS = 30
 MOST_BUILT = 200  # timm's models and users' own, which must each be built whole to be counted
+FEW_BUILT = 24  # where MOST_BUILT would not cover the space either, and so would only be a larger sample
+FEW_FOUND = 16  # within the budget
 REHEARSED = 8
 
 
@@ -70,13 +74,22 @@ def _look(planner: Planner, enough: float) -> Survey:
             result.found.setdefault(outcome.key, (point, outcome))
         return outcome
 
+    can_cover = None  # all of the space, with MOST_BUILT networks
     for point in scattered(space, random.Random(0)):
         known, result.drawn = len(result.found), result.drawn + 1
         if isinstance(outcome := visit(point), Rejection):
             result.left_out[outcome.key, outcome.reason] += 1
         elif len(result.found) == known:
             result.repeats += 1
-        if len(result.found) > enough or (result.found and len(built) > MOST_BUILT):
+        if len(result.found) > enough:
+            return result
+        if len(built) < FEW_BUILT:
+            continue
+        if can_cover is None:
+            can_cover = _has_at_most(planner.study, MOST_BUILT * result.drawn / len(valid))
+        if (len(result.found) >= FEW_FOUND and not can_cover) or (result.found and len(built) > MOST_BUILT):
+            for end in _ends(space, valid) if math.isinf(enough) else ():
+                visit(end)
             return result
     result.whole = space.size <= COUNTABLE
     if valid and not result.whole:  # random draws rarely reach the ends of a large space
@@ -85,6 +98,31 @@ def _look(planner: Planner, enough: float) -> Survey:
     if not result.found:
         raise planner.study.document.error(_why_empty(planner, result, [candidate for _, candidate in valid]))
     return result
+
+
+def _has_at_most(study: Study, most: float) -> bool:
+    """Whether the points can be counted, and give no more than so many `model` sections."""
+    if study.space.size > COUNTABLE:
+        return False
+    sections = set()
+    for point in study.space.points():
+        changes = study.applicable(study.space.values(point))
+        sections.add(repr([change for change in changes.items() if change[0].startswith("model.")]))
+        if len(sections) > most:
+            return False
+    return True
+
+
+def _ends(space: Space, valid: list[tuple[Point, Candidate]]) -> list[Point]:
+    """The sample's cheapest and costliest points, with each of the model's numbers taken further the same way."""
+    flops = [math.log1p(candidate.flops) for _, candidate in valid]
+    cheapest, costliest = (dict(valid[flops.index(end(flops))][0]) for end in (min, max))
+    for dimension in space.dimensions:
+        name, levels = dimension.name, dimension.levels
+        if name.startswith("model.") and all(isinstance(level, int | float) for level in levels):
+            rises = statistics.covariance([point[name] for point, _ in valid], flops) >= 0
+            cheapest[name], costliest[name] = (min(levels), max(levels)) if rises else (max(levels), min(levels))
+    return [cheapest, costliest]
 
 
 def _descend(
@@ -127,7 +165,7 @@ def _idle(planner: Planner, factor: Factor, points: list[Point]) -> bool:
     names = [dimension.name for dimension in factor.dimensions]
     settings = list(islice(product(*(dimension.levels for dimension in factor.dimensions)), 64))
     for point in points:
-        outcomes = [planner.at(point | dict(zip(names, levels, strict=True))) for levels in settings]
-        if len({outcome.key for outcome in outcomes}) > 1:  # a rejection's key is the setting at fault
+        own = planner.at(point).key  # a rejection's key is the setting at fault
+        if any(planner.at(point | dict(zip(names, levels, strict=True))).key != own for levels in settings):
             return False
     return True

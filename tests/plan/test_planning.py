@@ -3,8 +3,27 @@ import pytest
 import ablate
 from ablate.errors import InputError
 from ablate.plan.arms import idle_arm_factors, plan_arms
+from ablate.plan.loading import load_study
+from ablate.plan.planner import Planner
 from ablate.plan.survey import idle_factors, survey
+from ablate.registry import FACTORIES
 from tests.studies import ROOT, planner_for
+
+SURVEYED = """\
+import torch.nn.functional as F
+from torch import nn
+
+class Net(nn.Module):
+    built = []
+
+    def __init__(self, width=4, stride=1, drop=0.0):
+        super().__init__()
+        self.conv, self.fc, self.drop = nn.Conv2d(1, width, 1, stride), nn.Linear(width, 10), drop
+        self.built.append(width)
+
+    def forward(self, x):
+        return self.fc(F.dropout(self.conv(x).mean((2, 3)), self.drop))
+"""
 
 
 def choices(**values):
@@ -50,6 +69,48 @@ def test_a_factor_that_changes_nothing_is_named():
     assert idle_factors(planner, survey(planner)) == ["model.shift"]
     planner = planner_for(content | {"ablation": {"design": "grid"}})
     assert idle_arm_factors(planner.study, plan_arms(planner)) == ["model.shift"]
+
+
+@pytest.fixture
+def own_model(tmp_path, monkeypatch):
+    """Plans a space over a user's network of `16 * width / stride² + 10 * width` FLOPs, and lists what is built."""
+    (tmp_path / "surveyed.py").write_text(SURVEYED)
+    monkeypatch.chdir(tmp_path)
+
+    def plan(space, **sections):
+        model = {"data": {"image_size": 4}, "model": {"factory": "surveyed.py:Net"}}
+        planner = planner_for(model | {"space": space} | sections)
+        return planner, FACTORIES["surveyed.py:Net"].factory.built
+
+    return plan
+
+
+def test_factors_of_the_recipe_build_nothing_more(own_model):
+    planner, built = own_model({"train.lr": {"low": 0.001, "high": 0.1}})
+    assert len({planner.at({"train.lr": step / 1000}).key for step in range(1, 20)}) == 19
+    assert len(built) == 1
+
+
+def test_a_large_space_of_a_users_models_is_sampled_and_its_ends_are_found(own_model):
+    planner, built = own_model(
+        {"model.args.width": {"low": 1, "high": 300}, "model.args.stride": {"choice": [1, 2, 4]}}
+    )
+    found = survey(planner)
+    assert idle_factors(planner, found) == [] and not found.whole and len(built) < 50
+    flops = [candidate.flops for candidate in found.candidates]
+    assert (min(flops), max(flops)) == (11, 26 * 300)
+
+
+def test_a_space_of_few_networks_is_counted_whole_however_many_recipes_it_has(own_model):
+    planner, _ = own_model({"model.args.width": {"low": 1, "high": 30}, "train.epochs": {"low": 1, "high": 8}})
+    found = survey(planner)
+    assert (found.whole, len(found.found)) == (True, 240)
+
+
+def test_only_the_points_that_are_random_in_eval_mode_are_left_out(own_model):
+    found = survey(own_model({"model.args.drop": {"choice": [0, 0.5]}})[0])
+    assert [candidate.factors for candidate in found.candidates] == [{"model.args.drop": 0}]
+    assert ["differ in eval mode" in reason for _, reason in found.left_out] == [True]
 
 
 def test_pad_and_mask_are_two_models_of_one_function():
@@ -104,9 +165,6 @@ def test_matching_keeps_pad_and_mask_twins_at_every_length():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "search_spaces").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_study_plans(path, tmp_path):
-    from ablate.plan.loading import load_study
-    from ablate.plan.planner import Planner
-
     planner = Planner(load_study(path, [f"data.source={tmp_path}"]), 3, 10)
     assert len(survey(planner, enough=3).found if planner.study.spec.search else plan_arms(planner)) >= 2
     assert f"search_spaces/{path.name}" in path.read_text(), "its header gives its command"
