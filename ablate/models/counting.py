@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import HigherOrderOperator
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -49,14 +50,16 @@ EXPANSION = 8  # an elementwise result so much larger than its inputs is a matri
 class _Counter(TorchDispatchMode):
     """Adds up the operations that have a formula, and notes the heavy ones that have none. Any extension's is heavy.
 
-    `FlopCounterMode` itself also keeps a sum for each module, which costs more than a small network's pass.
+    Under `FlopCounterMode` itself, which tries to decompose every operation, a small network takes twice as long.
     """
+
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0  # two for each multiply-accumulate
         self.draws = False
-        self._formulas = FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH).flop_registry
+        self._torch_counter = FlopCounterMode(display=False, custom_mapping=UNCOUNTED_BY_TORCH)
         self._running: list[nn.Module] = []
         self._found: list[tuple[str, list[nn.Module]]] = []  # with the modules that it ran in, the innermost last
 
@@ -75,13 +78,18 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):  # such as `torch.cond`
+            with self._torch_counter:
+                result = func(*args, **kwargs)
+            self.flops += self._torch_counter.get_total_flops()
+            return result
         if torch.is_inference_mode_enabled():  # otherwise autograd has already broken `linear` and its like into parts
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
         self.draws |= torch.Tag.nondeterministic_seeded in func.tags
-        if formula := self._formulas.get(func.overloadpacket):
+        if formula := self._torch_counter.flop_registry.get(func.overloadpacket):
             self.flops += formula(*args, **kwargs, out_val=result)
         elif name := _name_if_heavy(func, args, result):
             self._found.append((name, list(self._running)))

@@ -3,13 +3,17 @@
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from ablate.errors import InputError, InvalidSettings, cause_of
 from ablate.memory import total_bytes
@@ -18,7 +22,7 @@ from ablate.models.family import Architecture, Counts, DataShape, Description
 from ablate.models.pretrained.config import Checkpoint
 from ablate.models.pretrained.weights import State, require_match, with_own_layers
 from ablate.models.probing.outputs import Reading, class_scores, read
-from ablate.models.probing.randomness import randomness_in_eval, seeded_apart
+from ablate.models.probing.randomness import generator_states, randomness_in_eval, seeded_apart
 from ablate.models.probing.roles import ATTRIBUTE
 from ablate.registry import FACTORIES
 from ablate.study.values import Size
@@ -77,7 +81,7 @@ class Outside(Architecture):
         return net
 
     def _build(self, pretrained: State | None) -> nn.Module:
-        reading, head = _reading_or_fault(self, FACTORIES.revision), None
+        reading, head = _result_or_fault(Outside._read, self, FACTORIES.revision), None
         net = self._plain()
         if isinstance(reading, Reading):  # a model that does not run can still be built; `rehearse` refuses it
             reading.attach(net, self.converts_probabilities)
@@ -95,34 +99,59 @@ class Outside(Architecture):
             self._build(checkpoint.state)
 
     def count(self) -> Counts:
-        if isinstance(counts := _counts_or_fault(self, FACTORIES.revision), InvalidSettings):
-            raise InvalidSettings(counts.problems)
-        return counts
+        return self._once(type(self)._count)
 
     def rehearse(self) -> Iterable[str]:
-        if isinstance(reading := _reading_or_fault(self, FACTORIES.revision), InvalidSettings):
-            raise InvalidSettings(reading.problems)
-        self._tried(lambda net: self._take_gradient(net, reading), "train")
+        reading = self._once(Outside._read)
+
+        def probe(net: nn.Module) -> str | None:
+            fault = self._randomness(net)
+            self._take_gradient(net, reading)
+            return fault
+
+        if fault := self._tried(probe, "train"):
+            raise InvalidSettings([(f"model.{self.family}", fault)])
         return [f"{self.name} {remark}" for remark in reading.remarks(self.converts_probabilities)]
 
-    def _tried(self, action: Callable[[nn.Module], Result], verb: str) -> Result:
-        """What `action` gives for a new network. Raises InvalidSettings."""
+    def _once(self, method: Callable[[Any], Result]) -> Result:
+        """Its result or its fault is kept for every equal model, until a user's code changes."""
+        if isinstance(result := _result_or_fault(method, self, FACTORIES.revision), InvalidSettings):
+            raise InvalidSettings(result.problems)
+        return result
+
+    def _tried(self, action: Callable[[nn.Module], Result], verb: str, weights: bool = True) -> Result:
+        """What `action` gives for a new network, since a pass may change one. Raises InvalidSettings."""
         with seeded_apart(), torch.inference_mode(False), torch.enable_grad():
-            with self._blamed("cannot be built"), _within_memory():
+            with self._blamed("cannot be built"), _within_memory(), nullcontext() if weights else _without_weights():
                 net = self._plain()
             size = "×".join(map(str, (self.shape.channels, *self.input_size)))
             with self._blamed(f"does not {verb} on images of {size}"):
                 return action(net)
 
-    def _count(self, net: nn.Module) -> Counts:
+    def _read(self) -> Reading:
+        return self._tried(lambda net: read(net, self._images(2), self.shape.classes), "run")
+
+    def _count(self) -> Counts:
+        return self._tried(self._count_network, "run")
+
+    def _count_network(self, net: nn.Module) -> Counts:
+        """The probe for randomness costs as much again, so here it is only for a network that is seen to draw."""
+        images, before = self._images(1), generator_states()
         try:
-            counts, output = count(net, images := self._images(1))
+            counts, output = count(net, images)
         except RuntimeError:
             if self.shape.channels == 1 and self._takes_colour(net):
                 raise InputError("it takes three channels, so set data.channels: 3") from None
             raise
-        scores = class_scores(output, 1, self.shape.classes)
-        return replace(counts, random_in_eval=None if images.is_meta else randomness_in_eval(net, images, scores))
+        class_scores(output, 1, self.shape.classes)
+        return counts if generator_states() == before else replace(counts, random_in_eval=self._randomness(net))
+
+    def _randomness(self, net: nn.Module) -> str | None:
+        if (images := self._images(1)).is_meta:
+            return None
+        with torch.no_grad():
+            scores = class_scores(net.eval()(images.clone()), 1, self.shape.classes)
+        return randomness_in_eval(net, images, scores)
 
     def _takes_colour(self, net: nn.Module) -> bool:
         with suppress(Exception), torch.no_grad():
@@ -158,7 +187,8 @@ class Outside(Architecture):
             for name, value in self.args.items()
             if name in shown
         ]
-        parts += [f"{max(self.input_size)}px"] * (self.input_size != self.shape.image_size)
+        if self.input_size != self.shape.image_size:
+            parts.append(f"{max(self.input_size)}px")
         return Description("-".join([title, *parts]), {"model": title}, [])
 
 
@@ -174,23 +204,34 @@ def _within_memory() -> Iterator[None]:
         if 2 * total > memory:
             raise InputError(f"its weights take over half of this machine's {memory / 1e9:,.1f} GB of memory")
 
-    with nn.modules.module.register_module_parameter_registration_hook(add):
+    with register_module_parameter_registration_hook(add):
+        yield
+
+
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    """Layers that are built inside have only the shapes of their tensors, so filling those costs nothing.
+
+    Under `torch.device("meta")`, a tensor that the user's code keeps for later networks would lose its values too.
+    """
+    shapes: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+
+    def shape_of(layer: nn.Module, name: str, tensor: Tensor | None) -> Any:
+        if tensor is None or tensor.is_meta:
+            return tensor
+        empty = torch.empty_like(tensor, device="meta")
+        if isinstance(tensor, nn.Parameter):
+            empty = nn.Parameter(empty, tensor.requires_grad)
+        return shapes.setdefault(tensor, empty)
+
+    with register_module_parameter_registration_hook(shape_of), register_module_buffer_registration_hook(shape_of):
         yield
 
 
 @lru_cache(maxsize=65_536)
-def _counts_or_fault(model: Outside, revision: int) -> Counts | InvalidSettings:
+def _result_or_fault(method: Callable[[Any], Any], model: Outside, revision: int) -> Any:
     """`revision` is only part of the cache's key."""
     try:
-        return model._tried(model._count, "run")
+        return method(model)
     except InvalidSettings as error:
         return InvalidSettings(error.problems)  # without its traceback, which holds the network
-
-
-@lru_cache(maxsize=4096)
-def _reading_or_fault(model: Outside, revision: int) -> Reading | InvalidSettings:
-    """From a network of its own, since a pass may change one."""
-    try:
-        return model._tried(lambda net: read(net, model._images(2), model.shape.classes), "run")
-    except InvalidSettings as error:
-        return InvalidSettings(error.problems)

@@ -1,23 +1,34 @@
 """A user's own class or function as a family of models."""
 
 import json
+import warnings
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from inspect import Parameter
+from math import isclose
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from ablate.errors import InvalidSettings, suggest
+from ablate.models.counting import count
 from ablate.models.external import Outside
-from ablate.models.family import DataShape, Description
+from ablate.models.family import Counts, DataShape, Description
 from ablate.models.pretrained.weights import State, for_input_channels, without_prefix
+from ablate.models.probing.outputs import class_scores
+from ablate.models.probing.randomness import generator_states
 from ablate.registry import FACTORIES, Entry
 from ablate.study.model import ModelSpec
 from ablate.usercode.factories import GIVEN, default_arguments, parameters_of
 
 BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+# Below both of these, a real pass is as quick as one on the meta device.
+MANY_PARAMS, MANY_FLOPS = 2_000_000, 200_000_000
+ACTIVATIONS_TOLERANCE = 0.2  # the two devices save slightly different tensors
+
+_countable_from_shapes: dict[tuple[Any, ...], bool] = {}  # by `Factory._kind`
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,35 @@ class Factory(Outside):
                 torch.set_rng_state(before)
         return self.call(**args)
 
+    def _count(self) -> Counts:
+        """From shapes alone, once a large network of its kind has given the same counts both ways."""
+        if _countable_from_shapes.get(kind := self._kind()) and (counts := self._count_from_shapes()):
+            return counts
+        counts = super()._count()
+        if kind not in _countable_from_shapes and (counts.params > MANY_PARAMS or counts.flops > MANY_FLOPS):
+            _countable_from_shapes[kind] = _agree(counts, self._count_from_shapes())
+        return counts
+
+    def _kind(self) -> tuple[Any, ...]:
+        """The same for networks that differ only in numbers. A word, a switch or a zero may choose other layers."""
+        return self.call, FACTORIES.revision, self.input_size, repr(_without_numbers(self.args))
+
+    def _count_from_shapes(self) -> Counts | None:
+        """None wherever the real network must speak: it needs values, draws random numbers or is at fault."""
+
+        def counted(net: nn.Module) -> Counts | None:
+            if not all(parameter.is_meta for parameter in net.parameters()):  # the factory reuses layers
+                return None
+            images, before = self._images(1).to("meta"), generator_states()
+            counts, output = count(net, images)
+            class_scores(output, 1, self.shape.classes)
+            return None if counts.may_draw or generator_states() != before else counts
+
+        # A factory that loads its own weights would be warned that they go nowhere.
+        with suppress(InvalidSettings), warnings.catch_warnings(action="ignore"):
+            return self._tried(counted, "run", weights=False)
+        return None
+
     def _adapted(self, net: nn.Module, state: State) -> State:
         first = [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d)][:1]
         return for_input_channels(net, without_prefix(net, state), first)
@@ -81,6 +121,20 @@ class Factory(Outside):
 
     def settings(self, model: ModelSpec) -> dict[str, Any]:
         return super().settings(model) | {"args": self.args}
+
+
+def _without_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_numbers, value))
+    return bool(value) if isinstance(value, int | float) else value
+
+
+def _agree(real: Counts, other: Counts | None) -> bool:
+    if other is None or (real.flops, real.params, real.uncounted) != (other.flops, other.params, other.uncounted):
+        return False
+    return isclose(real.activations, other.activations, rel_tol=ACTIVATIONS_TOLERANCE)
 
 
 def _is_default(name: str, value: Any, defaults: dict[str, Any]) -> bool:

@@ -84,11 +84,11 @@ class Timm(Outside):
         sized: dict[str, Any] = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
         return timm.create_model(self.name, **self.from_data | sized | self.args)
 
-    def _tried(self, action: Callable[[nn.Module], Result], verb: str) -> Result:
+    def _tried(self, action: Callable[[nn.Module], Result], verb: str, weights: bool = True) -> Result:
         """From shapes alone where that works, as some of timm's models take many gigabytes."""
         with suppress(InvalidSettings), torch.device("meta"):
             return super()._tried(action, verb)
-        return super()._tried(action, verb)
+        return super()._tried(action, verb, weights)
 
     def published_weights(self) -> str | None:
         if not self.pretrained:
@@ -129,7 +129,8 @@ class Timm(Outside):
             checkpoint.require_heads(heads_of(self._build(checkpoint.state)))
 
     def describe(self) -> Description:
-        return self._description(self.name.partition(".")[0] + "-pretrained" * self.pretrained, self.args)
+        title = self.name.partition(".")[0]
+        return self._description(f"{title}-pretrained" if self.pretrained else title, self.args)
 
     def identity(self) -> Any:
         return super().identity() | {"pretrained": self.pretrained} | ({"head": "new"} if self.drops_head else {})

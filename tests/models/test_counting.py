@@ -85,6 +85,13 @@ def test_work_that_is_not_counted_is_named(function, name):
     assert cost.flops == 128 and name in cost.uncounted[0]
 
 
+def test_a_branch_on_values_counts_its_costlier_side():
+    def branch(x):
+        return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x @ x @ x, (x,))
+
+    assert count(Apply(branch), torch.ones(1, 1, 8, 8))[0].flops == 128 + 2 * 8**3
+
+
 def test_a_module_can_declare_its_work():
     class Declared(Apply):
         def extra_flops(self):

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import ablate
+from ablate.models.counting import count
 from ablate.models.families import architecture_of
 from ablate.plan.loading import load_study
 from ablate.plan.survey import survey
+from ablate.usercode.factories import registered_reference
 from tests.execution.made_up import pretend_run
 from tests.studies import planner_for, study
 
@@ -78,6 +80,71 @@ def test_a_factory_gets_what_its_signature_names(here):
     assert ablate.measure({"factory": "nets:Net"}, 16, 1, 3).flops == 256 * 4 + 256 * 4 * 3
     same = [{"factory": "nets:Net"}, {"factory": "nets.py:Net", "args": {"width": 4, "sizes": [1, 2]}}]
     assert architecture_of(same[0], 16, 1, 3) == architecture_of(same[1], 16, 1, 3)
+
+
+class Wide(nn.Module):
+    """Large enough to be counted without its weights. It has `(16 + 2) * width + width²` FLOPs."""
+
+    def __init__(self, width, between):
+        super().__init__()
+        self.first, self.square, self.fc = nn.Linear(16, width), nn.Linear(width, width), nn.Linear(width, 2)
+        self.twin, self.between = self.square, between
+
+    def forward(self, x):
+        return self.fc(self.between(self.square(self.first(x.flatten(1)))))
+
+
+def counts_of(factory, *changes):
+    reference = registered_reference(factory)
+    return [architecture_of({"factory": reference, "args": args}, 4, 1, 2).count() for args in changes]
+
+
+@pytest.mark.parametrize(
+    ("between", "needs_values"),
+    [(nn.LayerNorm, False), (lambda width: lambda x: x * x.max().item(), True)],
+    ids=["shapes suffice", "needs values"],
+)
+def test_after_one_large_network_the_rest_are_counted_without_weights_if_they_allow_it(between, needs_values):
+    real, widths = [], [1500, 1501, 1502]
+
+    def factory(width):
+        net = Wide(width, between(width))
+        if not net.fc.weight.is_meta:
+            real.append(width)
+        return net
+
+    counts = counts_of(factory, *({"width": width} for width in widths))
+    assert [each.flops for each in counts] == [18 * width + width**2 for width in widths]
+    assert counts[-1].params == sum(p.numel() for p in Wide(1502, between(1502)).parameters())
+    assert real == (widths if needs_values else widths[:1])
+
+
+@pytest.mark.parametrize("kept", ["a layer", "a tensor", "a tensor on the input's device"])
+def test_what_a_factory_keeps_for_later_networks_never_loses_its_values(kept):
+    cache = {}
+
+    def factory(width):
+        if kept == "a layer":
+            return Wide(width, cache.setdefault(width, nn.LayerNorm(width)))
+        if kept == "a tensor":
+            cache.setdefault(width, torch.ones(width))
+        return Wide(width, lambda x: x * cache.setdefault(width, torch.ones(width, device=x.device)))
+
+    counts_of(factory, {"width": 1500}, {"width": 1501})
+    assert factory(1501)(torch.ones(1, 16)).isfinite().all().item()
+
+
+def test_a_large_network_that_draws_or_has_other_layers_is_counted_with_its_weights():
+    def factory(width, drop=0.1, kind="plain"):
+        lstm = nn.LSTM(width, 1) if kind == "lstm" else None
+        net = Wide(width, lambda x: F.dropout(x, drop, drop > 0.2) + (lstm(x)[0] if lstm else 0))
+        net.lstm = lstm
+        return net
+
+    plain, noisy, recurrent = counts_of(factory, *({"width": 1500} | a for a in ({}, {"drop": 0.5}, {"kind": "lstm"})))
+    assert not plain.random_in_eval and "differ in eval mode" in noisy.random_in_eval
+    real, _ = count(factory(1500, kind="lstm"), torch.ones(1, 1, 4, 4))
+    assert (recurrent.flops, recurrent.uncounted) == (real.flops, real.uncounted)
 
 
 def test_lazy_layers_and_installed_factories_work():

@@ -36,7 +36,7 @@ def seeded_apart() -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-def _generator_states() -> tuple[Any, ...]:
+def generator_states() -> tuple[Any, ...]:
     numpy: Any = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy[1].tobytes(), numpy[2]
 
@@ -77,8 +77,8 @@ def randomness_in_eval(module: nn.Module, inputs: Tensor, paths: Any = None) -> 
         return torch.cat([outputs[path].flatten() for path in paths or outputs]).nan_to_num()
 
     with seeded_apart(), _without_zeros(module):
-        before, first = _generator_states(), result()
-        draws = _generator_states() != before
+        before, first = generator_states(), result()
+        draws = generator_states() != before
         tolerance = 0 if draws else ROUNDING * float(first.abs().max())
         if all((result() - first).abs().max() <= tolerance for _ in range(PASSES_IF_IT_DRAWS if draws else 1)):
             return None

@@ -150,7 +150,12 @@ def _outline(spec: BlockSpec) -> BlockSpec:
 
 def count_backbone(architecture: BackboneSpec) -> Counts:
     """Raises InvalidSettings if a plugin's part does not run."""
-    total, plugins = Counts(0, 0), _plugin_key(architecture.parts)
+    return _count_backbone(architecture, *_plugin_key(architecture.parts))
+
+
+@lru_cache(maxsize=65_536)
+def _count_backbone(architecture: BackboneSpec, *plugins: object) -> Counts:
+    total = Counts(0, 0)
     for stage in architecture.stages:
         total += count_block(replace(stage.spec, shift="none")) * ((stage.depth + 1) // 2)
         total += count_block(stage.spec) * (stage.depth // 2)
