@@ -12,10 +12,10 @@ from ablate.errors import InvalidSettings
 from ablate.models.counting import uncounted_warning
 from ablate.models.families import architecture_of
 from ablate.models.family import Architecture, Counts
-from ablate.models.pretrained.config import Checkpoint
+from ablate.models.pretrained.config import PretrainedWeights
 from ablate.models.pretrained.weights import require_match, unwrapped, without_prefix
 from ablate.models.windowed.backbone import Backbone
-from ablate.models.windowed.naming import translate
+from ablate.models.windowed.pretrained import translate
 from ablate.usercode.factories import checked_reference, find_factories, registered_reference
 from ablate.usercode.plugins import add_plugins
 
@@ -62,9 +62,9 @@ def build_model(
         if isinstance(net := architecture.build(), Backbone):
             _ORIGINS[net] = architecture, dict(model)
         return net
-    architecture.require_fit(checkpoint := Checkpoint.read(source, model.get("ema", True)))
-    architecture.require_stated(model, checkpoint)
-    return architecture.build(checkpoint.state)
+    architecture.require_fit(weights := PretrainedWeights.read(source, model.get("ema", True)))
+    architecture.require_stated(model, weights)
+    return architecture.build(weights.state)
 
 
 def measure(
@@ -112,14 +112,14 @@ def load_weights(net: nn.Module, source: str | Path | Mapping[str, Tensor]) -> n
             gives the backbone another number of heads, or it is another library's ViT with no config and `net` has
             the default number. `net` is then unchanged.
     """
-    checkpoint = None if isinstance(source, Mapping) else Checkpoint.read(source)
-    saved = checkpoint.state if checkpoint else unwrapped(source)
+    weights = None if isinstance(source, Mapping) else PretrainedWeights.read(source)
+    saved = weights.state if weights else unwrapped(source)
     state = translate(saved) if isinstance(net, Backbone) else without_prefix(net, saved)
     require_match(net, state)
     if isinstance(net, Backbone) and net in _ORIGINS and without_prefix(net, saved).keys() != state.keys():
         architecture, section = _ORIGINS[net]  # our defaults say nothing of another library's network
-        architecture.require_stated(section, checkpoint or Checkpoint("the state dict", saved))
-    if checkpoint and isinstance(net, Backbone):
-        checkpoint.require_heads(net.architecture.attention_heads)
+        architecture.require_stated(section, weights or PretrainedWeights("the state dict", saved))
+    if weights and isinstance(net, Backbone):
+        weights.require_heads(net.architecture.attention_heads)
     net.load_state_dict(state)
     return net

@@ -19,9 +19,9 @@ from ablate.errors import InputError, InvalidSettings, cause_of
 from ablate.memory import total_bytes
 from ablate.models.counting import count
 from ablate.models.family import Architecture, Counts, DataShape, Description
-from ablate.models.pretrained.config import Checkpoint
+from ablate.models.pretrained.config import PretrainedWeights
 from ablate.models.pretrained.weights import State, require_match, with_own_layers
-from ablate.models.probing.outputs import Reading, class_scores, read
+from ablate.models.probing.outputs import Inspection, class_scores, inspect_network
 from ablate.models.probing.randomness import generator_states, randomness_in_eval, seeded_apart
 from ablate.models.probing.roles import ATTRIBUTE
 from ablate.registry import FACTORIES
@@ -31,8 +31,8 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Outside(Architecture):
-    """A model whose code is not ours. Subclasses say how to create it, and how to fit a checkpoint to it."""
+class ExternalModel(Architecture):
+    """A model whose code is not ours. Subclasses say how to create it, and how to fit pretrained weights to it."""
 
     name: str  # the same however the study spells it
     arguments: str  # as JSON, so that the model can be hashed
@@ -64,11 +64,11 @@ class Outside(Architecture):
 
     @abstractmethod
     def _adapted(self, net: nn.Module, state: State) -> State:
-        """A checkpoint's tensors, as far as they can be fitted to `net`."""
+        """Pretrained tensors, as far as they can be fitted to `net`."""
 
     @abstractmethod
     def _new_layers(self, net: nn.Module, head: Collection[str] | None) -> Collection[str]:
-        """Those that take nothing from a checkpoint. `head` is the traced one, if there is one."""
+        """Those that take no pretrained weights. `head` is the traced one, if there is one."""
 
     def _plain(self) -> nn.Module:
         """The network as its own code makes it."""
@@ -81,37 +81,37 @@ class Outside(Architecture):
         return net
 
     def _build(self, pretrained: State | None) -> nn.Module:
-        reading, head = _result_or_fault(Outside._read, self, FACTORIES.revision), None
+        inspection, head = _result_or_fault(ExternalModel._inspect, self, FACTORIES.revision), None
         net = self._plain()
-        if isinstance(reading, Reading):  # a model that does not run can still be built; `rehearse` refuses it
-            reading.attach(net, self.converts_probabilities)
+        if isinstance(inspection, Inspection):  # a model that does not run can still be built; `rehearse` refuses it
+            inspection.attach(net, self.converts_probabilities)
             if self.traced:
-                setattr(net, ATTRIBUTE, reading.roles)
-                head = reading.roles.head
+                setattr(net, ATTRIBUTE, inspection.roles)
+                head = inspection.roles.head
         if pretrained:
             state = with_own_layers(net, self._adapted(net, dict(pretrained)), self._new_layers(net, head))
             require_match(net, state)
             net.load_state_dict(state)
         return net
 
-    def require_fit(self, checkpoint: Checkpoint) -> None:
+    def require_fit(self, weights: PretrainedWeights) -> None:
         with torch.random.fork_rng(devices=[]):
-            self._build(checkpoint.state)
+            self._build(weights.state)
 
     def count(self) -> Counts:
         return self._once(type(self)._count)
 
     def rehearse(self) -> Iterable[str]:
-        reading = self._once(Outside._read)
+        inspection = self._once(ExternalModel._inspect)
 
         def probe(net: nn.Module) -> str | None:
             fault = self._randomness(net)
-            self._take_gradient(net, reading)
+            self._take_gradient(net, inspection)
             return fault
 
         if fault := self._tried(probe, "train"):
             raise InvalidSettings([(f"model.{self.family}", fault)])
-        return [f"{self.name} {remark}" for remark in reading.remarks(self.converts_probabilities)]
+        return [f"{self.name} {remark}" for remark in inspection.remarks(self.converts_probabilities)]
 
     def _once(self, method: Callable[[Any], Result]) -> Result:
         """Its result or its fault is kept for every equal model, until a user's code changes."""
@@ -128,8 +128,8 @@ class Outside(Architecture):
             with self._blamed(f"does not {verb} on images of {size}"):
                 return action(net)
 
-    def _read(self) -> Reading:
-        return self._tried(lambda net: read(net, self._images(2), self.shape.classes), "run")
+    def _inspect(self) -> Inspection:
+        return self._tried(lambda net: inspect_network(net, self._images(2), self.shape.classes), "run")
 
     def _count(self) -> Counts:
         return self._tried(self._count_network, "run")
@@ -159,9 +159,9 @@ class Outside(Architecture):
             return True
         return False
 
-    def _take_gradient(self, net: nn.Module, reading: Reading) -> None:
+    def _take_gradient(self, net: nn.Module, inspection: Inspection) -> None:
         class_scores(output := net.train()(self._images(2)), 2, self.shape.classes)
-        logits = reading.hook.training.logits(output, self.shape.classes)
+        logits = inspection.hook.training.logits(output, self.shape.classes)
         if not logits.requires_grad:
             raise InputError("no gradient reaches any parameter")
         logits.sum().backward()
@@ -229,7 +229,7 @@ def _without_weights() -> Iterator[None]:
 
 
 @lru_cache(maxsize=65_536)
-def _result_or_fault(method: Callable[[Any], Any], model: Outside, revision: int) -> Any:
+def _result_or_fault(method: Callable[[Any], Any], model: ExternalModel, revision: int) -> Any:
     """`revision` is only part of the cache's key."""
     try:
         return method(model)

@@ -14,7 +14,7 @@ from torch import nn
 
 from ablate.errors import InvalidSettings, suggest
 from ablate.models.counting import count
-from ablate.models.external import Outside
+from ablate.models.external import ExternalModel
 from ablate.models.family import Counts, DataShape, Description
 from ablate.models.pretrained.weights import State, for_input_channels, without_prefix
 from ablate.models.probing.outputs import class_scores
@@ -32,7 +32,7 @@ _countable_from_shapes: dict[tuple[Any, ...], bool] = {}  # by `Factory._kind`
 
 
 @dataclass(frozen=True)
-class Factory(Outside):
+class Factory(ExternalModel):
     reference: str = field(compare=False)  # as the study spells it
     call: Any
     output: str

@@ -12,7 +12,7 @@ from ablate.study.values import Size
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from ablate.models.pretrained.config import Checkpoint
+    from ablate.models.pretrained.config import PretrainedWeights
 
 SCORING_VALUES = 250_000_000  # in all of a batch's activations, of which few are alive at once without gradients
 MOST_SCORED = 4096  # images
@@ -85,7 +85,7 @@ class Architecture(ABC):
         """Raises InvalidSettings."""
 
     def build(self, pretrained: "dict[str, Tensor] | None" = None) -> "nn.Module":
-        """Images [B, channels, H, W] to logits. Raises InputError if a checkpoint's tensors do not fit."""
+        """Images [B, channels, H, W] to logits. Raises InputError if the pretrained tensors do not fit."""
         from ablate.models.resizing import Resize
 
         net = self._build(pretrained)
@@ -98,8 +98,8 @@ class Architecture(ABC):
         """The network for images of `input_size`."""
 
     @abstractmethod
-    def require_fit(self, checkpoint: "Checkpoint") -> None:
-        """Raises InputError if the checkpoint's tensors or its config contradict the model."""
+    def require_fit(self, weights: "PretrainedWeights") -> None:
+        """Raises InputError if the tensors or their config contradict the model."""
 
     @abstractmethod
     def count(self) -> Counts:
@@ -129,8 +129,8 @@ class Architecture(ABC):
         """
         return ()
 
-    def require_stated(self, section: Mapping[str, Any], checkpoint: "Checkpoint") -> None:  # noqa: B027
-        """Raises InvalidSettings if only a default says what the checkpoint computes. `section` is as it was given."""
+    def require_stated(self, section: Mapping[str, Any], weights: "PretrainedWeights") -> None:  # noqa: B027
+        """Raises InvalidSettings if only a default says what the weights compute. `section` is as it was given."""
 
     def fits_published_head(self, classes: Sequence[str]) -> bool | None:
         """Whether the head of `model.pretrained` is for these classes in this order. None if it cannot be kept."""
@@ -141,7 +141,7 @@ class Architecture(ABC):
         return None
 
     def published_weights(self) -> str | None:
-        """The checkpoint that `model.pretrained` stands for, if it is set. Raises InvalidSettings if there is none."""
+        """The weights that `model.pretrained` stands for, if it is set. Raises InvalidSettings if there are none."""
         return None
 
     def function(self) -> "Architecture":

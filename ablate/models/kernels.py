@@ -1,4 +1,4 @@
-"""The switch for the models' own GPU kernels. It needs neither torch nor Triton."""
+"""The switch for the GPU kernels in `windowed/kernels/`. It needs neither torch nor Triton."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -14,9 +14,9 @@ from timm.models import PretrainedCfg
 from torch import nn
 
 from ablate.errors import InputError, InvalidSettings, cause_of, closest
-from ablate.models.external import Outside, Result
+from ablate.models.external import ExternalModel, Result
 from ablate.models.family import DataShape, Description
-from ablate.models.pretrained.config import Checkpoint, heads_of
+from ablate.models.pretrained.config import PretrainedWeights, heads_of
 from ablate.models.pretrained.weights import State, for_input_channels, without_prefix
 from ablate.study.model import ModelSpec
 from ablate.usercode.factories import GIVEN
@@ -52,7 +52,7 @@ def _listed(layers: Any) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Timm(Outside):
+class Timm(ExternalModel):
     pretrained: bool
     drops_head: bool  # though the published one has as many classes
     family = "timm"
@@ -124,9 +124,9 @@ class Timm(Outside):
         labels = ImageNetInfo(subset)
         return list(classes) in (labels.label_names(), labels.label_descriptions())
 
-    def require_fit(self, checkpoint: Checkpoint) -> None:
+    def require_fit(self, weights: PretrainedWeights) -> None:
         with torch.random.fork_rng(devices=[]):
-            checkpoint.require_heads(heads_of(self._build(checkpoint.state)))
+            weights.require_heads(heads_of(self._build(weights.state)))
 
     def describe(self) -> Description:
         title = self.name.partition(".")[0]

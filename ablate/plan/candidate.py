@@ -48,13 +48,14 @@ class Candidate:
 
     def record(self, trial: int, seed: int, phase: Phase = "main", **fields: Any) -> TrialRecord:
         description = self.architecture.describe()
-        label, run = description.label, ""
         if arm := fields.get("arm"):
-            label, run = arm, f"-lr{self.train.lr:g}" if phase == "tune" else f"-seed{seed}"
+            name = _as_name(arm) + (f"-lr{self.train.lr:g}" if phase == "tune" else f"-seed{seed}")
+        else:
+            name = _as_name(description.label)
         return TrialRecord(
             trial=trial,
             phase=phase,
-            name=f"{trial:03d}-{_as_name(label)}{run}",
+            name=f"{trial:03d}-{name}",
             key=self.key,
             function_key=self.function_key,
             seed=seed,

@@ -12,7 +12,7 @@ from ablate.errors import InputError, InvalidSettings
 from ablate.models.counting import uncounted_warning
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
-from ablate.models.pretrained.config import Checkpoint
+from ablate.models.pretrained.config import PretrainedWeights
 from ablate.plan.candidate import Candidate
 from ablate.plan.identity import trial_key
 from ablate.store.records import TrialRecord
@@ -37,11 +37,11 @@ class Planner:
     def __init__(self, study: Study, channels: int, classes: int, class_names: Sequence[str] = ()) -> None:
         self.study, self.shape = study, DataShape(study.spec.data.size, channels, classes)
         self._class_names = class_names
-        self.weights: dict[str, Checkpoint] = {}  # by the value of `model.weights`
+        self.weights: dict[str, PretrainedWeights] = {}  # by the value of `model.weights`
         self._said: set[str] = set()
         self._stored_keys: dict[str, str] = {}
-        self._at = lru_cache(maxsize=30_000)(self._judge)
-        self._weights_fault = lru_cache(maxsize=30_000)(self._fit_weights)
+        self._at = lru_cache(maxsize=30_000)(self._at_levels)
+        self._weights_fault = lru_cache(maxsize=30_000)(self._find_weights_fault)
 
     def adopt(self, records: Iterable[TrialRecord], digests: Mapping[str, str]) -> None:
         """Before anything is planned: a stored trial's settings keep its key, even if they hash otherwise today.
@@ -72,7 +72,7 @@ class Planner:
         architecture = resolve(model, self.shape)
         built = all_settings(architecture.settings(model), train)
         factors = {key: None if key in idle else value_at(built, key) for key in self.study.factors}
-        candidate = self._counted(factors, model, train, architecture)
+        candidate = self._assemble(factors, model, train, architecture)
         if weights := candidate.model.weights:
             given = {key.removeprefix("model."): value for key, value in changes.items()}
             architecture.require_stated(self.study.document.content.get("model", {}) | given, self.weights[weights])
@@ -115,7 +115,7 @@ class Planner:
             model = recorded_model(record.model)
         except InvalidSettings as error:  # as for a block that only a notebook registered
             raise InputError(f"trial {record.trial} needs code that is not under `plugins`: {error}") from None
-        return self._counted(record.factors, model, TrainSpec(**record.train), resolve(model, self.shape))
+        return self._assemble(record.factors, model, TrainSpec(**record.train), resolve(model, self.shape))
 
     def at(self, point: Point) -> Candidate | Rejection:
         return self._at(tuple(point[dimension.name] for dimension in self.study.space.dimensions))
@@ -131,7 +131,7 @@ class Planner:
             return "search.max_params", "more parameters than the budget"
         return None
 
-    def _judge(self, levels: tuple[Any, ...]) -> Candidate | Rejection:
+    def _at_levels(self, levels: tuple[Any, ...]) -> Candidate | Rejection:
         space = self.study.space
         try:
             found = self.candidate(space.values({d.name: v for d, v in zip(space.dimensions, levels, strict=True)}))
@@ -139,7 +139,7 @@ class Planner:
             return Rejection(*error.problems[0])
         return Rejection(*missed, found) if (missed := self.missed_budget(found)) else found
 
-    def _counted(
+    def _assemble(
         self, factors: dict[str, Any], model: ModelSpec, train: TrainSpec, architecture: Architecture
     ) -> Candidate:
         counts = architecture.count()
@@ -155,7 +155,7 @@ class Planner:
         weights = model.weights or architecture.published_weights()
         if weights and (fault := self._weights_fault(weights, architecture)):
             raise InvalidSettings([("model.weights" if model.weights else "model.pretrained", fault)])
-        # The record says what these two came to, so that no worker and no export has to ask a checkpoint.
+        # The record says what these two came to, so that no worker and no export has to read a config.
         model = model.model_copy(
             update={"weights": weights, "normalise": self._normalisation(model.normalise, weights)}
         )
@@ -179,10 +179,10 @@ class Planner:
             self._said.add(text)
             notify(text)
 
-    def load_weights(self, name: str) -> Checkpoint:
+    def load_weights(self, name: str) -> PretrainedWeights:
         if name not in self.weights:
             try:
-                self.weights[name] = Checkpoint.read(self.study.weights_source(name), self.study.spec.model.ema)
+                self.weights[name] = PretrainedWeights.read(self.study.weights_source(name), self.study.spec.model.ema)
             except InputError as error:
                 places = [place for place, value in self.study.values_of("model.weights") if value == name]
                 raise self.study.document.error([(next(iter(places), "model.pretrained"), str(error))]) from error
@@ -200,10 +200,10 @@ class Planner:
                 if not model.weights and (published := resolve(model, self.shape).published_weights()):
                     self.load_weights(published)
 
-    def _fit_weights(self, name: str, architecture: Architecture) -> str | None:
-        checkpoint = self.load_weights(name)
+    def _find_weights_fault(self, name: str, architecture: Architecture) -> str | None:
+        weights = self.load_weights(name)
         try:
-            architecture.require_fit(checkpoint)
+            architecture.require_fit(weights)
         except InputError as error:
             return str(error)
         return None

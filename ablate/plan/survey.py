@@ -74,7 +74,7 @@ def _look(planner: Planner, enough: float) -> Survey:
             result.found.setdefault(outcome.key, (point, outcome))
         return outcome
 
-    can_cover = None  # all of the space, with MOST_BUILT networks
+    can_cover = None  # all of the space, with MOST_BUILT networks. Invalid points build none.
     for point in scattered(space, random.Random(0)):
         known, result.drawn = len(result.found), result.drawn + 1
         if isinstance(outcome := visit(point), Rejection):
@@ -88,8 +88,9 @@ def _look(planner: Planner, enough: float) -> Survey:
         if can_cover is None:
             can_cover = _has_at_most(planner.study, MOST_BUILT * result.drawn / len(valid))
         if (len(result.found) >= FEW_FOUND and not can_cover) or (result.found and len(built) > MOST_BUILT):
-            for end in _ends(space, valid) if math.isinf(enough) else ():
-                visit(end)
+            if math.isinf(enough):  # `check` tells the range of the costs
+                for end in _ends(space, valid):
+                    visit(end)
             return result
     result.whole = space.size <= COUNTABLE
     if valid and not result.whole:  # random draws rarely reach the ends of a large space

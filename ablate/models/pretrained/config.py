@@ -1,4 +1,4 @@
-"""A checkpoint with what its config says: how its images were normalised and sized, and how many heads it has."""
+"""Pretrained weights with what their config says: the images' normalisation and size, and the number of heads."""
 
 import json
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ CONFIGS = ("config.json", "preprocessor_config.json")  # as timm, transformers a
 
 
 @dataclass(frozen=True, eq=False)
-class Checkpoint:
+class PretrainedWeights:
     source: str
     state: State
 
     @classmethod
-    def read(cls, source: str | Path, ema: bool = True) -> "Checkpoint":
+    def read(cls, source: str | Path, ema: bool = True) -> "PretrainedWeights":
         return cls(str(source), read_checkpoint(source, ema=ema))
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Reading the tensors of a checkpoint, and fitting them to a network of any family."""
+"""Reading a file of pretrained weights, and fitting them to a network of any family."""
 
 import hashlib
 import re
@@ -90,8 +90,8 @@ def _file_and_part(source: str | Path) -> tuple[str, str]:
     return (file, part) if mark and "/" not in part and not Path(source).expanduser().exists() else (str(source), "")
 
 
-def read_checkpoint(source: str | Path, notify: Notify = console.notify, *, ema: bool = True) -> State:
-    """The tensors of a checkpoint under its own names; with `ema`, its averaged ones. Nothing in the file is run."""
+def read_checkpoint(source: str | Path, *, ema: bool = True) -> State:
+    """A file's tensors under its own names; with `ema`, its averaged ones. Nothing in the file is run."""
     path = weights_file(source)
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path}")
@@ -100,7 +100,9 @@ def read_checkpoint(source: str | Path, notify: Notify = console.notify, *, ema:
     except Exception as error:
         raise InputError(f"{path} is not a checkpoint of plain tensors: {_why_unread(error)}") from error
     try:
-        return unwrapped(content, lambda text: notify(f"{path}: {text}"), ema=ema, part=_file_and_part(source)[1])
+        return unwrapped(
+            content, lambda text: console.notify(f"{path}: {text}"), ema=ema, part=_file_and_part(source)[1]
+        )
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -119,7 +121,7 @@ def _unpickled(path: Path) -> Any:
     blanks: list[Any] = []
     with suppress(Exception):  # `torch.load` says better what is wrong with the file
         for name in _globals_in(path):
-            own_class = _root(name) not in STANDARD_MODULES and name.rpartition(".")[2][:1].isupper()
+            own_class = root_of(name) not in STANDARD_MODULES and name.rpartition(".")[2][:1].isupper()
             if own_class or HARMLESS_TYPES.fullmatch(name):
                 blanks.append((_BlankMapping if MAPPINGS.search(name) else _Blank, name))
     with torch.serialization.safe_globals(blanks):
@@ -133,18 +135,18 @@ def _globals_in(path: Path) -> Collection[str]:
         return [name for _ in range(4) for name in get_globals_in_pkl(file)]
 
 
-def unwrapped(checkpoint: Any, notify: Notify = console.notify, *, ema: bool = True, part: str = "") -> State:
-    """The one network in a checkpoint, from under whatever key it was saved."""
-    if isinstance(checkpoint, list | tuple):  # as in (model.state_dict(), optimizer.state_dict(), epoch)
-        checkpoint = {str(at): each for at, each in enumerate(checkpoint) if isinstance(each, Mapping)}
-    states = dict(_states(checkpoint, ""))
+def unwrapped(content: Any, notify: Notify = console.notify, *, ema: bool = True, part: str = "") -> State:
+    """The one network in what a file holds, from under whatever key it was saved."""
+    if isinstance(content, list | tuple):  # as in (model.state_dict(), optimizer.state_dict(), epoch)
+        content = {str(at): each for at, each in enumerate(content) if isinstance(each, Mapping)}
+    states = dict(_states(content, ""))
     if part:
         return _named_part(states, part)
     networks = _networks(states)
     averaged = [key for key in networks if EMA.search(key)]
     others = [key for key in networks if key not in averaged]
-    usual = [key for name in USUAL_KEYS for key in others if _root(key) == name]
-    others = [key for key in usual if _root(key) == _root(usual[0])] or others
+    usual = [key for name in USUAL_KEYS for key in others if root_of(key) == name]
+    others = [key for key in usual if root_of(key) == root_of(usual[0])] or others
     keys = averaged if averaged and (ema or not others) else others
     if len(keys) > 1:
         raise InputError(f"it holds several networks: {', '.join(keys)}. Choose one by ending its path with #{keys[0]}")
@@ -177,7 +179,7 @@ def _networks(states: dict[str, State]) -> dict[str, State]:
     return {key: _without_wrappers(state) for key, state in found.items() if 2 * len(state) > most or key in USUAL_KEYS}
 
 
-def _root(name: str) -> str:
+def root_of(name: str) -> str:
     return name.partition(".")[0]
 
 
@@ -195,7 +197,7 @@ def _states(content: Any, key: str) -> Iterator[tuple[str, State]]:
 
 def _split_off_ema(state: State) -> dict[str, State]:
     """A training wrapper such as Lightning's keeps a network and its average in one mapping, under two prefixes."""
-    sizes = Counter(map(_root, state))
+    sizes = Counter(map(root_of, state))
     large = [root for root, size in sizes.items() if 4 * size > len(state)]
     if len(large) > 1 and any(map(EMA.search, large)):
         return {root: _under(state, f"{root}.") for root in large}

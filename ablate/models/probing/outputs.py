@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ablate.errors import InputError
 from ablate.models.kernels import kernels_allowed
-from ablate.models.probing.roles import Roles, Trace, inputs_of
+from ablate.models.probing.roles import AutogradGraph, Roles, inputs_of
 
 Path = tuple[Any, ...]  # keys, positions and attributes' names
 MAX_NESTING = 3
@@ -60,7 +60,7 @@ def class_scores(output: Any, batch: int, classes: int) -> dict[Path, Tensor]:
 
 
 @dataclass(frozen=True)
-class Output:
+class LogitsSource:
     """Where a network's scores are in one mode, and what they are."""
 
     paths: tuple[Path, ...] = ((),)  # several are averaged, as a distilled network's two heads are
@@ -81,8 +81,8 @@ class AsLogits:
     """A forward hook, which leaves the network's class and the names of its weights as they are."""
 
     classes: int
-    training: Output
-    scoring: Output
+    training: LogitsSource
+    scoring: LogitsSource
 
     def __call__(self, net: nn.Module, inputs: Any, output: Any) -> Tensor:
         return (self.training if net.training else self.scoring).logits(output, self.classes)
@@ -92,7 +92,7 @@ class AsLogits:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Inspection:
     """What a pass in each mode shows."""
 
     hook: AsLogits
@@ -150,17 +150,17 @@ def _traceable(net: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
-class _Pass:
+class _ForwardPass:
     def __init__(self, net: nn.Module, images: Tensor, classes: int) -> None:
         output = net(images + 0)
         self.paths, self.scores = list(tensors_in(output)), class_scores(output, len(images), classes)
         self.is_plain = isinstance(output, Tensor) and output.ndim == 2
-        self.trace = Trace(net, images, self.scores.values())
-        self.heads = {path: self.trace.head(scores, classes) for path, scores in self.scores.items()}
+        self.graph = AutogradGraph(net, images, self.scores.values())
+        self.heads = {path: self.graph.head(scores, classes) for path, scores in self.scores.items()}
 
     def main(self) -> Path:
         """The first, unless it is a later one's features. An auxiliary head that comes first cannot be told apart."""
-        reached = {path: self.trace.reached(scores) for path, scores in self.scores.items()}
+        reached = {path: self.graph.reached(scores) for path, scores in self.scores.items()}
         first, deepest = next(iter(reached)), max(reached, key=lambda path: len(reached[path]))
         if first == deepest or first[-1] == "logits":
             return first
@@ -176,24 +176,24 @@ class _Pass:
         within = {frozenset(own): path for path, own in reversed(self.heads.items()) if own and own <= head}
         return [within[frozenset(head)]] if frozenset(head) in within else list(within.values())[::-1]
 
-    def output(self, paths: list[Path]) -> Output:
-        return Output(tuple(paths), _last_step(self.scores[paths[0]]))
+    def output(self, paths: list[Path]) -> LogitsSource:
+        return LogitsSource(tuple(paths), _last_step(self.scores[paths[0]]))
 
 
-def read(net: nn.Module, images: Tensor, classes: int) -> Reading:
+def inspect_network(net: nn.Module, images: Tensor, classes: int) -> Inspection:
     """`images` are two or more. Training uses the outputs of the head that is scored, wherever they are."""
     with _traceable(net):
-        scoring = training = _Pass(net.eval(), images.requires_grad_(), classes)
+        scoring = training = _ForwardPass(net.eval(), images.requires_grad_(), classes)
         with suppress(Exception):  # it may still be scored, and `rehearse` names the fault
-            training = _Pass(net.train(), images, classes)
+            training = _ForwardPass(net.train(), images, classes)
         main = scoring.main()
         squeezes = () in scoring.scores and net.eval()(images[:1] + 0).ndim != 2
         trained = training.made_by(scoring.heads[main]) or [training.main()]
     heads = {name for each in (scoring, training) for head in each.heads.values() for name in head}
-    heads -= scoring.trace.reached(scoring.scores[main]) - scoring.heads[main]  # features as wide as the classes
-    return Reading(
+    heads -= scoring.graph.reached(scoring.scores[main]) - scoring.heads[main]  # features as wide as the classes
+    return Inspection(
         AsLogits(classes, training.output(trained), scoring.output([main])),
-        Roles(scoring.trace.as_layers(heads), scoring.trace.tables | training.trace.tables),
+        Roles(scoring.graph.as_layers(heads), scoring.graph.tables | training.graph.tables),
         tuple(_spelt(path) for path in training.paths if path not in trained),
         scoring.is_plain and training.is_plain and not squeezes,
     )

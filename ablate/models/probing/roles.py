@@ -57,7 +57,7 @@ def _adds(node: Node, place: int) -> bool:
     return place == 3 if node.name().startswith("ScaledDotProduct") else bool(JOINING.match(node.name()))
 
 
-class Trace:
+class AutogradGraph:
     """One forward pass, in which the images and all parameters required gradients."""
 
     def __init__(self, net: nn.Module, images: Tensor, outputs: Iterable[Tensor]) -> None:

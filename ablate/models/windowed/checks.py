@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ablate.errors import InputError
 from ablate.models.family import DataShape
 from ablate.models.windowed.block import build_block
-from ablate.models.windowed.cost import count_block
+from ablate.models.windowed.counting import count_block
 from ablate.models.windowed.resolve import resolve_backbone
 from ablate.models.windowed.specs import BlockSpec
 from ablate.models.windowed.windows import lay_out

@@ -18,7 +18,7 @@ from ablate.study.values import Size
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from ablate.models.pretrained.config import Checkpoint
+    from ablate.models.pretrained.config import PretrainedWeights
     from ablate.models.probing.roles import Roles
 
 # Any other field of a spec joins an identity only where it leaves its default, which is what was built without it.
@@ -53,7 +53,7 @@ class Windowed(Architecture):
     def _build(self, pretrained: "dict[str, Tensor] | None") -> "nn.Module":
         from ablate.models.windowed.backbone import Backbone
         from ablate.models.windowed.initialisation import initialise
-        from ablate.models.windowed.weights import adapt
+        from ablate.models.windowed.pretrained import adapt
 
         net = Backbone(self.backbone)
         initialise(net)
@@ -63,21 +63,21 @@ class Windowed(Architecture):
                 net.load_state_dict(state)
         return net
 
-    def require_fit(self, checkpoint: "Checkpoint") -> None:
+    def require_fit(self, weights: "PretrainedWeights") -> None:
         import torch
 
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            self._build(checkpoint.state)
-        checkpoint.require_heads(self.backbone.attention_heads)
+            self._build(weights.state)
+        weights.require_heads(self.backbone.attention_heads)
 
-    def require_stated(self, section: Mapping[str, Any], checkpoint: "Checkpoint") -> None:
+    def require_stated(self, section: Mapping[str, Any], weights: "PretrainedWeights") -> None:
         """Only a table of relative positions has a shape that tells the number of heads."""
         specs, heads = [stage.spec for stage in self.backbone.stages], self.backbone.attention_heads
         from_preset = preset_of(section).get("embed_dim") == specs[0].width
-        if from_preset or section.get("heads") or section.get("head_dim") or checkpoint.heads:
+        if from_preset or section.get("heads") or section.get("head_dim") or weights.heads:
             return
         if any(spec.block == "attention" and not spec.relative_position for spec in specs):
-            why = f"neither the tensors of {checkpoint.source} nor a config say how many heads it was trained with"
+            why = f"neither the tensors of {weights.source} nor a config say how many heads it was trained with"
             default = heads[0] if len(heads) == 1 else [spec.heads for spec in specs]
             raise InvalidSettings([("model.heads", f"{why}. Set it; add `heads: {default}` if the default is right")])
 
@@ -85,7 +85,7 @@ class Windowed(Architecture):
         return "model.widths" if model.widths else "model.embed_dim"
 
     def count(self) -> Counts:
-        from ablate.models.windowed.cost import count_backbone
+        from ablate.models.windowed.counting import count_backbone
 
         return count_backbone(self.backbone)
 
@@ -98,11 +98,15 @@ class Windowed(Architecture):
         shifts = dict.fromkeys(stage["shift"] for stage in stages if stage["shift"] != "none")
         parts = ["+".join(blocks), "+".join(shifts), f"c{stages[0]['width']}"]
         parts += [f"d{'.'.join(str(stage['depth']) for stage in stages)}"]
-        parts += [f"w{max(stages[0]['window'])}"] if stages[0]["window"] else []
+        if stages[0]["window"]:
+            parts.append(f"w{max(stages[0]['window'])}")
         parts += dict.fromkeys(str(stage[kind]) for stage in stages for kind in chosen)
-        parts += [f"{self.backbone.stem}stem"] * (self.backbone.stem != "patch")
-        parts += [f"{self.backbone.downsample}down"] * (self.backbone.downsample != "merge")
-        parts += [f"{max(self.input_size)}px"] * (self.input_size != self.shape.image_size)
+        if self.backbone.stem != "patch":
+            parts.append(f"{self.backbone.stem}stem")
+        if self.backbone.downsample != "merge":
+            parts.append(f"{self.backbone.downsample}down")
+        if self.input_size != self.shape.image_size:
+            parts.append(f"{max(self.input_size)}px")
         traits = {"block": " + ".join(sorted(blocks)), "shift": " + ".join(sorted(shifts)) or "none"}
         return Description("-".join(filter(None, parts)), traits, stages)
 
@@ -147,13 +151,13 @@ def _traced_roles(model: Windowed, *code: object) -> "Roles | None":
     """A plugin's part may hold a position table too. `code` is only part of the cache's key."""
     import torch
 
-    from ablate.models.probing.outputs import read
+    from ablate.models.probing.outputs import inspect_network
     from ablate.models.probing.randomness import seeded_apart
 
     # A model that does not run can still be built; `count` refuses it.
     with suppress(Exception), seeded_apart(), torch.inference_mode(False), torch.enable_grad():
         images = torch.randn(2, model.shape.channels, *model.input_size)
-        return read(model._build(None), images, model.shape.classes).roles
+        return inspect_network(model._build(None), images, model.shape.classes).roles
     return None
 
 

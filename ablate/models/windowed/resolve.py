@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ablate.errors import InvalidSettings
+from ablate.formatting import counted
 from ablate.models.family import DataShape
 from ablate.models.windowed.specs import BackboneSpec, BlockSpec, Options, Size, Stage
 from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, STEMS
@@ -54,7 +55,7 @@ def resolve_backbone(model: ModelSpec, shape: DataShape) -> BackboneSpec:
 def _section_problems(model: ModelSpec, image_size: Size) -> list[tuple[str, str]]:
     stages = len(model.depths)
     problems = [
-        (f"model.{key}", f"{len(value)} values for {stages} stage{'s' * (stages > 1)}; give one, or one per stage")
+        (f"model.{key}", f"{len(value)} values for {counted(stages, 'stage')}; give one, or one per stage")
         for key in PER_STAGE
         if isinstance(value := getattr(model, key), tuple) and len(value) != stages
     ]
@@ -82,7 +83,9 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
     mlp = "plain" if "mlp" in BLOCKS[block].ignores else mlp
     ignores = {*BLOCKS[block].ignores, *MLPS[mlp].ignores}
     # The stem takes its norm and activation from the first stage, and a downsampling from the stage before it.
-    around = [STEMS[model.stem]] * (index == 0) + [DOWNSAMPLES[model.downsample]] * (index + 1 < len(model.depths))
+    around = [STEMS[model.stem]] if index == 0 else []
+    if index + 1 < len(model.depths):
+        around.append(DOWNSAMPLES[model.downsample])
     plugins = [] if BLOCKS[block].built_in else [BLOCKS[block]]
     if "act" in ignores and all("act" in part.ignores for part in [*around, *plugins]):
         act = "gelu"
@@ -98,8 +101,11 @@ def _stage(model: ModelSpec, index: int, map_size: Size, problems: list[tuple[st
         problems.append(("model.heads", f"{heads} heads do not divide {where}"))
 
     widest = [2 * side - 1 if BLOCKS[block].slides else side for side in map_size]  # that reaches every token
-    side = 1 if "window_size" in ignores else max(widest) if window_size == "global" else window_size
-    window = min(side, widest[0]), min(side, widest[1])
+    if "window_size" in ignores:
+        window_size = 1
+    elif window_size == "global":
+        window_size = max(widest)
+    window = min(window_size, widest[0]), min(window_size, widest[1])
     if (tokens := window[0] * window[1]) > MAX_WINDOW_TOKENS:
         problems.append(("model.window_size", f"a window of {tokens:,} tokens; the limit is {MAX_WINDOW_TOKENS:,}"))
 

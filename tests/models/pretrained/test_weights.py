@@ -21,10 +21,11 @@ from hypothesis import strategies as st
 from timm.models.swin_transformer import SwinTransformer
 from torch import nn
 
+from ablate.console import diverted
 from ablate.errors import InputError
 from ablate.models.api import build_model, load_weights
 from ablate.models.pretrained.weights import read_checkpoint, unwrapped, weights_digest, without_prefix
-from ablate.models.windowed.weights import adapt
+from ablate.models.windowed.pretrained import adapt
 from ablate.study.defaults import defaults_to_record, with_run_defaults
 from tests.studies import ROOT, planner_for
 
@@ -122,8 +123,9 @@ def test_a_checkpoint_saved_any_way_gives_the_logits_of_its_network(tmp_path, fo
     assert_gives(saved(tmp_path, SAVED[form]), NET(IMAGES))
 
 
-def test_the_file_format_before_zip_loads_with_a_score(tmp_path):
-    assert_gives(saved(tmp_path, SAVED["numpy"], _use_new_zipfile_serialization=False), NET(IMAGES))
+@pytest.mark.parametrize("form", ["numpy", "settings", "history"])
+def test_the_file_format_before_zip_loads_with_what_lies_beside_the_weights(tmp_path, form):
+    assert_gives(saved(tmp_path, SAVED[form], _use_new_zipfile_serialization=False), NET(IMAGES))
 
 
 @settings(max_examples=15)
@@ -141,7 +143,8 @@ def test_any_keys_and_any_prefix_are_seen_through(keys, prefix):
 @pytest.mark.parametrize("form", ["timm's ema", "ema by prefix"])
 def test_ema_weights_are_announced_and_can_be_declined(tmp_path, form):
     notices, path = [], saved(tmp_path, SAVED[form])
-    read_checkpoint(path, notices.append)
+    with diverted(notices.append):
+        read_checkpoint(path)
     assert "EMA" in notices[0]
     assert_gives(f"{path}#{notices[0].rpartition('#')[2]}", OTHER(IMAGES))
     assert_gives(read_checkpoint(path, ema=False), OTHER(IMAGES))

@@ -15,7 +15,7 @@ from torch import nn
 
 import ablate
 from ablate.console import diverted
-from ablate.models.pretrained.config import Checkpoint
+from ablate.models.pretrained.config import PretrainedWeights
 from ablate.models.probing.roles import roles_of
 from ablate.plan.loading import load_study
 from ablate.plan.planner import Planner
@@ -120,8 +120,8 @@ def said_by(planner):
 )
 def test_a_published_head_is_kept_only_for_its_own_order_of_classes(monkeypatch, order, setting, is_kept):
     published = timm.create_model("test_resnet").state_dict()
-    monkeypatch.setattr(Checkpoint, "read", lambda source, ema: Checkpoint(source, published))
-    monkeypatch.setattr(Checkpoint, "digest", "digest")
+    monkeypatch.setattr(PretrainedWeights, "read", lambda source, ema: PretrainedWeights(source, published))
+    monkeypatch.setattr(PretrainedWeights, "digest", "digest")
     names = ImageNetInfo().label_names() if order == "synsets" else sorted(ImageNetInfo().label_descriptions())
     study = load_study({"model": {"timm": "test_resnet", "pretrained": True, "keep_head": setting}})
     candidate, said = said_by(planner := Planner(study, 3, 1000, names))

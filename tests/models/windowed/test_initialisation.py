@@ -4,7 +4,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from ablate import build_model
-from ablate.models.windowed.naming import translate
+from ablate.models.windowed.pretrained import translate
 from ablate.study.model import ModelSpec
 from ablate.study.presets import PRESETS
 from benchmarks.speed.peers import Shape, conv_swin_mlp, timm_swin

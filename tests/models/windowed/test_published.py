@@ -13,8 +13,7 @@ from timm.models.vision_transformer import VisionTransformer
 import ablate
 from ablate.models.counting import count
 from ablate.models.pretrained.weights import read_checkpoint, weights_file
-from ablate.models.windowed.naming import translate
-from ablate.models.windowed.weights import adapt
+from ablate.models.windowed.pretrained import adapt, translate
 from benchmarks.speed.peers import Shape, conv_swin_mlp, timm_swin
 
 SMALL = Shape("small", 32, 2, 12, (2, 2, 2), (1, 2, 4), 4, 3)

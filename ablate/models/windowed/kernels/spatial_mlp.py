@@ -1,4 +1,4 @@
-"""The spatial MLP as one kernel each way. Its plain form is `SpatialMlp.plain`."""
+"""The spatial MLP as one kernel each way. Its plain form is `SpatialMlp.plain` in `../mixers/spatial_mlp.py`."""
 
 from typing import Any
 

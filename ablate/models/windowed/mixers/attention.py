@@ -1,4 +1,4 @@
-"""Window attention with a learned relative position bias."""
+"""Window attention with a learned relative position bias. Its Triton kernel is in `../kernels/attention.py`."""
 
 import torch
 import torch.nn.functional as F

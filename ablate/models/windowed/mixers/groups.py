@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ablate.models.windowed.kernels.choice import kernels_wanted
 
 
-class _Linear(torch.autograd.Function):
+class _SumOrSpread(torch.autograd.Function):
     """Summing and spreading are each other's gradient."""
 
     generate_vmap_rule = True
@@ -28,7 +28,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         group, members, present = ctx.saved_tensors
-        return _Linear.forward(gradient, group, members, present, not ctx.sums), None, None, None, None
+        return _SumOrSpread.forward(gradient, group, members, present, not ctx.sums), None, None, None, None
 
 
 class Groups(nn.Module):
@@ -53,12 +53,12 @@ class Groups(nn.Module):
     def sum(self, values: Tensor) -> Tensor:
         """[B, items, C] to [B, groups, C]."""
         if values.is_cuda or kernels_wanted(values):
-            return _Linear.apply(values, self.group, self.members, self.present, True)
+            return _SumOrSpread.apply(values, self.group, self.members, self.present, True)
         sums = values.new_zeros(values.shape[0], len(self), values.shape[-1])
         return sums.scatter_add(1, self.group[None, :, None].expand_as(values), values)
 
     def spread(self, values: Tensor) -> Tensor:
         """Gives each item its group's value."""
         if values.is_cuda or kernels_wanted(values):
-            return _Linear.apply(values, self.group, self.members, self.present, False)
+            return _SumOrSpread.apply(values, self.group, self.members, self.present, False)
         return values.index_select(1, self.group)

@@ -1,4 +1,7 @@
-"""Swin-MLP's token mixer: per head, one learned N×N matrix and N biases over the tokens of a window."""
+"""Swin-MLP's token mixer: per head, one learned N×N matrix and N biases over the tokens of a window.
+
+`SpatialMlp.plain` is the whole of it in PyTorch. Its Triton kernel is in `../kernels/spatial_mlp.py`.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -29,10 +29,9 @@ def python(*arguments, interpret):
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_the_kernels_agree_in_the_interpreter(marks):
     pytest.importorskip("triton")
-    tests = str(Path(__file__).with_name("test_agreement.py"))
-    summary = python("-m", "pytest", "-n0", "-m", f"{marks} and not cuda", tests, interpret=True).stdout.splitlines()[
-        -1
-    ]
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("agreement", "choice", "whole_models")]
+    done = python("-m", "pytest", "-n0", "-m", f"{marks} and not cuda", *files, interpret=True)
+    summary = done.stdout.splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary
 
 

@@ -1,11 +1,19 @@
-"""Other code's tensors under the backbone's names: the official Swin and Swin-MLP, timm, torchvision, transformers."""
+"""Fitting pretrained weights to the backbone: from other code's names, and to another size, window or head.
 
+The names are those of the official Swin and Swin-MLP, timm, torchvision and transformers.
+"""
+
+import math
 import re
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ablate.errors import InputError
-from ablate.models.pretrained.weights import State
+from ablate.models.pretrained.weights import State, for_input_channels, require_match, root_of, with_own_layers
+from ablate.study.values import Size
 
 Renames = list[tuple[str, str]]
 FROM_TIMM: Renames = [  # and from the official code, which it follows
@@ -77,15 +85,11 @@ def translate(state: State) -> State:
     if not first.startswith("embedding."):
         inside = _from_official(_joined({_renamed(name, LAYOUTS[first]): tensor for name, tensor in inside.items()}))
     # An unknown module with no matrix, such as an extra norm, is no head: it stays, and fails to fit.
-    matrices = {_root(name) for name, tensor in inside.items() if tensor.ndim == 2 and name.endswith(".weight")}
-    body = {name: tensor for name, tensor in inside.items() if name.startswith(BODY) or _root(name) not in matrices}
+    matrices = {root_of(name) for name, tensor in inside.items() if tensor.ndim == 2 and name.endswith(".weight")}
+    body = {name: tensor for name, tensor in inside.items() if name.startswith(BODY) or root_of(name) not in matrices}
     rest = {name: tensor for name, tensor in inside.items() if name not in body}
     outside = {name: tensor for name, tensor in state.items() if not name.startswith(prefix)}
     return body | _head(rest | {f"outer.{name}": tensor for name, tensor in outside.items()})
-
-
-def _root(name: str) -> str:
-    return name.partition(".")[0]
 
 
 def _renamed(name: str, renames: Renames) -> str:
@@ -133,3 +137,36 @@ def _head(state: State) -> State:
         (layer,) = layers
         return {f"head.fc.{name.removeprefix(f'{layer}.')}": tensor for name, tensor in kept.items()}
     return {f"head.fc.{name.removeprefix('outer.')}": tensor for name, tensor in kept.items()}
+
+
+def adapt(net: Any, state: State) -> State:
+    """Pretrained weights for fine-tuning: a new head, with positions and input channels adapted."""
+    wanted, stages = net.state_dict(), net.architecture.stages
+    state = for_input_channels(net, with_own_layers(net, translate(state), ["head.fc"]), ["embedding.proj"])
+    for name, tensor in state.items():
+        if name not in wanted or tensor.shape == wanted[name].shape:
+            continue
+        if name == "embedding.positions":
+            state[name] = _resized(tensor[0], stages[0].spec.map_size, "embedding.class_token" in state)[None]
+        elif name.endswith("mixer.bias_table") and not net.architecture.class_token:
+            state[name] = _offsets_for(tensor, stages[int(name.split(".")[1])].spec.window)
+    require_match(net, state)
+    return state
+
+
+def _resized(rows: Tensor, size: Size, skip_first: bool = False) -> Tensor:
+    """A square grid of [tokens, C], interpolated to `size`. Any other is left for `require_match` to name."""
+    first, cells = rows[: int(skip_first)], rows[int(skip_first) :]
+    if (side := math.isqrt(len(cells))) ** 2 != len(cells):
+        return rows
+    grid = F.interpolate(cells.t().reshape(1, -1, side, side).float(), size, mode="bicubic", antialias=True)
+    return torch.cat([first, grid[0].flatten(1).t()])
+
+
+def _offsets_for(table: Tensor, window: Size) -> Tensor:
+    """A smaller window keeps the biases of the offsets that it still has."""
+    side, (rows, columns) = math.isqrt(len(table)), (2 * window[0] - 1, 2 * window[1] - 1)
+    if side**2 != len(table) or max(rows, columns) > side:
+        return _resized(table, (rows, columns))
+    top, left = (side - rows) // 2, (side - columns) // 2
+    return table.reshape(side, side, -1)[top : top + rows, left : left + columns].flatten(0, 1)
