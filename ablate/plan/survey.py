@@ -74,7 +74,7 @@ def _look(planner: Planner, enough: float) -> Survey:
             result.found.setdefault(outcome.key, (point, outcome))
         return outcome
 
-    can_cover = None  # all of the space, with MOST_BUILT networks. Invalid points build none.
+    can_cover = None  # whether MOST_BUILT networks are all that there are. An invalid point builds none.
     for point in scattered(space, random.Random(0)):
         known, result.drawn = len(result.found), result.drawn + 1
         if isinstance(outcome := visit(point), Rejection):
@@ -102,11 +102,9 @@ def _look(planner: Planner, enough: float) -> Survey:
 
 
 def _has_at_most(study: Study, most: float) -> bool:
-    """Whether the points can be counted, and give no more than so many `model` sections."""
-    if study.space.size > COUNTABLE:
-        return False
+    """Whether the points of a survey give no more than so many `model` sections."""
     sections = set()
-    for point in study.space.points():
+    for point in scattered(study.space, random.Random(0)):
         changes = study.applicable(study.space.values(point))
         sections.add(repr([change for change in changes.items() if change[0].startswith("model.")]))
         if len(sections) > most:

@@ -107,6 +107,11 @@ def test_a_space_of_few_networks_is_counted_whole_however_many_recipes_it_has(ow
     assert (found.whole, len(found.found)) == (True, 240)
 
 
+def test_few_networks_are_all_looked_at_beside_a_rate_that_cannot_be_counted(own_model):
+    planner, _ = own_model({"model.args.width": {"low": 1, "high": 30}, "train.lr": {"low": 0.001, "high": 0.1}})
+    assert {candidate.factors["model.args.width"] for candidate in survey(planner).candidates} == set(range(1, 31))
+
+
 def test_only_the_points_that_are_random_in_eval_mode_are_left_out(own_model):
     found = survey(own_model({"model.args.drop": {"choice": [0, 0.5]}})[0])
     assert [candidate.factors for candidate in found.candidates] == [{"model.args.drop": 0}]

@@ -99,10 +99,9 @@ def read_checkpoint(source: str | Path, *, ema: bool = True) -> State:
         content = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _unpickled(path)
     except Exception as error:
         raise InputError(f"{path} is not a checkpoint of plain tensors: {_why_unread(error)}") from error
+    _, part = _file_and_part(source)
     try:
-        return unwrapped(
-            content, lambda text: console.notify(f"{path}: {text}"), ema=ema, part=_file_and_part(source)[1]
-        )
+        return unwrapped(content, lambda text: console.notify(f"{path}: {text}"), ema=ema, part=part)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
