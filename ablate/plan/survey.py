@@ -2,11 +2,12 @@
 
 import math
 import random
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, product
+
+import numpy as np
 
 from ablate.errors import InvalidSettings
 from ablate.plan.candidate import Candidate
@@ -116,11 +117,13 @@ def _ends(space: Space, valid: list[tuple[Point, Candidate]]) -> list[Point]:
     """The sample's cheapest and costliest points, with each of the model's numbers taken further the same way."""
     flops = [math.log1p(candidate.flops) for _, candidate in valid]
     cheapest, costliest = (dict(valid[flops.index(end(flops))][0]) for end in (min, max))
-    for dimension in space.dimensions:
-        name, levels = dimension.name, dimension.levels
-        if name.startswith("model.") and all(isinstance(level, int | float) for level in levels):
-            rises = statistics.covariance([point[name] for point, _ in valid], flops) >= 0
-            cheapest[name], costliest[name] = (min(levels), max(levels)) if rises else (max(levels), min(levels))
+    of_model = {each.name: each.levels for each in space.dimensions if each.name.startswith("model.")}
+    numbers = {name: levels for name, levels in of_model.items() if all(isinstance(x, int | float) for x in levels)}
+    # All slopes at once, since in a small sample one strong factor hides the others' signs.
+    rows = np.array([[1, *(point[name] for name in numbers)] for point, _ in valid], float)
+    slopes = np.linalg.lstsq(rows, flops, rcond=None)[0][1:]
+    for (name, levels), slope in zip(numbers.items(), slopes, strict=True):
+        cheapest[name], costliest[name] = (min(levels), max(levels)) if slope >= 0 else (max(levels), min(levels))
     return [cheapest, costliest]
 
 
