@@ -29,8 +29,10 @@ class Compiler:
 
     def is_due(self, steps_left: int) -> bool:
         """Asked before each step that could be compiled."""
-        if not self._is_deciding or self._setting == "always":
-            return self._is_deciding
+        if not self._is_deciding:
+            return False
+        if self._setting == "always":
+            return True
         self._steps += 1
         if self._steps <= SETTLING_STEPS:
             self._settled = self._clock()

@@ -19,7 +19,9 @@ def best_device() -> torch.device:
 
 def device_called(name: str | None) -> torch.device:
     """By default the best. Raises ValueError."""
-    known = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{n}" for n in range(usable_gpus()))]
+    known = ["cpu"]
+    if gpus := usable_gpus():
+        known += ["cuda", *(f"cuda:{n}" for n in range(gpus))]
     if name and name.lower() not in known:
         raise ValueError(f"this machine has {', '.join(known)}")
     return torch.device(name.lower()) if name else best_device()
@@ -40,12 +42,17 @@ def configure_process(threads: int) -> None:
         libc.mallopt(M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
+def fast_half(device: torch.device) -> torch.dtype | None:
+    """The half-precision type whose products this device has instructions for."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else None
+
+
 def use_precision(device: torch.device, precision: str) -> torch.dtype:
     """The type to compute in. Allows TF32 unless the recipe asks for fp32."""
     if device.type != "cuda":
         return torch.float32
     torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
     torch.backends.cudnn.allow_tf32 = precision != "fp32"  # convolutions have a switch of their own
-    if precision == "fp32":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.float32 if precision == "fp32" else fast_half(device) or torch.float32

@@ -9,7 +9,7 @@ from torch import Tensor
 from ablate.console import notify
 from ablate.memory import is_out_of_memory
 from ablate.training.lanes import CudaLane
-from ablate.training.python_dependence import WATCHED_STEPS, Watcher
+from ablate.training.python_dependence import WATCHED_STEPS, StepTracer
 from ablate.training.step import Gradients, Inputs, Step
 
 EAGER_STEPS = 2 + WATCHED_STEPS  # at most, before a step is only a replay
@@ -25,8 +25,8 @@ class Replayer:
     def __init__(self, step: Step, inputs: Inputs, lane: CudaLane | None, *, is_ours: bool) -> None:
         """Without a lane, all steps are eager."""
         self.inputs, self._step, self._lane = inputs, step, lane
-        self._watcher = None if is_ours or not lane else Watcher(step.net, inputs.images.device)
-        self._watched_left = WATCHED_STEPS if self._watcher else 0
+        self._tracer = None if is_ours or not lane else StepTracer(step.net, inputs.images.device)
+        self._watched_left = WATCHED_STEPS if self._tracer else 0
         self._is_warm = False
         self._gradients: Gradients | None = None  # the graph's
 
@@ -36,14 +36,14 @@ class Replayer:
 
     @property
     def may_compile(self) -> bool:
-        """The watcher must see the model's own code run, and a GPU's kernels are checked in an eager step."""
+        """The tracer must see the model's own code run, and a GPU's kernels are checked in an eager step."""
         return not self._watched_left and (self._is_warm or not self.inputs.images.is_cuda)
 
     def take(self, rate: float) -> None:
         if not self._lane or not self._is_warm:
             gradients, self._is_warm = self._step(self.inputs), True
-        elif self._watcher and self._watched_left:
-            gradients = self._watched(self._watcher)
+        elif self._tracer and self._watched_left:
+            gradients = self._watched(self._tracer)
         elif self._gradients is None:
             gradients = self._captured(self._lane)
         else:
@@ -59,23 +59,25 @@ class Replayer:
 
     def check_model(self) -> None:
         """Before an epoch. Scoring, a short batch and `train()` run the model's code, which a replay does not."""
-        if self._watcher and (reason := self._watcher.change()):
+        if self._tracer and (reason := self._tracer.change()):
             self._give_up(reason)
 
-    def _watched(self, watcher: Watcher) -> Gradients:
-        gradients = watcher.watch(partial(self._step, self.inputs))
+    def _watched(self, tracer: StepTracer) -> Gradients:
+        gradients = tracer.watch(partial(self._step, self.inputs))
         self._watched_left -= 1
-        if watcher.reason:
-            self._give_up(watcher.reason)
+        if tracer.reason:
+            self._give_up(tracer.reason)
         return gradients
 
     def _captured(self, lane: CudaLane) -> Gradients:
         """One step, taken twice from the same state: eagerly, and as the graph's first replay."""
-        if self._watcher:
-            self._watcher.remember()  # compiling leaves its marks on the parameters
+        if self._tracer:
+            self._tracer.remember()  # compiling leaves its marks on the parameters
         step, count = partial(self._step, self.inputs), len(self._step.parameters)
-        known = [*self._step.parameters, *self._step.state_tensors(), self.inputs.position]
-        tensors = list({id(t): t for t in (*known, *(self._watcher.tensors if self._watcher else ()))}.values())
+        tensors = [*self._step.parameters, *self._step.state_tensors(), self.inputs.position]
+        if self._tracer:
+            tensors += self._tracer.tensors
+        tensors = list(dict.fromkeys(tensors))  # a tensor hashes by its identity
         before = _Snapshot(tensors, lane)
         expected, after = step(), _Snapshot(tensors, lane)
         before.restore()
@@ -85,12 +87,15 @@ class Replayer:
             self._step.abandon()
             if is_out_of_memory(error):
                 raise
-            reason = f"its step cannot be captured ({str(error.__context__ or error).strip().splitlines()[0][:200]})"
+            cause = str(error.__context__ or error).strip().splitlines()[0]
+            reason = f"its step cannot be captured ({cause[:200]})"
         else:
             lane.replay()
-            parts = (slice(count), UPDATE_TOLERANCE), (slice(count, None), TOLERANCE)
-            states_agree = all(_agree(tensors[at], after.values[at], before.values[at], most) for at, most in parts)
-            if states_agree and _gradients_agree(gradients, expected):
+            if (
+                _agree(tensors[:count], after.values[:count], before.values[:count], UPDATE_TOLERANCE)
+                and _agree(tensors[count:], after.values[count:], before.values[count:], TOLERANCE)
+                and _gradients_agree(gradients, expected)
+            ):
                 self._gradients = gradients
                 return gradients
             reason = "the graph's first replay differed from the eager step"
@@ -101,7 +106,7 @@ class Replayer:
     def _give_up(self, reason: str) -> None:
         notify(f"Training without a CUDA graph, which is slower, because {reason}.")
         self.start_over()
-        self._lane, self._watcher, self._watched_left = None, None, 0
+        self._lane, self._tracer, self._watched_left = None, None, 0
 
 
 class _Snapshot:

@@ -17,7 +17,8 @@ from ablate.data.sources.torch_datasets import as_image
 from ablate.errors import InputError, cause_of
 from ablate.models.export.folder import Config, Preprocessing, load_network, read_config
 from ablate.store.records import Signature
-from ablate.training.batches.batches import normalised, per_channel
+from ablate.training.batches.augment import normalised
+from ablate.training.batches.batches import per_channel
 from ablate.training.device import use_precision
 from ablate.training.signature import difference, signature_of
 from ablate.usercode.plugins import PROGRAM
@@ -49,10 +50,9 @@ def _transformed(image: str | Path | Image.Image, transform: Callable[[Image.Ima
     name = "the image" if isinstance(image, Image.Image) else image
     try:
         with nullcontext(image) if isinstance(image, Image.Image) else Image.open(image, formats=FORMATS) as opened:
-            result = decode(as_image(transform(opened)))
+            return decode(as_image(transform(opened)))
     except Exception as error:  # the user's code may raise anything
         raise InputError(f"cannot transform {name}: {cause_of(error)}") from error
-    return result
 
 
 def _require_same_outputs(config: Config) -> None:

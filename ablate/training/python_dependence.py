@@ -91,7 +91,7 @@ class _Operations(TorchDispatchMode):
         return tensor.device.type != self._device_type
 
 
-class Watcher:
+class StepTracer:
     """Watches eager steps after the first, which may fill caches. `reason` is why the model must not be captured."""
 
     def __init__(self, net: nn.Module, device: torch.device) -> None:

@@ -5,10 +5,7 @@ Results differ in their last digits from one machine to the next, so they are ke
 
 import hashlib
 import math
-import random
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -17,7 +14,7 @@ from torch import Tensor, nn
 from ablate.models.family import Architecture
 from ablate.models.kernels import kernels_allowed
 from ablate.store.records import Signature
-from ablate.training.trainer import seed_everything
+from ablate.training.randomness import OwnRandomState, seed_everything
 
 BUCKETS = 4
 # Gradients get more room: rounding can flip a ReLU. In single precision all get a hundred times as much.
@@ -52,18 +49,6 @@ def _fixed(name: str) -> np.random.RandomState:
     return np.random.RandomState(zlib.crc32(name.encode()))  # NumPy promises never to change this generator
 
 
-@contextmanager
-def _seeded() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-            seed_everything(0)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-
-
 def _sketch(values: list[float]) -> list[float]:
     """A few sums with random signs. A change in one value shows whole in one of them."""
     signed = np.nan_to_num(values, nan=-7, posinf=7, neginf=-7) * _fixed("signs").choice([-1, 1], len(values))
@@ -77,7 +62,8 @@ def _output_sketch(logits: Tensor) -> list[float]:
 
 
 def _probe(architecture: Architecture, dtype: torch.dtype) -> Signature:
-    with _seeded():
+    with OwnRandomState().entered(), torch.inference_mode(False), torch.enable_grad():
+        seed_everything(0)
         net = architecture.build().to(dtype)
         shapes = sorted((name, list(tensor.shape)) for name, tensor in net.state_dict().items())
         weights = sorted(net.named_parameters())
@@ -106,7 +92,8 @@ def _randomise(net: nn.Module) -> None:
     """A branch that starts at zero would hide all that is in it."""
     for name, parameter in net.named_parameters():
         draws = _fixed(name).random_sample(parameter.shape)
-        values = (
-            (2 * draws - 1) * math.sqrt(3 / max(parameter[0].numel(), 1)) if parameter.ndim > 1 else 0.25 + draws / 2
-        )
+        if parameter.ndim > 1:
+            values = (2 * draws - 1) * math.sqrt(3 / max(parameter[0].numel(), 1))
+        else:
+            values = 0.25 + draws / 2
         parameter.copy_(torch.as_tensor(values))

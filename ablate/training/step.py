@@ -1,6 +1,5 @@
 """The training step, from picking its batch to the optimiser's update. A CPU calls it, and a GPU replays it."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
@@ -108,10 +107,12 @@ class Step:
 
     def state_tensors(self) -> list[Tensor]:
         """All that a call changes, besides the parameters and its inputs' position."""
-        moments = [value for state in self.optimizer.state.values() for value in state.values()]
-        scaling = [self.scaler._scale, self.scaler._growth_tracker] if self.scaler.is_enabled() else []
-        updated = [*moments, *scaling] if self.includes_update else []
-        return [self.loss, *self.net.buffers(), *(value for value in updated if isinstance(value, Tensor))]
+        changed: list[Any] = [self.loss, *self.net.buffers()]
+        if self.includes_update:
+            changed += [value for state in self.optimizer.state.values() for value in state.values()]
+            if self.scaler.is_enabled():
+                changed += [self.scaler._scale, self.scaler._growth_tracker]
+        return [value for value in changed if isinstance(value, Tensor)]
 
     def autocast(self) -> Any:
         if self.dtype == torch.float32:
@@ -129,15 +130,15 @@ class Step:
         for index, (inputs, labels) in enumerate(parts, 1):
             with self._forward.no_sync() if self._world_size > 1 and index < len(parts) else nullcontext():
                 with self.autocast(), self._compiler.for_pass(len(inputs)):
-                    loss = self._summed_loss(self._network()(inputs), labels)
+                    loss = self._summed_loss(self._outputs(inputs), labels)
                 # Processes' gradients are averaged, so this makes the mean over the whole batch.
                 self.scaler.scale(loss * (weight * self._world_size / batch_size)).backward()
             self.loss.add_(loss.detach(), alpha=weight)
 
-    def _network(self) -> Callable[[Tensor], Tensor]:
-        if (together := self._cast_together) and self.dtype != torch.float32 and not self._compiler.has_compiled:
-            return lambda images: together(images, self.dtype)
-        return self._forward
+    def _outputs(self, images: Tensor) -> Any:
+        if self._cast_together and self.dtype != torch.float32 and not self._compiler.has_compiled:
+            return self._cast_together(images, self.dtype)
+        return self._forward(images)
 
     def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         smoothing, weights = self._recipe.label_smoothing, self._class_weights

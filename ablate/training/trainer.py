@@ -60,7 +60,8 @@ class Trainer:
         self.recipe, self.seed, self.batches, self._lane = recipe, seed, batches, execution.lane
         self.device, self.world_size = batches.device, batches.world_size
         seed_everything(seed)
-        self.net, self._is_ours = architecture.build(pretrained).to(self.device), not architecture.uses_outside_code
+        self.net = architecture.build(pretrained).to(self.device)
+        self._is_ours = not architecture.uses_outside_code
         self.compiler = Compiler(self.net, execution.compile, self.device, execution.clock)
         passes = execution.micro_batches
         self.step = Step(self.net, recipe, batches, passes=passes, compiler=self.compiler, is_ours=self._is_ours)
@@ -101,7 +102,8 @@ class Trainer:
         self.step.loss.zero_()
         if self.replayer:
             self.replayer.check_model()
-        taken, total = (self.steps_per_epoch * n for n in (self.epoch, self.execution.until or self.recipe.epochs))
+        taken = self.steps_per_epoch * self.epoch
+        total = self.steps_per_epoch * (self.execution.until or self.recipe.epochs)
         for chunk in self.batches.train(self.recipe, self.seed, self.epoch):
             if chunk.batch_size == 1 and self.step.has_batch_norm:
                 continue  # a last image has no statistics to give. It is another one in each epoch.
@@ -129,8 +131,10 @@ class Trainer:
     def predicting(self, split: Split) -> Work[np.ndarray]:
         """The logits of every image, [N, classes], in each process."""
         if self.world_size > 1:  # running statistics are saved from the first process
-            for buffer in (self.net.get_buffer(n) for n, _ in self.net.named_buffers() if n in self.net.state_dict()):
-                dist.broadcast(buffer, 0)
+            saved = self.net.state_dict()
+            for name, buffer in self.net.named_buffers():
+                if name in saved:
+                    dist.broadcast(buffer, 0)
         logits = torch.zeros(len(split), len(self.batches.dataset.classes), device=self.device)
         row = share(len(split), self.batches.rank, self.world_size).start
         for part in self.logits_by_batch(split):

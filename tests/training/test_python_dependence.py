@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from ablate.training.python_dependence import Watcher
+from ablate.training.python_dependence import StepTracer
 from ablate.usercode.plugins import find_plugin, load_plugins
 from tests.studies import ROOT, TINY
 from tests.training.test_graph import Plain, assert_agree, card, dataset, make, trained  # noqa: F401
@@ -178,14 +178,14 @@ def test_work_and_changing_numbers_on_the_host_are_found():
     """The meta device stands for a card, as on a CPU nothing is elsewhere."""
     net, images = Plain().to("meta"), torch.empty(2, 256, device="meta")
     net.temperature = torch.tensor(1.0)
-    watcher = Watcher(net, images.device)
-    watcher.watch(lambda: net(images) / net.temperature)
-    assert not watcher.reason and not watcher.change()
+    tracer = StepTracer(net, images.device)
+    tracer.watch(lambda: net(images) / net.temperature)
+    assert not tracer.reason and not tracer.change()
     net.temperature *= 0.9
-    assert "changes `temperature`" in watcher.change()
+    assert "changes `temperature`" in tracer.change()
     for on_host in (lambda: net(images) * torch.rand(()), lambda: net(images) * torch.ones(10).to("meta")):
-        (watcher := Watcher(net, images.device)).watch(on_host)
-        assert "computes on the CPU" in watcher.reason
+        (tracer := StepTracer(net, images.device)).watch(on_host)
+        assert "computes on the CPU" in tracer.reason
 
 
 def test_a_plugins_mixer_keeps_its_graph(make, card):

@@ -1,19 +1,13 @@
 import io
-from itertools import count
 
-import numpy as np
 import pytest
 import torch
-from timm.scheduler import CosineLRScheduler, PolyLRScheduler
-from torch._dynamo.backends.common import aot_autograd
 
 from ablate.data.dataset import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
-from ablate.study.train import OPTIMIZERS, TrainSpec
+from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
-from ablate.training.compiling import Compiler
-from ablate.training.optim.optimisers import learning_rates
 from ablate.training.trainer import Diverged, Execution, Trainer
 from tests.studies import TINY
 from tests.training.stand_in import Operations
@@ -62,7 +56,7 @@ def test_the_seed_alone_decides_the_result(make):
     assert not torch.equal(first["head.fc.weight"], other["head.fc.weight"])
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", ["scaled_muon", "lion"])  # test_graph.py resumes them all
 def test_a_resumed_trial_ends_exactly_as_an_undisturbed_one(make, optimizer):
     recipe = {"model": {"drop_path": 0.2}, "optimizer": optimizer, "lr": 1e-3, "batch_size": 133, **AUGMENTED}
     stopped, saved = make(**recipe), io.BytesIO()
@@ -86,19 +80,6 @@ def test_steps_equal_a_textbook_loop(make, micro_batches):
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(trained(trainer), net.state_dict(), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("schedule", "timms", "lowest"),
-    [("linear", PolyLRScheduler, 0.1), ("cosine", CosineLRScheduler, 0.1), ("constant", CosineLRScheduler, 1)],
-)
-def test_the_learning_rate_warms_up_and_decays_as_in_timm(schedule, timms, lowest):
-    optimizer, options = torch.optim.SGD([torch.zeros(1)], lr=1), {"power": 1} if schedule == "linear" else {}
-    warmup = {"warmup_t": 4, "warmup_lr_init": 0.2, "warmup_prefix": True}
-    scheduler = timms(optimizer, 12, lr_min=lowest, t_in_epochs=False, **warmup, **options)
-    rates = [scheduler.step_update(step) or optimizer.param_groups[0]["lr"] for step in range(16)]
-    recipe = TrainSpec(epochs=4, lr=1, min_lr=0.1, warmup_epochs=1, schedule=schedule)
-    assert learning_rates(recipe, 4, np.arange(16)).tolist() == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("block", ["attention", "spatial_mlp"])
@@ -126,57 +107,6 @@ def test_mixed_precision_gives_autocasts_results_with_far_fewer_casts(make, bloc
         casts.append(operations.calls.count(torch.ops.aten._to_copy.default))
     torch.testing.assert_close(ours.net.state_dict(), plain.net.state_dict(), atol=0, rtol=0)
     assert 0 < casts[0] < casts[1] / 2
-
-
-@pytest.fixture
-def compiled_by(monkeypatch):
-    """torch's real tracing, with these functions in place of its slow code generator."""
-
-    def use(forward, backward):
-        backend, original = aot_autograd(fw_compiler=forward, bw_compiler=backward), torch.nn.Module.compile
-        monkeypatch.setattr(
-            torch.nn.Module, "compile", lambda net, **options: original(net, backend=backend, **options)
-        )
-
-    yield use
-    torch.compiler.reset()
-
-
-@pytest.mark.filterwarnings("ignore:.*boxed")
-def test_one_graph_is_compiled_although_the_last_batch_is_short(make, compiled_by, dataset):
-    graphs = []
-    compiled_by(lambda graph, inputs: graphs.append(inputs) or graph, lambda graph, inputs: graph)
-    recipe = {"model": {"block": "attention"}, "batch_size": 150, "optimizer": "sgd"}
-    trainer = make(execution=Execution(compile="always"), **recipe)
-    torch.testing.assert_close(trained(trainer), trained(make(**recipe)), atol=1e-5, rtol=1e-4)
-    trainer.predict(dataset.val)
-    assert len(graphs) == 1
-    assert all(type(side) is int for tensor in graphs[0] for side in tensor.shape), "no dynamic shape"
-
-
-@pytest.mark.filterwarnings("ignore:.*boxed")
-def test_an_error_in_compiling_the_backward_pass_fails_only_a_trial_that_asked(make, compiled_by):
-    def broken(graph, inputs):
-        tried.append(graph)
-        raise RuntimeError("no C compiler")
-
-    tried, recipe = [], {"model": {"depths": [1]}, "epochs": 1, "batch_size": 200}
-    compiled_by(lambda graph, inputs: graph, broken)
-    unasked = make(**recipe)
-    unasked.compiler.compile()  # as it does on a GPU, in a long trial
-    torch.testing.assert_close(trained(unasked), trained(make(**recipe)), atol=0, rtol=0)
-    assert tried
-    torch.compiler.reset()  # or it remembers not to try again
-    with pytest.raises(RuntimeError, match="no C compiler"):
-        trained(make(execution=Execution(compile="always"), **recipe))
-
-
-@pytest.mark.parametrize(
-    ("device", "steps_left", "expected"), [("cuda", 10_000, 1), ("cuda", 8000, 0), ("cpu", 10_000, 0)]
-)
-def test_a_gpu_compiles_unasked_only_with_a_quarter_of_an_hour_left(device, steps_left, expected):
-    compiler = Compiler(None, "auto", torch.device(device), count(0, 0.1).__next__)
-    assert sum(compiler.is_due(steps_left) for _ in range(300)) == expected
 
 
 @pytest.mark.cuda

@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
-from itertools import tee
 
 import numpy as np
 import torch
@@ -17,9 +16,9 @@ from ablate.study.train import TrainSpec
 from ablate.training.batches import augment, randaugment
 from ablate.training.batches.augment import normalised
 from ablate.training.batches.draws import Draws, Span, share
-from ablate.training.batches.streaming import Request, stream
+from ablate.training.batches.streaming import Selection, stream
 from ablate.training.batches.transfer import Arrays, Tensors, send, send_together
-from ablate.training.batches.waiting import Waiting
+from ablate.training.batches.waiting import LoaderStalls
 
 COPY_BYTES = 64_000_000
 GPU_CHUNK_BYTES = 32 * 2**20  # spreads the cost of launching each operation over many steps
@@ -58,7 +57,7 @@ class Batches:
         self._resident: dict[Split, tuple[Tensor, Tensor]] = {}  # pixels and labels
         for split in resident_splits(dataset, _free_bytes(self.device) if keeps_pixels else 0, test):
             self._resident[split] = self._held(split), torch.tensor(split.labels, device=self.device)
-        self._waiting = Waiting(self.device)
+        self._stalls = LoaderStalls(self.device)
 
     def normalised_by(self, mean: list[float], std: list[float]) -> "Batches":
         """With these in place of the data's own statistics. The two share their pixels."""
@@ -81,12 +80,14 @@ class Batches:
         steps = self._steps_per_chunk(recipe, decoded)
         draws = Draws(recipe, (dataset.channels, *dataset.image_size), seed, epoch)
         noise = send(draws.noise(), self.device) if recipe.erasing else None
-        spans, ahead = tee(draws.spans(len(split), steps, self.rank, self.world_size))
-        requests = ((span.rows, self._crops(span, draws) if crops_originals else None) for span in ahead)
-        loaded = self._loaded(split, requests, steps * recipe.batch_size)
-        if decoded and self.rank == 0:
-            loaded = self._waiting.watched(loaded, self._advice(crops_originals))
-        for span, pixels in zip(spans, (None for _ in ahead) if resident else loaded, strict=True):
+        spans = list(draws.spans(len(split), steps, self.rank, self.world_size))
+        loaded: Iterable[np.ndarray | None] = [None] * len(spans)
+        if not resident:
+            selections = ((span.rows, self._crops(span, draws) if crops_originals else None) for span in spans)
+            loaded = self._loaded(split, selections, steps * recipe.batch_size)
+            if decoded and self.rank == 0:
+                loaded = self._stalls.watched(loaded, self._advice(crops_originals))
+        for span, pixels in zip(spans, loaded, strict=True):
             picked = {"rows": span.rows} if pixels is None else {"labels": split.labels[span.rows]}
             drawn = send_together({"picked": picked, **self._drawn(draws, span)}, self.device)
             yield self._made(span, pixels, drawn, noise)
@@ -99,8 +100,8 @@ class Batches:
             pixels, labels = self._resident[split]
             yield from ((normalised(pixels[part], self._mean, self._std), labels[part]) for part in parts)
             return
-        requests = ((np.arange(part.start, part.stop), None) for part in parts)
-        for part, loaded in zip(parts, self._loaded(split, requests, batch_size), strict=True):
+        selections = ((np.arange(part.start, part.stop), None) for part in parts)
+        for part, loaded in zip(parts, self._loaded(split, selections, batch_size), strict=True):
             images = normalised(send(loaded, self.device), self._mean, self._std)
             yield images, send(split.labels[part].copy(), self.device)
 
@@ -111,8 +112,8 @@ class Batches:
         most = max(COPY_BYTES // math.prod(shape), 1)
         if split.streamed:
             most = min(most, STREAMED_CHUNK)
-        requests = ((np.arange(start, min(start + most, len(split))), None) for start in range(0, len(split), most))
-        for piece, pixels in zip(held.split(most), self._loaded(split, requests, most), strict=True):
+        selections = ((np.arange(start, min(start + most, len(split))), None) for start in range(0, len(split), most))
+        for piece, pixels in zip(held.split(most), self._loaded(split, selections, most), strict=True):
             piece.copy_(torch.from_numpy(pixels))
         return held
 
@@ -136,12 +137,12 @@ class Batches:
         images = limit // (4 * dataset.channels * math.prod(dataset.image_size) + target_bytes)
         return max((min(images, STREAMED_CHUNK) if decoded else images) // own, 1)
 
-    def _loaded(self, split: Split, requests: Iterable[Request], most: int) -> Iterator[np.ndarray]:
-        """Each request's pixels on the host, made once they are asked for. None is for over `most` images."""
+    def _loaded(self, split: Split, selections: Iterable[Selection], most: int) -> Iterator[np.ndarray]:
+        """Each selection's pixels on the host, made once they are asked for. None is for over `most` images."""
         if not split.streamed:
-            return (split.images[rows] for rows, _ in requests)
+            return (split.images[rows] for rows, _ in selections)
         preparation = self.dataset.preparation_of(split)
-        return stream(split, requests, preparation, batch_size=most, workers=self.workers)
+        return stream(split, selections, preparation, batch_size=most, workers=self.workers)
 
     def _made(
         self, span: Span, loaded: np.ndarray | None, drawn: dict[Hashable, Tensors], noise: Tensor | None
@@ -161,15 +162,20 @@ class Batches:
     def _drawn(self, draws: Draws, span: Span) -> dict[Hashable, Arrays]:
         """The arguments of each augmentation that the recipe asks for. RandAugment's layers go by their numbers."""
         recipe = draws.recipe
-        wanted = (
-            ("pad_crop", recipe.crop == "pad", draws.shifts),
-            ("resized_crop", recipe.crop == "resized" and not self.dataset.crops_originals, draws.zooms),
-            ("flip", recipe.flip, draws.flips),
-            ("erase", recipe.erasing, draws.erasures),
-            ("mix", recipe.mixup or recipe.cutmix, draws.mixtures),
-        )
-        layers = draws.layers(span) if recipe.randaugment else []
-        return {**{name: draw(span) for name, on, draw in wanted if on}, **dict(enumerate(layers))}
+        drawn: dict[Hashable, Arrays] = {}
+        if recipe.crop == "pad":
+            drawn["pad_crop"] = draws.shifts(span)
+        if recipe.crop == "resized" and not self.dataset.crops_originals:
+            drawn["resized_crop"] = draws.zooms(span)
+        if recipe.flip:
+            drawn["flip"] = draws.flips(span)
+        if recipe.randaugment:
+            drawn.update(enumerate(draws.layers(span)))
+        if recipe.erasing:
+            drawn["erase"] = draws.erasures(span)
+        if recipe.mixup or recipe.cutmix:
+            drawn["mix"] = draws.mixtures(span)
+        return drawn
 
 
 def _augmented(

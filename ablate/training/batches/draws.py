@@ -123,7 +123,7 @@ class Draws:
         """
         mixup, cutmix, sides = self.recipe.mixup, self.recipe.cutmix, np.array(self.shape[:0:-1])
         draws = self._generator(Purpose.MIXING).random((len(span.batches), 3))
-        cuts = draws[:, 0] < bool(cutmix) / (bool(mixup) + bool(cutmix))
+        cuts = draws[:, 0] < 0.5 if mixup and cutmix else np.full(len(draws), cutmix > 0)
         alphas = np.where(cuts, cutmix, mixup)
         weights = self._generator(Purpose.MIXING_WEIGHT).beta(alphas, alphas)
         centres, halves = np.floor(draws[:, 1:] * sides), sides * np.sqrt(weights * cuts)[:, None] // 2

@@ -20,7 +20,7 @@ from ablate.errors import StorageError
 
 TRIM_EVERY = 8  # batches; each can leave a hole of its own size
 AHEAD = 2  # batches that each loader may have ready
-Request = tuple[np.ndarray, np.ndarray | None]  # rows, and the CROP of each if they are cropped
+Selection = tuple[np.ndarray, np.ndarray | None]  # rows, and the CROP of each if they are cropped
 
 
 class _Decoder(Dataset[tuple[int, int] | str]):
@@ -29,7 +29,7 @@ class _Decoder(Dataset[tuple[int, int] | str]):
     def __init__(self, split: Split, preparation: Preparation, slots: np.ndarray) -> None:
         self.split, self.preparation, self.slots = split, preparation, slots
 
-    def __getitem__(self, numbered: tuple[int, Request]) -> tuple[int, int] | str:
+    def __getitem__(self, numbered: tuple[int, Selection]) -> tuple[int, int] | str:
         """The slot that now holds the batch, and its number of images; or what has become of one of its files.
 
         An error would come out of a loader process wrapped in its traceback.
@@ -58,9 +58,9 @@ class _Decoder(Dataset[tuple[int, int] | str]):
 
 
 def stream(
-    split: Split, requests: Iterable[Request], preparation: Preparation, *, batch_size: int, workers: int
+    split: Split, selections: Iterable[Selection], preparation: Preparation, *, batch_size: int, workers: int
 ) -> Iterator[np.ndarray]:
-    """uint8 [b, C, H, W] for each request in order, which is valid until the next one is asked for."""
+    """uint8 [b, C, H, W] for each selection in order, which is valid until the next one is asked for."""
     # Forked loaders share this memory, which has no name. Tensors would go through /dev/shm, of which a container has
     # only 64 MB. A pipe is slow, and its reader waits for ever if a loader dies in the middle of a batch.
     shape = AHEAD * workers + 1, min(batch_size, len(split)), *preparation.image_size, preparation.channels
@@ -69,7 +69,7 @@ def stream(
     loader = DataLoader(
         _Decoder(split, preparation, slots),
         batch_size=None,
-        sampler=enumerate(requests),
+        sampler=enumerate(selections),
         num_workers=workers,
         prefetch_factor=AHEAD if workers else None,
         multiprocessing_context="fork" if workers else None,

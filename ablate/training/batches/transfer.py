@@ -20,8 +20,8 @@ def send_together(groups: dict[Hashable, Arrays], device: torch.device) -> dict[
     """Many small arrays in two copies: the integers as int64, and the others as float32."""
     arrived: dict[Hashable, Tensors] = {group: {} for group in groups}
     named = [(group, name, array) for group, arrays in groups.items() for name, array in arrays.items()]
-    for dtype in (np.int64, np.float32):
-        if alike := [each for each in named if (each[2].dtype.kind == "f") == (dtype is np.float32)]:
+    for dtype, kinds in ((np.int64, "biu"), (np.float32, "f")):
+        if alike := [(group, name, array) for group, name, array in named if array.dtype.kind in kinds]:
             packed = send(np.concatenate([array.ravel() for *_, array in alike], dtype=dtype), device)
             parts = packed.split_with_sizes([array.size for *_, array in alike])
             for (group, name, array), part in zip(alike, parts, strict=True):

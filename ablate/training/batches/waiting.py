@@ -1,6 +1,6 @@
 """Tells the user, once, that training waits for its loaders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from time import perf_counter
 
 import numpy as np
@@ -12,7 +12,7 @@ WINDOW_SECONDS = 10
 WORTH_SAYING = 0.25  # of a window
 
 
-class Waiting:
+class LoaderStalls:
     """One clock for all the trials of a process, since they take turns and a wait of one is a wait of all."""
 
     def __init__(self, device: torch.device) -> None:
@@ -20,7 +20,7 @@ class Waiting:
         self._since: float | None = None
         self._waited = 0.0
 
-    def watched(self, loaded: Iterator[np.ndarray], advice: str) -> Iterator[np.ndarray]:
+    def watched(self, loaded: Iterable[np.ndarray], advice: str) -> Iterator[np.ndarray]:
         """The wait for an epoch's first images is left out: more loaders would not shorten it."""
         asked = None
         for pixels in loaded:

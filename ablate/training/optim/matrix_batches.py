@@ -8,20 +8,12 @@ from torch import Tensor
 
 from ablate.training.optim.orthogonalising import ROUNDS, NewtonSchulz
 
-NARROW = (
-    64  # up to this short side, a product's time goes to launching it and to memory, so half precision gains little
-)
+# Up to this short side, a product's time goes to launching it and to memory, so half precision gains little.
+NARROW = 64
 PADDING_LIMIT = 1e9  # multiply-accumulates that a GPU does in about the time that it takes to launch another batch
 INDEX_LIMIT = 2**21  # elements of a padded batch up to which one scatter and one gather beat a few launches a shape
 Shape = tuple[int, int]
 Rate = float | Tensor  # a CUDA graph would freeze a number
-
-
-def fast_half(device: torch.device) -> torch.dtype | None:
-    """The half-precision type whose products this device has instructions for."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else None
 
 
 def _enclosing(shapes: Iterable[Shape]) -> Shape:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from ablate.models.probing.roles import roles_of
-from ablate.training.optim.matrix_batches import MatrixBatch, Rate, Shape, batched, fast_half
+from ablate.training.device import fast_half
+from ablate.training.optim.matrix_batches import MatrixBatch, Rate, Shape, batched
 
 MOMENTUM = 0.8  # Muon's usual 0.95 costs attention up to four points in a short run
 ADAM_BETAS = 0.9, 0.99
@@ -112,7 +113,8 @@ class ScaledMuon(torch.optim.Optimizer):
         shrinking = 1 - rate * decay
         counts = tuple((shape, sum(map(torch.numel, held)) // math.prod(shape)) for shape, held in matrices.items())
         wants_fp32 = self._device.type == "cuda" and torch.get_float32_matmul_precision() == "highest"
-        half, dtype = None if wants_fp32 else self.half_dtype, next(iter(matrices.values()))[0].dtype
+        half = None if wants_fp32 else self.half_dtype
+        dtype = next(iter(matrices.values()))[0].dtype
         for shapes, batch in self._batches(counts, self.pads_small_matrices, dtype, half):
             parameters: list[Any] = [parameter for shape in shapes for parameter in matrices[shape]]
             momenta = [self._buffer(parameter, "momentum") for parameter in parameters]

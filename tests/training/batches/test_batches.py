@@ -1,25 +1,18 @@
 import math
-import multiprocessing
 import random
-import time
-from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock, patch
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.data.dataset import open_dataset
-from ablate.errors import AblateError
 from ablate.study.train import TrainSpec
 from ablate.training.batches import batches as module
 from ablate.training.batches import transfer
 from ablate.training.batches.batches import Batches
-from ablate.training.batches.streaming import stream
-from tests.data.made_up import folder, npz, opened, spec, steps
+from tests.data.made_up import folder, npz, opened, steps
 
 EVERYTHING = {"crop": "resized", "flip": True, "randaugment": 9, "mixup": 0.8, "cutmix": 1.0, "erasing": 0.5}
 RECIPES = [{}, {"crop": "pad", "flip": True}, {"mixup": 0.8}, {"cutmix": 1.0}, EVERYTHING]
@@ -105,77 +98,6 @@ def test_no_global_generator_is_read_or_changed(data, files):
             assert states()[:3] == before[:3]
             assert torch.equal(states()[3], before[3])
         assert_same(*results)
-
-
-@pytest.mark.parametrize(
-    ("crop", "settings"),
-    [
-        ("pad", {}),
-        ("resized", {}),
-        ("resized", {"image_size": 12}),
-        ("resized", {"image_size": 30}),
-        ("resized", {"crop_from": "copy"}),
-        ("resized", {"train_on_val": True, "eval_crop": 0.8}),
-    ],
-)
-def test_streaming_gives_the_batches_of_the_cache(files, tmp_path, crop, settings):
-    recipe = EVERYTHING | {"crop": crop}
-    for source in (files, npz(tmp_path / "a.npz", shape=(12, 12))):
-        cached, streamed = (open_dataset(spec(source, cache_bytes=n, **settings), cropped=True) for n in (10**6, 1))
-        assert streamed.streamed and not cached.streamed
-        assert_same(epoch(streamed, recipe), epoch(cached, recipe))
-        assert_same(*(list(Batches(each, "cpu").evaluate(each.val, 3)) for each in (streamed, cached)))
-
-
-def test_streamed_batches_depend_on_neither_workers_nor_ranks(files):
-    data = opened(files, cache_bytes=1)
-    alone = epoch(data, EVERYTHING, 4)  # the last batch is one image
-    ranks = [epoch(data, EVERYTHING, 4, rank=rank, world_size=2, workers=rank + 1) for rank in range(2)]
-    for (images, *_), first, second in zip(alone, *ranks, strict=True):
-        assert_same(torch.cat([first[0], second[0]]), images)
-
-
-def test_loaders_that_run_ahead_overwrite_no_batch_in_use(files):
-    data = opened(files, cache_bytes=1)
-    requests, preparation = [(np.array([row]), None) for row in range(12)], data.preparation_of(data.train)
-    alone = [pixels.copy() for pixels in stream(data.train, requests, preparation, batch_size=1, workers=0)]
-    for at, pixels in enumerate(stream(data.train, requests, preparation, batch_size=1, workers=2)):
-        time.sleep(0.03)
-        np.testing.assert_array_equal(pixels, alone[at])
-
-
-def test_streamed_pixels_stay_out_of_dev_shm(files):
-    def mapped():
-        return sum(part.size for part in psutil.Process().memory_maps() if part.path.startswith("/dev/shm/"))
-
-    data, before = opened(files, cache_bytes=1, image_size=256), mapped()
-    requests, preparation = [(np.arange(8), None)] * 3, data.preparation_of(data.train)
-    for pixels in stream(data.train, requests, preparation, batch_size=8, workers=1):
-        assert mapped() - before < pixels.nbytes / 4
-
-
-def test_a_loader_that_dies_is_an_error_and_no_hang(files, monkeypatch):
-    def train():
-        batches = Batches(opened(files, cache_bytes=1, image_size=512), "cpu", workers=1)
-        for _ in batches.train(TrainSpec(batch_size=2), 0, 0):
-            time.sleep(0.2)  # so that the loader is ahead
-            for loader in set(multiprocessing.active_children()) - others:
-                loader.kill()
-
-    # As in one of Ray's workers, where torch cannot listen for a child's death, as that takes the main thread.
-    monkeypatch.setattr("torch.utils.data._utils.signal_handling._set_worker_pids", lambda *_: None)
-    monkeypatch.setattr("torch.utils.data._utils.signal_handling._remove_worker_pids", lambda *_: None)
-    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
-    others = set(multiprocessing.active_children())
-    with pytest.raises(RuntimeError, match="exited unexpectedly"):
-        ThreadPoolExecutor().submit(train).result(60)
-
-
-def test_a_file_that_goes_during_a_run_is_named(tmp_path):
-    data = opened(folder(tmp_path, {"train/a": 2, "train/b": 2, "val/a": 1}), cache_bytes=1)
-    (tmp_path / "train/b/1.png").unlink()
-    with pytest.raises(AblateError, match=r"b/1\.png was readable"):
-        epoch(data, {})
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

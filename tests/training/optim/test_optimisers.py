@@ -1,7 +1,9 @@
 """The settings that decide how many steps are taken, and how large they are."""
 
+import numpy as np
 import pytest
 import torch
+from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from torch import nn
 
 from ablate.data.dataset import open_dataset
@@ -9,7 +11,7 @@ from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.batches.batches import Batches
-from ablate.training.optim.optimisers import make_optimizer, set_rate
+from ablate.training.optim.optimisers import learning_rates, make_optimizer, set_rate
 from ablate.training.trainer import Trainer
 from tests.studies import TINY
 
@@ -69,3 +71,16 @@ def test_a_default_attention_trial_resumes_bit_for_bit(batches, tmp_path):
     assert resumed.train_epoch() == steady.train_epoch()
     torch.testing.assert_close(resumed.net.state_dict(), steady.net.state_dict(), atol=0, rtol=0)
     torch.testing.assert_close(*(t.step.optimizer.state_dict()["state"] for t in (resumed, steady)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "timms", "lowest"),
+    [("linear", PolyLRScheduler, 0.1), ("cosine", CosineLRScheduler, 0.1), ("constant", CosineLRScheduler, 1)],
+)
+def test_the_learning_rate_warms_up_and_decays_as_in_timm(schedule, timms, lowest):
+    optimizer, options = torch.optim.SGD([torch.zeros(1)], lr=1), {"power": 1} if schedule == "linear" else {}
+    warmup = {"warmup_t": 4, "warmup_lr_init": 0.2, "warmup_prefix": True}
+    scheduler = timms(optimizer, 12, lr_min=lowest, t_in_epochs=False, **warmup, **options)
+    rates = [scheduler.step_update(step) or optimizer.param_groups[0]["lr"] for step in range(16)]
+    recipe = TrainSpec(epochs=4, lr=1, min_lr=0.1, warmup_epochs=1, schedule=schedule)
+    assert learning_rates(recipe, 4, np.arange(16)).tolist() == pytest.approx(rates)
