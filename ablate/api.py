@@ -176,9 +176,9 @@ def run_study(
     # A run that exists may be done already, and need no Ray. Latencies must be measured on a quiet machine.
     waits = folder.is_run() or (loaded.spec.search and loaded.spec.search.is_timed)
     with nullcontext() if waits else executor.warming_up(loaded.spec.resources):
-        from ablate.execution.runner import run
+        from ablate.execution.run import run_into  # torch loads while Ray starts
 
-        run(loaded, folder, executor, write_report, retry_failed, datasets, same_model)
+        run_into(loaded, folder, executor, write_report, retry_failed, datasets, same_model)
     return Run(folder.path)
 
 

@@ -164,7 +164,7 @@ DOWNSAMPLES = Registry(
 )
 PARTS = (SHIFTS, NORMS, ACTS, MLPS, STEMS, DOWNSAMPLES, BLOCKS)
 # By reference, as in `file.py:name`. Only what a user has named gets in, so a stored file alone can call nothing.
-FACTORIES = Registry("factory")
+REFERENCES = Registry("factory")
 METRICS = Registry(
     "metric",
     accuracy=Entry("ablate.analysis.metrics:accuracy", "Top-1: the share of images classed right."),
@@ -172,7 +172,7 @@ METRICS = Registry(
     macro_f1=Entry("ablate.analysis.metrics:macro_f1", "The mean of the classes' F1 scores."),
     auc=Entry("ablate.analysis.metrics:auc", "The area under the ROC curve, of each class against the rest."),
 )
-KINDS = {registry.kind: registry for registry in (*PARTS, FACTORIES, METRICS)}
+KINDS = {registry.kind: registry for registry in (*PARTS, REFERENCES, METRICS)}
 
 
 def declared_options() -> dict[str, Any]:

@@ -11,11 +11,11 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from ablate.data.dataset import open_dataset, open_test
 from ablate.data.images.decoding import decode, eight_bits
+from ablate.data.loading import open_dataset, open_test
 from ablate.data.near_copies import SKETCH, candidates
 from ablate.data.sources.opening import open_source
-from ablate.data.sources.source import Labelled, silent
+from ablate.data.sources.source import LabelledImages, silent
 from ablate.study.data import DataSpec
 
 COPIES = 500
@@ -45,10 +45,10 @@ CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
 
 def measure(train: Items, val: Items, test: Items) -> None:
     near, exact = DataSpec(), DataSpec(duplicates="exact")
-    data, whole = (open_dataset(spec, given={"train": train, "val": val}) for spec in (near, exact))
+    data, whole = (open_dataset(spec, datasets={"train": train, "val": val}) for spec in (near, exact))
 
     def kept(items: Items, spec: DataSpec = near) -> int:
-        return len(open_test(spec, data, given={"train": train, "test": items}) or ())
+        return len(open_test(spec, data, datasets={"train": train, "test": items}) or ())
 
     # Each counts as false, although some of the data's own images are true copies.
     scored = len(whole.val) + kept(test, exact)
@@ -59,7 +59,7 @@ def measure(train: Items, val: Items, test: Items) -> None:
         print(f"{name}: {1 - missed / len(chosen):.1%} found")
 
 
-def items_of(part: Labelled | None) -> Items:
+def items_of(part: LabelledImages | None) -> Items:
     assert part, "the source needs a validation and a test split"
     return [(eight_bits(decode(image), None), label) for image, label in zip(part.images, part.labels, strict=True)]
 

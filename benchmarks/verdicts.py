@@ -22,7 +22,7 @@ from ablate.analysis.stats.verdicts import more_seeds, verdicts
 from ablate.analysis.trials import arm_trials
 from ablate.registry import METRICS
 from ablate.store.folder import RunFolder
-from ablate.store.predictions import Expected, Predictions
+from ablate.store.predictions import Predictions, RecordedPredictions
 
 DECISIVE = ("better", "worse")
 
@@ -80,9 +80,9 @@ def _missed(intervals: list[tuple[float, float]], truths: np.ndarray) -> float:
 def coverage(run: Path, draws: int) -> Iterator[str]:
     folder = RunFolder(run)
     snapshot, files = folder.read(), folder.predictions
-    labels = files.truth(fingerprint := snapshot.manifest.data.fingerprint).labels
+    labels = files.labels(fingerprint := snapshot.manifest.data.fingerprint).labels
     arms = [
-        np.array([files.of(Expected.of(record, "val", fingerprint)).predicted for record in trials])
+        np.array([files.of(RecordedPredictions.of(record, "val", fingerprint)).predicted for record in trials])
         for trials in arm_trials(snapshot).values()
     ]
     yield "| Metric, classes | Images | Seeds | A gap | One arm | A gap, by seeds alone |\n|---|" + "---:|" * 5

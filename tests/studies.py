@@ -20,7 +20,7 @@ FIRST_RECIPE = {  # the defaults of the first release
 
 
 def write_images(path):
-    from ablate.data.dataset import open_dataset, open_test
+    from ablate.data.loading import open_dataset, open_test
     from ablate.study.data import DataSpec
 
     spec = DataSpec(image_size=16, fraction=0.04)

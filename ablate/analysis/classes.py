@@ -7,7 +7,7 @@ import pandas as pd
 
 from ablate.errors import InputError
 from ablate.store.folder import Snapshot
-from ablate.store.predictions import Expected
+from ablate.store.predictions import RecordedPredictions
 from ablate.store.records import TrialRecord
 
 MOST_SHOWN = 20  # classes
@@ -31,9 +31,9 @@ class Confusion:
 
 def confusion_of(snapshot: Snapshot, trials: list[TrialRecord]) -> Confusion | None:
     files, names = snapshot.predictions, snapshot.manifest.data.classes
-    if not files or not (truth := files.truth(fingerprint := snapshot.manifest.data.fingerprint)):
+    if not files or not (truth := files.labels(fingerprint := snapshot.manifest.data.fingerprint)):
         return None
-    complete = (Expected.of(record, "val", fingerprint) for record in trials if record.status == "complete")
+    complete = (RecordedPredictions.of(record, "val", fingerprint) for record in trials if record.status == "complete")
     found = [each.predicted for each in map(files.of, complete) if each]
     if not found:
         return None
@@ -59,7 +59,7 @@ def beats_shuffling(snapshot: Snapshot, trials: list[TrialRecord], alpha: float,
     from scipy.stats import hypergeom  # which is slow to import
 
     files, fingerprint = snapshot.predictions, snapshot.manifest.data.fingerprint
-    if not files or not (truth := files.truth(fingerprint)):
+    if not files or not (truth := files.labels(fingerprint)):
         return False
     rows = np.arange(len(truth.labels))
     if truth.groups is not None:  # a group's images of one class count as one
@@ -73,7 +73,7 @@ def beats_shuffling(snapshot: Snapshot, trials: list[TrialRecord], alpha: float,
         return float(hypergeom.sf(hits - 1, len(labels), totals, said).min() * tests)
 
     level = max(alpha / among, min(alpha, NEARLY_PERFECT * p_value(labels)))
-    found = (files.of(Expected.of(r, "val", fingerprint)) for r in trials if r.status == "complete")
+    found = (files.of(RecordedPredictions.of(r, "val", fingerprint)) for r in trials if r.status == "complete")
     return all(each and p_value(each.predicted[rows]) <= level for each in found)
 
 
@@ -86,8 +86,8 @@ def predictions_frame(snapshot: Snapshot, trial: int, split: str) -> pd.DataFram
         raise InputError(f"trial {trial} is {record.status}, and only a complete one has predictions")
     if not (fingerprint := record.test_fingerprint if split == "test" else snapshot.manifest.data.fingerprint):
         raise InputError(f"trial {trial} was not scored on the test split; only those of `ablate confirm` are")
-    files, expected = snapshot.predictions, Expected.of(record, split, fingerprint)
-    if not (files and (truth := files.truth(fingerprint)) and (found := files.of(expected))):
+    files, expected = snapshot.predictions, RecordedPredictions.of(record, split, fingerprint)
+    if not (files and (truth := files.labels(fingerprint)) and (found := files.of(expected))):
         command = "confirm" if record.phase == "confirm" else "run"
         again = f"they are missing or damaged, and `ablate {command}` makes them again"
         why = again if "predictions" in record.files else "it is from ablate 0.1.0"

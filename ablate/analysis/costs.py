@@ -1,4 +1,4 @@
-"""What a model is priced by: FLOPs, parameters, or a measurement of latency."""
+"""What a model is priced by: FLOPs, parameters, or a measurement of latency, and how a user names one."""
 
 import re
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Protocol
 
+from ablate.errors import InputError, suggest
 from ablate.formatting import FLOPS_MEANING, counted, quantity
 from ablate.store.folder import Snapshot
 from ablate.store.records import Latency
@@ -13,7 +14,7 @@ from ablate.store.records import Latency
 PARAMS_MEANING = "Parameters are the model's learned numbers."
 
 
-class Counted(Protocol):
+class HasCosts(Protocol):
     """A record, an arm or a candidate."""
 
     @property
@@ -31,7 +32,7 @@ class Cost:
     noun: str  # in a sentence
     title: str  # of an axis
     meaning: str
-    of: Callable[[Counted], float | None]  # None for a model that was not timed
+    of: Callable[[HasCosts], float | None]  # None for a model that was not timed
     is_latency: bool = False
 
     def text(self, value: float | None) -> str:
@@ -74,3 +75,23 @@ def study_cost(snapshot: Snapshot) -> Cost:
     if name == "latency":
         return study_latency(snapshot) or FLOPS
     return PARAMS if name == "params" else FLOPS
+
+
+def cost_named(snapshot: Snapshot, key: str | None = None) -> Cost:
+    """`latency` is the search's own, or else the newest. With no key, the cost that the study itself weighs."""
+    if not key:
+        return study_cost(snapshot)
+    known = {cost.key: cost for cost in costs(snapshot)}
+    timed = [cost for cost in known.values() if cost.is_latency]
+    if timed:
+        known = {"latency": study_latency(snapshot) or timed[0]} | known
+    if key.lower() in known:
+        return known[key.lower()]
+    if key.lower().startswith("latency") and not timed:
+        raise InputError(f"{snapshot.manifest.name} has no measurement of latency; run `ablate latency` first")
+    raise InputError(f"{snapshot.manifest.name} has no cost {key!r}; {suggest(key, known)}")
+
+
+def as_typed(text: str) -> str:
+    """A cost is shown rounded, so a budget also admits the model whose cost is spelt the same way."""
+    return re.sub(r"\s|(flops?|macs?|params?|ms)$", "", text.strip().lower())

@@ -7,7 +7,7 @@ from typing import Any
 from ablate.analysis.stats.looks import LOOKS
 from ablate.commands.results import show_table
 from ablate.console import notify, show
-from ablate.data.dataset import describe
+from ablate.data.loading import describe
 from ablate.data.sources.factory import factory_datasets
 from ablate.errors import InvalidSettings
 from ablate.execution.resources import require_fit, this_machine
@@ -66,7 +66,7 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
 
 
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
-    dataset, data = describe(study.spec.data, notify, given=factory_datasets(study), cropped=study.has_resized_crops)
+    dataset, data = describe(study.spec.data, notify, datasets=factory_datasets(study), cropped=study.has_resized_crops)
     study = with_scoring(study, dataset)
     planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
     facts, candidates = _search(planner) if study.spec.search else _ablation(planner)

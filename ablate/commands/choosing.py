@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from ablate.analysis.budgets import cost_named
 from ablate.analysis.classes import confusion_of
-from ablate.analysis.costs import Cost, study_cost
+from ablate.analysis.costs import Cost, cost_named, study_cost
 from ablate.analysis.front import choices
 from ablate.analysis.metrics import guessing_score
 from ablate.analysis.results import Result, no_better_than_guessing, results_of

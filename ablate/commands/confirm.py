@@ -32,7 +32,7 @@ def confirm_run(
     for trial in trials:
         complete_trial(snapshot, trial)
     study_to_confirm(folder, assignments)
-    from ablate.execution import runner
+    from ablate.execution.run import confirm_run
 
-    runner.confirm(folder, seeds, assignments, make_executor(), write_report, trials, same_model)
+    confirm_run(folder, seeds, assignments, make_executor(), write_report, trials, same_model)
     show_result(path)

@@ -7,7 +7,7 @@ from pathlib import Path
 from ablate.analysis.trials import complete_trial, in_study
 from ablate.commands.results import read_run
 from ablate.errors import InputError
-from ablate.models.export.onnx import require_onnx
+from ablate.models.export.config import require_onnx
 from ablate.store.files import require_writable
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord

@@ -4,17 +4,19 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ablate.commands.results import read_run
 from ablate.console import show
 from ablate.errors import InputError, suggest
 from ablate.formatting import SEEN_IN_TRAINING, setting, short_names
-from ablate.report.figures import paper
-from ablate.report.figures.scatter import PlottedModel, Scatter, scatter_of
 from ablate.report.privacy import without_paths
 from ablate.report.widths import inches
 from ablate.store.files import write_atomically
 from ablate.store.folder import Snapshot
+
+if TYPE_CHECKING:
+    from ablate.report.figures.scatter import PlottedModel, Scatter
 
 
 def _named_runs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Snapshot]:
@@ -30,7 +32,7 @@ def _named_runs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Snapsh
     return {name: without_paths(read_run(path)) for name, path in zip(names, paths, strict=True)}
 
 
-def _labelled_by(scatter: Scatter, label: str) -> Scatter:
+def _labelled_by(scatter: "Scatter", label: str) -> "Scatter":
     keys = short_names(list(dict.fromkeys(key for point in scatter.points for key in point.model.factors)))
     known = {name: key for key, name in keys.items()} | {key: key for key in keys}
     asked = [] if label == "none" else [name.strip() for name in label.split(",")]
@@ -39,7 +41,7 @@ def _labelled_by(scatter: Scatter, label: str) -> Scatter:
             f"--label {unknown[0]}: the study varies no such factor; {suggest(unknown[0], [*keys.values(), 'none'])}"
         )
 
-    def text(point: PlottedModel) -> str:
+    def text(point: "PlottedModel") -> str:
         if not (point.label and asked):
             return ""
         values = [point.model.factors.get(known[name]) for name in asked]
@@ -62,7 +64,7 @@ def write_figure(
 ) -> None:
     if split not in ("val", "test"):
         raise InputError(f"--split {split}: expected val or test")
-    if (format := out.suffix.lower().lstrip(".")) not in paper.UNDATED or out.is_dir():
+    if (format := out.suffix.lower().lstrip(".")) not in ("pdf", "svg", "png") or out.is_dir():
         raise InputError(f"--out {out}: expected a file that ends in .pdf, .svg or .png")
     size = inches("--width", width), inches("--height", height) if height else None
     runs = _named_runs(paths, names)
@@ -76,6 +78,9 @@ def write_figure(
         raise InputError("--split test is for an ablation's forest; a front is always drawn from validation scores")
     if seen := [name for name, snapshot in runs.items() if snapshot.manifest.trained_on_val]:
         raise InputError(f"{seen[0]} has no score to draw. {SEEN_IN_TRAINING}")
+    from ablate.report.figures import paper
+    from ablate.report.figures.scatter import scatter_of
+
     with paper.paper_style():
         if kind == "forest":
             figure = paper.forest_figure(runs, *size, split)

@@ -10,16 +10,15 @@ import numpy as np
 from ablate.commands.latency import chosen_device
 from ablate.console import notify, show
 from ablate.data.images.decoding import is_image
+from ablate.data.names import tidy
 from ablate.data.sources.listing import files_under
-from ablate.data.sources.source import tidy
 from ablate.errors import InputError, RunFailed, blamed_on
 from ablate.formatting import counted, listed, percent, to_csv
-from ablate.models.export.folder import OF_THE_PROGRAM, Config, read_config
+from ablate.models.export.config import NEEDS_TRANSFORM, OF_THE_PROGRAM, Config, read_config
 from ablate.store.files import require_writable, write_atomically
-from ablate.training.predictor import NEEDS_TRANSFORM
-from ablate.usercode.factories import is_reference
 from ablate.usercode.local import LocalCode
 from ablate.usercode.plugins import PROGRAM
+from ablate.usercode.references import is_reference
 
 
 def _image_files(paths: Sequence[Path]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Showing a run's result in the terminal."""
+"""Showing a run's result in the terminal. pandas loads only for that, as every command imports this."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -7,9 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from ablate.analysis.frames import trials_csv
 from ablate.console import notify, printable, results, show
-from ablate.report.tables.result import result_table
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 
@@ -35,6 +33,8 @@ def read_run(path: Path) -> Snapshot:
 
 
 def show_result(path: Path) -> None:
+    from ablate.report.tables.result import result_table
+
     table = result_table(read_run(path))
     show(f"\n{table.title}")
     show_table(table.headings, table.rows, table.numeric)
@@ -42,6 +42,7 @@ def show_result(path: Path) -> None:
 
 
 def rewrite(path: Path) -> Path:
+    from ablate.analysis.frames import trials_csv
     from ablate.report.page.document import write_report
 
     folder = RunFolder(path)

@@ -8,7 +8,7 @@ from ablate.commands.export import chosen_trial, complete_trials
 from ablate.console import notify
 from ablate.errors import InputError
 from ablate.formatting import counted
-from ablate.models.export.onnx import require_onnx
+from ablate.models.export.config import require_onnx
 from ablate.plan.loading import study_of_run
 from ablate.registry import spelt_as
 from ablate.store.files import require_writable
@@ -114,7 +114,7 @@ def retrain(
         require_same_code,
         write_export,
     )
-    from ablate.execution import runner
+    from ablate.execution.run import run_into
 
     require_same_code(source, snapshot.manifest, record, same_model)
     load_plugins(study.plugins)
@@ -125,6 +125,6 @@ def retrain(
     data = "training and validation together" if study.spec.data.train_on_val else "the training split"
     length = f"{counted(study.spec.train.epochs, 'epoch')} (it had {record.train['epochs']})"
     notify(f"Retraining trial {record.trial} ({record.name}) for {length}, on {data}.")
-    runner.run(study, folder, make_executor(), write_report, retry_failed=True, same_model=same_model)
+    run_into(study, folder, make_executor(), write_report, retry_failed=True, same_model=same_model)
     result = folder.read()
     write_export(folder, result, complete_trials(folder, result)[0], folder.path, onnx)

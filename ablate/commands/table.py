@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ablate.analysis.budgets import cost_named
+from ablate.analysis.costs import cost_named
 from ablate.commands.results import read_run
 from ablate.console import notify
 from ablate.errors import InputError
@@ -10,7 +10,6 @@ from ablate.formatting import SEEN_IN_TRAINING
 from ablate.report.privacy import without_paths
 from ablate.report.tables.formats import table_csv, table_markdown
 from ablate.report.tables.latex import label_for, table_latex
-from ablate.report.tables.result import result_table
 from ablate.report.tables.table import with_columns
 from ablate.report.widths import inches
 
@@ -28,6 +27,8 @@ def table_text(
     if format != "latex" and (label or width):
         raise InputError("--label and --width are for --format latex")
     snapshot = without_paths(read_run(path)) if format == "latex" else read_run(path)
+    from ablate.report.tables.result import result_table
+
     table = result_table(snapshot, cost_named(snapshot, cost))
     table.title = caption or table.title
     names = [] if columns is None else columns.split(",")

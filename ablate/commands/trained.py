@@ -12,16 +12,8 @@ from ablate.analysis.metrics import metric_of
 from ablate.console import notify, show
 from ablate.errors import InputError, RunFailed
 from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, listed, percent, quantity
-from ablate.models.export.folder import (
-    CONFIG,
-    FORMAT_VERSION,
-    OF_THE_PROGRAM,
-    ONNX,
-    WEIGHTS,
-    Config,
-    Preprocessing,
-    rebuild,
-)
+from ablate.models.export.config import CONFIG, FORMAT_VERSION, OF_THE_PROGRAM, ONNX, WEIGHTS, Config, Preprocessing
+from ablate.models.export.folder import rebuild
 from ablate.models.export.onnx import write_onnx
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ablate.data.dataset import Split
 from ablate.data.near_copies import EarlierSplits, near_copies
-from ablate.data.sources.source import Labelled, Notify, name_of
-from ablate.data.splits import Split
+from ablate.data.sources.source import LabelledImages, Notify, name_of
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
@@ -18,7 +18,12 @@ EARLIER_SPLITS = {"validation": "training", "test": "training or validation"}  #
 
 
 def rows_to_score(
-    part: Labelled, split: Split, earlier: EarlierSplits, spec: DataSpec, notify: Notify, train: Labelled | None = None
+    part: LabelledImages,
+    split: Split,
+    earlier: EarlierSplits,
+    spec: DataSpec,
+    notify: Notify,
+    train: LabelledImages | None = None,
 ) -> np.ndarray:
     """The rows that are in no `earlier` split and have one label.
 
@@ -26,7 +31,7 @@ def rows_to_score(
     """
     name = "validation" if train else "test"
     other, known = EARLIER_SPLITS[name], np.concatenate([each.digests for each, _ in earlier])
-    if spec.literal:
+    if not spec.checks_layout:
         conflicting = np.zeros(0, np.uint64)
     elif train:
         conflicting = _conflicting_labels([train, part], np.concatenate([known, split.digests]), notify)
@@ -38,7 +43,7 @@ def rows_to_score(
     return rows if spec.duplicates == "exact" else _without_near_copies(part, split, rows, earlier, name, notify)
 
 
-def rows_left(part: Labelled, shared: np.ndarray, name: str, other: str, notify: Notify) -> np.ndarray:
+def rows_left(part: LabelledImages, shared: np.ndarray, name: str, other: str, notify: Notify) -> np.ndarray:
     """Of the split `name`, once the rows that it has `shared` with the `other` are dropped and reported."""
     if shared.all():
         raise InputError(
@@ -51,7 +56,7 @@ def rows_left(part: Labelled, shared: np.ndarray, name: str, other: str, notify:
 
 
 def _without_near_copies(
-    part: Labelled, split: Split, rows: np.ndarray, earlier: EarlierSplits, name: str, notify: Notify
+    part: LabelledImages, split: Split, rows: np.ndarray, earlier: EarlierSplits, name: str, notify: Notify
 ) -> np.ndarray:
     originals = near_copies(split, part.images, earlier, notify)[rows]
     copied = originals >= 0
@@ -73,7 +78,7 @@ def _without_near_copies(
     return rows[~copied]
 
 
-def _conflicting_labels(parts: Sequence[Labelled], digests: np.ndarray, notify: Notify) -> np.ndarray:
+def _conflicting_labels(parts: Sequence[LabelledImages], digests: np.ndarray, notify: Notify) -> np.ndarray:
     """The digests of pictures that have several labels, which no model can be scored on. In bulk they are refused."""
     labels, classes = np.concatenate([part.labels for part in parts]), parts[0].classes
     order = np.lexsort((labels, digests))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ablate.data.names import is_blank, name_key, plain_cell, words
-from ablate.data.sources.source import Labelled, Notify
+from ablate.data.sources.source import LabelledImages, Notify
 from ablate.errors import InputError, suggest
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
@@ -71,7 +71,7 @@ def _name_in(pairs: list[tuple[str, str]], noun: str) -> str:
     return numbers.get(noun) or next((f"{name} {numbers[name]}" for name in PATH_NOUNS if name in numbers), "")
 
 
-def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
+def group_column(train: LabelledImages, setting: str, notify: Notify) -> str | None:
     if setting.lower() == "none":
         return None
     if setting.lower() != "auto":
@@ -97,7 +97,7 @@ def group_column(train: Labelled, setting: str, notify: Notify) -> str | None:
     return name
 
 
-def _has_group_names(train: Labelled, column: str) -> bool:
+def _has_group_names(train: LabelledImages, column: str) -> bool:
     """A column named person or video may only say yes or no."""
     names = set(group_names(train, column)) - {""}
     flag = len(words(column)) == 1 and any(names <= pair for pair in ({"0", "1"}, {"true", "false"}, {"yes", "no"}))
@@ -113,7 +113,7 @@ def _like_individuals(column: str, groups: np.ndarray, labels: np.ndarray) -> bo
     return telling and not _within(labels, groups)
 
 
-def group_names(part: Labelled, column: str) -> list[str]:
+def group_names(part: LabelledImages, column: str) -> list[str]:
     """Each row's group, or "" where it has none."""
     if column not in part.columns:
         return [""] * len(part)
@@ -121,7 +121,7 @@ def group_names(part: Labelled, column: str) -> list[str]:
     return ["" if is_blank(cell) or cell in ("-1", "None") else cell.casefold() for cell in cells]
 
 
-def number_groups(part: Labelled, column: str, known: dict[str | int, int]) -> np.ndarray:
+def number_groups(part: LabelledImages, column: str, known: dict[str | int, int]) -> np.ndarray:
     """int64 [N]. `known` gains the new groups. A row without a name is a group of its own."""
     names = group_names(part, column)
     return np.array([known.setdefault(name or len(known), len(known)) for name in names], np.int64)

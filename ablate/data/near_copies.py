@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from ablate.data.dataset import Split
 from ablate.data.images.decoding import decode, eight_bits
 from ablate.data.images.file_index import cached_array
 from ablate.data.images.preparation import Preparation
 from ablate.data.sources.source import Notify, are_files
-from ablate.data.splits import Split
 
 # `benchmarks.near_copies` measures these limits. They decide a run's splits, so other values need a new setting.
 SIDE = 8

@@ -14,22 +14,21 @@ from ablate.execution.resources import Machine, Resources, this_machine
 from ablate.study.sections import ResourcesSpec
 
 if TYPE_CHECKING:
-    from ablate.data.dataset import Dataset
-    from ablate.data.splits import Split
-    from ablate.execution.storage import Storage
-    from ablate.models.pretrained.weights import State
+    from ablate.data.dataset import Dataset, Split
+    from ablate.execution.storage import CheckpointStorage
+    from ablate.models.pretrained.weights import StateDict
     from ablate.schedulers.scheduler import Task
     from ablate.study.study import Study
 
 
 @dataclass(frozen=True, eq=False)
-class Context:
+class LaunchContext:
     """What is the same for all tasks of a launch."""
 
     dataset: Dataset
     test: Split | None  # only in a confirmation
-    pretrained: dict[str, State]  # by the value of `model.weights`
-    storage: Storage
+    pretrained: dict[str, StateDict]  # by the value of `model.weights`
+    storage: CheckpointStorage
     metric: str
     spec: ResourcesSpec
 
@@ -52,7 +51,7 @@ class Executor(ABC):
         return nullcontext()
 
     @abstractmethod
-    def started(self, context: Context, study: Study, logs: Path) -> AbstractContextManager[None]:
+    def started(self, context: LaunchContext, study: Study, logs: Path) -> AbstractContextManager[None]:
         """Submit tasks inside this. Leaving it ends all that still run. A failure's logs go in `logs`."""
 
     @abstractmethod

@@ -6,22 +6,21 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 
 from ablate.console import notify
-from ablate.data.dataset import Dataset
-from ablate.data.splits import Split
+from ablate.data.dataset import Dataset, Split
 from ablate.errors import RunFailed
 from ablate.execution.environment import environment, without_instance_roles
-from ablate.execution.executor import Context, Executor
+from ablate.execution.executor import Executor, LaunchContext
 from ablate.execution.loggers.feed import logging_to
 from ablate.execution.loop import Loop
-from ablate.execution.outputs import Outputs, WriteReport
-from ablate.execution.progress import Display, HeartbeatWriter
+from ablate.execution.outputs import DerivedFiles, WriteReport
+from ablate.execution.progress import HeartbeatWriter, ProgressDisplay
 from ablate.execution.resources import ResourcePolicy, policy_for, slots
-from ablate.execution.storage import Storage, open_storage
+from ablate.execution.storage import CheckpointStorage, open_storage
 from ablate.formatting import counted
 from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.records import LaunchRecord
-from ablate.store.store import Store
+from ablate.store.writer import RunWriter
 
 LIBRARIES = ("ablate", "torch", "torchvision", "timm", "ray", "optuna", "numpy")
 
@@ -39,13 +38,13 @@ class Launch:
         expected = scheduler.expected if scheduler else ()
         return policy_for(self.planner.study, self.executor.machines, self.dataset, expected)
 
-    def train(self, store: Store, scheduler: Scheduler) -> None:
+    def train(self, store: RunWriter, scheduler: Scheduler) -> None:
         """All that is left. The executor is not started if nothing is."""
         done = [record.trial for record in scheduler.trials() if record.status != "running"]
         heartbeat = HeartbeatWriter(store.folder, len(done), scheduler.total)
         with (
             environment({} if self.executor.on_cluster else without_instance_roles()),
-            Outputs(store, self.write_report) as outputs,
+            DerivedFiles(store, self.write_report) as outputs,
             logging_to(self.planner.study.spec.logging, store),
             heartbeat,
         ):
@@ -69,20 +68,20 @@ class Launch:
 
     def _run_loop(
         self,
-        store: Store,
+        store: RunWriter,
         scheduler: Scheduler,
-        storage: Storage,
-        outputs: Outputs,
+        storage: CheckpointStorage,
+        outputs: DerivedFiles,
         heartbeat: HeartbeatWriter,
         done: list[int],
     ) -> None:
         study = self.planner.study
         pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
-        context = Context(self.dataset, self.test, pretrained, storage, study.metric, study.spec.resources)
+        context = LaunchContext(self.dataset, self.test, pretrained, storage, study.metric, study.spec.resources)
         with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
             self._announce(store, policy)
-            with Display(scheduler.total, done, store.manifest.metric) as display:
+            with ProgressDisplay(scheduler.total, done, store.manifest.metric) as display:
                 heartbeat.progress = lambda: display.facts() | {"ray_dashboard": self.executor.dashboard}
                 loop = Loop(self.executor, scheduler, self.planner, policy, store, storage, outputs, display)
                 loop.run()
@@ -90,7 +89,7 @@ class Launch:
             heartbeat.stopped = "Stopped at its time limit"
             notify("The time limit is reached. The same command carries on.")
 
-    def _announce(self, store: Store, policy: ResourcePolicy) -> None:
+    def _announce(self, store: RunWriter, policy: ResourcePolicy) -> None:
         typical, machines = policy.typical, self.executor.machines
         names = (
             m.device if typical.gpus or not m.gpu_memory else "CPUs" for m in machines if m.gpus or not typical.gpus

@@ -16,10 +16,10 @@ from ablate.errors import RunFailed, StorageError
 from ablate.execution.background import BackgroundCalls, Result
 from ablate.execution.events import Event
 from ablate.execution.executor import Executor
-from ablate.execution.outputs import Outputs
-from ablate.execution.progress import Display
+from ablate.execution.outputs import DerivedFiles
+from ablate.execution.progress import ProgressDisplay
 from ablate.execution.resources import ResourcePolicy, Resources, host_bytes, why_it_cannot_fit, with_more_room
-from ablate.execution.storage import Storage, Torn, checkpoint_name, predictions_name, weights_name
+from ablate.execution.storage import CheckpointStorage, DamagedFile, checkpoint_name, predictions_name, weights_name
 from ablate.plan.candidate import Candidate
 from ablate.plan.code_changes import code_of
 from ablate.plan.planner import Planner
@@ -27,7 +27,7 @@ from ablate.schedulers.scheduler import Scheduler, Task
 from ablate.store.files import write_atomically
 from ablate.store.integrity import digests
 from ablate.store.records import Signature, Status, TrialRecord
-from ablate.store.store import Store
+from ablate.store.writer import RunWriter
 from ablate.training.signature import difference
 from ablate.usercode.fingerprint import Fingerprint
 
@@ -66,10 +66,10 @@ class Loop:
         scheduler: Scheduler,
         planner: Planner,
         policy: ResourcePolicy,
-        store: Store,
-        storage: Storage,
-        outputs: Outputs,
-        display: Display,
+        store: RunWriter,
+        storage: CheckpointStorage,
+        outputs: DerivedFiles,
+        display: ProgressDisplay,
     ) -> None:
         self._executor, self._scheduler, self._planner, self._policy = executor, scheduler, planner, policy
         self._store, self._storage, self._outputs, self._display = store, storage, outputs, display
@@ -268,7 +268,7 @@ class Loop:
         """Copy what a worker left on the storage into the run folder."""
         try:
             content = self._storage.read(name)
-        except Torn:
+        except DamagedFile:
             return False
         if content:
             write_atomically(path, content)

@@ -7,21 +7,21 @@ from ablate.analysis.frames import trials_csv
 from ablate.console import notify
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder
-from ablate.store.store import Store
+from ablate.store.writer import RunWriter
 
 WriteReport = Callable[[RunFolder], object]
 REPORT_SECONDS = 120  # between two reports, at least
 MOST_SHARE = 0.02  # of the loop's time for each file, since writing one takes longer as the study grows
 
 
-class Outputs:
-    def __init__(self, store: Store, write_report: WriteReport) -> None:
+class DerivedFiles:
+    def __init__(self, store: RunWriter, write_report: WriteReport) -> None:
         self._store, self._write_report = store, write_report
         self.csv_is_behind = False
         self._csv_due = self._report_due = 0.0
         self._faults: set[str] = set()
 
-    def __enter__(self) -> "Outputs":
+    def __enter__(self) -> "DerivedFiles":
         self.refresh()  # so that even `kill -9` leaves a report
         return self
 

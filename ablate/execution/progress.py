@@ -21,7 +21,7 @@ QUIET_SECONDS = 60  # in a log, the longest silence while epochs pass
 MAX_BARS = 12
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, total: int, done: Iterable[int], metric: str) -> None:
         """`done` are the trials that have ended or are paused."""
         self.total, self._done, self._metric = total, set(done), metric
@@ -40,7 +40,7 @@ class Display:
     def done(self) -> int:
         return len(self._done)
 
-    def __enter__(self) -> "Display":
+    def __enter__(self) -> "ProgressDisplay":
         self._bars.start()
         return self
 

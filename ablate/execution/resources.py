@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import joblib
 
-from ablate.data.residence import resident_bytes, resident_splits
+from ablate.data.dataset import resident_bytes, resident_splits
 from ablate.errors import InvalidSettings
 from ablate.execution.memory_use import THIN_TRIAL_BYTES, WORKER_BYTES, cpu_bytes, too_large, training_bytes
 from ablate.memory import total_bytes

@@ -15,14 +15,14 @@ from ablate.execution.environment import NO_INSTANCE_ROLES
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder
 from ablate.store.records import TrialRecord
-from ablate.store.store import Store
+from ablate.store.writer import RunWriter
 from ablate.study.study import Study
 
 DIGEST_BYTES = 32
 
 
-class Torn(Exception):
-    pass
+class DamagedFile(Exception):
+    """Its content does not match the digest that it begins with."""
 
 
 def checkpoint_name(record: TrialRecord) -> str:
@@ -42,12 +42,12 @@ def _can_go_on(record: TrialRecord) -> bool:
 
 
 @dataclass(frozen=True)
-class Storage:
+class CheckpointStorage:
     filesystem: pyarrow.fs.FileSystem
     root: str
 
     @classmethod
-    def at(cls, location: str, folder: str) -> "Storage":
+    def at(cls, location: str, folder: str) -> "CheckpointStorage":
         remote = "://" in location
         filesystem, root = (
             pyarrow.fs.FileSystem.from_uri(location) if remote else (pyarrow.fs.LocalFileSystem(), location)
@@ -74,7 +74,7 @@ class Storage:
         except OSError as error:
             raise StorageError(f"cannot read {self.root}/{name}: {error}") from error
         if hashlib.sha256(memoryview(content)[DIGEST_BYTES:]).digest() != content[:DIGEST_BYTES]:
-            raise Torn(f"{self.root}/{name} is damaged")
+            raise DamagedFile(f"{self.root}/{name} is damaged")
         return content[DIGEST_BYTES:]
 
     def delete(self, name: str) -> None:
@@ -102,18 +102,18 @@ def _advice(error: Exception) -> str:
     )
 
 
-def open_storage(study: Study, store: Store) -> Storage:
+def open_storage(study: Study, store: RunWriter) -> CheckpointStorage:
     """A run that was copied takes a folder of its own on shared storage, with copies of its checkpoints."""
     was, here = store.manifest.location, store.folder.location()
     same = was and was.inode == here.inode and (was.path == here.path or not RunFolder(was.path).is_run())
     name = store.manifest.id if same else uuid.uuid4().hex[:12]
-    storage = Storage.at(str(store.folder.path), "checkpoints")
+    storage = CheckpointStorage.at(str(store.folder.path), "checkpoints")
     if location := study.spec.resources.storage:
         try:
-            storage, original = (Storage.at(location, f"ablate-{each}") for each in (name, store.manifest.id))
+            storage, original = (CheckpointStorage.at(location, f"ablate-{each}") for each in (name, store.manifest.id))
             storage.write("probe", b"?")
             for record in filter(_can_go_on, () if same else store.records.values()):
-                with suppress(Torn):
+                with suppress(DamagedFile):
                     if checkpoint := original.read(checkpoint_name(record)):
                         storage.write(checkpoint_name(record), checkpoint)
         except (OSError, ValueError, StorageError) as error:

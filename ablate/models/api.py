@@ -16,8 +16,8 @@ from ablate.models.pretrained.config import PretrainedWeights
 from ablate.models.pretrained.weights import require_match, unwrapped, without_prefix
 from ablate.models.windowed.backbone import Backbone
 from ablate.models.windowed.pretrained import translate
-from ablate.usercode.factories import checked_reference, find_factories, registered_reference
 from ablate.usercode.plugins import add_plugins
+from ablate.usercode.references import checked_reference, find_references, registered_reference
 
 _ORIGINS: WeakKeyDictionary[nn.Module, tuple[Architecture, dict[str, Any]]] = WeakKeyDictionary()  # for `load_weights`
 
@@ -29,7 +29,7 @@ def _resolved(model: Mapping[str, Any], image_size: int | tuple[int, int], chann
             if callable(factory):
                 model = dict(model) | {"factory": registered_reference(factory)}
             else:
-                add_plugins(find_factories([checked_reference(str(factory))], [Path.cwd()]))
+                add_plugins(find_references([checked_reference(str(factory))], [Path.cwd()]))
         except ValueError as error:
             raise InvalidSettings([("model.factory", str(error))]) from error
     return architecture_of(model, image_size, channels, classes)

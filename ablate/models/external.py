@@ -20,11 +20,11 @@ from ablate.memory import total_bytes
 from ablate.models.counting import count
 from ablate.models.family import Architecture, Counts, DataShape, Description
 from ablate.models.pretrained.config import PretrainedWeights
-from ablate.models.pretrained.weights import State, require_match, with_own_layers
+from ablate.models.pretrained.weights import StateDict, require_match, with_own_layers
 from ablate.models.probing.outputs import Inspection, class_scores, inspect_network
 from ablate.models.probing.randomness import generator_states, randomness_in_eval, seeded_apart
 from ablate.models.probing.roles import ATTRIBUTE
-from ablate.registry import FACTORIES
+from ablate.registry import REFERENCES
 from ablate.study.values import Size
 
 Result = TypeVar("Result")
@@ -63,7 +63,7 @@ class ExternalModel(Architecture):
     def _create(self) -> nn.Module: ...
 
     @abstractmethod
-    def _adapted(self, net: nn.Module, state: State) -> State:
+    def _adapted(self, net: nn.Module, state: StateDict) -> StateDict:
         """Pretrained tensors, as far as they can be fitted to `net`."""
 
     @abstractmethod
@@ -80,10 +80,10 @@ class ExternalModel(Architecture):
             net.train()
         return net
 
-    def _build(self, pretrained: State | None) -> nn.Module:
-        inspection, head = _result_or_fault(ExternalModel._inspect, self, FACTORIES.revision), None
+    def _build(self, pretrained: StateDict | None) -> nn.Module:
+        inspection, head = _result_or_fault(ExternalModel._inspect, self, REFERENCES.revision), None
         net = self._plain()
-        if isinstance(inspection, Inspection):  # a model that does not run can still be built; `rehearse` refuses it
+        if isinstance(inspection, Inspection):  # a model that does not run can still be built; `dry_run` refuses it
             inspection.attach(net, self.converts_probabilities)
             if self.traced:
                 setattr(net, ATTRIBUTE, inspection.roles)
@@ -101,7 +101,7 @@ class ExternalModel(Architecture):
     def count(self) -> Counts:
         return self._once(type(self)._count)
 
-    def rehearse(self) -> Iterable[str]:
+    def dry_run(self) -> Iterable[str]:
         inspection = self._once(ExternalModel._inspect)
 
         def probe(net: nn.Module) -> str | None:
@@ -115,7 +115,7 @@ class ExternalModel(Architecture):
 
     def _once(self, method: Callable[[Any], Result]) -> Result:
         """Its result or its fault is kept for every equal model, until a user's code changes."""
-        if isinstance(result := _result_or_fault(method, self, FACTORIES.revision), InvalidSettings):
+        if isinstance(result := _result_or_fault(method, self, REFERENCES.revision), InvalidSettings):
             raise InvalidSettings(result.problems)
         return result
 

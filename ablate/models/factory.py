@@ -16,12 +16,12 @@ from ablate.errors import InvalidSettings, suggest
 from ablate.models.counting import count
 from ablate.models.external import ExternalModel
 from ablate.models.family import Counts, DataShape, Description
-from ablate.models.pretrained.weights import State, for_input_channels, without_prefix
+from ablate.models.pretrained.weights import StateDict, for_input_channels, without_prefix
 from ablate.models.probing.outputs import class_scores
 from ablate.models.probing.randomness import generator_states
-from ablate.registry import FACTORIES, Entry
+from ablate.registry import REFERENCES, Entry
 from ablate.study.model import ModelSpec
-from ablate.usercode.factories import GIVEN, default_arguments, parameters_of
+from ablate.usercode.references import GIVEN, default_arguments, parameters_of
 
 BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 # Below both of these, a real pass is as quick as one on the meta device.
@@ -40,9 +40,9 @@ class Factory(ExternalModel):
 
     @classmethod
     def resolve(cls, model: ModelSpec, shape: DataShape) -> Self:
-        if not model.factory or model.factory not in FACTORIES:
+        if not model.factory or model.factory not in REFERENCES:
             raise InvalidSettings([("model.factory", f"{model.factory} is not loaded. Was it defined in a notebook?")])
-        entry, defaults = FACTORIES[model.factory], default_arguments(model.factory)
+        entry, defaults = REFERENCES[model.factory], default_arguments(model.factory)
         if problems := _argument_problems(entry, model):
             raise InvalidSettings(problems)
         # With the defaults written out, the model stays what it was if the code's defaults change.
@@ -90,7 +90,7 @@ class Factory(ExternalModel):
 
     def _kind(self) -> tuple[Any, ...]:
         """The same for networks that differ only in numbers. A word, a switch or a zero may choose other layers."""
-        return self.call, FACTORIES.revision, self.input_size, repr(_without_numbers(self.args))
+        return self.call, REFERENCES.revision, self.input_size, repr(_without_numbers(self.args))
 
     def _count_from_shapes(self) -> Counts | None:
         """None wherever the real network must speak: it needs values, draws random numbers or is at fault."""
@@ -108,7 +108,7 @@ class Factory(ExternalModel):
             return self._tried(counted, "run", weights=False)
         return None
 
-    def _adapted(self, net: nn.Module, state: State) -> State:
+    def _adapted(self, net: nn.Module, state: StateDict) -> StateDict:
         first = [name for name, layer in net.named_modules() if isinstance(layer, nn.Conv2d)][:1]
         return for_input_channels(net, without_prefix(net, state), first)
 

@@ -122,7 +122,7 @@ class Architecture(ABC):
         """The classes and functions, not ablate's, that are called to build it."""
         return ()
 
-    def rehearse(self) -> Iterable[str]:
+    def dry_run(self) -> Iterable[str]:
         """What the user should know of how the model is trained. It costs several times what counting does.
 
         Raises InvalidSettings if the model runs and would not train.

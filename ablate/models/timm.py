@@ -17,9 +17,9 @@ from ablate.errors import InputError, InvalidSettings, cause_of, closest
 from ablate.models.external import ExternalModel, Result
 from ablate.models.family import DataShape, Description
 from ablate.models.pretrained.config import PretrainedWeights, heads_of
-from ablate.models.pretrained.weights import State, for_input_channels, without_prefix
+from ablate.models.pretrained.weights import StateDict, for_input_channels, without_prefix
 from ablate.study.model import ModelSpec
-from ablate.usercode.factories import GIVEN
+from ablate.usercode.references import GIVEN
 
 # With these, timm would read a file or the network. So would any other argument that starts with `pretrained`.
 LOADING = ("pretrained", "checkpoint_path", "cache_dir")
@@ -99,7 +99,7 @@ class Timm(ExternalModel):
             raise InvalidSettings([("model.pretrained", f"the hub has no timm weights for {self.name}; {advice}")])
         return config.hf_hub_id if config.hf_hub_id.startswith("timm/") else f"hf-hub:{config.hf_hub_id}"
 
-    def _adapted(self, net: nn.Module, state: State) -> State:
+    def _adapted(self, net: nn.Module, state: StateDict) -> StateDict:
         """As timm's own loading, which is not used because it lets tensors go missing once the head is new."""
         config, state = _config(self.name), without_prefix(net, state)
         homes = (timm.models.model_entrypoint(self.name).__module__, type(net).__module__)

@@ -15,14 +15,14 @@ from ablate.models.family import Architecture
 from ablate.plan.loading import own_plugins
 from ablate.plan.planner import Planner
 from ablate.plan.resuming import refuse
-from ablate.registry import FACTORIES
+from ablate.registry import REFERENCES
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, Signature, TrialRecord, VouchedEdit
 from ablate.study.study import references_in
 from ablate.training.signature import difference, signature_of
-from ablate.usercode.factories import GIVEN, callable_named, default_arguments
 from ablate.usercode.fingerprint import Fingerprint, changed_names, fingerprint
 from ablate.usercode.plugins import code_digest, find_plugin, load_plugins, loaded_sources
+from ablate.usercode.references import GIVEN, callable_named, default_arguments
 
 
 def network_change(
@@ -78,7 +78,7 @@ def with_signatures(folder: RunFolder, snapshot: Snapshot, planner: Planner) -> 
             then.append(present[name])
     signed, sign = {}, cache(signature_of)
     try:
-        load_plugins([*then, *(plugin for plugin in planner.study.plugins if plugin.factory)])
+        load_plugins([*then, *(plugin for plugin in planner.study.plugins if plugin.reference)])
         for record in filter(lacks, unsigned):
             candidate = planner.recorded(record)
             known = {
@@ -109,10 +109,10 @@ def code_behind(architecture: Architecture | None, record: TrialRecord) -> Finge
         return None
     factory = record.model.get("factory")  # whose defaults are in the record, so that another one is another model
     given = (*GIVEN, *default_arguments(factory)) if factory else ()
-    code = _fingerprint(architecture.entry_points, given, FACTORIES.revision)
+    code = _fingerprint(architecture.entry_points, given, REFERENCES.revision)
     for key, reference in references_in({}, record.train).items():
-        if reference in FACTORIES:  # or else the study no longer holds this trial
-            own = _fingerprint((callable_named(reference),), (), FACTORIES.revision)
+        if reference in REFERENCES:  # or else the study no longer holds this trial
+            own = _fingerprint((callable_named(reference),), (), REFERENCES.revision)
             code = code | {f"{name} (in {key})": digest for name, digest in own.items()}
     return code
 

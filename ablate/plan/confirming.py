@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ablate.data.dataset import Dataset, open_test
+from ablate.data.dataset import Dataset, Split
+from ablate.data.loading import open_test
 from ablate.data.sources.factory import factory_datasets
-from ablate.data.sources.torch_datasets import Given
-from ablate.data.splits import Split
+from ablate.data.sources.torch_datasets import UserDatasets
 from ablate.errors import InputError
 from ablate.formatting import setting
 from ablate.plan.loading import study_of_run
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.migrations import UNKNOWN_TEST
-from ablate.store.predictions import Truth
+from ablate.store.predictions import SplitLabels
 from ablate.store.records import Manifest, ScoredSplit
 from ablate.study.data import DataSpec
 from ablate.study.study import Study
@@ -43,7 +43,7 @@ def group_changes(folder: RunFolder, manifest: Manifest, dataset: Dataset) -> li
     """The intervals of the run's own trials rest on the groups of its validation images."""
     if dataset.group != manifest.data.group:
         return [f"data.group: was {manifest.data.group or 'none'}, now {dataset.group or 'none'}"]
-    truth, groups = folder.predictions.truth(manifest.data.fingerprint), dataset.val.groups
+    truth, groups = folder.predictions.labels(manifest.data.fingerprint), dataset.val.groups
     if truth and truth.groups is not None and groups is not None and not np.array_equal(truth.groups, groups):
         return [f"data.group: the values of {dataset.group} have changed; run the study again first"]
     return []
@@ -73,14 +73,14 @@ def _showing(manifest: Manifest, name: str | None) -> Manifest:
 
 
 def present_test(
-    old: Snapshot, study: Study, dataset: Dataset, given: Given | None
+    old: Snapshot, study: Study, dataset: Dataset, datasets: UserDatasets | None
 ) -> tuple[dict[str, Any], Split | None]:
     """For `ablate run`: the manifest's fields on the test split, and that split if a confirmation made it open it."""
     manifest, test = old.manifest, None
     unverifiable = manifest.test_fingerprint == UNKNOWN_TEST and not setting_changes(manifest, study)
     if any(record.phase == "confirm" for record in old.records) and not unverifiable:
         try:
-            test = open_test(study.spec.data, dataset, given=given)
+            test = open_test(study.spec.data, dataset, datasets=datasets)
             manifest = with_test_split(manifest, test, study.spec.data)
         except InputError:  # which stops no training, and is for `ablate confirm` to explain
             manifest = _showing(manifest, UNREADABLE_TEST)
@@ -100,7 +100,7 @@ def require_own_test(folder: RunFolder, manifest: Manifest, study: Study, datase
     with suppress(InputError):  # it is gone
         own = study_of_run(folder)
         if own.spec.data.factory or os.path.exists(own.spec.data.source):  # noqa: PTH110 - so nothing is downloaded
-            found = open_test(own.spec.data, dataset, given=factory_datasets(own))
+            found = open_test(own.spec.data, dataset, datasets=factory_datasets(own))
             expected = expected if found is None else found.fingerprint
     if expected and (test is None or test.fingerprint != expected):
         raise InputError(
@@ -109,7 +109,7 @@ def require_own_test(folder: RunFolder, manifest: Manifest, study: Study, datase
         )
 
 
-def truths_of(manifest: Manifest, val: Split, test: Split | None) -> dict[str, Truth]:
+def labels_of(manifest: Manifest, val: Split, test: Split | None) -> dict[str, SplitLabels]:
     """By fingerprint."""
     splits = {manifest.data.fingerprint: val, manifest.test_fingerprint: test}
-    return {name: Truth(split.labels, split.groups) for name, split in splits.items() if name and split}
+    return {name: SplitLabels(split.labels, split.groups) for name, split in splits.items() if name and split}

@@ -16,8 +16,8 @@ from ablate.study.building import build_study
 from ablate.study.defaults import BEFORE_IT_EXISTED, defaults_to_record
 from ablate.study.reading import Document, StudyInput, read_document, value_at
 from ablate.study.study import Study
-from ablate.usercode.factories import find_factories
 from ablate.usercode.plugins import Plugin, find_plugin
+from ablate.usercode.references import find_references
 
 SETTABLE = "A confirmation can change only `resources`, `logging`, and where the data lies"
 KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
@@ -85,7 +85,7 @@ def study_to_confirm(folder: RunFolder, assignments: Sequence[str]) -> Study:
 def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:
     """The run's copies of its plugins, and of the code that its settings refer to."""
     plugins = [find_plugin(source, folder.plugins) for source in folder.plugin_sources(manifest)]
-    return plugins + find_factories(manifest.factories, [folder.plugins], manifest.factories)
+    return plugins + find_references(manifest.factories, [folder.plugins], manifest.factories)
 
 
 def is_own_copy(folder: RunFolder, document: Document) -> bool:

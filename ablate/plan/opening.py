@@ -14,9 +14,9 @@ from ablate.plan.planner import Planner
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.integrity import has_lost_files
-from ablate.store.predictions import Truth
+from ablate.store.predictions import SplitLabels
 from ablate.store.records import DataSummary, Manifest, TrialRecord
-from ablate.store.store import Store
+from ablate.store.writer import RunWriter
 from ablate.study.defaults import defaults_to_record
 from ablate.study.reading import to_yaml
 from ablate.study.study import Study
@@ -39,7 +39,7 @@ def new_manifest(study: Study, dataset: Dataset) -> Manifest:
         metric=study.metric,
         factors=study.factors,
         data=DataSummary(source=study.spec.data.origin, **data),
-        plugins={plugin.name: code_digest(plugin.code) for plugin in study.plugins if not plugin.factory},
+        plugins={plugin.name: code_digest(plugin.code) for plugin in study.plugins if not plugin.reference},
         factories=study.factories,
         helpers={h.relative_path: code_digest(h.code) for plugin in study.plugins for h in plugin.helpers},
     )
@@ -52,16 +52,16 @@ def reopened(record: TrialRecord) -> TrialRecord:
 
 
 def with_lost_reopened(
-    folder: RunFolder, manifest: Manifest, records: list[TrialRecord], truths: dict[str, Truth]
+    folder: RunFolder, manifest: Manifest, records: list[TrialRecord], labels: dict[str, SplitLabels]
 ) -> list[TrialRecord]:
     """A complete trial that has lost a file is trained again. It keeps its curve, so that no search pauses it."""
     again: dict[str, object] = {"status": "running", "finished": None, "scores": {}, "test_scores": {}}
-    return [r.model_copy(update=again) if has_lost_files(folder, manifest, r, truths) else r for r in records]
+    return [r.model_copy(update=again) if has_lost_files(folder, manifest, r, labels) else r for r in records]
 
 
 def rebuilt(folder: RunFolder, new: Manifest) -> Snapshot:
     """A run that has lost its manifest, with the study's in its place. Its labels show which data it was trained on."""
-    if not folder.predictions.has_truth(new.data.fingerprint):
+    if not folder.predictions.has_labels(new.data.fingerprint):
         raise InputError(
             f"{folder.manifest_file} is damaged, and nothing in {folder.predictions.folder} shows that the trials "
             "were trained on this study's data. Give the data that they had, or start afresh with --out."
@@ -105,7 +105,7 @@ def stored_trials(
 
 def write_run(
     folder: RunFolder, old: Snapshot | None, manifest: Manifest, records: list[TrialRecord], planner: Planner
-) -> Store:
+) -> RunWriter:
     """The caller holds the folder's lock."""
     study, own_copy = planner.study, is_own_copy(folder, planner.study.document)
     weights = {name: checkpoint.digest for name, checkpoint in planner.weights.items()}
@@ -128,8 +128,8 @@ def write_run(
             write_atomically(folder.plugins / name, code)
     if not own_copy:  # else the user is editing it
         copies = [
-            plugin.module or f"{folder.plugins.name}/{plugin.name}" for plugin in study.plugins if not plugin.factory
+            plugin.module or f"{folder.plugins.name}/{plugin.name}" for plugin in study.plugins if not plugin.reference
         ]
         content = {"name": study.spec.name} | study.document.content | ({"plugins": copies} if copies else {})
         write_atomically(folder.study_file, to_yaml(content))
-    return Store(folder)
+    return RunWriter(folder)

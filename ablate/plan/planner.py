@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from ablate.analysis.costs import Counted
+from ablate.analysis.costs import HasCosts
 from ablate.console import notify
 from ablate.errors import InputError, InvalidSettings
 from ablate.models.counting import uncounted_warning
@@ -80,9 +80,9 @@ class Planner:
                 self._note_resolution(weights)
         return candidate
 
-    def rehearse(self, architecture: Architecture) -> None:
+    def dry_run(self, architecture: Architecture) -> None:
         """Raises InvalidSettings if the model would not train."""
-        for remark in architecture.rehearse():
+        for remark in architecture.dry_run():
             self._say_once(remark)
 
     def _with_head_settled(self, model: ModelSpec) -> ModelSpec:
@@ -120,7 +120,7 @@ class Planner:
     def at(self, point: Point) -> Candidate | Rejection:
         return self._at(tuple(point[dimension.name] for dimension in self.study.space.dimensions))
 
-    def missed_budget(self, model: Counted) -> tuple[str, str] | None:
+    def missed_budget(self, model: HasCosts) -> tuple[str, str] | None:
         """The key of a limit that the model breaks, and how."""
         search = self.study.spec.search
         if search and search.max_flops and model.flops > search.max_flops:

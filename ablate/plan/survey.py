@@ -22,7 +22,7 @@ DESCENT_STEPS = 30
 MOST_BUILT = 200  # timm's models and users' own, which must each be built whole to be counted
 FEW_BUILT = 24  # where MOST_BUILT would not cover the space either, and so would only be a larger sample
 FEW_FOUND = 16  # within the budget
-REHEARSED = 8
+DRY_RUNS = 8
 
 
 @dataclass
@@ -49,8 +49,8 @@ def survey(planner: Planner, enough: float = math.inf) -> Survey:
     """Look until `enough` distinct models are found. Raises if the space holds none, or one that would not train."""
     result = _look(planner, enough)
     try:
-        for architecture in islice(dict.fromkeys(c.architecture for c in result.candidates if _is_built(c)), REHEARSED):
-            planner.rehearse(architecture)
+        for architecture in islice(dict.fromkeys(c.architecture for c in result.candidates if _is_built(c)), DRY_RUNS):
+            planner.dry_run(architecture)
     except InvalidSettings as error:
         raise planner.study.document.error(error.problems) from None
     return result

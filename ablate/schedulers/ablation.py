@@ -10,7 +10,7 @@ from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.verdicts import more_seeds
 from ablate.plan.arms import PlannedArm
 from ablate.plan.planner import Planner
-from ablate.schedulers.scheduler import ListScheduler, Request, Task
+from ablate.schedulers.scheduler import ListScheduler, Task, TrialRequest
 from ablate.schedulers.tuning import Tuning
 from ablate.store.folder import Snapshot
 from ablate.store.predictions import PredictionFiles
@@ -67,14 +67,14 @@ class AblationScheduler(ListScheduler):
         ready = [arm for arm, stored in settled if not stored.pending]
         tuning = [request for tuning in self._tunings.values() for request in tuning.requests.values()]
         compared = (
-            Request(arm.candidate, seed, "main", {"arm": arm.name})
+            TrialRequest(arm.candidate, seed, "main", {"arm": arm.name})
             for seed in range(max(self._seeds.values()))
             for arm in ready
             if seed < self._seeds[arm.name]
         )
         # A seed that counts though it is no longer asked for, and whose files are lost.
         again = (
-            Request(arm.candidate, record.seed, "main", {"arm": arm.name})
+            TrialRequest(arm.candidate, record.seed, "main", {"arm": arm.name})
             for record in self._remade
             for arm in ready
             if record.key == arm.candidate.key

@@ -5,7 +5,7 @@ from itertools import chain, count, islice
 from typing import Any
 
 from ablate.plan.candidate import Candidate
-from ablate.schedulers.scheduler import ListScheduler, Request
+from ablate.schedulers.scheduler import ListScheduler, TrialRequest
 from ablate.store.records import Manifest, TrialRecord
 
 FIRST_SEED = 1_000_000
@@ -30,7 +30,7 @@ class ConfirmationScheduler(ListScheduler):
         remade = {(record.key, record.seed) for record in own if record.was_complete and not record.ended}
         self._seeds = manifest.confirm_seeds | {candidate.key: fresh for candidate, _ in chosen}
         self._request(
-            Request(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test})
+            TrialRequest(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test})
             for seed in sorted({*fresh, *begun})
             for candidate, arm in chosen
             if seed in fresh or (candidate.key, seed) in remade

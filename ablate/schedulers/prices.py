@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from sklearn.linear_model import BayesianRidge
 
-from ablate.analysis.costs import Counted
+from ablate.analysis.costs import HasCosts
 from ablate.plan.candidate import Candidate
 from ablate.samplers.cost_aware.chooser import Axis
 from ablate.samplers.cost_aware.encoding import Encoding, Vector
@@ -34,12 +34,12 @@ class Prices(Axis):
         self._timed: dict[Vector, float] = {}  # log milliseconds
         self._regression = BayesianRidge()
 
-    def of(self, model: Counted) -> float:
+    def of(self, model: HasCosts) -> float:
         if self._search.cost != "latency":
             return getattr(model, self._search.cost)
         return self.latency(model)
 
-    def latency(self, model: Counted) -> float:
+    def latency(self, model: HasCosts) -> float:
         return (self._stopwatch and self._stopwatch.milliseconds(model.key)) or math.nan
 
     @property
@@ -49,7 +49,7 @@ class Prices(Axis):
     def needs_timing(self, point: Vector) -> bool:
         return self._stopwatch is not None and point not in self._timed
 
-    def fits(self, model: Counted, margin: float = MARGIN) -> bool:
+    def fits(self, model: HasCosts, margin: float = MARGIN) -> bool:
         return not self._search.max_latency or self.latency(model) <= margin * self._search.max_latency
 
     def time(self, points: Iterable[Vector]) -> None:

@@ -68,7 +68,7 @@ Slot = tuple[Phase, str, int]  # a trial's identity within a run: its phase, key
 
 
 @dataclass(frozen=True)
-class Request:
+class TrialRequest:
     candidate: Candidate
     seed: int
     phase: Phase
@@ -85,11 +85,11 @@ class ListScheduler(Scheduler):
     def __init__(self, records: Iterable[TrialRecord]) -> None:
         super().__init__(records)
         self._stored: dict[Slot, int] = {(r.phase, r.key, r.seed): r.trial for r in self.records.values()}
-        self._requests: dict[Slot, Request] = {}
-        self._waiting: deque[Request] = deque()
+        self._requests: dict[Slot, TrialRequest] = {}
+        self._waiting: deque[TrialRequest] = deque()
         self._handed_out: set[Slot] = set()
 
-    def _request(self, requests: Iterable[Request]) -> None:
+    def _request(self, requests: Iterable[TrialRequest]) -> None:
         """Replace the list."""
         self._requests = {}
         for request in requests:
@@ -101,7 +101,7 @@ class ListScheduler(Scheduler):
         )
         self.total = len(self._requests)
 
-    def _record_of(self, request: Request) -> TrialRecord | None:
+    def _record_of(self, request: TrialRequest) -> TrialRecord | None:
         return self.records[self._stored[request.slot]] if request.slot in self._stored else None
 
     def trials(self) -> list[TrialRecord]:

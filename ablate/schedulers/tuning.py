@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ablate.errors import InvalidSettings
 from ablate.plan.arms import PlannedArm
 from ablate.plan.planner import Planner
-from ablate.schedulers.scheduler import Request
+from ablate.schedulers.scheduler import TrialRequest
 from ablate.store.records import TrialRecord
 from ablate.study.sections import RATE_STEP
 
@@ -16,23 +16,27 @@ FURTHEST = 128  # times the arm's own rate, either way
 
 class Tuning:
     def __init__(
-        self, planner: Planner, arm: PlannedArm, record_of: Callable[[Request], TrialRecord | None], guessing: float
+        self,
+        planner: Planner,
+        arm: PlannedArm,
+        record_of: Callable[[TrialRequest], TrialRecord | None],
+        guessing: float,
     ) -> None:
         ablation = planner.study.spec.ablation
         assert ablation
         self._planner, self._arm, self._record_of = planner, arm, record_of
         self._guessing = guessing
         self._centre = arm.candidate.train.lr if ablation.tune == "auto" else None
-        self.requests: dict[float, Request] = {}  # by rate
+        self.requests: dict[float, TrialRequest] = {}  # by rate
         for rate in ablation.first_rates(arm.candidate.train.lr):
             self.requests |= self._request(rate)
 
-    def _request(self, rate: float) -> dict[float, Request]:
+    def _request(self, rate: float) -> dict[float, TrialRequest]:
         try:
             candidate = self._arm.at_lr(self._planner, rate).candidate
         except InvalidSettings:  # below `min_lr`
             return {}
-        return {rate: Request(candidate, TUNING_SEED, "tune", {"arm": self._arm.name})}
+        return {rate: TrialRequest(candidate, TUNING_SEED, "tune", {"arm": self._arm.name})}
 
     def _ended(self) -> list[TrialRecord]:
         return [record for record in map(self._record_of, self.requests.values()) if record and record.ended]
@@ -64,7 +68,7 @@ class Tuning:
 
         return max(self._ended(), key=merit).train["lr"] if self.requests else None
 
-    def further(self) -> dict[float, Request]:
+    def further(self) -> dict[float, TrialRequest]:
         """Once its trials have ended: one more rate, if `auto` has its best at an edge."""
         if not self._centre or self.failure or not (best := self.best()):
             return {}

@@ -8,7 +8,7 @@ import safetensors
 from ablate.errors import InputError
 from ablate.store.files import digest_of
 from ablate.store.folder import RunFolder
-from ablate.store.predictions import PredictionFiles, Truth
+from ablate.store.predictions import PredictionFiles, SplitLabels
 from ablate.store.records import Manifest, TrialRecord
 
 BLANK = bytes(64)  # training leaves no run of zeros this long in a layer's weight
@@ -43,10 +43,12 @@ def checked_weights(folder: RunFolder, record: TrialRecord) -> Path:
     return path
 
 
-def has_lost_files(folder: RunFolder, manifest: Manifest, record: TrialRecord, truths: Mapping[str, Truth]) -> bool:
+def has_lost_files(
+    folder: RunFolder, manifest: Manifest, record: TrialRecord, labels: Mapping[str, SplitLabels]
+) -> bool:
     if record.status != "complete":
         return False
     if "weights" in record.files and _weights_fault(folder.weights_file(record.trial), record.files["weights"]):
         return True
-    predictions = PredictionFiles(folder.predictions.folder, truths)
+    predictions = PredictionFiles(folder.predictions.folder, labels)
     return "predictions" in record.files and not predictions.is_whole(record, manifest.data.fingerprint)

@@ -22,7 +22,7 @@ class Predictions:
 
 
 @dataclass(frozen=True, eq=False)
-class Truth:
+class SplitLabels:
     labels: np.ndarray
     groups: np.ndarray | None = None
 
@@ -50,7 +50,7 @@ def _checksum(arrays: dict[str, np.ndarray]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Expected:
+class RecordedPredictions:
     """What a trial's record says of its predictions on one split."""
 
     trial: int
@@ -60,7 +60,7 @@ class Expected:
     accuracy: float | None
 
     @classmethod
-    def of(cls, record: TrialRecord, split: str, fingerprint: str) -> "Expected":
+    def of(cls, record: TrialRecord, split: str, fingerprint: str) -> "RecordedPredictions":
         accuracy = record.test_accuracy if split == "test" else record.accuracy
         return cls(record.trial, split, fingerprint, record.files.get("predictions"), accuracy)
 
@@ -68,17 +68,17 @@ class Expected:
 class PredictionFiles:
     """Reading gives None for a file that is missing or damaged."""
 
-    def __init__(self, folder: Path, known: Mapping[str, Truth] | None = None) -> None:
-        """`known` truths, by fingerprint, come from the data itself and go before the files."""
-        self.folder, self._truths = folder, dict(known or {})
+    def __init__(self, folder: Path, known: Mapping[str, SplitLabels] | None = None) -> None:
+        """`known` labels, by fingerprint, come from the data itself and go before the files."""
+        self.folder, self._labels = folder, dict(known or {})
 
     def trial_file(self, trial: int) -> Path:
         return self.folder / f"{trial:05d}.safetensors"
 
-    def _truth_file(self, fingerprint: str) -> Path:
+    def _labels_file(self, fingerprint: str) -> Path:
         return self.folder / f"labels-{fingerprint}.safetensors"
 
-    def of(self, expected: Expected) -> Predictions | None:
+    def of(self, expected: RecordedPredictions) -> Predictions | None:
         arrays = _arrays(self.trial_file(expected.trial), expected.digest) or {}
         names = [f"{expected.split}.{field.name}" for field in fields(Predictions)]
         if not arrays.keys() >= set(names):
@@ -86,11 +86,11 @@ class PredictionFiles:
         found = Predictions(*map(arrays.__getitem__, names))
         return found if expected.digest or self._give_their_score(found, expected) else None
 
-    def _give_their_score(self, found: Predictions, expected: Expected) -> bool:
+    def _give_their_score(self, found: Predictions, expected: RecordedPredictions) -> bool:
         """In place of a digest. The likeliest class never has a probability of zero."""
         if not found.probability.all():
             return False
-        if not (truth := self.truth(expected.fingerprint)) or expected.accuracy is None:
+        if not (truth := self.labels(expected.fingerprint)) or expected.accuracy is None:
             return True
         same_length = len(found.predicted) == len(truth.labels)
         return same_length and math.isclose((found.predicted == truth.labels).mean(), expected.accuracy)
@@ -100,23 +100,23 @@ class PredictionFiles:
         if digest := record.files.get("predictions"):
             return _arrays(self.trial_file(record.trial), digest) is not None
         splits = {"val": fingerprint} | ({"test": record.test_fingerprint or ""} if record.test_scores else {})
-        return all(self.of(Expected.of(record, *split)) for split in splits.items())
+        return all(self.of(RecordedPredictions.of(record, *split)) for split in splits.items())
 
-    def has_truth(self, fingerprint: str) -> bool:
-        return self._truth_file(fingerprint).is_file()
+    def has_labels(self, fingerprint: str) -> bool:
+        return self._labels_file(fingerprint).is_file()
 
-    def truth(self, fingerprint: str) -> Truth | None:
-        arrays = {} if fingerprint in self._truths else _arrays(self._truth_file(fingerprint)) or {}
+    def labels(self, fingerprint: str) -> SplitLabels | None:
+        arrays = {} if fingerprint in self._labels else _arrays(self._labels_file(fingerprint)) or {}
         if "labels" in arrays and ("checksum" not in arrays or np.array_equal(arrays["checksum"], _checksum(arrays))):
-            self._truths[fingerprint] = Truth(arrays["labels"], arrays.get("groups"))
-        return self._truths.get(fingerprint)
+            self._labels[fingerprint] = SplitLabels(arrays["labels"], arrays.get("groups"))
+        return self._labels.get(fingerprint)
 
-    def write_truth(self, fingerprint: str, truth: Truth) -> None:
+    def write_labels(self, fingerprint: str, truth: SplitLabels) -> None:
         arrays = {name: values.astype(np.int32) for name, values in vars(truth).items() if values is not None}
         write_atomically(
-            self._truth_file(fingerprint), safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
+            self._labels_file(fingerprint), safetensors.numpy.save(arrays | {"checksum": _checksum(arrays)})
         )
 
-    def write_truths(self, truths: Mapping[str, Truth]) -> None:
-        for fingerprint, truth in truths.items():
-            self.write_truth(fingerprint, truth)
+    def write_all_labels(self, labels: Mapping[str, SplitLabels]) -> None:
+        for fingerprint, truth in labels.items():
+            self.write_labels(fingerprint, truth)

@@ -17,7 +17,7 @@ Stamp = tuple[int, int, int]  # a file's inode, size and time
 
 
 @dataclass(frozen=True)
-class Reading:
+class RunState:
     snapshot: Snapshot
     heartbeat: Heartbeat | None = None
     alive: bool = False
@@ -42,7 +42,7 @@ def _status(content: Any) -> str | None:
     return content.status if isinstance(content, TrialRecord) else None
 
 
-class Watcher:
+class RunWatcher:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._lock = folder, threading.Lock()
         self._stamps: dict[str, Stamp] = {}
@@ -51,21 +51,21 @@ class Watcher:
         self._heartbeat: Heartbeat | None = None
         self._last_beat_seen = 0.0
 
-    def look(self) -> Reading:
+    def look(self) -> RunState:
         with self._lock:
             try:
                 return self._look()
             except OSError as error:
                 raise InputError(f"cannot read {self.folder.path}: {error.strerror}") from error
 
-    def _look(self) -> Reading:
+    def _look(self) -> RunState:
         # Before the records, or a launch that ends between the two would seem to have left a trial running.
         heartbeat = self._read_heartbeat()
         alive, stamps = bool(heartbeat and heartbeat.is_alive(self._last_beat_seen)), _stamps(self.folder.path)
         snapshot = self._snapshot if self._snapshot and stamps == self._stamps else self._read(stamps)
         training = {name for name, content in self._contents.items() if alive and _status(content) == "running"}
         settled = frozenset(name if name in training else stamp for name, stamp in stamps.items())
-        return Reading(snapshot, heartbeat, alive, hash((settled, alive)), hash((frozenset(stamps.values()), alive)))
+        return RunState(snapshot, heartbeat, alive, hash((settled, alive)), hash((frozenset(stamps.values()), alive)))
 
     def _read(self, stamps: dict[str, Stamp]) -> Snapshot:
         kept = {name: content for name, content in self._contents.items() if stamps.get(name) == self._stamps.get(name)}

@@ -20,8 +20,8 @@ from ablate.study.sections import StudySpec
 from ablate.study.space import SELECTORS, Space
 from ablate.study.study import REFERENCE_KEYS, Study, absolute_path, all_settings
 from ablate.study.train import LENGTH
-from ablate.usercode.factories import find_factories, is_reference
 from ablate.usercode.plugins import Plugin, find_plugin, load_plugins
+from ablate.usercode.references import find_references, is_reference
 
 
 def build_study(
@@ -125,7 +125,7 @@ def _load_references(
     found: dict[Plugin, None] = {}
     for place, reference in named:
         try:
-            found |= dict.fromkeys(find_factories([reference], folders, kept))
+            found |= dict.fromkeys(find_references([reference], folders, kept))
         except InputError as error:
             raise document.error([(place, str(error))]) from error
     try:

@@ -166,8 +166,14 @@ class DataSpec(Section):
         return self
 
     @property
-    def literal(self) -> bool:
-        return self.layout == "literal"
+    def checks_layout(self) -> bool:
+        """Whether ambiguous folders, labels and splits are asked about, and not taken as named."""
+        return self.layout == "checked"
+
+    @property
+    def orders_by_class(self) -> bool:
+        """Whether a label file's images are put in order of class, and not of path alone. It decides the splits."""
+        return self.layout == "checked"
 
     @property
     def size(self) -> Size:

@@ -104,7 +104,7 @@ class ModelSpec(Section):
     """The resolution that the model sees: it resizes its input to this. By default `data.image_size`."""
     normalise: Normalise = "auto"
     """The mean and standard deviation that normalise the input: `data` (the training split's), `imagenet`, or
-    `{mean: [...], std: [...]}`. `auto` uses the pretrained checkpoint's if it states them, and otherwise `data`."""
+    `{mean: [...], std: [...]}`. `auto` uses those of the pretrained weights if they are known, and otherwise `data`."""
     preset: Annotated[str, of_type(word(*PRESETS))] | None = None
     """A published architecture, such as `swin_tiny`; `ablate list` shows them all. Any other key overrides it."""
     block: Annotated[str | tuple[str, ...], per_stage(registered(BLOCKS))] = "attention"
@@ -154,9 +154,9 @@ class ModelSpec(Section):
     """The weight initialisation. `scaled` suits any width, and `published` is the official one. `conv_default` is
     Swin's for every model, with PyTorch's `Conv1d` initialisation for the spatial MLP."""
     weights: str | None = Field(None, min_length=1)
-    """Start from a checkpoint file, or a timm model on the Hugging Face hub (`timm/NAME`), with a new head."""
+    """Start from a file of weights, or a timm model on the Hugging Face hub (`timm/NAME`), with a new head."""
     ema: bool = True
-    """Use a checkpoint's EMA (moving average) weights if it has them. This key cannot vary within a study."""
+    """Use the EMA (moving average) weights if the file has them. This key cannot vary within a study."""
     options: dict[str, Annotated[Any, AfterValidator(_option_value)]] = Field({})
     """The settings that plugins declare. Under `space`, name one as `model.options.NAME`."""
 

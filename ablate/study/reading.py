@@ -12,7 +12,7 @@ from ruamel.yaml import YAML, YAMLError, events, nodes
 
 from ablate.errors import InputError
 from ablate.study.problems import Problems
-from ablate.usercode.factories import reference_to
+from ablate.usercode.references import reference_to
 
 StudyInput = str | Path | Mapping[str, Any]
 MAX_BYTES = 100_000

@@ -17,8 +17,8 @@ from ablate.study.reading import Document, value_at, with_value
 from ablate.study.sections import StudySpec
 from ablate.study.space import SELECTORS, Space
 from ablate.study.train import TrainSpec
-from ablate.usercode.factories import default_arguments, is_reference
 from ablate.usercode.plugins import Plugin
+from ablate.usercode.references import default_arguments, is_reference
 
 HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
 # Where a value of the form `file.py:name` is the user's code, to be loaded, sent to workers and kept with the run.
@@ -56,7 +56,7 @@ class Study:
     @property
     def factories(self) -> dict[str, str]:
         """The module that each reference was found as."""
-        return {plugin.factory: plugin.module for plugin in self.plugins if plugin.factory and plugin.module}
+        return {plugin.reference: plugin.module for plugin in self.plugins if plugin.reference and plugin.module}
 
     def values_of(self, key: str) -> list[tuple[str, Any]]:
         return values_of(key, self.document.content, self.space, self.arms)

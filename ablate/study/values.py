@@ -17,7 +17,7 @@ from pydantic import (
 
 from ablate.errors import suggest
 from ablate.registry import Registry, normalise, spelt_as
-from ablate.usercode.factories import checked_reference
+from ablate.usercode.references import checked_reference
 
 Size = tuple[int, int]  # height, width
 Reference = Annotated[str, AfterValidator(checked_reference)]  # to a class or function of the user's

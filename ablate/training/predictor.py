@@ -15,7 +15,8 @@ from ablate.data.images.decoding import FORMATS, decode
 from ablate.data.images.preparation import Preparation, prepare
 from ablate.data.sources.torch_datasets import as_image
 from ablate.errors import InputError, cause_of
-from ablate.models.export.folder import Config, Preprocessing, load_network, read_config
+from ablate.models.export.config import NEEDS_TRANSFORM, Config, Preprocessing, read_config
+from ablate.models.export.folder import load_network
 from ablate.store.records import Signature
 from ablate.training.batches.augment import normalised
 from ablate.training.batches.batches import per_channel
@@ -24,11 +25,6 @@ from ablate.training.signature import difference, signature_of
 from ablate.usercode.plugins import PROGRAM
 
 Transform = Callable[[Image.Image], Any] | Literal["none"]
-NEEDS_TRANSFORM = (
-    "this model was trained on what your Dataset gave, and the export cannot repeat a crop, a resize or an order of "
-    "colours from there. Write a function from a Pillow image to what the Dataset would give for it, and {}. If the "
-    "images need no such step, {}."
-)
 
 
 class Preprocess:

@@ -5,9 +5,7 @@ Nothing fails when such a model is replayed. It just trains as another model wou
 
 import gc
 import random
-import re
 import sys
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -21,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ablate.errors import is_users
+from ablate.errors import MODEL_LIBRARY, is_users, users_line
 from ablate.memory import without_garbage_collection
 
 Result = TypeVar("Result")
@@ -41,9 +39,7 @@ aten = torch.ops.aten
 @cache
 def _is_the_models(file: str) -> bool:
     """Whether a source file is the user's or a model library's."""
-    if re.search(r"-packages[/\\]", file):
-        return not re.search(r"-packages[/\\](torch|triton|numpy|ablate)[/\\]", file)
-    return is_users(file)
+    return is_users(file) or bool(MODEL_LIBRARY.search(file))
 
 
 class _Operations(TorchDispatchMode):
@@ -60,8 +56,7 @@ class _Operations(TorchDispatchMode):
         if func.namespace != "profiler":
             self.calls.append((func, *map(self._described, given)))
         if not self.reason and (fault := self._fault(func, args, result)):
-            frames = [frame for frame in traceback.extract_stack() if _is_the_models(frame.filename)]
-            place = f" ({PurePath(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+            place = users_line(quoted=False)
             self.reason = f"the model {fault}{place}"
         return result
 

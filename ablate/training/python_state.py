@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from ablate.models.family import Architecture
 from ablate.training.python_dependence import ATOMS, GLOBAL_GENERATORS, parts_of
-from ablate.usercode.fingerprint import Reach
+from ablate.usercode.fingerprint import CodeWalk
 from ablate.usercode.owners import is_users_module, package_of
 from ablate.usercode.plugins import loaded_sources
 
@@ -30,7 +30,7 @@ class PythonState:
     def __init__(self, net: nn.Module) -> None:
         held = tree_leaves([[type(layer), vars(layer)] for layer in net.modules()])  # also its hooks
         roots = dict.fromkeys(each for each in held if isinstance(each, type | FunctionType | partial))
-        reach = Reach(list(roots), loaded_sources())
+        reach = CodeWalk(list(roots), loaded_sources())
         self._net, self._names, self._scopes = net, reach.names, reach.scopes
         self._at_first = self._digests()
 

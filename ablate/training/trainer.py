@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ablate.data.splits import Split
+from ablate.data.dataset import Split
 from ablate.models.family import Architecture
-from ablate.models.pretrained.weights import State
+from ablate.models.pretrained.weights import StateDict
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.batches.draws import share
@@ -54,7 +54,7 @@ class Trainer:
         seed: int,
         batches: Batches,
         execution: Execution | None = None,
-        pretrained: State | None = None,
+        pretrained: StateDict | None = None,
     ) -> None:
         self.execution = execution = execution or Execution()
         self.recipe, self.seed, self.batches, self._lane = recipe, seed, batches, execution.lane

@@ -56,11 +56,11 @@ def fingerprint(
     roots: Sequence[Callable[..., Any]], sources: Mapping[str, bytes], given: Collection[str] = ()
 ) -> Fingerprint:
     """`sources` has the text of files, by path, as they were loaded. `given` are the roots' arguments that we pass."""
-    texts = Reach(roots, sources, given, replacements(sources)).texts
+    texts = CodeWalk(roots, sources, given, replacements(sources)).texts
     return {name: hashlib.sha256(ascii(sorted(texts[name])).encode()).hexdigest()[:12] for name in sorted(texts)}
 
 
-class Reach:
+class CodeWalk:
     """Follows the user's code from `roots`. `texts` describes, by name, all that it comes to."""
 
     def __init__(

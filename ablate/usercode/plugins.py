@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from ablate.errors import InputError, blamed_on, suggest
-from ablate.registry import FACTORIES, KINDS, Entry
+from ablate.registry import KINDS, REFERENCES, Entry
 from ablate.usercode.helpers import Helper, HelperImporter, find_helpers, imports_in
 from ablate.usercode.owners import PLUGIN_PREFIX
 
@@ -34,11 +34,11 @@ class Plugin:
     code: bytes
     module: str | None = None  # set where it is imported by name
     helpers: tuple[Helper, ...] = ()
-    factory: str | None = None  # the reference, as in `file.py:name`, that it is loaded for
+    reference: str | None = None  # as in `file.py:name`: what it is loaded for
 
     @property
     def name(self) -> str:
-        return self.factory or self.module or Path(self.path).name
+        return self.reference or self.module or Path(self.path).name
 
     @property
     def installed(self) -> bool:
@@ -139,7 +139,7 @@ def _unload() -> None:
         for (kind, name), entry in loaded.added.items():
             module = sys.modules.get(getattr(entry.factory, "__module__", ""))
             # An installed module is imported only once, so what it registered could not come back.
-            if KINDS[kind].get(name) is entry and (kind == FACTORIES.kind or not getattr(module, "__spec__", None)):
+            if KINDS[kind].get(name) is entry and (kind == REFERENCES.kind or not getattr(module, "__spec__", None)):
                 del KINDS[kind][name]
                 if (kind, name) in loaded.before:
                     KINDS[kind][name] = loaded.before[kind, name]
@@ -151,8 +151,8 @@ def _run(plugin: Plugin) -> None:
             module = importlib.import_module(plugin.module)
         else:
             module = run_file(plugin.path, plugin.code, f"{PLUGIN_PREFIX}{code_digest(plugin.code)[:12]}")
-    if plugin.factory:
-        register_factory(plugin.factory, module)
+    if plugin.reference:
+        register_reference(plugin.reference, module)
 
 
 def run_file(path: str, code: bytes, name: str) -> ModuleType:
@@ -172,9 +172,9 @@ def callable_in(module: ModuleType, reference: str) -> Callable[..., Any]:
     raise InputError(f"{place} has no class or function {name!r}; {suggest(name, defined)}")
 
 
-def register_factory(reference: str, module: ModuleType) -> None:
+def register_reference(reference: str, module: ModuleType) -> None:
     origin = module.__name__, reference.rpartition(":")[2]
-    FACTORIES[reference] = Entry(callable_in(module, reference), "", origin=origin)
+    REFERENCES[reference] = Entry(callable_in(module, reference), "", origin=origin)
 
 
 def registered_by_the_program() -> Entries:
@@ -184,5 +184,5 @@ def registered_by_the_program() -> Entries:
         (kind, name): entry
         for (kind, name), entry in _entries().items()
         if not entry.built_in and entry is not from_plugins.get((kind, name))
-        if kind != FACTORIES.kind or name.startswith(f"{PROGRAM}:")  # any other of a study's comes as a plugin
+        if kind != REFERENCES.kind or name.startswith(f"{PROGRAM}:")  # any other of a study's comes as a plugin
     }

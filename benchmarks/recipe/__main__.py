@@ -3,7 +3,7 @@
     python -m benchmarks.recipe FOLDER [PART ...]
 
 FOLDER holds the data, such as CIFAR-10 in class folders. The part `time`, which is the default, gives the CPU time to
-the accuracy that timm's Swin reaches with AdamW at its best rate. The others are tables of docs/training.md.
+the accuracy that timm's Swin reaches with AdamW at its best rate. The others are tables of docs/benchmarks.md.
 """
 
 import argparse

@@ -15,9 +15,9 @@ import numpy as np
 from sklearn.datasets import load_digits
 from torch import nn
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.models.families import architecture_of
-from ablate.models.pretrained.weights import read_checkpoint
+from ablate.models.pretrained.weights import read_weights
 from ablate.study.data import DataSpec
 from ablate.study.recipes import RECIPES, recipe_defaults
 from ablate.study.train import TrainSpec
@@ -56,7 +56,7 @@ def trial(
     architecture: Any = SimpleNamespace(uses_outside_code=True, build=lambda _: build())
     if not build:
         architecture = architecture_of(model, dataset.image_size, dataset.channels, len(dataset.classes))
-    weights = read_checkpoint(model["weights"]) if "weights" in model else None
+    weights = read_weights(model["weights"]) if "weights" in model else None
     started = time.process_time()
     trainer = Trainer(architecture, recipe, seed, data, pretrained=weights)
     try:

@@ -1,4 +1,4 @@
-"""The tables of docs/training.md. Each takes the folder of a data set of colour images."""
+"""The tables of docs/benchmarks.md. Each takes the folder of a data set of colour images."""
 
 import math
 from dataclasses import replace

@@ -16,7 +16,7 @@ from timm.optim import create_optimizer_v2
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.execution.ray.local import kept_local
 from ablate.study.data import DataSpec
 from benchmarks.speed.peers import Shape, timm_swin

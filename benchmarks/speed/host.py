@@ -15,12 +15,11 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablate.data.dataset import Dataset
+from ablate.data.dataset import Dataset, Split
 from ablate.data.images.preparation import Preparation
-from ablate.data.splits import Split
-from ablate.execution.executor import Context
+from ablate.execution.executor import LaunchContext
 from ablate.execution.resources import Resources
-from ablate.execution.storage import Storage
+from ablate.execution.storage import CheckpointStorage
 from ablate.execution.workers.worker import Worker
 from ablate.plan.loading import load_study
 from ablate.plan.planner import Planner
@@ -104,7 +103,9 @@ def epoch_ms(dataset: Dataset, train: dict[str, object]) -> float:
         patch.object(Replayer, "_captured", _as_if_captured),
         patch("ablate.execution.workers.worker.new_lane", lambda _: IdleLane()),
         closing(
-            Worker(Context(dataset, None, {}, Storage.at(scratch, "s"), "accuracy", study.spec.resources))
+            Worker(
+                LaunchContext(dataset, None, {}, CheckpointStorage.at(scratch, "s"), "accuracy", study.spec.resources)
+            )
         ) as worker,
     ):
         worker.join(Task(record, EPOCHS), Resources(graphs=True))

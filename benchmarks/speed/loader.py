@@ -21,7 +21,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
 from ablate.training.batches import waiting

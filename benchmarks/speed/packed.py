@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ablate.execution import runner
+from ablate.execution import run
 from ablate.execution.resources import Resources
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.plan.loading import study_for_run
@@ -90,7 +90,7 @@ def ours(case: Case, compile: str) -> dict[str, float]:
             "resources": {"compile": compile},
         }
         study, folder = study_for_run(content, (), Path(scratch, "run"))
-        runner.run(study, folder, worker := OneWorker(), lambda folder: None, retry_failed=False)
+        run.run_into(study, folder, worker := OneWorker(), lambda folder: None, retry_failed=False)
         curves = [record.curve for record in folder.read().records]
     later = np.mean([epoch.seconds for curve in curves for epoch in curve[1:]]) / case.steps
     whole = worker.seconds / (sum(map(len, curves)) * case.steps)

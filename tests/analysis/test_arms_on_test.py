@@ -12,15 +12,15 @@ from scipy import stats
 import ablate
 from ablate.analysis.metrics import predictions_from
 from ablate.errors import RunFailed
-from ablate.execution import runner
+from ablate.execution.run import confirm_run
 from ablate.report.page.document import report_html
 from ablate.report.tables.formats import table_csv, table_markdown
 from ablate.report.tables.latex import table_latex
 from ablate.report.tables.result import result_table
 from ablate.report.tables.table import with_columns
 from ablate.store.folder import RunFolder
-from ablate.store.predictions import Truth, encode
-from ablate.store.watching import Reading
+from ablate.store.predictions import SplitLabels, encode
+from ablate.store.watching import RunState
 from tests import fake_runs as fake
 from tests.execution.made_up import MadeUp, halting_in, pretend_run
 from tests.studies import study
@@ -64,7 +64,7 @@ def test_with_predictions_it_agrees_with_compare(tmp_path):
     records = [r.model_copy(update={"test_fingerprint": "a" * 16}) for r in snapshot.records]
     manifest = snapshot.manifest.model_copy(update={"test_fingerprint": "a" * 16})
     folder = fake.write(tmp_path, replace(snapshot, manifest=manifest, records=records))
-    folder.predictions.write_truth("a" * 16, Truth(labels, None))
+    folder.predictions.write_labels("a" * 16, SplitLabels(labels, None))
     runs = [{"arm": name, "seed": seed, "correct": run} for name in TEST for seed, run in enumerate(correct[name])]
     for record, run in zip(records[9:], runs, strict=True):
         logits = np.stack([run["correct"], ~run["correct"]], 1).astype(float)
@@ -94,7 +94,7 @@ def test_a_failed_fresh_seed_holds_the_verdict_back():
 def test_every_format_has_the_columns():
     snapshot = fake.confirmed_arms(ablation(), TEST)
     table = result_table(snapshot)
-    for text in (table_markdown(table), table_latex(table, "tab:a"), report_html(Reading(snapshot))):
+    for text in (table_markdown(table), table_latex(table, "tab:a"), report_html(RunState(snapshot))):
         assert "Test difference" in text and "Test verdict" in text
     assert list(pd.read_csv(io.StringIO(table_csv(table))))[-4:] == [*FIELDS, "test_verdict"]
     rows = with_columns(table, ["test_difference", "test verdict"]).rows
@@ -121,7 +121,7 @@ def test_a_missing_verdict_is_explained():
 def test_more_seeds_for_one_arm_leave_the_others_finished(images, tmp_path):
     def confirm(executor, seeds, trials=()):
         with suppress(RunFailed):
-            runner.confirm(RunFolder(tmp_path), seeds, [], executor, lambda folder: None, trials)
+            confirm_run(RunFolder(tmp_path), seeds, [], executor, lambda folder: None, trials)
         return with_columns(result_table(RunFolder(tmp_path).read()), ["fresh seeds", "test verdict"]).rows
 
     pretend_run(study(images, space={"model.embed_dim": {"choice": [8, 12, 16]}}, ablation={"seeds": 1}), tmp_path)

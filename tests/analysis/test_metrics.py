@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from ablate.analysis.metrics import FACTS, all_scores, predictions_from
 from ablate.registry import METRICS
-from ablate.store.predictions import Expected, PredictionFiles, Predictions, encode
+from ablate.store.predictions import PredictionFiles, Predictions, RecordedPredictions, encode
 
 
 def by_scikit_learn(labels, logits):
@@ -59,7 +59,7 @@ def test_a_thousand_trials_of_imagenets_size_take_under_a_gigabyte(tmp_path):
     assert 1000 * files.trial_file(0).stat().st_size < 0.5e9
 
     def read(trial, split):
-        return files.of(Expected(trial, split, "", None, None))
+        return files.of(RecordedPredictions(trial, split, "", None, None))
 
     assert (read(0, "val").predicted == kept.predicted).all()
     assert read(0, "test") is read(1, "val") is None

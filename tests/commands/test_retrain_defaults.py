@@ -20,7 +20,7 @@ def retrained(images, tmp_path, monkeypatch):
     def retrained(assignment, **sections):
         content = {"data": {"source": str(images), "image_size": 16}, "search": {"trials": 1}} | sections
         pretend_run(write_study(tmp_path / "study.yaml", content), tmp_path / "run")
-        monkeypatch.setattr("ablate.execution.runner.run", stop)
+        monkeypatch.setattr("ablate.execution.run.run", stop)
         options = ["--out", tmp_path / "out", "--in-process", "--set", assignment]
         with pytest.raises(Planned) as planned:
             app(["retrain", *map(str, [tmp_path / "run", *options])])
@@ -51,7 +51,7 @@ def test_weights_bring_the_fine_tuning_recipe_and_their_normalisation(retrained,
 
 def test_without_pretrained_no_weights_are_left(retrained, monkeypatch):
     state = ablate.build_model({"timm": "test_resnet"}).state_dict()
-    monkeypatch.setattr("ablate.models.pretrained.config.read_checkpoint", lambda *_, **__: state)
+    monkeypatch.setattr("ablate.models.pretrained.config.read_weights", lambda *_, **__: state)
     monkeypatch.setattr("ablate.models.pretrained.config.weights_digest", lambda _: "digest")
     spec = retrained("model.pretrained=false", model={"timm": "test_resnet", "pretrained": True})
     assert (spec.model.weights, spec.train.optimizer, spec.train.head_lr_factor) == (None, "scaled_muon", 1)

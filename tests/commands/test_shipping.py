@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from sklearn.metrics import accuracy_score
 
 import ablate
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.errors import Interrupted
 from ablate.study.data import DataSpec
 from ablate.training.batches.batches import Batches

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from ablate.data.dataset import open_dataset, open_test
 from ablate.data.fashion_mnist_sample import SAMPLE
 from ablate.data.images import scan
+from ablate.data.loading import open_dataset, open_test
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches

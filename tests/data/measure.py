@@ -1,4 +1,4 @@
-"""Print the figures in docs/data.md: `OMP_NUM_THREADS=1 python -m tests.data.measure [FOLDER]`.
+"""Print the figures in docs/benchmarks.md: `OMP_NUM_THREADS=1 python -m tests.data.measure [FOLDER]`.
 
 Times are CPU times. FOLDER is an image folder, which is checked twice at 32 px.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ablate.data.dataset import describe
+from ablate.data.loading import describe
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from tests.data.made_up import noise, opened, save, spec

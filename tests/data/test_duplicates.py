@@ -3,7 +3,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from ablate.data.dataset import open_test
+from ablate.data.loading import open_test
 from ablate.errors import InputError
 from tests.data.made_up import folder, opened, save, spec
 

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from ablate.data.dataset import describe, open_test
+from ablate.data.loading import describe, open_test
 from ablate.errors import InputError
 from tests.data.made_up import accuracy, folder, noise, npz, opened, save, sheet, spec
 

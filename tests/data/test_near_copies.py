@@ -6,7 +6,7 @@ from PIL import Image, ImageFilter
 from sklearn.datasets import load_digits, load_sample_image
 
 from ablate.data import near_copies
-from ablate.data.dataset import describe, open_dataset, open_test
+from ablate.data.loading import describe, open_dataset, open_test
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from tests.data.made_up import opened, save, spec
@@ -71,7 +71,7 @@ def test_classes_that_differ_only_in_sharpness_keep_their_images():
     for at, image in enumerate(tiles()):
         pair = [(image, "sharp"), (image.filter(ImageFilter.GaussianBlur(0.6)), "blurred")]
         train.append(pair[at % 2]), val.append(pair[1 - at % 2])
-    assert len(open_dataset(DataSpec(), given={"train": train, "val": val}).val) == 40
+    assert len(open_dataset(DataSpec(), datasets={"train": train, "val": val}).val) == 40
 
 
 def alike(kind, at, rng):
@@ -94,7 +94,7 @@ def test_different_images_that_look_alike_when_small_are_all_scored(kind):
     rng = np.random.default_rng(0)
     images = load_digits().images[:200] * 15 if kind == "digits" else [alike(kind, at, rng) for at in range(200)]
     items = [(image.clip(0, 255).astype(np.uint8), at % 2) for at, image in enumerate(images)]
-    assert len(open_dataset(DataSpec(), given={"train": items[:100], "val": items[100:]}).val) == 100
+    assert len(open_dataset(DataSpec(), datasets={"train": items[:100], "val": items[100:]}).val) == 100
 
 
 def test_copies_of_smooth_images_are_found(tmp_path):
@@ -118,7 +118,7 @@ def test_images_without_noise_are_scored(kind):
             pixels = np.asarray(tiles()[25].convert("L").resize((32, 32))) * 0.5 if at == 0 else items[0][0] * 1.0
             pixels[3 * (at % 10), 3 * (at % 100 // 10) :][:4] += 0 if at == 0 else 90 + 20 * (at // 100)
         items.append((pixels.astype(np.uint8), at % 2))
-    assert len(open_dataset(DataSpec(), given={"train": items[:100], "val": items[101:]}).val) >= 98
+    assert len(open_dataset(DataSpec(), datasets={"train": items[:100], "val": items[101:]}).val) >= 98
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)

@@ -114,9 +114,9 @@ def test_an_edited_helper_is_run_and_other_images_stop_a_resumption(project, tmp
     ("code", "cause"),
     [
         (None, "there is no file"),
-        ("def build(): pass", "has no function 'make'"),
-        ("def make():\n    open('gone.txt')", "line 2: FileNotFoundError"),
-        ("import sys\nsys.exit(2)", "line 2: SystemExit"),
+        ("def build(): pass", "has no class or function 'make'"),
+        ("def make():\n    open('gone.txt')", "(mine.py, line 2: open('gone.txt')). Its relative paths start from"),
+        ("import sys\nsys.exit(2)", "SystemExit: 2 (mine.py, line 2: "),
         ("def make(): return 1, 2", 'expected {"train"'),
     ],
 )

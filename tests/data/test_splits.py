@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.data.rows import stratified, whole_groups
+from ablate.data.splits import stratified, whole_groups
 from tests.data.made_up import folder, opened, sheet
 
 

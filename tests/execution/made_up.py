@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from ablate.errors import RunFailed
-from ablate.execution import runner
+from ablate.execution import run
 from ablate.execution.events import Event
 from ablate.execution.executor import Executor
 from ablate.execution.resources import Machine
@@ -92,7 +92,7 @@ class MadeUp(Executor):
 
 def run_on(executor, content, out, *, overrides=(), retry_failed=False):
     study, folder = study_for_run(content, overrides, out)
-    runner.run(study, folder, executor, lambda folder: None, retry_failed)
+    run.run_into(study, folder, executor, lambda folder: None, retry_failed)
     return folder.read()
 
 
@@ -101,5 +101,5 @@ def pretend_run(content, out, behaviour=by_size, *, overrides=(), retry_failed=F
 
 
 def confirm_on(executor, out, seeds, overrides=()):
-    runner.confirm(RunFolder(out), seeds, overrides, executor, lambda folder: None)
+    run.confirm_run(RunFolder(out), seeds, overrides, executor, lambda folder: None)
     return RunFolder(out).read()

@@ -26,7 +26,7 @@ def notes_of(out):
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory):
     """Five look-alike classes of real images, at 50 to 1 in training."""
-    from ablate.data.dataset import open_dataset
+    from ablate.data.loading import open_dataset
     from ablate.study.data import DataSpec
 
     dataset, arrays = open_dataset(DataSpec(image_size=16)), {}

@@ -6,13 +6,13 @@ from ablate.errors import RunFailed
 from ablate.execution import progress as heartbeat
 from ablate.report.page.progress import progress_of
 from ablate.store.folder import RunFolder
-from ablate.store.watching import Watcher
+from ablate.store.watching import RunWatcher
 from tests.execution.made_up import MadeUp, by_size, confirm_on, halting_in, pretend_run
 from tests.studies import study, wait_for
 
 
 def progress(folder):
-    return progress_of(Watcher(RunFolder(folder)).look())
+    return progress_of(RunWatcher(RunFolder(folder)).look())
 
 
 def test_tuning_and_confirmation_are_counted_and_shown_in_training(images, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 import ablate
 from ablate.errors import InputError, RunFailed
-from ablate.execution import outputs, runner
+from ablate.execution import outputs, run
 from ablate.execution.resources import Machine
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.schedulers.ablation import AblationScheduler
@@ -278,7 +278,7 @@ def test_a_trial_that_is_paused_and_taken_up_again_equals_one_that_never_paused(
 
     content, paused, seen = ablation(images, seeds=1) | {"train": {"epochs": 3, "flip": True}}, [], []
     run_on(InlineExecutor(), content, tmp_path / "whole")
-    monkeypatch.setattr(runner, "AblationScheduler", OneEpochAtATime)
+    monkeypatch.setattr(run, "AblationScheduler", OneEpochAtATime)
     run_on(InlineExecutor(2), content, tmp_path / "paused")
     assert Counter(seen) == {"paused": 6, "complete": 3}
     assert without_timings(tmp_path / "paused") == without_timings(tmp_path / "whole")

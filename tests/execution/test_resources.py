@@ -3,12 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ablate.data.dataset import Dataset
+from ablate.data.dataset import Dataset, Split
 from ablate.data.images.preparation import Preparation
-from ablate.data.splits import Split
 from ablate.errors import InvalidSettings, StorageError
 from ablate.execution.resources import Machine, ResourcePolicy, slots
-from ablate.execution.storage import Storage, Torn
+from ablate.execution.storage import CheckpointStorage, DamagedFile
 from ablate.execution.workers.placement import place
 from ablate.study.sections import ResourcesSpec
 from tests.studies import planner_for
@@ -89,12 +88,12 @@ def test_storage_notices_damage_and_a_failed_write_keeps_the_last_one(tmp_path, 
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    storage = Storage.at(str(tmp_path), "s")
+    storage = CheckpointStorage.at(str(tmp_path), "s")
     storage.write("a", b"first")
     monkeypatch.setattr("os.fsync", full)
     with pytest.raises(StorageError, match="No space left"):
         storage.write("a", b"second")
     assert (storage.read("a"), storage.read("b"), len(list((tmp_path / "s").iterdir()))) == (b"first", None, 1)
     (tmp_path / "s" / "a").write_bytes((tmp_path / "s" / "a").read_bytes()[:-1])
-    with pytest.raises(Torn):
+    with pytest.raises(DamagedFile):
         storage.read("a")

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ablate
 from ablate.models.counting import count
 from ablate.models.families import architecture_of
-from ablate.usercode.factories import registered_reference
+from ablate.usercode.references import registered_reference
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_counting_and_checking_free_the_networks_and_their_activations(classes, 
         return net
 
     architecture = architecture_of({"factory": registered_reference(factory)}, 4, 1, classes)
-    for step in (architecture.count, architecture.rehearse):
+    for step in (architecture.count, architecture.dry_run):
         with contextlib.suppress(ablate.InputError):
             step()
     assert len(made) > 14 and [each for each in made if each() is not None] == []

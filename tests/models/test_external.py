@@ -15,7 +15,7 @@ from ablate.models.counting import count
 from ablate.models.families import architecture_of
 from ablate.plan.loading import load_study
 from ablate.plan.survey import survey
-from ablate.usercode.factories import registered_reference
+from ablate.usercode.references import registered_reference
 from tests.execution.made_up import pretend_run
 from tests.studies import planner_for, study
 

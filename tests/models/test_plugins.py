@@ -114,7 +114,7 @@ def test_a_duplicate_name_is_an_error(tmp_path):
     with pytest.raises(ablate.InputError, match="already registered"):
         ablate.register_block("Spatial-MLP")(lambda spec: nn.Identity())
     (tmp_path / "again.py").write_text(EXAMPLE.read_text() + "\n")
-    with pytest.raises(ablate.InputError, match=r"again\.py, line \d+: a block named 'gated' is already"):
+    with pytest.raises(ablate.InputError, match=r"a block named 'gated' is already .*\(again\.py, line \d+"):
         load_study({"plugins": [str(EXAMPLE), str(tmp_path / "again.py")]})
 
 

@@ -6,7 +6,7 @@ from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.loading import load_study
 from ablate.plan.planner import Planner
 from ablate.plan.survey import idle_factors, survey
-from ablate.registry import FACTORIES
+from ablate.registry import REFERENCES
 from tests.studies import ROOT, planner_for
 
 SURVEYED = """\
@@ -80,7 +80,7 @@ def own_model(tmp_path, monkeypatch):
     def plan(space, **sections):
         model = {"data": {"image_size": 4}, "model": {"factory": "surveyed.py:Net"}}
         planner = planner_for(model | {"space": space} | sections)
-        return planner, FACTORIES["surveyed.py:Net"].factory.built
+        return planner, REFERENCES["surveyed.py:Net"].factory.built
 
     return plan
 

@@ -118,7 +118,7 @@ def test_confirm_writes_nothing_for_trials_that_could_not_train(out, monkeypatch
     before = files_of(out)
     with pytest.raises(InputError, match=r"cpus_per_trial"):
         confirm_on(MadeUp(), out, 3, ["resources.cpus_per_trial=64"])
-    monkeypatch.setattr(Architecture, "rehearse", failing)
+    monkeypatch.setattr(Architecture, "dry_run", failing)
     with pytest.raises(InputError, match=r"cannot be trained again: .*has no gradient"):
         confirm_on(MadeUp(), out, 3)
     assert files_of(out) == before

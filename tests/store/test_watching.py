@@ -3,7 +3,7 @@ import time
 
 from ablate.store import folder as folders
 from ablate.store.heartbeat import SILENCE_SECONDS
-from ablate.store.watching import Watcher
+from ablate.store.watching import RunWatcher
 from tests import fake_runs as fake
 
 
@@ -11,7 +11,7 @@ def test_a_look_reads_only_what_changed(tmp_path, monkeypatch):
     folder = fake.write(tmp_path, fake.search(30))
     fake.beat(folder)
     folder.write_record(fake.record(30, status="running"))
-    watcher, opened, read_bytes = Watcher(folder), [], folders.Path.read_bytes
+    watcher, opened, read_bytes = RunWatcher(folder), [], folders.Path.read_bytes
     first = watcher.look()
     monkeypatch.setattr(folders.Path, "read_bytes", lambda path: opened.append(path.name) or read_bytes(path))
     assert watcher.look() == first and opened == [".heartbeat.json"]
@@ -31,9 +31,9 @@ def test_a_look_reads_only_what_changed(tmp_path, monkeypatch):
 
 def test_a_launch_on_another_machine_is_alive_while_its_heartbeat_changes(tmp_path, monkeypatch):
     folder, now = fake.write(tmp_path, fake.search(1)), time.time()
-    watcher, elsewhere = Watcher(folder), {"host": "elsewhere", "pid": 2**22 + os.getpid()}
+    watcher, elsewhere = RunWatcher(folder), {"host": "elsewhere", "pid": 2**22 + os.getpid()}
     fake.beat(folder, **elsewhere)
-    assert Watcher(folder).look().alive
+    assert RunWatcher(folder).look().alive
     fake.beat(folder, written=now - 3600, **elsewhere)
     assert not watcher.look().alive
     fake.beat(folder, written=now - 3590, **elsewhere)  # so it was its clock

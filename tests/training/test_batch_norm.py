@@ -8,13 +8,13 @@ import torch.distributed as dist
 from timm.layers import BatchNormAct2d
 
 import ablate
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.trainer import Execution, Trainer
-from ablate.usercode.factories import registered_reference
+from ablate.usercode.references import registered_reference
 from tests.execution.made_up import by_size, ends, pretend_run
 from tests.studies import TINY, planner_for, study
 

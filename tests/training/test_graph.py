@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
@@ -21,7 +21,7 @@ from ablate.training.batches.batches import Batches
 from ablate.training.optim import optimisers
 from ablate.training.step import Step
 from ablate.training.trainer import Execution, Trainer
-from ablate.usercode.factories import registered_reference
+from ablate.usercode.references import registered_reference
 from tests.studies import TINY
 from tests.training import stand_in
 

@@ -3,7 +3,7 @@ import io
 import pytest
 import torch
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec

@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.registry import FACTORIES
-from ablate.usercode.factories import find_factories
+from ablate.registry import REFERENCES
 from ablate.usercode.fingerprint import changed_names, fingerprint
 from ablate.usercode.plugins import load_plugins, loaded_sources
+from ablate.usercode.references import find_references
 
 CODE = '''\
 import functools
@@ -237,7 +237,7 @@ def test_a_value_in_a_helper_is_followed_however_it_is_held(helper, use, tmp_pat
 
     def with_value(value):
         (tmp_path / "helper.py").write_text("import torch\n" + helper.replace("VALUE", value))
-        load_plugins(find_factories(["net.py:make"], [tmp_path]))
-        return fingerprint([FACTORIES["net.py:make"].factory], loaded_sources())
+        load_plugins(find_references(["net.py:make"], [tmp_path]))
+        return fingerprint([REFERENCES["net.py:make"].factory], loaded_sources())
 
     assert changed_names(with_value("0.3"), with_value("0.9")) and with_value("0.3") == with_value("3e-1")

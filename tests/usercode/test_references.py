@@ -10,10 +10,10 @@ from ablate.errors import InputError, blamed_on
 from ablate.plan.code_changes import code_behind
 from ablate.plan.loading import load_study
 from ablate.study.values import Reference, word
-from ablate.usercode.factories import callable_named, find_factories
 from ablate.usercode.fingerprint import changed_names
 from ablate.usercode.local import LocalCode
 from ablate.usercode.plugins import load_plugins
+from ablate.usercode.references import callable_named, find_references
 from tests.studies import write_study
 
 LOSSES = "from scales import SCALE\ndef mine(x): return SCALE * x\ndef other(x): return x\n"
@@ -50,7 +50,7 @@ def test_an_edit_to_what_a_recipe_refers_to_is_named_with_its_key(project, monke
     monkeypatch.setattr("ablate.study.study.REFERENCE_KEYS", ("train.loss",))
 
     def code():
-        load_plugins(find_factories(["losses.py:mine"], [project]))
+        load_plugins(find_references(["losses.py:mine"], [project]))
         record = SimpleNamespace(model={}, train={"loss": "losses.py:mine"})
         return code_behind(SimpleNamespace(entry_points=()), record)
 

@@ -13,7 +13,7 @@ from ablate.analysis.metrics import FACTS
 from ablate.formatting import with_interval
 from ablate.registry import METRICS
 from ablate.store.folder import Snapshot
-from ablate.store.predictions import Expected, PredictionFiles
+from ablate.store.predictions import PredictionFiles, RecordedPredictions
 from ablate.store.records import TrialRecord
 
 
@@ -129,8 +129,8 @@ def pooled(parts: Collection[tuple[float, float]]) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=128)
-def _image_effects(files: PredictionFiles, trials: tuple[Expected, ...], metric: str) -> ImageEffects | None:
-    truth, found = files.truth(trials[0].fingerprint), list(map(files.of, trials))
+def _image_effects(files: PredictionFiles, trials: tuple[RecordedPredictions, ...], metric: str) -> ImageEffects | None:
+    truth, found = files.labels(trials[0].fingerprint), list(map(files.of, trials))
     if not truth or not all(each and len(each.predicted) == len(truth.labels) for each in found):
         return None
     counts = np.unique(truth.labels, return_counts=True)[1]
@@ -154,5 +154,5 @@ def sample_of(
     sample = partial(Sample, tuple(values.values()), diverged, unfinished, failed, name, looks=looks)
     if not (snapshot.predictions and fingerprint):
         return sample()
-    expected = tuple(Expected.of(record, split, fingerprint) for record in records if record.trial in values)
+    expected = tuple(RecordedPredictions.of(record, split, fingerprint) for record in records if record.trial in values)
     return sample(partial(_image_effects, snapshot.predictions, expected, manifest.metric))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ablate.data import fashion_mnist_sample
 from ablate.data.sources.npz import NpzFile
-from ablate.data.sources.source import Labelled, Notify, Source
+from ablate.data.sources.source import LabelledImages, Notify, Source
 from ablate.errors import InputError
 
 TORCHVISION_NAMES = {"fashion_mnist": "FashionMNIST", "mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
@@ -25,7 +25,7 @@ FIRST_LABELS = {
 
 
 class FashionMnistSample(NpzFile):
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         part = super().read(split)
         return part and replace(part, classes=fashion_mnist_sample.CLASSES)
 
@@ -50,16 +50,16 @@ class TorchvisionSource(Source):
         self.name, self.root, self.notify = name, root, notify
         self.kind = getattr(datasets, TORCHVISION_NAMES[name])
 
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         if split == "val":
             return None
         if files := self._gz_files("train" if split == "train" else "t10k"):
             images, labels = map(read_idx, files)
             if images.ndim != 3 or labels.shape != images.shape[:1] or (labels >= len(self.kind.classes)).any():
                 raise InputError(f"{files[1]} does not hold the labels of {files[0]}")
-            return Labelled(images, labels.astype(np.int64), list(self.kind.classes))
+            return LabelledImages(images, labels.astype(np.int64), list(self.kind.classes))
         data = self._open(train=split == "train")
-        return Labelled(np.asarray(data.data), np.asarray(data.targets).astype(np.int64), list(data.classes))
+        return LabelledImages(np.asarray(data.data), np.asarray(data.targets).astype(np.int64), list(data.classes))
 
     def _gz_files(self, prefix: str) -> list[Path]:
         """The published files, read in place: torchvision would unpack them, and the folder may be read-only."""

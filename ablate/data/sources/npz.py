@@ -10,7 +10,7 @@ import numpy as np
 from ablate.data.groups import may_group
 from ablate.data.images.depth import refuse_normalised
 from ablate.data.names import SPLIT_NAMES
-from ablate.data.sources.source import Labelled, Source, array_limit, require_room
+from ablate.data.sources.source import LabelledImages, Source, array_limit, require_room
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
@@ -20,7 +20,7 @@ class NpzFile(Source):
     def __init__(self, path: Path, spec: DataSpec) -> None:
         self.path, self.spec = path, spec
 
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 if (prefix := self._prefix(archive, split)) is None:
@@ -37,7 +37,7 @@ class NpzFile(Source):
         except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"{self.path} is damaged or is not an .npz file: {error}") from error
         values, indices = np.unique(labels, return_inverse=True)
-        return Labelled(images, indices.astype(np.int64), [str(value) for value in values], columns)
+        return LabelledImages(images, indices.astype(np.int64), [str(value) for value in values], columns)
 
     def _identifiers(self, archive: zipfile.ZipFile, prefix: str, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         """Arrays such as `train_patient_id`, under their names without the split's."""

@@ -13,14 +13,14 @@ from ablate.data.sources.parquet import open_parquet
 from ablate.data.sources.source import Notify, Source
 from ablate.data.sources.tables.csv_reader import CSV_EXTENSIONS, csv_files_in, read_csv
 from ablate.data.sources.tables.label_file import LabelFile
-from ablate.data.sources.torch_datasets import Given, open_torch_datasets
+from ablate.data.sources.torch_datasets import UserDatasets, open_torch_datasets
 from ablate.errors import InputError, suggest
 from ablate.formatting import listed
 from ablate.study.data import HUB_PREFIX, NAMED_SOURCES, DataSpec
 
 
-def open_source(spec: DataSpec, notify: Notify, given: Given | None) -> AbstractContextManager[Source]:
-    return nullcontext(_named_in(spec, notify)) if given is None else open_torch_datasets(given, spec)
+def open_source(spec: DataSpec, notify: Notify, datasets: UserDatasets | None) -> AbstractContextManager[Source]:
+    return nullcontext(_named_in(spec, notify)) if datasets is None else open_torch_datasets(datasets, spec)
 
 
 def _named_in(spec: DataSpec, notify: Notify) -> Source:

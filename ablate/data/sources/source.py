@@ -22,7 +22,7 @@ def silent(message: str) -> None:
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledImages:
     # Paths [N] as bytes, which forked loaders share where they would copy Python strings; or pixels [N, H, W(, C)];
     # or objects [N], each an image or a call that gives one.
     images: np.ndarray
@@ -31,7 +31,7 @@ class Labelled:
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # text [N], of those that may be groups
 
     @classmethod
-    def named(cls, images: np.ndarray, names: Sequence[str], columns: Mapping[str, Sequence[str]]) -> "Labelled":
+    def named(cls, images: np.ndarray, names: Sequence[str], columns: Mapping[str, Sequence[str]]) -> "LabelledImages":
         """From each image's class name. Classes are in alphabetical order, or numerical if all are whole numbers."""
         classes = sorted(set(names))
         if all(name.isdecimal() and len(name) < 20 for name in classes):
@@ -43,17 +43,17 @@ class Labelled:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray) -> "Labelled":
+    def take(self, rows: np.ndarray) -> "LabelledImages":
         """The given rows, which are in ascending order."""
         if len(rows) == len(self):
             return self
         columns = {name: cells[rows] for name, cells in self.columns.items()}
-        return Labelled(self.images[rows], self.labels[rows], self.classes, columns)
+        return LabelledImages(self.images[rows], self.labels[rows], self.classes, columns)
 
 
 class Source(ABC):
     @abstractmethod
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         """`train`, `val` or `test`, without touching the other two; None if the source has no such split."""
 
     def test_files(self) -> list[str]:
@@ -73,7 +73,7 @@ class SourcePerSplit(Source):
     def _source_of(self, split: str) -> Source | None:
         return self.openers.get(split, self.openers["train"])()
 
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         source = self._source_of(split)
         part = source.read(split) if source else None
         if split == "train" or split not in self.openers:

@@ -15,13 +15,13 @@ from ablate.data.images.decoding import Decoded, decode, eight_bits
 from ablate.data.images.depth import refuse_normalised
 from ablate.data.names import SPLIT_NAMES, name_key, tidy, unique_names
 from ablate.data.sources.factory import FactoryResult
-from ablate.data.sources.source import Labelled, Source, array_limit, as_files, require_room
+from ablate.data.sources.source import LabelledImages, Source, array_limit, as_files, require_room
 from ablate.data.sources.tables.text_table import LABEL_HEADERS, PATH_HEADERS
 from ablate.errors import InputError, suggest
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
-Given = Mapping[str, Any] | FactoryResult  # map-style data sets by split
+UserDatasets = Mapping[str, Any] | FactoryResult  # map-style data sets by split
 ITEMS_PROBED = 24  # each is read twice; a random flip passes once in 17 million
 
 
@@ -39,12 +39,12 @@ class _LazyImage:
 
 
 class TorchDatasets(Source):
-    def __init__(self, given: Mapping[str, Any], spec: DataSpec) -> None:
+    def __init__(self, datasets: Mapping[str, Any], spec: DataSpec) -> None:
         self.spec, self.origin = spec, spec.origin
         self.datasets: dict[str, Any] = {}
-        if not isinstance(given, Mapping):
-            raise InputError(f'{self.origin}: expected {{"train": dataset, ...}}, not a {type(given).__name__}')
-        for name, dataset in given.items():
+        if not isinstance(datasets, Mapping):
+            raise InputError(f'{self.origin}: expected {{"train": dataset, ...}}, not a {type(datasets).__name__}')
+        for name, dataset in datasets.items():
             if (split := SPLIT_NAMES.get(str(name).lower())) is None or split in self.datasets:
                 raise InputError(f"{self.origin}: unexpected split {name!r}; {suggest(name, ['train', 'val', 'test'])}")
             if dataset is None:
@@ -58,7 +58,7 @@ class TorchDatasets(Source):
         if "train" not in self.datasets:
             raise InputError(f'{self.origin}: there is no "train" data set')
 
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         if (dataset := self.datasets.get(split)) is None:
             return None
         row = 0
@@ -84,7 +84,7 @@ class TorchDatasets(Source):
         else:
             images = np.fromiter((_LazyImage(dataset, row, image_key, f"{split}[{row}]") for row in order), object)
         columns = {key: [groups[row][at] for row in order] for at, key in enumerate(group_keys)}
-        return Labelled.named(images, [names[row] for row in order], columns)
+        return LabelledImages.named(images, [names[row] for row in order], columns)
 
     def image_at(self, dataset: Any, row: int) -> Any:
         item = dataset[row]
@@ -122,12 +122,12 @@ class TorchDatasets(Source):
 
 
 @contextmanager
-def open_torch_datasets(given: Given, spec: DataSpec) -> Iterator[TorchDatasets]:
-    if isinstance(given, FactoryResult):
-        with given.home.entered():
-            yield TorchDatasets(given.datasets, spec)
+def open_torch_datasets(datasets: UserDatasets, spec: DataSpec) -> Iterator[TorchDatasets]:
+    if isinstance(datasets, FactoryResult):
+        with datasets.home.entered():
+            yield TorchDatasets(datasets.datasets, spec)
     else:
-        yield TorchDatasets(given, spec)
+        yield TorchDatasets(datasets, spec)
 
 
 def probed_rows(count: int) -> list[int]:
@@ -135,9 +135,9 @@ def probed_rows(count: int) -> list[int]:
     return [probe * count // ITEMS_PROBED for probe in range(ITEMS_PROBED)] if count else []
 
 
-def _find_key(item: Mapping[Any, Any], given: object, usual: Sequence[str]) -> Any:
+def _find_key(item: Mapping[Any, Any], named: object, usual: Sequence[str]) -> Any:
     keys = {name_key(str(key)): key for key in item}
-    return next((keys[name] for name in ([name_key(str(given))] if given else usual) if name in keys), None)
+    return next((keys[name] for name in ([name_key(str(named))] if named else usual) if name in keys), None)
 
 
 def _declared_classes(dataset: Any, key: Any) -> list[str] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ablate.data.images.decoding import decode, eight_bits
-from ablate.data.sources.torch_datasets import Given, TorchDatasets, open_torch_datasets, probed_rows
+from ablate.data.sources.torch_datasets import TorchDatasets, UserDatasets, open_torch_datasets, probed_rows
 from ablate.study.data import DataSpec
 
 _opened: ContextVar[list[str] | None] = ContextVar("opened", default=None)
@@ -27,11 +27,11 @@ def _listen() -> None:
     sys.addaudithook(_note)  # which cannot be removed
 
 
-def gives_plain_images(given: Given | None, spec: DataSpec) -> bool:
+def gives_plain_images(datasets: UserDatasets | None, spec: DataSpec) -> bool:
     """True only if that is seen: each item probed is a path, or has the pixels of a file that was opened for it."""
-    if given is None:
+    if datasets is None:
         return True
-    with open_torch_datasets(given, spec) as source:
+    with open_torch_datasets(datasets, spec) as source:
         return all(
             _is_plain(source, dataset, row, spec)
             for split, dataset in source.datasets.items()
@@ -62,20 +62,20 @@ def _is_plain(source: TorchDatasets, dataset: Any, row: int, spec: DataSpec) -> 
     if isinstance(image, str | os.PathLike):
         return True
     files += [getattr(image, "filename", "")]
-    given = decode(image)
+    found = decode(image)
     for file in filter(None, files):
         with suppress(Exception):  # no image, or of another range
             stored = decode(file)
             if isinstance(stored, np.ndarray):  # of more than 8 bits, whose scale is part of the export
-                is_same = isinstance(given, np.ndarray) and np.array_equal(given, stored)
+                is_same = isinstance(found, np.ndarray) and np.array_equal(found, stored)
             else:
-                is_same = _same_pixels(eight_bits(given, None), eight_bits(stored, None), spec)
+                is_same = _same_pixels(eight_bits(found, None), eight_bits(stored, None), spec)
             if is_same:
                 return True
     return False
 
 
-def _same_pixels(given: Image.Image, stored: Image.Image, spec: DataSpec) -> bool:
+def _same_pixels(found: Image.Image, stored: Image.Image, spec: DataSpec) -> bool:
     """A model that only saw grey images is given grey ones, unless it has three channels."""
-    is_greyed = given.mode == "L" and spec.channels != 3
-    return np.array_equal(np.asarray(given), np.asarray(stored.convert("L") if is_greyed else stored))
+    is_greyed = found.mode == "L" and spec.channels != 3
+    return np.array_equal(np.asarray(found), np.asarray(stored.convert("L") if is_greyed else stored))

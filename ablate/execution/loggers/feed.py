@@ -13,33 +13,33 @@ from ablate.errors import Interrupted
 from ablate.execution.loggers.logger import Logger
 from ablate.store.files import write_atomically
 from ablate.store.records import TrialRecord
-from ablate.store.store import Store
+from ablate.store.writer import RunWriter
 
 CLASSES = {"tensorboard": "TensorBoardLogger", "mlflow": "MLflowLogger", "wandb": "WandbLogger"}
 PATIENCE_SECONDS = 60  # at the end of a launch, for a logger that gets nothing through
 HURRIED_SECONDS = 5  # the same after an interruption
 
 
-class Sent(BaseModel):
+class SentTrial(BaseModel):
     run: str
     epochs: int = 0
     status: str = ""
 
 
-class Ledger(BaseModel):
+class SentLog(BaseModel):
     """What a logger has been sent, so that a later launch sends the rest and nothing twice."""
 
     destination: str
-    trials: dict[str, Sent] = {}
+    trials: dict[str, SentTrial] = {}
 
 
-class Feed:
+class LoggerFeed:
     def __init__(self, name: str, logger: Logger) -> None:
         self._name, self._logger, self._file = name, logger, logger.folder / "sent.json"
-        self._ledger = Ledger(destination=logger.external_destination)
+        self._sent = SentLog(destination=logger.external_destination)
         with suppress(OSError, ValueError):
-            if (stored := Ledger.model_validate_json(self._file.read_bytes())).destination == self._ledger.destination:
-                self._ledger = stored
+            if (stored := SentLog.model_validate_json(self._file.read_bytes())).destination == self._sent.destination:
+                self._sent = stored
         self._waiting: queue.SimpleQueue[TrialRecord | None] = queue.SimpleQueue()
         self._sends, self._has_failed, self._is_given_up = 0, False, False
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -58,12 +58,12 @@ class Feed:
 
     def _send(self, record: TrialRecord) -> None:
         identity = f"{record.phase}-{record.key}-{record.seed}"
-        if not (sent := self._ledger.trials.get(identity)):
-            sent = self._ledger.trials[identity] = Sent(run=self._logger.create(record))
+        if not (sent := self._sent.trials.get(identity)):
+            sent = self._sent.trials[identity] = SentTrial(run=self._logger.create(record))
         if record.curve[sent.epochs :] or record.status != sent.status:
             self._logger.send(sent.run, record, record.curve[sent.epochs :])
             sent.epochs, sent.status = max(sent.epochs, len(record.curve)), record.status
-            write_atomically(self._file, self._ledger.model_dump_json())
+            write_atomically(self._file, self._sent.model_dump_json())
 
     @contextmanager
     def _failure_reported(self) -> Iterator[None]:
@@ -91,7 +91,7 @@ def _tell_failure(name: str, why: str) -> None:
 
 
 @contextmanager
-def logging_to(names: Sequence[str], store: Store) -> Iterator[None]:
+def logging_to(names: Sequence[str], store: RunWriter) -> Iterator[None]:
     """The trials so far, and each record that is saved within the block."""
     feeds = []
     for name in names:
@@ -103,7 +103,7 @@ def logging_to(names: Sequence[str], store: Store) -> Iterator[None]:
             _tell_failure(name, f"{type(error).__name__}: {error}")
             continue
         notify(f"Logging to {name}: {logger.destination}")
-        feeds.append(feed := Feed(name, logger))
+        feeds.append(feed := LoggerFeed(name, logger))
         store.listeners.append(feed.put)
         for _, record in sorted(store.records.items()):
             feed.put(record)

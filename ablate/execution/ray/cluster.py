@@ -8,12 +8,12 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ablate.errors import InputError, StorageError
-from ablate.execution.executor import Context
+from ablate.execution.executor import LaunchContext
 from ablate.execution.resources import Machine, this_machine
 from ablate.usercode.plugins import Plugin, load_plugins
 
 if TYPE_CHECKING:
-    from ablate.execution.storage import Storage
+    from ablate.execution.storage import CheckpointStorage
 
 PROBE_SECONDS = 300
 
@@ -24,7 +24,7 @@ def live_machines() -> dict[str, Machine]:
     return {node: Machine(int(has["CPU"]), int(has.get("GPU", 0))) for node, has in offers.items() if has.get("CPU")}
 
 
-def _probe(context: Context, marker: str, plugins: tuple[Plugin, ...]) -> tuple[Machine, list[str]]:
+def _probe(context: LaunchContext, marker: str, plugins: tuple[Plugin, ...]) -> tuple[Machine, list[str]]:
     storage, faults = context.storage, []
     if missing := context.dataset.missing_files():
         faults.append(f"lacks the data, such as {missing[0]}")
@@ -37,7 +37,9 @@ def _probe(context: Context, marker: str, plugins: tuple[Plugin, ...]) -> tuple[
     return this_machine(), faults
 
 
-def inspect_nodes(context: "ray.ObjectRef[Context]", storage: "Storage", plugins: tuple[Plugin, ...]) -> list[Machine]:
+def inspect_nodes(
+    context: "ray.ObjectRef[LaunchContext]", storage: "CheckpointStorage", plugins: tuple[Plugin, ...]
+) -> list[Machine]:
     """Also copies the data set to each node's object store, once."""
     if not (machines := live_machines()):
         raise InputError("the Ray cluster has no node with a CPU to train on")

@@ -16,7 +16,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.util.queue import Empty, Queue
 
 from ablate.execution.events import FAILURES, Event, failure
-from ablate.execution.ray.remote import Setup, open_worker
+from ablate.execution.ray.remote import WorkerSetup, open_worker
 from ablate.execution.resources import Resources
 from ablate.schedulers.scheduler import Task
 
@@ -76,7 +76,7 @@ def _process(config: dict[str, Any]) -> None:
             news.put(events)
 
 
-def train_in_parallel(setup: Setup, task: Task, resources: Resources) -> Iterator[list[Event]]:
+def train_in_parallel(setup: WorkerSetup, task: Task, resources: Resources) -> Iterator[list[Event]]:
     """The first process's events, until the driver ends the task, which ends this actor and all it started."""
     news, storage = Queue(actor_options={"num_cpus": 0}), ray.get(setup.context).storage
     trainer = ray.train.torch.TorchTrainer(

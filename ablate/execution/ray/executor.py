@@ -16,10 +16,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ablate.console import notify
 from ablate.errors import RunFailed
 from ablate.execution.events import FAILURES, Event
-from ablate.execution.executor import Context, Executor
+from ablate.execution.executor import Executor, LaunchContext
 from ablate.execution.ray.cluster import inspect_nodes, live_machines
-from ablate.execution.ray.dispatcher import Dispatcher, Order
-from ablate.execution.ray.remote import Setup
+from ablate.execution.ray.dispatcher import Dispatcher, Submission
+from ablate.execution.ray.remote import WorkerSetup
 from ablate.execution.ray.scratch import temporary_folder
 from ablate.execution.ray.session import Session, cluster_address, ray_session, starting_ray
 from ablate.execution.resources import Resources, worker_count
@@ -47,7 +47,7 @@ class RayExecutor(Executor):
         self._early: Session | None = None
         self._dispatcher: Any = None
         self._tuner: SteppedTuner | None = None
-        self._orders: dict[int, Order] = {}  # by trial
+        self._submissions: dict[int, Submission] = {}  # by trial
         self._numbers = count()
         self._room, self._counted = 0, -math.inf
 
@@ -68,7 +68,7 @@ class RayExecutor(Executor):
         self._scale(guess, min(room if guess.gpus else EARLY_CPU_WORKERS, room, spec.max_concurrent or room), room)
 
     @contextmanager
-    def started(self, context: Context, study: Study, logs: Path) -> Iterator[None]:
+    def started(self, context: LaunchContext, study: Study, logs: Path) -> Iterator[None]:
         with self._held:
             self._session = session = self._connected(logs / "ray")
             shared = ray.put(context)
@@ -78,7 +78,7 @@ class RayExecutor(Executor):
                 self.dashboard = session.dashboard
                 self.greeting = f"Ray dashboard: {session.dashboard}\n  for its token, run: {session.token_command}"
             self._storage, registered = context.storage, ray.put(registered_by_the_program())
-            self._setup = Setup(shared, ray.put(study.plugins), registered, context.spec.hang_timeout)
+            self._setup = WorkerSetup(shared, ray.put(study.plugins), registered, context.spec.hang_timeout)
             try:
                 yield
             finally:
@@ -114,15 +114,15 @@ class RayExecutor(Executor):
         from ablate.execution.ray.tuner import SteppedTuner  # Tune takes a second to import
 
         record, is_parallel = task.record, resources.processes > 1
-        order = Order(next(self._numbers), record.trial, resources.load, ray.put((task, resources)))
-        self._orders[record.trial] = order
+        submission = Submission(next(self._numbers), record.trial, resources.load, ray.put((task, resources)))
+        self._submissions[record.trial] = submission
         if not is_parallel:  # Ray Train reserves the processes of a data-parallel trial itself
-            self._scale(resources, min(len(self._orders), self._room + self.on_cluster), self._room)
+            self._scale(resources, min(len(self._submissions), self._room + self.on_cluster), self._room)
         if not self._tuner:
             self._tuner = SteppedTuner(self._storage, reuse_actors=not is_parallel)
             if not is_parallel:
                 self._dispatcher.configure.remote(self._setup)
-        route = ray.put((self._setup, None if is_parallel else self._dispatcher, order))
+        route = ray.put((self._setup, None if is_parallel else self._dispatcher, submission))
         self._tuner.submit({"trial": record.trial, "name": record.name, "epoch": len(record.curve) + 1, "route": route})
 
     def _scale(self, resources: Resources, workers: int, room: int) -> None:
@@ -146,6 +146,6 @@ class RayExecutor(Executor):
     def release(self, trial: int) -> None:
         assert self._tuner
         self._tuner.release(trial)
-        order = self._orders.pop(trial)
+        submission = self._submissions.pop(trial)
         if self._dispatcher:
-            self._dispatcher.release.remote(order.number)
+            self._dispatcher.release.remote(submission.number)

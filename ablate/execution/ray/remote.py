@@ -18,7 +18,7 @@ STOP_SIGNALS = [signal.SIGTERM, signal.SIGHUP]
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """What a process needs before it can train. The first three are references into Ray's object store."""
 
     context: Any
@@ -27,7 +27,7 @@ class Setup:
     hang_timeout: float
 
 
-def open_worker(setup: Setup, rank: int = 0) -> Worker:
+def open_worker(setup: WorkerSetup, rank: int = 0) -> Worker:
     from ablate.execution.workers.worker import Worker
     from ablate.registry import KINDS
     from ablate.usercode.plugins import load_plugins
@@ -56,7 +56,7 @@ class RemoteWorker:
         if ray.get_gpu_ids() and torch.cuda.is_available():
             torch.zeros(1, device="cuda")
 
-    def change(self, setup: Setup, leaving: list[int], joining: dict[int, Any]) -> list[Event]:
+    def change(self, setup: WorkerSetup, leaving: list[int], joining: dict[int, Any]) -> list[Event]:
         """`joining` has a reference to each trial's task and resources. The events are of those that could not."""
         for trial in leaving:
             if self._worker:

@@ -29,10 +29,10 @@ class ThinTrial(tune.Trainable):
         return {"events": events, **last}
 
 
-def _news(setup: Any, dispatcher: Any, order: Any) -> Iterator[list[Event]]:
+def _news(setup: Any, dispatcher: Any, submission: Any) -> Iterator[list[Event]]:
     if not dispatcher:
         from ablate.execution.ray.data_parallel import train_in_parallel  # Ray Train is slow to import
 
-        yield from train_in_parallel(setup, *ray.get(order.work))
+        yield from train_in_parallel(setup, *ray.get(submission.work))
     while True:
-        yield ray.get(dispatcher.follow.remote(order))
+        yield ray.get(dispatcher.follow.remote(submission))

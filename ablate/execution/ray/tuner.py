@@ -17,7 +17,7 @@ from ray.tune.experiment import Trial
 
 from ablate.execution.events import Event
 from ablate.execution.ray.trainable import ThinTrial
-from ablate.execution.storage import Storage
+from ablate.execution.storage import CheckpointStorage
 
 
 class _Halt(Exception):
@@ -48,7 +48,7 @@ class _KeepingActors(TuneController):
 
 
 class SteppedTuner:
-    def __init__(self, storage: Storage, reuse_actors: bool) -> None:
+    def __init__(self, storage: CheckpointStorage, reuse_actors: bool) -> None:
         self.waiting: deque[dict[str, Any]] = deque()  # configs that Tune has not yet asked for
         self.ids: dict[int, str] = {}  # Tune's, by the number of our trial, until that is released
         self.live: set[str] = set()  # those ids
@@ -87,7 +87,7 @@ class SteppedTuner:
             self._heard.put(heard)
             self._turn.acquire()
 
-    def _fit(self, storage: Storage, reuse_actors: bool) -> None:
+    def _fit(self, storage: CheckpointStorage, reuse_actors: bool) -> None:
         try:
             tuner = tune.Tuner(
                 tune.with_resources(ThinTrial, THIN),
@@ -103,7 +103,7 @@ class SteppedTuner:
                     storage_path=f"{storage.root}/ray",
                     storage_filesystem=storage.filesystem,
                     stop=_Stopper(self),
-                    callbacks=[_Watcher(self)],
+                    callbacks=[_StepCallback(self)],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
                 ),
@@ -150,7 +150,7 @@ class _Stopper(tune.Stopper):
         return False
 
 
-class _Watcher(tune.Callback):
+class _StepCallback(tune.Callback):
     def __init__(self, tuner: SteppedTuner) -> None:
         self.tuner = tuner
 

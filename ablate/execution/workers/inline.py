@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ablate.execution.events import Event
-from ablate.execution.executor import Context, Executor
+from ablate.execution.executor import Executor, LaunchContext
 from ablate.execution.resources import Resources
 from ablate.execution.workers.worker import Worker
 from ablate.schedulers.scheduler import Task
@@ -27,7 +27,7 @@ class InlineExecutor(Executor):
         self._events: deque[Event] = deque()
 
     @contextmanager
-    def started(self, context: Context, study: Study, logs: Path) -> Iterator[None]:
+    def started(self, context: LaunchContext, study: Study, logs: Path) -> Iterator[None]:
         asked, threads = context.spec.trials_per_worker, torch.get_num_threads()
         self._at_once = self._at_once or (1 if asked == "auto" else asked)
         try:

@@ -13,11 +13,11 @@ import torch
 
 from ablate.analysis.metrics import all_scores, predictions_from
 from ablate.console import notify
-from ablate.data.splits import Split
+from ablate.data.dataset import Split
 from ablate.execution.events import Event
-from ablate.execution.executor import Context
+from ablate.execution.executor import LaunchContext
 from ablate.execution.resources import Resources
-from ablate.execution.storage import Torn, checkpoint_name, predictions_name, weights_name
+from ablate.execution.storage import DamagedFile, checkpoint_name, predictions_name, weights_name
 from ablate.models.families import resolve
 from ablate.models.family import DataShape
 from ablate.schedulers.scheduler import Task
@@ -35,10 +35,10 @@ from ablate.training.trainer import Diverged, Execution, Trainer
 Events = Generator[Event | Ready | None, None, None]
 
 
-class Shared:
+class WorkerState:
     """What a worker's trials have in common, and what outlasts them: above all the data on the device."""
 
-    def __init__(self, context: Context, rank: int, clock: Callable[[], float]) -> None:
+    def __init__(self, context: LaunchContext, rank: int, clock: Callable[[], float]) -> None:
         self.context, self.rank, self.clock = context, rank, clock
         self._batches = lru_cache(maxsize=1)(partial(Batches, context.dataset, rank=rank, test=context.test))
         self.signature = lru_cache(maxsize=256)(signature_of)
@@ -55,7 +55,7 @@ class Shared:
 
 
 class Trial:
-    def __init__(self, task: Task, resources: Resources, device: torch.device, lane: Lane, shared: Shared) -> None:
+    def __init__(self, task: Task, resources: Resources, device: torch.device, lane: Lane, shared: WorkerState) -> None:
         self._task, self._record, self._resources = task, task.record, resources
         self._device, self._lane, self._shared, self._context = device, lane, shared, shared.context
         self._signature: Signature | None = None
@@ -133,7 +133,7 @@ class Trial:
     def _restore(self, trainer: Trainer) -> Work[None]:
         try:
             state = yield from self._shared.aside(self._read_checkpoint)
-        except Torn as error:
+        except DamagedFile as error:
             return notify(f"The checkpoint {error}, so trial {self._record.trial} starts again.")
         if not state:
             if self._record.status == "paused":

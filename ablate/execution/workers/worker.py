@@ -12,9 +12,9 @@ import torch
 from ablate.console import diverted
 from ablate.errors import RunFailed
 from ablate.execution.events import Event, failure
-from ablate.execution.executor import Context
+from ablate.execution.executor import LaunchContext
 from ablate.execution.resources import Resources
-from ablate.execution.workers.trial import Events, Shared, Trial
+from ablate.execution.workers.trial import Events, Trial, WorkerState
 from ablate.models.kernels import kernels_allowed
 from ablate.schedulers.scheduler import Task
 from ablate.training.device import configure_process, use_precision
@@ -40,7 +40,7 @@ class SharedClock:
 
 
 @dataclass
-class _Tenant:
+class _ActiveTrial:
     trial: int
     events: Events
     device: torch.device
@@ -60,10 +60,10 @@ class _Tenant:
 
 
 class Worker:
-    def __init__(self, context: Context, rank: int = 0) -> None:
+    def __init__(self, context: LaunchContext, rank: int = 0) -> None:
         self._clock = SharedClock()
-        self._shared = Shared(context, rank, self._clock)
-        self._tenants: dict[int, _Tenant] = {}
+        self._shared = WorkerState(context, rank, self._clock)
+        self._active: dict[int, _ActiveTrial] = {}
         self._free_lanes: list[Lane] = []
 
     def join(self, task: Task, resources: Resources) -> None:
@@ -74,25 +74,25 @@ class Worker:
         self._shared.batches(device, resources)
         lane = self._free_lanes.pop() if self._free_lanes else new_lane(device)
         events, record = Trial(task, resources, device, lane, self._shared).events(), task.record
-        least = min((tenant.host_seconds for tenant in self._tenants.values()), default=0.0)
-        self._tenants[record.trial] = _Tenant(record.trial, events, device, lane, record.train["precision"], least)
+        least = min((active.host_seconds for active in self._active.values()), default=0.0)
+        self._active[record.trial] = _ActiveTrial(record.trial, events, device, lane, record.train["precision"], least)
 
     def leave(self, trial: int) -> None:
         """Raises if the device can no longer be used."""
-        if tenant := self._tenants.pop(trial, None):
-            tenant.lane.clear()  # first, as queued work may still use the trial's tensors
-            tenant.events.close()
-            self._free_lanes.append(tenant.lane)
+        if active := self._active.pop(trial, None):
+            active.lane.clear()  # first, as queued work may still use the trial's tensors
+            active.events.close()
+            self._free_lanes.append(active.lane)
 
     def advance(self, seconds: float) -> list[Event]:
         """Train until there is news, or for this long. If it raises, the process must be replaced."""
         deadline, events = time.monotonic() + seconds, list[Event]()
-        self._clock.share_among(len(self._tenants))
+        self._clock.share_among(len(self._active))
         with kernels_allowed(self._shared.context.spec.kernels == "auto"):
-            while self._tenants and not events and time.monotonic() < deadline:
-                ready = [tenant for tenant in self._tenants.values() if not tenant.ready or tenant.ready()]
+            while self._active and not events and time.monotonic() < deadline:
+                ready = [active for active in self._active.values() if not active.ready or active.ready()]
                 if ready:
-                    events = self._turn(min(ready, key=lambda tenant: tenant.host_seconds))
+                    events = self._turn(min(ready, key=lambda active: active.host_seconds))
                 else:
                     time.sleep(NAP_SECONDS)
         self._clock.share_among(0)
@@ -100,35 +100,35 @@ class Worker:
 
     def require_progress(self, seconds: float) -> None:
         """A stream that hangs holds up no other, so it would not be noticed from outside."""
-        waiting = (tenant for tenant in self._tenants.values() if tenant.ready and not tenant.ready())
-        if any(time.monotonic() - tenant.last_turn > seconds for tenant in waiting):
+        waiting = (active for active in self._active.values() if active.ready and not active.ready())
+        if any(time.monotonic() - active.last_turn > seconds for active in waiting):
             raise RunFailed(f"timed out: no step for {seconds:g} s")
 
     def close(self) -> None:
         """Nothing is written after this."""
         self._shared.helpers.shutdown()
-        for trial in list(self._tenants):
+        for trial in list(self._active):
             self.leave(trial)
 
-    def _turn(self, tenant: _Tenant) -> list[Event]:
+    def _turn(self, active: _ActiveTrial) -> list[Event]:
         events, started = list[Event](), time.monotonic()
         try:
-            with tenant.entered(), diverted(lambda text: events.append(Event(tenant.trial, "notice", message=text))):
-                tenant.ready = None
-                for item in tenant.events:
+            with active.entered(), diverted(lambda text: events.append(Event(active.trial, "notice", message=text))):
+                active.ready = None
+                for item in active.events:
                     if isinstance(item, Event):
                         events.append(item)
                     elif item and not item():
-                        tenant.ready = item
-                    if events or tenant.ready or time.monotonic() - started > TURN_SECONDS:
+                        active.ready = item
+                    if events or active.ready or time.monotonic() - started > TURN_SECONDS:
                         break
         except bdb.BdbQuit:  # the user has left the debugger
             raise
         except Exception as error:
             traceback.print_exc()
-            events.append(failure(tenant.trial, error))
-        tenant.last_turn = time.monotonic()
-        tenant.host_seconds += tenant.last_turn - started
+            events.append(failure(active.trial, error))
+        active.last_turn = time.monotonic()
+        active.host_seconds += active.last_turn - started
         if events and events[-1].is_last:
-            self.leave(tenant.trial)  # after a CUDA error, which any trial may have caused, this raises
+            self.leave(active.trial)  # after a CUDA error, which any trial may have caused, this raises
         return events

@@ -1,7 +1,6 @@
 """Writing a model as ONNX, and checking the file against PyTorch."""
 
 import contextlib
-import importlib.util
 import io
 import logging
 import warnings
@@ -11,16 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ablate.errors import InputError, RunFailed
-from ablate.models.export.folder import Preprocessing
+from ablate.errors import RunFailed
+from ablate.models.export.config import Preprocessing
 from ablate.models.kernels import kernels_allowed
 
 TOLERANCE = 1e-3  # of the largest logit
-
-
-def require_onnx() -> None:
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise InputError(f"--onnx needs the `onnx` extra: pip install {' '.join(missing)}")
 
 
 def _remove_notes(model: Any) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ablate.errors import InputError
-from ablate.models.pretrained.weights import FILE_NAMES, State, read_checkpoint, weights_digest, weights_file
+from ablate.models.pretrained.weights import FILE_NAMES, StateDict, read_weights, weights_digest, weights_file
 from ablate.study.normalisation import Statistics, checked_normalisation
 from ablate.study.study import HUB_NAME
 
@@ -23,11 +23,11 @@ CONFIGS = ("config.json", "preprocessor_config.json")  # as timm, transformers a
 @dataclass(frozen=True, eq=False)
 class PretrainedWeights:
     source: str
-    state: State
+    state: StateDict
 
     @classmethod
     def read(cls, source: str | Path, ema: bool = True) -> "PretrainedWeights":
-        return cls(str(source), read_checkpoint(source, ema=ema))
+        return cls(str(source), read_weights(source, ema=ema))
 
     @cached_property
     def digest(self) -> str:

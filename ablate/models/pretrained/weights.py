@@ -21,7 +21,7 @@ from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.study import HUB_NAME
 
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 Notify = Callable[[str], None]
 FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # in a folder, or on the hub
 # What scores, dates and settings are made of. They are read as blanks, and nothing of theirs is imported or called.
@@ -90,7 +90,7 @@ def _file_and_part(source: str | Path) -> tuple[str, str]:
     return (file, part) if mark and "/" not in part and not Path(source).expanduser().exists() else (str(source), "")
 
 
-def read_checkpoint(source: str | Path, *, ema: bool = True) -> State:
+def read_weights(source: str | Path, *, ema: bool = True) -> StateDict:
     """A file's tensors under its own names; with `ema`, its averaged ones. Nothing in the file is run."""
     path = weights_file(source)
     if not path.is_file():
@@ -134,7 +134,7 @@ def _globals_in(path: Path) -> Collection[str]:
         return [name for _ in range(4) for name in get_globals_in_pkl(file)]
 
 
-def unwrapped(content: Any, notify: Notify = console.notify, *, ema: bool = True, part: str = "") -> State:
+def unwrapped(content: Any, notify: Notify = console.notify, *, ema: bool = True, part: str = "") -> StateDict:
     """The one network in what a file holds, from under whatever key it was saved."""
     if isinstance(content, list | tuple):  # as in (model.state_dict(), optimizer.state_dict(), epoch)
         content = {str(at): each for at, each in enumerate(content) if isinstance(each, Mapping)}
@@ -157,7 +157,7 @@ def unwrapped(content: Any, notify: Notify = console.notify, *, ema: bool = True
     return base | state if state.keys() <= base.keys() else state
 
 
-def _named_part(states: dict[str, State], part: str) -> State:
+def _named_part(states: dict[str, StateDict], part: str) -> StateDict:
     """The tensors that `file#part` names: by a key, by a prefix of their names, or by both."""
     flat = {f"{key}.{name}".lstrip("."): tensor for key, state in states.items() for name, tensor in state.items()}
     for state in (flat, *states.values()):
@@ -166,7 +166,7 @@ def _named_part(states: dict[str, State], part: str) -> State:
     raise InputError(f"it has no part named {part!r}; its keys are: {', '.join(filter(None, states)) or 'none'}")
 
 
-def _networks(states: dict[str, State]) -> dict[str, State]:
+def _networks(states: dict[str, StateDict]) -> dict[str, StateDict]:
     """The states that may be the network. Beside one, a loss's or a probe's few tensors are left out."""
     found = {f"{key}.{name}".strip("."): half for key in states for name, half in _split_off_ema(states[key]).items()}
     if not found:
@@ -182,7 +182,7 @@ def root_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _states(content: Any, key: str) -> Iterator[tuple[str, State]]:
+def _states(content: Any, key: str) -> Iterator[tuple[str, StateDict]]:
     """Each mapping of names to tensors, by its dotted key. A score or a count among them has no place in a module."""
     if not isinstance(content, Mapping) or key.count(".") > MAX_NESTING:
         return
@@ -194,7 +194,7 @@ def _states(content: Any, key: str) -> Iterator[tuple[str, State]]:
             yield from _states(value, f"{key}.{name}".lstrip("."))
 
 
-def _split_off_ema(state: State) -> dict[str, State]:
+def _split_off_ema(state: StateDict) -> dict[str, StateDict]:
     """A training wrapper such as Lightning's keeps a network and its average in one mapping, under two prefixes."""
     sizes = Counter(map(root_of, state))
     large = [root for root, size in sizes.items() if 4 * size > len(state)]
@@ -203,15 +203,15 @@ def _split_off_ema(state: State) -> dict[str, State]:
     return {"": state}
 
 
-def _under(state: State, prefix: str) -> State:
+def _under(state: StateDict, prefix: str) -> StateDict:
     return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
 
-def _without_wrappers(state: State) -> State:
+def _without_wrappers(state: StateDict) -> StateDict:
     return {WRAPPERS.sub("", name): tensor for name, tensor in state.items() if not name.endswith("n_averaged")}
 
 
-def without_prefix(net: nn.Module, state: State) -> State:
+def without_prefix(net: nn.Module, state: StateDict) -> StateDict:
     """For any model: the tensors under the prefix, if there is one, behind which most of its own names are found."""
     wanted = net.state_dict().keys()
     starts = ((name, at + 1) for name in state for at, letter in enumerate(name) if letter == ".")
@@ -220,14 +220,14 @@ def without_prefix(net: nn.Module, state: State) -> State:
     return _under(state, votes.most_common(1)[0][0])
 
 
-def with_own_layers(net: nn.Module, state: State, layers: Collection[str]) -> State:
+def with_own_layers(net: nn.Module, state: StateDict, layers: Collection[str]) -> StateDict:
     """`state`, in which these layers or tensors are as `net` has them."""
     prefixes = tuple(f"{layer}." for layer in layers)
     own = {name: tensor for name, tensor in net.state_dict().items() if f"{name}.".startswith(prefixes)}
     return {name: tensor for name, tensor in state.items() if not f"{name}.".startswith(prefixes)} | own
 
 
-def for_input_channels(net: nn.Module, state: State, layers: Collection[str]) -> State:
+def for_input_channels(net: nn.Module, state: StateDict, layers: Collection[str]) -> StateDict:
     """`state`, in which these convolutions give a grey image the response that it had, in one channel or in three."""
     wanted, adapted = net.state_dict(), {}
     for name in {f"{layer}.weight" for layer in layers} & wanted.keys() & state.keys():
@@ -237,7 +237,7 @@ def for_input_channels(net: nn.Module, state: State, layers: Collection[str]) ->
     return state | adapted
 
 
-def require_match(net: nn.Module, state: State) -> None:
+def require_match(net: nn.Module, state: StateDict) -> None:
     """Raises InputError, naming the tensors, unless `state` has exactly the names and shapes of `net`."""
     wanted = net.state_dict()
     faults = {

@@ -184,7 +184,7 @@ def inspect_network(net: nn.Module, images: Tensor, classes: int) -> Inspection:
     """`images` are two or more. Training uses the outputs of the head that is scored, wherever they are."""
     with _traceable(net):
         scoring = training = _ForwardPass(net.eval(), images.requires_grad_(), classes)
-        with suppress(Exception):  # it may still be scored, and `rehearse` names the fault
+        with suppress(Exception):  # it may still be scored, and `dry_run` names the fault
             training = _ForwardPass(net.train(), images, classes)
         main = scoring.main()
         squeezes = () in scoring.scores and net.eval()(images[:1] + 0).ndim != 2

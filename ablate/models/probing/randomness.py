@@ -1,10 +1,8 @@
 """Finding a network that is random in eval mode. Its scores would be noisy, and too low."""
 
 import random
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablate.errors import is_users
+from ablate.errors import users_line
 from ablate.models.kernels import kernels_allowed
 from ablate.models.probing.outputs import tensors_in
 
@@ -49,8 +47,7 @@ class _Draws(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before, result = torch.get_rng_state(), func(*args, **kwargs or {})
         if not self.place and not torch.equal(before, torch.get_rng_state()):
-            for frame in [frame for frame in traceback.extract_stack() if is_users(frame.filename)][-1:]:
-                self.place = f" ({PurePath(frame.filename).name}, line {frame.lineno}: {frame.line})"
+            self.place = users_line()
         return result
 
 

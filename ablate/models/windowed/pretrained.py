@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ablate.errors import InputError
-from ablate.models.pretrained.weights import State, for_input_channels, require_match, root_of, with_own_layers
+from ablate.models.pretrained.weights import StateDict, for_input_channels, require_match, root_of, with_own_layers
 from ablate.study.values import Size
 
 Renames = list[tuple[str, str]]
@@ -70,7 +70,7 @@ UNUSED = ("relative_position_index", "attn_mask", "mask_token")  # they follow f
 BODY = ("embedding.", "stages.", "head.norm.")
 
 
-def translate(state: State) -> State:
+def translate(state: StateDict) -> StateDict:
     """The tensors under the backbone's names. A head of any name or depth is under `head.fc`."""
     found = [(name.removesuffix(key), key) for name in state for key in LAYOUTS if f".{name}".endswith(f".{key}")]
     if not found:
@@ -102,7 +102,7 @@ def _renamed(name: str, renames: Renames) -> str:
     return name
 
 
-def _joined(state: State) -> State:
+def _joined(state: StateDict) -> StateDict:
     """With separate query, key and value projections as one."""
     state = dict(state)
     for name in [name for name in state if ".attn.q." in name]:
@@ -112,7 +112,7 @@ def _joined(state: State) -> State:
     return state
 
 
-def _from_official(state: State) -> State:
+def _from_official(state: StateDict) -> StateDict:
     # timm counts a patch merging with the stage after it; the official code, like ours, with the one before.
     merges_first = not any(name.startswith("layers.0.downsample.") for name in state)
     renamed = {}
@@ -128,7 +128,7 @@ def _from_official(state: State) -> State:
     return renamed
 
 
-def _head(state: State) -> State:
+def _head(state: StateDict) -> StateDict:
     """One linear layer is the backbone's own kind of head. Anything deeper fits no model, and fine-tuning drops it."""
     layers = {name.rpartition(".")[0] for name in state if name.endswith(".weight")}
     layers = {layer for layer in layers if state[f"{layer}.weight"].ndim == 2 or f"{layer}.bias" in state}  # no loss's
@@ -139,7 +139,7 @@ def _head(state: State) -> State:
     return {f"head.fc.{name.removeprefix('outer.')}": tensor for name, tensor in kept.items()}
 
 
-def adapt(net: Any, state: State) -> State:
+def adapt(net: Any, state: StateDict) -> StateDict:
     """Pretrained weights for fine-tuning: a new head, with positions and input channels adapted."""
     wanted, stages = net.state_dict(), net.architecture.stages
     state = for_input_channels(net, with_own_layers(net, translate(state), ["head.fc"]), ["embedding.proj"])

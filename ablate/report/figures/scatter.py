@@ -8,8 +8,7 @@ from itertools import cycle, pairwise
 
 import numpy as np
 
-from ablate.analysis.budgets import cost_named
-from ablate.analysis.costs import Cost, costs
+from ablate.analysis.costs import Cost, cost_named, costs
 from ablate.analysis.front import front_by
 from ablate.analysis.metrics import Metric, guessing_score, metric_of
 from ablate.analysis.results import Result, confirmations, results_of

@@ -8,15 +8,14 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 from pydantic_core import to_json
 
-from ablate.analysis.budgets import cost_named
-from ablate.analysis.costs import costs
+from ablate.analysis.costs import cost_named, costs
 from ablate.report.figures import style
 from ablate.report.page.cards import cards
 from ablate.report.page.parts import TEMPLATES, Part, front_part, results_part, status_part
 from ablate.report.privacy import without_paths
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder
-from ablate.store.watching import Reading, Watcher
+from ablate.store.watching import RunState, RunWatcher
 from ablate.study.values import MULTIPLIERS, NUMBER
 
 SETTINGS = {"config": style.CONFIG, "number": NUMBER, "multipliers": MULTIPLIERS}
@@ -32,7 +31,7 @@ def _without_html(part: Part) -> Part:
     return part | {"slots": slots}
 
 
-def report_html(reading: Reading) -> str:
+def report_html(reading: RunState) -> str:
     """Its text and tables are in the HTML itself, so they show where scripts do not run, as in a mail's preview."""
     reading = replace(reading, snapshot=without_paths(reading.snapshot))
     snapshot = reading.snapshot
@@ -54,5 +53,5 @@ def live_html() -> str:
 
 
 def write_report(folder: RunFolder) -> Path:
-    write_atomically(folder.report_file, report_html(Watcher(folder).look()))
+    write_atomically(folder.report_file, report_html(RunWatcher(folder).look()))
     return folder.report_file

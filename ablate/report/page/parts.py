@@ -6,8 +6,7 @@ from typing import Any
 
 import jinja2
 
-from ablate.analysis.budgets import as_typed, cost_named
-from ablate.analysis.costs import costs
+from ablate.analysis.costs import as_typed, cost_named, costs
 from ablate.analysis.front import choices
 from ablate.analysis.results import results_of
 from ablate.errors import InputError
@@ -21,7 +20,7 @@ from ablate.report.page.progress import progress_of, summary
 from ablate.report.tables.notes import damage_note, twin_notes
 from ablate.report.tables.result import result_table
 from ablate.store.folder import Snapshot
-from ablate.store.watching import Reading
+from ablate.store.watching import RunState
 
 HERE = Path(__file__).parent
 TEMPLATES = jinja2.Environment(
@@ -44,7 +43,7 @@ def panel_section(panel: panels.Panel) -> Part:
     return section("show_panel", panel, id=panel.id, figure=panel.figure)
 
 
-def status_part(reading: Reading, saved: str = "") -> Part:
+def status_part(reading: RunState, saved: str = "") -> Part:
     """What changes with every epoch. `saved` is the time of a page that will not change again."""
     snapshot, progress = reading.snapshot, progress_of(reading)
     sections = [section("heading", snapshot.manifest.name, summary(snapshot, reading.alive))]
@@ -53,7 +52,7 @@ def status_part(reading: Reading, saved: str = "") -> Part:
     return {"name": snapshot.manifest.name, "slots": {"top": sections}}
 
 
-def results_part(reading: Reading) -> Part:
+def results_part(reading: RunState) -> Part:
     """What changes when a trial ends. An ablation's answer is its comparison, and a search's is its front."""
     snapshot, manifest = reading.snapshot, reading.snapshot.manifest
     findings = list(map(panel_section, panels.findings(snapshot)))

@@ -8,7 +8,7 @@ from ablate.analysis.trials import in_study
 from ablate.formatting import counted, duration, percent
 from ablate.store.folder import Snapshot
 from ablate.store.records import Status, TrialRecord
-from ablate.store.watching import Reading
+from ablate.store.watching import RunState
 
 STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "paused", "stopped", "diverged", "failed")
 PURPOSES = {"main": "", "tune": "tuning", "confirm": "confirmation"}
@@ -72,7 +72,7 @@ def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[RunningTri
     ]
 
 
-def progress_of(reading: Reading) -> RunProgress | None:
+def progress_of(reading: RunState) -> RunProgress | None:
     """None for a run whose last launch finished."""
     snapshot, beat = reading.snapshot, reading.heartbeat
     running = [r for phase in ("main", "tune", "confirm") for r in in_study(snapshot, phase) if r.status == "running"]

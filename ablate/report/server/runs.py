@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ablate.errors import InputError
 from ablate.store.folder import RunFolder
-from ablate.store.watching import Reading, Watcher
+from ablate.store.watching import RunState, RunWatcher
 
 DEEPEST = 4  # folders down
 
@@ -31,14 +31,14 @@ class Runs:
         self.root = folder.expanduser().absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{folder} is not a folder. Give a run, or a folder of runs.")
-        self._watchers: dict[str, Watcher] = {}
+        self._watchers: dict[str, RunWatcher] = {}
         self._next_search = 0.0
 
     def names(self) -> list[str]:
         """Their paths from the folder, the most recently launched first."""
         if (started := time.monotonic()) >= self._next_search:
             found = {self._name(path): path for _, path in sorted(_runs_under(self.root, DEEPEST), reverse=True)}
-            self._watchers = {name: self._watchers.get(name) or Watcher(RunFolder(at)) for name, at in found.items()}
+            self._watchers = {name: self._watchers.get(name) or RunWatcher(RunFolder(at)) for name, at in found.items()}
             spent = time.monotonic() - started
             if spent > 0.2:  # a data set may lie among the runs
                 self._next_search = started + 20 * spent
@@ -48,7 +48,7 @@ class Runs:
         name = self.root.resolve().name if path == self.root else path.relative_to(self.root).as_posix()
         return name.encode(errors="replace").decode()
 
-    def look(self, name: str) -> Reading:
+    def look(self, name: str) -> RunState:
         # A name comes from the browser, so it is looked up and never joined to a path.
         if watcher := self._watchers.get(name) or (name in self.names() and self._watchers.get(name)):
             return watcher.look()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ablate.analysis.costs import Cost, Counted
+from ablate.analysis.costs import Cost, HasCosts
 from ablate.analysis.results import Confirmation
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.samples import Sample
@@ -13,7 +13,7 @@ from ablate.store.folder import Snapshot
 from ablate.store.migrations import UNKNOWN_TEST
 
 
-def add_costs(table: Table, models: Sequence[Counted], latency: Cost | None) -> None:
+def add_costs(table: Table, models: Sequence[HasCosts], latency: Cost | None) -> None:
     table.add_column("FLOPs", [quantity(model.flops) for model in models])
     table.add_column("Params", [quantity(model.params) for model in models])
     if latency:

@@ -1,7 +1,6 @@
 """A run's result as one table: the front of a search, or the arms of an ablation."""
 
-from ablate.analysis.budgets import cost_named
-from ablate.analysis.costs import Cost, study_latency
+from ablate.analysis.costs import Cost, cost_named, study_latency
 from ablate.analysis.trials import in_study
 from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, counted
 from ablate.report.tables.ablation import arms_table

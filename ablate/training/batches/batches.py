@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ablate.data.dataset import Dataset
-from ablate.data.residence import resident_splits
-from ablate.data.splits import Split
+from ablate.data.dataset import Dataset, Split, resident_splits
 from ablate.study.train import TrainSpec
 from ablate.training.batches import augment, randaugment
 from ablate.training.batches.augment import normalised

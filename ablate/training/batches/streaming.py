@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset
 
+from ablate.data.dataset import Split
 from ablate.data.images.decoding import decode, eight_bits, read_file
 from ablate.data.images.preparation import Preparation
-from ablate.data.splits import Split
 from ablate.errors import StorageError
 
 TRIM_EVERY = 8  # batches; each can leave a hole of its own size

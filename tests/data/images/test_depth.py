@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ablate.data.dataset import open_test
 from ablate.data.images.decoding import decode
 from ablate.data.images.preparation import Preparation, prepare
+from ablate.data.loading import open_test
 from ablate.errors import InputError
 from ablate.training.batches.batches import Batches
 from tests.data.made_up import accuracy, deep_png, noise, npz, opened, save, spec

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from timm.data.transforms_factory import transforms_imagenet_eval
 
-from ablate.data.dataset import open_test
 from ablate.data.images.boxes import BOX_DRAWS
 from ablate.data.images.preparation import Preparation, prepare
+from ablate.data.loading import open_test
 from ablate.errors import InputError
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches

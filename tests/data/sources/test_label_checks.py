@@ -3,7 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from tests.data.made_up import noise, npz, opened, save, sheet
@@ -83,7 +83,7 @@ def test_ages_are_refused_also_when_named_or_in_an_array_and_can_be_classes(root
     path = npz(tmp_path / "a.npz", 86, train_labels=np.arange(86) % 43 + 18, val_labels=np.arange(7) + 18)
     assert "Regression" in refusal(path) and len(opened(path, labels="classes").classes) == 43
     with pytest.raises(InputError, match="Regression"):
-        open_dataset(DataSpec(), given={"train": [(noise(at), 18 + at % 43) for at in range(86)]})
+        open_dataset(DataSpec(), datasets={"train": [(noise(at), 18 + at % 43) for at in range(86)]})
 
 
 @pytest.mark.parametrize(

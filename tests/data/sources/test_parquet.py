@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from ablate.data.dataset import describe, open_test
+from ablate.data.loading import describe, open_test
 from ablate.errors import InputError
 from tests.data.made_up import as_parquet, files, opened, outcome, save, spec, write_parquet
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.data.dataset import describe
+from ablate.data.loading import describe
 from ablate.data.sources.parquet_shards import require_one_whole_split
 from ablate.errors import InputError
 from tests.data.made_up import NAMES, noise, opened, save, spec, write_parquet

@@ -14,16 +14,16 @@ import ray
 from moto.server import ThreadedMotoServer
 from ray.cluster_utils import Cluster
 
-from ablate.data.dataset import open_dataset
-from ablate.data.splits import Split
+from ablate.data.dataset import Split
+from ablate.data.loading import open_dataset
 from ablate.errors import InputError
 from ablate.execution.environment import environment
-from ablate.execution.executor import Context
+from ablate.execution.executor import LaunchContext
 from ablate.execution.ray.cluster import inspect_nodes
 from ablate.execution.ray.local import kept_local
 from ablate.execution.ray.session import ray_session
 from ablate.execution.resources import Machine
-from ablate.execution.storage import Storage
+from ablate.execution.storage import CheckpointStorage
 from ablate.study.data import DataSpec
 from tests.studies import ROOT, records, start, study, wait_for, write_study
 
@@ -117,6 +117,6 @@ def test_a_submitted_job_runs_on_the_cluster(cluster, images, tmp_path):
 def test_a_node_that_lacks_the_data_says_so(cluster, images, tmp_path):
     gone = Split(np.array([os.fsencode(tmp_path / "gone.png")]), np.zeros(1, int), np.zeros(1, "u8"), streamed=True)
     dataset = replace(open_dataset(DataSpec(source=str(images))), train=gone)
-    storage = Storage.at(str(tmp_path), "checkpoints")
+    storage = CheckpointStorage.at(str(tmp_path), "checkpoints")
     with ray_session(cluster[0].address, Machine(1)), pytest.raises(InputError, match=r"lacks the data.*gone\.png"):
-        inspect_nodes(ray.put(Context(dataset, None, {}, storage, "accuracy", None)), storage, ())
+        inspect_nodes(ray.put(LaunchContext(dataset, None, {}, storage, "accuracy", None)), storage, ())

@@ -8,8 +8,8 @@ import ray
 
 from ablate.execution.events import Event
 from ablate.execution.ray import dispatcher
-from ablate.execution.ray.dispatcher import Dispatcher, Order
-from ablate.execution.ray.remote import Setup
+from ablate.execution.ray.dispatcher import Dispatcher, Submission
+from ablate.execution.ray.remote import WorkerSetup
 
 
 class Actor:
@@ -57,9 +57,9 @@ async def settle():
 
 async def started(workers, loads):
     """The dispatcher, and each task's first events."""
-    await (running := Dispatcher()).configure(Setup(None, None, None, 60))
+    await (running := Dispatcher()).configure(WorkerSetup(None, None, None, 60))
     await running.scale({"num_gpus": 1}, workers, workers)
-    news = [asyncio.create_task(running.follow(Order(n, n, load, None))) for n, load in enumerate(loads)]
+    news = [asyncio.create_task(running.follow(Submission(n, n, load, None))) for n, load in enumerate(loads)]
     await settle()
     return running, news
 
@@ -113,7 +113,7 @@ def test_idle_workers_give_their_cards_back_and_come_again(cluster, monkeypatch)
         while len(held(cluster)) > 1:
             await asyncio.sleep(0.001)
         monkeypatch.setattr(dispatcher, "IDLE_SECONDS", 60)
-        later = asyncio.create_task(running.follow(Order(9, 9, 1, None)))
+        later = asyncio.create_task(running.follow(Submission(9, 9, 1, None)))
         await settle()
         assert held(cluster) == [[0], [9]] and not later.done()
         await running.release(0)

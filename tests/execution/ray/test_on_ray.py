@@ -16,7 +16,7 @@ from ablate.execution.ray.session import ray_session
 from ablate.execution.resources import Machine
 from ablate.store.folder import RunFolder
 from tests.execution.test_own_models import NET, lab  # noqa: F401
-from tests.plan.test_changed_code import project  # noqa: F401
+from tests.plan.test_code_changes import project  # noqa: F401
 from tests.studies import ROOT, TINY, command, files_of, records, study, without_timings
 
 pytestmark = pytest.mark.xdist_group("ray")  # one Ray at a time

@@ -11,7 +11,7 @@ import torch
 import ablate
 from ablate.analysis import metrics
 from ablate.errors import RunFailed
-from ablate.execution.storage import Storage
+from ablate.execution.storage import CheckpointStorage
 from ablate.execution.workers import worker
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.training.step import Step
@@ -85,7 +85,7 @@ def test_a_slow_checkpoint_or_score_holds_up_no_neighbour(images, tmp_path, monk
         return real(*arguments, **options)
 
     first, neighbour_is_done, waits = threading.Lock(), threading.Event(), []
-    owner, name = (Storage, "write") if slow == "checkpoint" else (metrics, "logsumexp")
+    owner, name = (CheckpointStorage, "write") if slow == "checkpoint" else (metrics, "logsumexp")
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, held)
     executor = Watched(lambda event: event.kind == "complete" and neighbour_is_done.set())
@@ -95,8 +95,8 @@ def test_a_slow_checkpoint_or_score_holds_up_no_neighbour(images, tmp_path, monk
 
 @pytest.mark.parametrize(("every", "saves"), [("1h", 0), (1e-6, 3)])
 def test_checkpoints_go_by_time(images, tmp_path, monkeypatch, every, saves):
-    names, write = [], Storage.write
-    monkeypatch.setattr(Storage, "write", lambda *arguments: names.append(arguments[1]) or write(*arguments))
+    names, write = [], CheckpointStorage.write
+    monkeypatch.setattr(CheckpointStorage, "write", lambda *arguments: names.append(arguments[1]) or write(*arguments))
     run_on(InlineExecutor(), study(images, train={"epochs": 3}, resources={"checkpoint_every": every}), tmp_path)
     assert sum(name.endswith(".checkpoint") for name in names) == saves
 
@@ -133,7 +133,7 @@ def test_a_checkpoint_of_another_network_is_not_resumed(images, tmp_path, capsys
     content["ablation"] = {"seeds": 1, "arms": {"plain": {}, "own": content["ablation"]["arms"]["dropout"]}}
     with pytest.raises(KeyboardInterrupt):
         run_on(Watched(interrupting), content, tmp_path, overrides=["resources.checkpoint_every=1e-6"])
-    storage, (file,) = Storage.at(str(tmp_path), "checkpoints"), tmp_path.glob("checkpoints/*")
+    storage, (file,) = CheckpointStorage.at(str(tmp_path), "checkpoints"), tmp_path.glob("checkpoints/*")
     state, first_epoch = torch.load(io.BytesIO(storage.read(file.name))), records(tmp_path)[1].curve[0]
     state["signature"]["sketches"]["outputs"][0] += 1
     torch.save(state, saved := io.BytesIO())
@@ -145,7 +145,7 @@ def test_a_checkpoint_of_another_network_is_not_resumed(images, tmp_path, capsys
 
 def test_trials_that_run_out_of_memory_in_a_crowd_end_as_they_do_alone_with_no_retry(images, tmp_path, monkeypatch):
     def tight(trainer):
-        if trainer.epoch == 1 and len(executor._worker._tenants) > 1:
+        if trainer.epoch == 1 and len(executor._worker._active) > 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return training(trainer)
 

@@ -24,7 +24,7 @@ from torch import nn
 from ablate.console import diverted
 from ablate.errors import InputError
 from ablate.models.api import build_model, load_weights
-from ablate.models.pretrained.weights import read_checkpoint, unwrapped, weights_digest, without_prefix
+from ablate.models.pretrained.weights import read_weights, unwrapped, weights_digest, without_prefix
 from ablate.models.windowed.pretrained import adapt
 from ablate.study.defaults import defaults_to_record, with_run_defaults
 from tests.studies import ROOT, planner_for
@@ -144,10 +144,10 @@ def test_any_keys_and_any_prefix_are_seen_through(keys, prefix):
 def test_ema_weights_are_announced_and_can_be_declined(tmp_path, form):
     notices, path = [], saved(tmp_path, SAVED[form])
     with diverted(notices.append):
-        read_checkpoint(path)
+        read_weights(path)
     assert "EMA" in notices[0]
     assert_gives(f"{path}#{notices[0].rpartition('#')[2]}", OTHER(IMAGES))
-    assert_gives(read_checkpoint(path, ema=False), OTHER(IMAGES))
+    assert_gives(read_weights(path, ema=False), OTHER(IMAGES))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_of_two_networks_the_user_chooses(tmp_path, content):
     digests = [weights_digest(f"{path}{part}") for part in ("", "#student", "#teacher")]
     assert len(set(digests)) == 3 and digests[0] == hashlib.sha256(path.read_bytes()).hexdigest()
     with pytest.raises(InputError, match="no part named 'pupil'"):
-        read_checkpoint(f"{path}#pupil")
+        read_weights(f"{path}#pupil")
 
 
 def test_a_study_starts_from_the_part_that_it_names(tmp_path):
@@ -238,7 +238,7 @@ def test_the_networks_of_transformers_give_their_logits(kind, section):
     logits = torch.tensor(json.loads((folder / "logits.json").read_text()))
     for source in (folder, folder / "state_dict.pth"):
         assert_gives(source, logits, section)
-    adapt(build_model(section, 32, 3, 4), read_checkpoint(folder / "headless.pth"))
+    adapt(build_model(section, 32, 3, 4), read_weights(folder / "headless.pth"))
 
 
 @pytest.mark.parametrize("call", [os.system, subprocess.Popen, eval, np.load, torch.load, Path.touch])
@@ -251,7 +251,7 @@ def test_no_function_in_a_file_is_called(tmp_path, call):
             return call, ({eval: f"open('{marker}', 'w')", Path.touch: marker}.get(call, command),)
 
     with pytest.raises(InputError, match="would run"):
-        read_checkpoint(saved(tmp_path, {"model": STATE, "extra": Payload()}))
+        read_weights(saved(tmp_path, {"model": STATE, "extra": Payload()}))
     assert not marker.exists()
 
 
@@ -265,15 +265,15 @@ def test_a_class_beside_the_weights_is_read_as_a_blank_and_never_built(tmp_path)
         def __reduce__(self):
             return Marking, (str(tmp_path / "ran"),)
 
-    assert read_checkpoint(saved(tmp_path, {"model": STATE, "extra": Payload()})).keys() == STATE.keys()
+    assert read_weights(saved(tmp_path, {"model": STATE, "extra": Payload()})).keys() == STATE.keys()
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_pickle_that_cannot_be_read_safely_gets_no_advice_to_run_it(tmp_path):
     with pytest.raises(InputError, match=r"Unsupported operand.*save the state dict alone"), pytest.warns(UserWarning):
-        read_checkpoint(saved(tmp_path, STATE, pickle_protocol=4))
+        read_weights(saved(tmp_path, STATE, pickle_protocol=4))
 
 
 def test_a_whole_pickled_model_is_refused_with_the_fix(tmp_path):
     with pytest.raises(InputError, match=r"save model\.state_dict\(\)"):
-        read_checkpoint(saved(tmp_path, {"model": nn.Linear(2, 2), "optimizer": optimiser_state()}))
+        read_weights(saved(tmp_path, {"model": nn.Linear(2, 2), "optimizer": optimiser_state()}))

@@ -15,7 +15,7 @@ from torch import nn
 
 import ablate
 from ablate.console import diverted
-from ablate.usercode.factories import registered_reference
+from ablate.usercode.references import registered_reference
 from tests.execution.made_up import pretend_run
 from tests.studies import TINY, command, planner_for, study
 
@@ -50,7 +50,7 @@ def planned(factory, **settings):
     planner = planner_for({"data": {"image_size": 4}}, classes=3)
     with diverted(said.append):
         candidate = planner.candidate({"model.factory": reference} | settings)
-        planner.rehearse(candidate.architecture)
+        planner.dry_run(candidate.architecture)
     return candidate, " ".join(said)
 
 

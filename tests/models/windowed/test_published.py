@@ -12,7 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 import ablate
 from ablate.models.counting import count
-from ablate.models.pretrained.weights import read_checkpoint, weights_file
+from ablate.models.pretrained.weights import read_weights, weights_file
 from ablate.models.windowed.pretrained import adapt, translate
 from benchmarks.speed.peers import Shape, conv_swin_mlp, timm_swin
 
@@ -114,7 +114,7 @@ def test_a_checkpoint_never_runs_code(tmp_path):
 
     torch.save({"model": {"x": torch.zeros(1)}, "extra": Payload()}, tmp_path / "bad.pth")
     with pytest.raises(ablate.InputError, match="not a checkpoint of plain tensors"):
-        read_checkpoint(tmp_path / "bad.pth")
+        read_weights(tmp_path / "bad.pth")
     assert not (tmp_path / "ran").exists()
 
 

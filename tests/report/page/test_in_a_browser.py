@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import ablate
-from ablate.analysis.budgets import as_typed
+from ablate.analysis.costs import as_typed
 from ablate.analysis.front import front_trials
 from ablate.report.page.document import write_report
 from ablate.store.folder import RunFolder, Snapshot

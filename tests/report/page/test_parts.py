@@ -6,7 +6,7 @@ from ablate.report.page.document import report_html
 from ablate.report.page.panels import findings
 from ablate.report.page.progress import progress_of, tally
 from ablate.store.folder import Snapshot
-from ablate.store.watching import Reading
+from ablate.store.watching import RunState
 from tests import fake_runs as fake
 
 SPACE = {"model.block": ["spatial_mlp", "attention"], "train.epochs": [2, 8]}
@@ -27,7 +27,7 @@ def test_a_searchs_findings_name_the_cost_that_they_account_for():
 def test_a_partial_run_has_a_report(make, kept):
     snapshot = make()
     running = [r.model_copy(update={"status": "running", "scores": {}}) for r in snapshot.records[-1:] if kept]
-    page = report_html(Reading(Snapshot(snapshot.manifest, snapshot.records[:kept] + running)))
+    page = report_html(RunState(Snapshot(snapshot.manifest, snapshot.records[:kept] + running)))
     assert ("1 interrupted" if kept else "no trials yet") in page
 
 
@@ -42,5 +42,5 @@ def test_the_yaml_reads_back_as_the_trials_sections():
 def test_paused_trials_of_a_finished_search_are_neither_running_nor_interrupted():
     snapshot = fake.search(3)
     snapshot.records.append(fake.record(3, status="paused"))
-    assert progress_of(Reading(snapshot)) is None
+    assert progress_of(RunState(snapshot)) is None
     assert tally(snapshot, alive=False) == "3 complete, 1 paused"

@@ -13,8 +13,8 @@ from ablate.analysis.metrics import all_scores, predictions_from
 from ablate.report.page.document import report_html
 from ablate.report.tables.formats import table_csv
 from ablate.report.tables.result import result_table
-from ablate.store.predictions import Truth, encode
-from ablate.store.watching import Reading
+from ablate.store.predictions import SplitLabels, encode
+from ablate.store.watching import RunState
 from tests import fake_runs as fake
 from tests.execution.made_up import pretend_run
 from tests.studies import TINY, command, study
@@ -31,7 +31,7 @@ def scored(path, snapshot, labels, answers, metric="accuracy", groups=None):
     data = snapshot.manifest.data.model_copy(update=facts | {"group": None if groups is None else "patient_id"})
     manifest = snapshot.manifest.model_copy(update={"data": data, "metric": metric})
     folder = fake.write(path, replace(snapshot, manifest=manifest, records=records))
-    folder.predictions.write_truth(data.fingerprint, Truth(labels, groups))
+    folder.predictions.write_labels(data.fingerprint, SplitLabels(labels, groups))
     for record, each in zip(records, found, strict=True):
         folder.predictions.trial_file(record.trial).write_bytes(encode({"val": each}))
     return result_table(folder.read())
@@ -86,7 +86,7 @@ def test_every_format_lists_the_settings_that_follow_from_an_arms_own(images, tm
     content = study(images, ablation={"arms": {"scratch": {}, "tuned": {"model.weights": str(weights)}}, "seeds": 1})
     snapshot = pretend_run(content | {"train": {"epochs": 1}}, tmp_path / "run")
     texts = [command(capsys, "table", tmp_path / "run", "--format", name) for name in ("markdown", "latex")]
-    texts += [report_html(Reading(snapshot)), " ".join(result_table(snapshot).notes)]
+    texts += [report_html(RunState(snapshot)), " ".join(result_table(snapshot).notes)]
     for text in (text.replace("\\_", "_").replace("\\allowbreak", "").replace("{}", "") for text in texts):
         for words in ("lr = 0.0003 (not 0.005)", "optimizer = adamw (not scaled_muon)", "decay = 0.05 (not 0.1)"):
             assert words in text

@@ -8,12 +8,12 @@ import torch
 from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
-from ablate.data.dataset import open_dataset
+from ablate.data.dataset import Split
 from ablate.data.images.boxes import BOX_DRAWS, crop_boxes
 from ablate.data.images.decoding import decode
 from ablate.data.images.preparation import Preparation
+from ablate.data.loading import open_dataset
 from ablate.data.sources import torch_datasets as given_module
-from ablate.data.splits import Split
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from ablate.study.train import TrainSpec
@@ -104,7 +104,7 @@ def test_originals_are_kept_only_where_they_are_needed(tmp_path):
 def test_a_users_dataset_is_cropped_at_full_size_or_refused_with_a_way_out(monkeypatch):
     given = {"train": [(Image.fromarray(noise(index, (20, 20 + index))), index % 2) for index in range(20)]}
     cached, streamed = (DataSpec(image_size=8, cache_bytes=room) for room in (10**6, 1))
-    assert torch.equal(*(pixels_of(open_dataset(each, given=given, cropped=True)) for each in (cached, streamed)))
+    assert torch.equal(*(pixels_of(open_dataset(each, datasets=given, cropped=True)) for each in (cached, streamed)))
     monkeypatch.setattr(given_module, "array_limit", lambda spec: 1000)
     with pytest.raises(InputError, match="crop_from: copy"):
-        open_dataset(cached, given=given, cropped=True)
+        open_dataset(cached, datasets=given, cropped=True)

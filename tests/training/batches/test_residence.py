@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from ablate.data.dataset import open_dataset, open_test
-from ablate.data.residence import resident_bytes, resident_splits
+from ablate.data.dataset import resident_bytes, resident_splits
+from ablate.data.loading import open_dataset, open_test
 from ablate.study.train import TrainSpec
 from ablate.training.batches import batches as module
 from ablate.training.batches.batches import Batches

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from ablate.data.dataset import open_dataset, open_test
+from ablate.data.loading import open_dataset, open_test
 from ablate.errors import AblateError, StorageError
 from ablate.study.train import TrainSpec
 from ablate.training.batches import batches as module

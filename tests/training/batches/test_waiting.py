@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.study.train import TrainSpec
 from ablate.training.batches import batches as module
 from ablate.training.batches import waiting

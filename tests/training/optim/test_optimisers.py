@@ -6,7 +6,7 @@ import torch
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from torch import nn
 
-from ablate.data.dataset import open_dataset
+from ablate.data.loading import open_dataset
 from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec

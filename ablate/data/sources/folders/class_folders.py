@@ -10,7 +10,7 @@ from ablate.data.images.decoding import EXTENSIONS, is_image
 from ablate.data.names import tidy
 from ablate.data.sources.folders.ambiguity import refuse_ambiguous
 from ablate.data.sources.listing import entries, files_under
-from ablate.data.sources.source import Labelled, Notify, Source, as_files
+from ablate.data.sources.source import LabelledImages, Notify, Source, as_files
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
@@ -38,7 +38,7 @@ class ClassFolders(Source):
             skipped += filterfalse(is_image, files)
         return classes, skipped, loose
 
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         if split != self.split:
             return None
         classes, skipped, loose = self._contents
@@ -58,11 +58,11 @@ class ClassFolders(Source):
             self.notify(f"Not using images that are in no class folder of {self.folder}: {listed(loose)}.")
         start = len(str(self.folder / "x")) - 1  # where the class's name starts in a path
         inside = {name: [path[start + len(name) + 1 :] for path in images] for name, images in classes.items()}
-        if not self.spec.literal:
+        if self.spec.checks_layout:
             refuse_ambiguous(self.folder, {name: files for name, files in inside.items() if files})
         names = [label for name, images in classes.items() for label in [tidy(name)] * len(images)]
         columns = groups_in_paths([path for files in inside.values() for path in files], names, self.spec, split)
-        return Labelled.named(as_files(paths), names, columns)
+        return LabelledImages.named(as_files(paths), names, columns)
 
     def test_files(self) -> list[str]:
         return [path for images in self._contents[0].values() for path in images] if self.split == "test" else []

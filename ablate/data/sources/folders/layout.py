@@ -67,7 +67,7 @@ class _FolderLayout:
         # Beside other folders, "train" is a class: the vehicle.
         flat = set(self.splits) <= {"train"} and len(self.splits) + len(self.others) > 1
         containers = all(holds_images(name) or split_in(name) for name in self.others)
-        if (not flat or (containers and not self.spec.literal)) and (openers := self._label_file_openers()):
+        if (not flat or (containers and self.spec.checks_layout)) and (openers := self._label_file_openers()):
             return openers
         if set(self.splits) <= {"train"} and self.others:
             return {"train": self._root_as_classes}
@@ -137,7 +137,7 @@ class _FolderLayout:
 
     def _class_folders(self, folder: Path) -> Source:
         source = ClassFolders(folder, "train", self.spec, self.notify)
-        if self.spec.literal:
+        if not self.spec.checks_layout:
             return source
         for path in _without_txt(self._training_label_files()):
             if conflict := self._conflict_with_folders(path, source):

@@ -203,7 +203,7 @@ class ColumnRoles:
             self.flags = {meaning: at}
         else:
             raise self._unclear_flag(at)
-        if at is None and self.split is None and not self.spec.literal:
+        if at is None and self.split is None and self.spec.checks_layout:
             self._find_flags()
 
     def _split_by_content(self) -> int | None:
@@ -215,7 +215,7 @@ class ColumnRoles:
             if at != self.path and at not in self.label
         }
         found = [at for at in named if len(named[at]) > 1]
-        if not self.spec.literal:  # as in train and holdout; the unknown name is then refused with its line
+        if self.spec.checks_layout:  # as in train and holdout; the unknown name is then refused with its line
             found += [at for at in named if named[at] and self._looks_like_a_split(at, len(cells[at]))]
         return found[0] if found else None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ablate.data.groups import groups_in_paths, names_a_group
 from ablate.data.names import is_blank, name_key, plain_cell, tidy
 from ablate.data.sources.label_checks import IF_CLASSES, NUMBER, why_no_classes
-from ablate.data.sources.source import Labelled, Notify, Source, as_files
+from ablate.data.sources.source import LabelledImages, Notify, Source, as_files
 from ablate.data.sources.tables.columns import SPLIT_CELLS, ColumnRoles, as_bool
 from ablate.data.sources.tables.image_finder import ImageFinder
 from ablate.data.sources.tables.text_table import LABEL_HEADERS, TextTable
@@ -95,7 +95,7 @@ class LabelFile(Source):
         cells = [self.table.rows[row][self.columns.path] for row in self.rows[split]]
         return self.finder.locate(cells, labels, split)
 
-    def read(self, split: str) -> Labelled | None:
+    def read(self, split: str) -> LabelledImages | None:
         rows, table = self.rows[split], self.table
         marked = [self._marked(row) for row in rows]
         if not rows or (split == "test" and not any(map(any, marked))):
@@ -107,14 +107,14 @@ class LabelFile(Source):
         # Sorted, so that sorting the table changes neither the held-out split nor the fingerprint.
         images = [(file, rows[at], labels[at]) for file, at in first.items()]
         images.sort(key=lambda image: self._name_of(*image[:2]).split("/"))
-        if not self.spec.literal:  # by class first, as the same images would be in class folders
+        if self.spec.orders_by_class:  # as the same images would be in class folders
             images.sort(key=lambda image: image[2])
         files, kept, names = zip(*images, strict=True)
         groups = {table.header[at]: [table.rows[row][at] for row in kept] for at in self.columns.groups}
         written = table.column(self.columns.path) if table.image_column is None else table.image_names
         paths = [written[row].replace("\\", "/") for row in kept]
         groups = groups_in_paths(paths, names, self.spec, split, any(map(names_a_group, groups))) | groups
-        return Labelled.named(as_files(files), names, groups)
+        return LabelledImages.named(as_files(files), names, groups)
 
     def _name_of(self, file: Path, row: int) -> str:
         """An image that Parquet held goes by the name that it had, not by where it was unpacked."""
@@ -191,6 +191,6 @@ class LabelFile(Source):
 
 def _spelling_key(label: str, spec: DataSpec) -> str:
     """What two spellings of one class share. A single letter keeps its case: a and A are classes of handwriting."""
-    if not spec.literal and (len(label) > 1 or (label.isdecimal() and spec.labels == "checked")):
+    if spec.checks_layout and (len(label) > 1 or (label.isdecimal() and spec.labels == "checked")):
         label = unicodedata.normalize("NFKC", label).rstrip(".") or label
     return re.sub(r"[ _]", "", label.casefold()) if len(label) > 1 and not label[0].isdigit() else label

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from ruamel.yaml import YAML
 
-from ablate.data.dataset import open_test
+from ablate.data.loading import open_test
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, opened, save, sheet, spec
 

@@ -3,7 +3,7 @@ import unicodedata
 
 import pytest
 
-from ablate.data.dataset import open_test
+from ablate.data.loading import open_test
 from ablate.errors import InputError
 from tests.data.made_up import files, folder, opened, outcome, sheet, spec
 

@@ -10,7 +10,7 @@ from ablate.store.folder import RunFolder, Snapshot, read_versioned
 from ablate.store.records import Latency, Manifest, TrialRecord
 
 
-class Store:
+class RunWriter:
     def __init__(self, folder: RunFolder) -> None:
         snapshot = folder.read()
         self.folder, self.manifest, self._latencies = folder, snapshot.manifest, snapshot.latencies

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from ablate.errors import InputError
-from ablate.registry import FACTORIES, Entry
+from ablate.registry import REFERENCES, Entry
 from ablate.usercode.helpers import find_helpers, imports_in
-from ablate.usercode.plugins import PROGRAM, Plugin, find_module, register_factory
+from ablate.usercode.plugins import PROGRAM, Plugin, find_module, register_reference
 
 GIVEN = ("num_classes", "in_chans", "img_size")  # timm's names for what follows from the data
 
@@ -30,7 +30,7 @@ def checked_reference(reference: str) -> str:
 
 def callable_named(reference: str) -> Callable[..., Any]:
     """Once a study that holds the reference has been loaded, in the driver or in a worker."""
-    return cast(Callable[..., Any], FACTORIES[reference].factory)
+    return cast(Callable[..., Any], REFERENCES[reference].factory)
 
 
 def reference_to(factory: Callable[..., Any]) -> str:
@@ -45,11 +45,11 @@ def reference_to(factory: Callable[..., Any]) -> str:
 def registered_reference(factory: Callable[..., Any]) -> str:
     """For any callable, in this process and until the next of its name."""
     origin = factory.__module__, re.sub(r"[<>]", "", getattr(factory, "__qualname__", type(factory).__name__))
-    FACTORIES[":".join(origin)] = Entry(factory, "", origin=origin)
+    REFERENCES[":".join(origin)] = Entry(factory, "", origin=origin)
     return ":".join(origin)
 
 
-def find_factories(
+def find_references(
     references: Iterable[str], folders: Sequence[Path], modules: Mapping[str, str] | None = None
 ) -> list[Plugin]:
     """The code to load for them. `modules` says under which name a run or an export keeps its copy of each."""
@@ -57,12 +57,12 @@ def find_factories(
     for reference in references:
         place = (modules or {}).get(reference, reference.rpartition(":")[0])
         if place == PROGRAM:
-            register_factory(reference, sys.modules[PROGRAM])
+            register_reference(reference, sys.modules[PROGRAM])
         elif not place.endswith(".py") and place.partition(".")[0] in sys.stdlib_module_names:
             raise InputError(f"{place} has the name of one of Python's own modules; rename it")
         else:
             found = _find_file(place, folders) if place.endswith(".py") else find_module(place, *folders)
-            plugins.append(replace(found, factory=reference))
+            plugins.append(replace(found, reference=reference))
     return plugins
 
 
@@ -95,7 +95,7 @@ def parameters_of(factory: Any) -> Mapping[str, inspect.Parameter]:
 
 def default_arguments(reference: str | None) -> dict[str, Any]:
     """Those of a factory's defaults that a study file could hold."""
-    defaults, entry = {}, FACTORIES.get(reference or "")
+    defaults, entry = {}, REFERENCES.get(reference or "")
     for name, parameter in parameters_of(entry.factory).items() if entry else ():
         try:
             if name not in GIVEN:

@@ -8,9 +8,9 @@ from ablate.analysis.arms import ArmResult, arm_results, looks_taken, results_on
 from ablate.analysis.front import front_trials
 from ablate.analysis.trials import complete_trial, in_study
 from ablate.console import notify
-from ablate.data.dataset import open_dataset, open_test
+from ablate.data.loading import open_dataset, open_test
 from ablate.data.sources.factory import factory_datasets
-from ablate.data.sources.torch_datasets import Given
+from ablate.data.sources.torch_datasets import UserDatasets
 from ablate.data.sources.transforms import gives_plain_images
 from ablate.errors import InputError, InvalidSettings, RunFailed
 from ablate.execution.executor import Executor
@@ -21,7 +21,7 @@ from ablate.formatting import counted, duration
 from ablate.plan import code_changes, confirming, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
 from ablate.plan.candidate import Candidate
-from ablate.plan.loading import study_of_run
+from ablate.plan.loading import SETTABLE, study_to_confirm
 from ablate.plan.opening import new_manifest, rebuilt, reopened, stored_trials, with_lost_reopened, write_run
 from ablate.plan.planner import Planner
 from ablate.plan.scoring import with_scoring
@@ -31,16 +31,17 @@ from ablate.schedulers.confirmation import ConfirmationScheduler
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.folder import LostManifest, RunFolder, Snapshot
 from ablate.store.records import Latency, Manifest, TrialRecord
-from ablate.store.store import Store
+from ablate.store.writer import RunWriter
 from ablate.study.sections import SearchSpec
 from ablate.study.study import Study
 
 SURVEYED = 64  # models of a space too large to count, before a search starts
-SETTABLE = "A confirmation can change only `resources`, `logging`, and where the data lies"
 
 
-def _prepare(study: Study, executor: Executor, write_report: WriteReport, given: Given | None, cropped: bool) -> Launch:
-    dataset = open_dataset(study.spec.data, notify, given=given, cropped=cropped)
+def _prepare(
+    study: Study, executor: Executor, write_report: WriteReport, datasets: UserDatasets | None, cropped: bool
+) -> Launch:
+    dataset = open_dataset(study.spec.data, notify, datasets=datasets, cropped=cropped)
     study = with_scoring(study, dataset)
     planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
     launch = Launch(planner, dataset, executor, write_report)
@@ -49,13 +50,13 @@ def _prepare(study: Study, executor: Executor, write_report: WriteReport, given:
     return launch
 
 
-def run(
+def run_into(
     study: Study,
     folder: RunFolder,
     executor: Executor,
     write_report: WriteReport,
     retry_failed: bool,
-    given: Given | None = None,
+    datasets: UserDatasets | None = None,
     same_model: bool = False,
 ) -> None:
     """Nothing is written until the whole study is planned, and known to fit the run."""
@@ -66,19 +67,19 @@ def run(
             held.enter_context(folder.locked())
             with suppress(LostManifest):
                 old = folder.read()
-        given = factory_datasets(study) if given is None else given
-        launch = _prepare(study, executor, write_report, given, study.has_resized_crops)
+        datasets = factory_datasets(study) if datasets is None else datasets
+        launch = _prepare(study, executor, write_report, datasets, study.has_resized_crops)
         planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
-        manifest = manifest.model_copy(update={"plain_images": gives_plain_images(given, study.spec.data)})
+        manifest = manifest.model_copy(update={"plain_images": gives_plain_images(datasets, study.spec.data)})
 
         old = rebuilt(folder, manifest) if exists and not old else old
         records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
         test = None
         if old and records:
-            shown, test = confirming.present_test(old, planner.study, launch.dataset, given)
+            shown, test = confirming.present_test(old, planner.study, launch.dataset, datasets)
             manifest = manifest.model_copy(update=shown | {"looks": looks_taken(old)})
-        truths = confirming.truths_of(manifest, launch.dataset.val, test)
-        to_train = with_lost_reopened(folder, manifest, records, truths)
+        labels = confirming.labels_of(manifest, launch.dataset.val, test)
+        to_train = with_lost_reopened(folder, manifest, records, labels)
 
         planner.load_all_weights()
         stopwatch = None
@@ -103,12 +104,12 @@ def run(
             stopwatch.save = store.save_latency
             store.save_latency(stopwatch.latency)
             store.amend_manifest(timed_on=stopwatch.latency.conditions)
-        folder.predictions.write_truths(truths)
+        folder.predictions.write_all_labels(labels)
         launch.train(store, scheduler)
     _conclude(store, scheduler, study.spec.search)
 
 
-def _conclude(store: Store, scheduler: Scheduler, search: SearchSpec | None) -> None:
+def _conclude(store: RunWriter, scheduler: Scheduler, search: SearchSpec | None) -> None:
     if search and not scheduler.has_work():
         _say_why_it_ended(search, scheduler.trials())
     if not (scheduler.has_work() and any(record.status == "paused" for record in scheduler.trials())):  # out of time
@@ -156,7 +157,7 @@ def _of_arms(
     return [r.model_copy(update={"arm": arm}) for r, name in named if (arm := name or unchanged.get(r.key))]
 
 
-def confirm(
+def confirm_run(
     folder: RunFolder,
     seeds: int,
     assignments: Sequence[str],
@@ -166,39 +167,37 @@ def confirm(
     same_model: bool = False,
 ) -> None:
     """Retrain `trials`, or the front or the arms, on fresh seeds. They are chosen before the test split is opened."""
-    if others := [text for text in assignments if not text.startswith(("data.", "resources.", "logging"))]:
-        raise InputError(f"--set {others[0]}. {SETTABLE}.")
     folder.manifest()
     with folder.locked():
         snapshot = folder.read()
         manifest, chosen = snapshot.manifest, _chosen(folder, snapshot, trials)
-        study = study_of_run(folder, assignments)
+        study = study_to_confirm(folder, assignments)
         if changes := confirming.setting_changes(manifest, study):
             raise InputError(f"{changes[0]}. {SETTABLE}: change it in the study, and run that again first.")
 
-        given, cropped = factory_datasets(study), any(record.train["crop"] == "resized" for record in chosen)
-        launch = _prepare(study, executor, write_report, given, cropped)
+        datasets, cropped = factory_datasets(study), any(record.train["crop"] == "resized" for record in chosen)
+        launch = _prepare(study, executor, write_report, datasets, cropped)
         _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], launch.dataset.fingerprint))
         _require_as_trained(confirming.group_changes(folder, manifest, launch.dataset))
         records = code_changes.with_signatures(folder, snapshot, launch.planner)
-        models = _rehearsed(chosen, launch.planner, manifest)
+        models = _checked(chosen, launch.planner, manifest)
         vouched = code_changes.accept_edits(folder, manifest, launch.planner, chosen, same_model).vouched
 
-        if (test := open_test(study.spec.data, launch.dataset, notify, given=given)) is None:
+        if (test := open_test(study.spec.data, launch.dataset, notify, datasets=datasets)) is None:
             notify("The data has no test split, so the fresh seeds are scored on validation alone.")
         confirming.require_own_test(folder, manifest, study, launch.dataset, test)
         manifest = confirming.with_test_split(manifest, test, study.spec.data)
-        truths = confirming.truths_of(manifest, launch.dataset.val, test)
-        fresh = with_lost_reopened(folder, manifest, [reopened(r) for r in records if r.phase == "confirm"], truths)
+        labels = confirming.labels_of(manifest, launch.dataset.val, test)
+        fresh = with_lost_reopened(folder, manifest, [reopened(r) for r in records if r.phase == "confirm"], labels)
         records = [*(record for record in records if record.phase != "confirm"), *fresh]
         scheduler = ConfirmationScheduler(manifest, records, models, seeds)
         if not executor.on_cluster:
             launch.policy(scheduler)
 
-        store = Store(folder)
+        store = RunWriter(folder)
         shown = confirming.shown_test(manifest) | scheduler.plan()
         store.amend_manifest(**shown, looks=looks_taken(snapshot), vouched=vouched)
-        folder.predictions.write_truths(truths)
+        folder.predictions.write_all_labels(labels)
         replace(launch, test=test).train(store, scheduler)
     _require_result(store, scheduler.trials(), scheduler)
     if test is not None:
@@ -214,20 +213,20 @@ def _chosen(folder: RunFolder, snapshot: Snapshot, trials: Sequence[int]) -> lis
     raise InputError(f"{folder.path} has no complete trial to confirm")
 
 
-def _rehearsed(chosen: list[TrialRecord], planner: Planner, manifest: Manifest) -> list[tuple[Candidate, str | None]]:
+def _checked(chosen: list[TrialRecord], planner: Planner, manifest: Manifest) -> list[tuple[Candidate, str | None]]:
     """Each trial's model and arm. Raises unless it is as it was, and would still train."""
     planner.adopt(chosen, manifest.weights)
     models = [(planner.recorded(record), record.arm) for record in chosen]
     _require_as_trained([*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)])
     for record, (candidate, _) in zip(chosen, models, strict=True):
         try:
-            candidate.architecture.rehearse()
+            candidate.architecture.dry_run()
         except InvalidSettings as error:
             raise InputError(f"trial {record.trial} cannot be trained again: {error}") from None
     return models
 
 
-def _require_comparison(store: Store, results: Callable[[Snapshot], list[ArmResult]]) -> None:
+def _require_comparison(store: RunWriter, results: Callable[[Snapshot], list[ArmResult]]) -> None:
     if store.manifest.arms and (reasons := why_nothing_compares(results(store.snapshot()), store.manifest)):
         raise RunFailed("\n  ".join([f"no comparison was possible; see {store.folder.report_file}", *reasons[:5]]))
 
@@ -237,7 +236,7 @@ def _require_as_trained(changes: list[str]) -> None:
         raise InputError("\n  ".join(["this is no longer what the run was trained on:", *changes]))
 
 
-def _require_result(store: Store, records: list[TrialRecord], scheduler: Scheduler) -> None:
+def _require_result(store: RunWriter, records: list[TrialRecord], scheduler: Scheduler) -> None:
     if not any(record.status == "complete" for record in records):
         reasons = dict.fromkeys(f"{record.status}: {record.reason}" for record in scheduler.trials() if record.reason)
         raise RunFailed("\n  ".join([f"no trial completed; see {store.folder.report_file}", *list(reasons)[:3]]))
