@@ -96,6 +96,23 @@ class Run:
 
         return predictions_frame(self.snapshot, trial, split)
 
+    def evaluate(self, source: str | Path, trials: Sequence[int] = (), device: str | None = None) -> "pd.DataFrame":
+        """Score the stored weights on other labelled images, as `ablate evaluate` does. The run is not changed.
+
+        Args:
+            source: The images, as for `data.source`.
+            trials: The trials to score. By default a search's front, or every arm of an ablation.
+            device: `cpu`, `cuda` or `cuda:N`. By default a GPU if there is one.
+
+        Returns:
+            One row per model or arm, with its score and interval.
+        """
+        import pandas as pd
+
+        from ablate.commands.evaluate import evaluation
+
+        return pd.DataFrame(evaluation(self.path, str(source), trials, (), device, trust_code=False).values)
+
     @cached_property
     def figures(self) -> "dict[str, go.Figure]":
         """The figures of the report, to show or restyle in a notebook.

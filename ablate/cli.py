@@ -28,9 +28,7 @@ Overrides = Annotated[
 ]
 Address = Annotated[str | None, typer.Option(help="Join this Ray cluster (HOST:PORT or auto), as RAY_ADDRESS does.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder.  [default: runs/<name>]")]
-InProcess = Annotated[
-    bool, typer.Option("--in-process", help="One trial at a time in this process, with no Ray: for a debugger.")
-]
+InProcess = Annotated[bool, typer.Option("--in-process", help="Train in this process, with no Ray: for a debugger.")]
 SameModel = Annotated[
     bool, typer.Option("--same-model", help="Vouch that your edits to the model's code leave it as it was.")
 ]
@@ -49,11 +47,17 @@ WIDTHS = "column or page of a two-column paper, or a length such as 12cm."
 class FigureKind(StrEnum):
     front = "front"
     forest = "forest"
+    scaling = "scaling"
 
 
 class SplitName(StrEnum):
     val = "val"
     test = "test"
+
+
+class TextFormat(StrEnum):
+    markdown = "markdown"
+    latex = "latex"
 
 
 class TableFormat(StrEnum):
@@ -178,6 +182,7 @@ def table(
     run: RunPath,
     format: Annotated[TableFormat, typer.Option(case_sensitive=False)] = TableFormat.markdown,
     cost: CostName = None,
+    baseline: Annotated[str | None, typer.Option(metavar="ARM", help="Compare the other arms with this one.")] = None,
     columns: Annotated[str | None, typer.Option(metavar="A,B", help="Only these, as in arm,accuracy,flops.")] = None,
     caption: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of the title.")] = None,
     label: Annotated[str | None, typer.Option(metavar="KEY", help="LaTeX's label.  [default: tab:<name>]")] = None,
@@ -188,9 +193,8 @@ def table(
     """Print the front, or the ablation table, for a paper."""
     from ablate.commands.table import table_text
 
-    sys.stdout.write(
-        table_text(run, format.value, cost=cost, columns=columns, caption=caption, label=label, width=width)
-    )
+    options = {"cost": cost, "baseline": baseline, "columns": columns, "caption": caption, "label": label}
+    sys.stdout.write(table_text(run, format.value, **options, width=width))
 
 
 @app.command()
@@ -213,7 +217,7 @@ def figure(
         SplitName, typer.Option(case_sensitive=False, help="test draws what `confirm` found.")
     ] = SplitName.val,
 ) -> None:
-    """Draw the front, or an ablation's forest, for a paper."""
+    """Draw the front, an ablation's forest, or its scores against a condition, for a paper."""
     from ablate.commands.figure import write_figure
 
     write_figure(
@@ -329,6 +333,36 @@ def predict(
     from ablate.commands.predict import predict
 
     predict(model, images, out, device, trust_code, transform)
+
+
+@app.command()
+def evaluate(
+    model: Annotated[Path, typer.Argument(metavar="RUN_OR_MODEL", help="A run folder, or an export.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="Labelled images, as for data.source.")],
+    trial: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="These trials.  [default: the front, or every arm]")
+    ] = None,
+    overrides: Overrides = None,
+    device: Device = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the export's copy of the model's factory or plugins.")
+    ] = False,
+    format: Annotated[TableFormat, typer.Option(case_sensitive=False)] = TableFormat.markdown,
+) -> None:
+    """Score stored weights on other labelled images, with no training."""
+    from ablate.commands.evaluate import evaluation_text
+
+    sys.stdout.write(evaluation_text(model, source, trial or (), overrides or (), device, trust_code, format.value))
+
+
+@app.command()
+def methods(
+    run: RunPath, format: Annotated[TextFormat, typer.Option(case_sensitive=False)] = TextFormat.markdown
+) -> None:
+    """Print the appendix from which someone else can repeat the study."""
+    from ablate.commands.methods import methods_text
+
+    sys.stdout.write(methods_text(run, format.value))
 
 
 def _interrupt(number: int, frame: object) -> None:

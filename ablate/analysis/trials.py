@@ -8,16 +8,24 @@ from typing import Any
 from ablate.analysis.costs import study_latency
 from ablate.errors import InputError
 from ablate.store.folder import Snapshot
+from ablate.store.folds import with_folds_joined
 from ablate.store.records import Phase, TrialRecord
 from ablate.study.reading import value_at
 
 
 def in_study(snapshot: Snapshot, phase: Phase = "main") -> list[TrialRecord]:
-    """The trials that the study file, as last launched, holds, under its present factors and names for arms."""
+    """The trials that the study file, as last launched, holds, under its present factors and names for arms.
+
+    The folds of one seed are one record here, whose `parts` they are.
+    """
+    return with_folds_joined(snapshot.manifest, _held(snapshot, phase))
+
+
+def _held(snapshot: Snapshot, phase: Phase) -> list[TrialRecord]:
     manifest = snapshot.manifest
     records = [record for record in snapshot.records if record.phase == phase]
     if phase == "confirm":
-        return [record for record in records if record.test_fingerprint == manifest.test_fingerprint]
+        return [r for r in records if r.test_fingerprint == manifest.on(r.dataset).test_fingerprint]
     outside = set(manifest.outside)
     records = [record for record in records if record.trial not in outside]
     if phase == "tune":
@@ -34,8 +42,8 @@ def in_study(snapshot: Snapshot, phase: Phase = "main") -> list[TrialRecord]:
 
 
 def complete_trial(snapshot: Snapshot, trial: int) -> TrialRecord:
-    """One that the user has named."""
-    record = next((record for record in in_study(snapshot) if record.trial == trial), None)
+    """One that the user has named, by the number of any of its folds."""
+    record = next((record for record in in_study(snapshot) if trial in (p.trial for p in record.parts)), None)
     if not record or record.status != "complete":
         state = record.status if record else "not in the study"
         raise InputError(f"trial {trial} is {state}; only a complete one can be chosen")

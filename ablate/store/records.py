@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 FORMAT_VERSION = 2
 
@@ -51,6 +51,8 @@ class TrialRecord(Scored):
     key: str  # of the resolved model and recipe: trials that share it differ in seed alone
     function_key: str  # shared by trials that compute the same function, as with `pad` and `mask`
     seed: int
+    fold: int | None = None  # with `data.folds`: the one that it is validated on, from 0
+    dataset: str | None = None  # in a run of several data sets: its key in the manifest's `datasets`
     arm: str | None = None
     factors: dict[str, Any]  # dotted key -> the value that this trial took
     model: dict[str, Any]  # a study file's sections for this trial, defaults filled in
@@ -64,9 +66,16 @@ class TrialRecord(Scored):
     curve: list[Epoch] = []
     test_scores: Scores = {}  # only in the confirm phase
     test_fingerprint: str | None = None
+    other_test_scores: dict[str, Scores] = {}  # on `data.tests`, by each one's fingerprint
     files: dict[str, str | None] = {}  # SHA-256 of its `weights` and `predictions`; None where it was not taken
     device: str | None = None
     finished: float | None = None  # Unix time
+    folds: list["TrialRecord"] = Field([], exclude=True)  # of a record that `store.folds` has joined
+
+    @property
+    def parts(self) -> list["TrialRecord"]:
+        """The stored records that it stands for: its folds, or else itself."""
+        return self.folds or [self]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -102,6 +111,9 @@ class Arm(Stored):
     flops: int
     params: int
     against: str | None = None  # the arm that it is compared with, if that is not the baseline
+    variant: str | None = None  # with conditions: the named arm that it is, in each of them
+    condition: dict[str, Any] = {}  # the level of each key of `space`. Arms come in the order of those levels.
+    dataset: str | None = None  # as in its records
     seeds: int = 0  # asked for so far
     resized: dict[str, Any] = {}  # what `match` changed, by dotted key
     mismatch: float | None = None  # with `match`: its cost over the baseline's, minus 1
@@ -110,7 +122,17 @@ class Arm(Stored):
     pending: str | None = None  # with `tune`: why no rate is chosen yet. Until one is, the arm has no trials.
 
 
+class Fold(Stored):
+    fingerprint: str  # names the labels of its validation images
+    train_images: int
+    val_images: int
+    mean: list[float]
+    std: list[float]
+
+
 class DataSummary(Stored):
+    """With folds, the validation images are those of all folds, and the training images are the first fold's."""
+
     source: str
     fingerprint: str  # of the training and validation images, labels and preprocessing
     classes: list[str]
@@ -127,6 +149,10 @@ class DataSummary(Stored):
     train_images: int
     val_images: int
     val_counts: list[int] = []  # by class
+    folds: list[Fold] = []
+
+    def val_fingerprint(self, fold: int | None) -> str:
+        return self.fingerprint if fold is None else self.folds[fold].fingerprint
 
 
 class LaunchRecord(Stored):
@@ -167,7 +193,21 @@ class VouchedEdit(Stored):
     now: dict[str, str]
 
 
+class DataPart(Stored):
+    """The manifest's fields that hold for one data set alone."""
+
+    settings: dict[str, Any]  # the study's `data` section
+    data: DataSummary
+    plain_images: bool
+    test_fingerprint: str | None
+    test_splits: dict[str, ScoredSplit]
+    other_tests: dict[str, str]
+    confirm_seeds: dict[str, list[int]]
+
+
 class Manifest(Stored):
+    """In a run of several data sets, the fields of `DataPart` are those of the first. `on` gives any other's."""
+
     format_version: int = FORMAT_VERSION
     name: str
     kind: Literal["search", "ablation"]
@@ -180,6 +220,7 @@ class Manifest(Stored):
     metric: str
     factors: list[str]  # dotted keys
     data: DataSummary
+    datasets: dict[str, DataPart] = {}  # by fingerprint: all that a condition has had; empty if none ever varied them
     plugins: dict[str, str] = {}  # name -> SHA-256 of its code
     factories: dict[str, str] = {}  # each value of `model.factory` -> its module, in plugins/ or installed
     helpers: dict[str, str] = {}  # SHA-256 of each file that plugins import, and of a factory's files
@@ -192,10 +233,23 @@ class Manifest(Stored):
     moved: dict[int, dict[str, Any]] = {}  # the factors of each trial that it holds under other values
     test_fingerprint: str | None = None  # of the study's test split. Confirmations on another are not shown.
     test_splits: dict[str, ScoredSplit] = {}  # by that fingerprint
+    other_tests: dict[str, str] = {}  # the fingerprint of each of `data.tests`, by name
     looks: list[Look] = []  # before the last launch, oldest first
     confirm_seeds: dict[str, list[int]] = {}  # by key: those that the last confirmation of each model asked for
     timed_on: tuple[str, int, int] | None = None  # the `conditions` of the latency that a search goes by
     launches: list[LaunchRecord] = []
+
+    def on(self, dataset: str | None) -> "Manifest":
+        """As if this data set of a record or an arm were the run's only one."""
+        if not dataset or dataset == self.data.fingerprint:
+            return self
+        fields = dict(self.datasets[dataset])
+        return self.model_copy(update={"study": self.study | {"data": fields.pop("settings")}, **fields})
+
+    @property
+    def data_part(self) -> DataPart:
+        names = DataPart.model_fields.keys() - {"settings"}
+        return DataPart(settings=self.study["data"], **{name: getattr(self, name) for name in names})
 
     @property
     def trained_on_val(self) -> bool:
