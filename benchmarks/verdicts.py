@@ -16,8 +16,9 @@ from scipy.special import ndtri
 
 from ablate.analysis.metrics import FACTS
 from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.images import ImageEffects
 from ablate.analysis.stats.looks import Rules
-from ablate.analysis.stats.samples import ImageEffects, Sample
+from ablate.analysis.stats.samples import Sample
 from ablate.analysis.stats.verdicts import more_seeds, verdicts
 from ablate.analysis.trials import arm_trials
 from ablate.registry import METRICS

@@ -175,19 +175,55 @@ def grid(space, truth, seeds=5, deviation=0.003, seed=0):
     return ablation(arms, design="grid")
 
 
-def at_lengths(arms, truth, lengths=(3, 12)):
-    """Named arms, as a map from name to factors, at each length. The means are `truth(name, epochs)`."""
-    crossed = {
-        f"{name}, epochs={epochs}": (
-            factors | {"train.epochs": epochs},
-            [truth(name, epochs) + noise for noise in (-0.001, 0, 0.001)],
-        )
-        for epochs in lengths
-        for name, factors in arms.items()
+def crossed(arms, space, scores, cumulative=False, **settings):
+    """Named arms, as a map from name to factors, in each condition. `scores(name, *levels)` gives each seed's."""
+    listed, records, parts = [], [], {}
+    for levels in itertools.product(*space.values()):
+        condition = dict(zip(space, levels, strict=True))
+        data = {key[5:]: level for key, level in condition.items() if key.startswith("data.")}
+        dataset = digest(data) if data else None
+        if data:
+            part = manifest(fingerprint=dataset, study={"data": data}).data_part
+            parts[dataset] = part.model_copy(
+                update={"data": part.data.model_copy(update={"source": data.get("source", "s")})}
+            )
+        suffix = ", ".join(f"{key.partition('.')[2]}={level}" for key, level in condition.items())
+        names = [f"{variant}, {suffix}" for variant in arms]
+        for at, (variant, changes) in enumerate(arms.items()):
+            factors, accuracies = condition | changes, scores(variant, *levels)
+            example = record(0, factors=factors)
+            keys = {name: digest((getattr(example, name), dataset)) for name in ("key", "function_key")}
+            if all(other.key != keys["key"] for other in listed):
+                for seed, accuracy in enumerate(accuracies):
+                    fields = keys | ({"status": "diverged"} if accuracy is None else {})
+                    records.append(
+                        record(len(records), accuracy, factors, seed=seed, arm=names[at], dataset=dataset, **fields)
+                    )
+            place = {"variant": variant, "condition": condition, "against": names[max(at - 1, 0) if cumulative else 0]}
+            facts = keys | place | {"flops": example.flops, "params": example.params, "dataset": dataset}
+            listed.append(Arm(name=names[at], baseline=not listed, factors=factors, seeds=len(accuracies), **facts))
+    section = {
+        "design": "cumulative" if cumulative else "arms",
+        "seeds": listed[0].seeds,
+        "margin": 0.005,
+        "alpha": 0.05,
     }
-    snapshot = ablation(crossed)
-    snapshot.manifest.study["space"] = {"train.epochs": {"choice": list(lengths)}}
-    return snapshot
+    study = {"ablation": section | settings, "space": {key: {"choice": levels} for key, levels in space.items()}}
+    fields = {"arms": listed, "factors": list(listed[-1].factors), "datasets": parts}
+    found = manifest("demo", "ablation", study=study, **fields)
+    if first := parts.get(listed[0].dataset):
+        found = found.model_copy(update={"data": first.data, "study": study | {"data": first.settings}})
+    return Snapshot(found, records)
+
+
+def around(truth):
+    """For `crossed`: three seeds, close to the mean that `truth` gives."""
+    return lambda *point: [truth(*point) + noise for noise in (-0.001, 0, 0.001)]
+
+
+def at_lengths(arms, truth, lengths=(3, 12)):
+    """The means are `truth(name, epochs)`."""
+    return crossed(arms, {"train.epochs": list(lengths)}, around(truth))
 
 
 def confirmed(snapshot, original, validation, test):
@@ -198,6 +234,7 @@ def confirmed(snapshot, original, validation, test):
             "seed": 1000 + index,
             "test_scores": {"accuracy": test_accuracy},
             "key": original.key,
+            "dataset": original.dataset,
         }
         snapshot.records.append(record(len(snapshot.records), accuracy, original.factors, **fresh))
     return snapshot

@@ -1,22 +1,23 @@
 """An ablation's arms, each judged against its reference."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ablate.analysis.conditions import manifests_by_dataset, other_test_names
+from ablate.analysis.references import baseline_first, references, twins
 from ablate.analysis.stats.advice import verdicts_with_advice
 from ablate.analysis.stats.contrasts import Contrast
-from ablate.analysis.stats.intervals import NO_VERDICT, Comparison
-from ablate.analysis.stats.looks import rules_of
+from ablate.analysis.stats.intervals import COST_ONLY, NO_VERDICT, Comparison
+from ablate.analysis.stats.looks import AND, rules_of
 from ablate.analysis.stats.samples import Sample, sample_of
 from ablate.analysis.stats.verdicts import trouble, verdicts
+from ablate.analysis.summaries import Question, Summary, summaries, summary_contrasts
 from ablate.analysis.trials import arm_trials, by_key, in_study
-from ablate.formatting import setting, short_names, signed
+from ablate.formatting import signed
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Look, Manifest, TrialRecord
-from ablate.study.train import LENGTH
 
-COST_ONLY = "cost only"
 RETRY = "run again with --retry-failed"
 
 
@@ -25,13 +26,10 @@ class ArmResult:
     arm: Arm
     trials: list[TrialRecord]
     sample: Sample
-    reference: Arm | None  # the baseline, its settings at this arm's training length, or the arm before
+    reference: Arm | None  # the baseline, in this arm's condition or at its training length; or the arm before
     comparison: Comparison
     split: str = "val"  # on `test`, the trials and the sample are the fresh seeds of `ablate confirm`
-
-
-def design(manifest: Manifest) -> dict[str, Any]:
-    return manifest.study.get("ablation") or {}
+    summary: Summary | None = None  # of its named arm over all conditions
 
 
 def arm_samples(snapshot: Snapshot) -> dict[str, Sample]:
@@ -42,45 +40,6 @@ def arm_samples(snapshot: Snapshot) -> dict[str, Sample]:
     }
 
 
-def baseline_first(manifest: Manifest) -> list[Arm]:
-    return sorted(manifest.arms, key=lambda arm: not arm.baseline)
-
-
-def varied_factors(manifest: Manifest) -> list[str]:
-    arms = manifest.arms
-    return [key for key in manifest.factors if any(arm.factors.get(key) != arms[0].factors.get(key) for arm in arms)]
-
-
-def crosses_named_arms(manifest: Manifest) -> bool:
-    """Whether named arms are each trained at several lengths, which is all that `space` can hold beside them."""
-    return design(manifest).get("design") == "arms" and bool(manifest.study.get("space"))
-
-
-def compares_by_length(manifest: Manifest) -> bool:
-    """Whether each arm's reference is the baseline's settings at the arm's own training length."""
-    factors = varied_factors(manifest)
-    is_crossed = design(manifest).get("design") == "grid" or crosses_named_arms(manifest)
-    return is_crossed and LENGTH in factors and len(factors) > 1
-
-
-def name_without_length(manifest: Manifest, arm: Arm) -> str:
-    """What an arm has in common with its counterparts at other training lengths."""
-    if crosses_named_arms(manifest):
-        return arm.name.removesuffix(f", epochs={arm.factors[LENGTH]}")
-    names = short_names([key for key in varied_factors(manifest) if key != LENGTH])
-    return ", ".join(f"{name}={setting(arm.factors[key])}" for key, name in names.items())
-
-
-def _references(manifest: Manifest) -> dict[str, Arm | None]:
-    arms = baseline_first(manifest)
-    if not compares_by_length(manifest):
-        named = {arm.name: arm for arm in arms}
-        return {arm.name: named[arm.against] if arm.against else arms[0] for arm in arms}
-    alike = [arm for arm in arms if arm.factors == arms[0].factors | {LENGTH: arm.factors[LENGTH]}]
-    at_length = {arm.factors[LENGTH]: arm for arm in reversed(alike)}  # a later arm may repeat the baseline
-    return {arm.name: at_length.get(arm.factors[LENGTH]) for arm in arms}
-
-
 def _cost_only(arm: Arm, twin: Arm) -> Comparison:
     cost = "the same FLOPs" if arm.flops == twin.flops else f"{signed(arm.flops / twin.flops - 1, 1)}% FLOPs"
     same_model = f"is the same model as {twin.name}, and shares its trials"
@@ -89,71 +48,99 @@ def _cost_only(arm: Arm, twin: Arm) -> Comparison:
 
 
 def _untested(manifest: Manifest) -> dict[str, Comparison]:
-    """Of arms that compute the same function and have the same reference, the first alone gets a verdict."""
-    references, comparisons = _references(manifest), {}
-    first: dict[tuple[str, str], Arm] = {}
-    for arm in baseline_first(manifest):
-        if (reference := references[arm.name]) is None:
+    against, repeats, comparisons = references(manifest), twins(manifest), {}
+    for arm in manifest.arms:
+        if against[arm.name] is None:
             comparisons[arm.name] = Comparison(note="the grid lacks the baseline's settings at this training length")
-        elif reference is arm:
+        elif against[arm.name] is arm:
             comparisons[arm.name] = Comparison(0.0, verdict="baseline")
-        elif reference.function_key == arm.function_key:
-            comparisons[arm.name] = _cost_only(arm, reference)
-        elif (twin := first.setdefault((arm.function_key, reference.function_key), arm)) is not arm:
-            comparisons[arm.name] = _cost_only(arm, twin)
+        elif arm.name in repeats:
+            comparisons[arm.name] = _cost_only(arm, repeats[arm.name])
     return comparisons
 
 
-def _contrasts(manifest: Manifest, samples: dict[str, Sample]) -> dict[str, Contrast]:
-    untested = _untested(manifest)
-    return {
-        name: Contrast([(1, samples[name]), (-1, samples[reference.name])])
-        for name, reference in _references(manifest).items()
-        if reference and name not in untested
-    }
+def _contrasts(manifest: Manifest, samples: Mapping[str, Sample]) -> dict[str | Question, Contrast]:
+    """One family: each arm that can get a verdict, by name, and then the summaries over conditions."""
+    against, untested = references(manifest), _untested(manifest)
+    tested = (arm for arm in baseline_first(manifest) if arm.name not in untested)
+    pairs = {arm.name: (arm, reference) for arm in tested if (reference := against[arm.name])}
+    gaps = {name: Contrast([(1, samples[name]), (-1, samples[other.name])]) for name, (_, other) in pairs.items()}
+    repeated = {name: pairs[twin.name] for name, twin in twins(manifest).items() if twin is not against[name]}
+    return dict([*gaps.items(), *summary_contrasts(manifest, pairs | repeated, samples).items()])
 
 
-def arm_contrasts(snapshot: Snapshot) -> dict[str, Contrast]:
-    """By name, for the arms that can get a verdict."""
+def arm_contrasts(snapshot: Snapshot) -> dict[str | Question, Contrast]:
     return _contrasts(snapshot.manifest, arm_samples(snapshot))
 
 
-def arm_results(snapshot: Snapshot) -> list[ArmResult]:
-    """Every arm, the baseline first."""
-    manifest, trials, samples = snapshot.manifest, arm_trials(snapshot), arm_samples(snapshot)
-    arms, references, contrasts = baseline_first(manifest), _references(manifest), _contrasts(manifest, samples)
-    comparisons = _untested(manifest)
-    comparisons.update(zip(contrasts, verdicts_with_advice(list(contrasts.values()), rules_of(manifest)), strict=True))
-    for arm in arms:
+def _results(
+    manifest: Manifest,
+    trials: Mapping[str, list[TrialRecord]],
+    samples: Mapping[str, Sample],
+    comparisons: Mapping[Any, Comparison],
+    split: str,
+) -> list[ArmResult]:
+    against, over_conditions = references(manifest), summaries(manifest, comparisons)
+    return [
+        ArmResult(
+            arm,
+            trials[arm.name],
+            samples[arm.name],
+            against[arm.name],
+            comparisons[arm.name],
+            split,
+            over_conditions.get(arm.variant or ""),
+        )
+        for arm in baseline_first(manifest)
+    ]
+
+
+def arm_results(snapshot: Snapshot, family: int = 0) -> list[ArmResult]:
+    """Every arm, the baseline first. Verdicts are corrected for at least a `family` of so many comparisons."""
+    manifest, samples = snapshot.manifest, arm_samples(snapshot)
+    contrasts, rules = _contrasts(manifest, samples), replace(rules_of(manifest), family=family)
+    comparisons = _untested(manifest) | dict(
+        zip(contrasts, verdicts_with_advice(list(contrasts.values()), rules), strict=True)
+    )
+    for arm in manifest.arms:
         if arm.pending or comparisons[arm.name].verdict == "baseline":
             comparisons[arm.name] = replace(comparisons[arm.name], note=arm.pending or trouble(samples[arm.name]))
-    return [ArmResult(a, trials[a.name], samples[a.name], references[a.name], comparisons[a.name]) for a in arms]
+    return _results(manifest, arm_trials(snapshot), samples, comparisons, "val")
 
 
-def results_on_test(snapshot: Snapshot) -> list[ArmResult]:
+def _results_on_tests(snapshot: Snapshot, tests: Sequence[str | None], family: int) -> list[list[ArmResult]]:
+    """For each of these test sets, as one family. None is the test split."""
+    manifest, fresh = snapshot.manifest, by_key(in_study(snapshot, "confirm"))
+    trials = {arm.name: [] if arm.pending else fresh[arm.key] for arm in manifest.arms}
+    asked = {arm.name: manifest.on(arm.dataset).confirm_seeds.get(arm.key, ()) for arm in manifest.arms}
+    samples = {
+        test: {name: sample_of(snapshot, own, name, asked[name], "test", test) for name, own in trials.items()}
+        for test in tests
+    }
+    contrasts = {(test, name): each for test in tests for name, each in _contrasts(manifest, samples[test]).items()}
+    confirmed = {at: each for at, each in contrasts.items() if all(trials[sample.name] for sample in each.samples)}
+    rules = replace(rules_of(manifest), max_seeds=None, family=family * len(tests))
+    tested = dict(zip(confirmed, verdicts(list(confirmed.values()), rules), strict=True))
+    unconfirmed = Comparison(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
+    found = []
+    for test in tests:
+        own = {name: tested.get((on, name), unconfirmed) for on, name in contrasts if on == test}
+        found.append(_results(manifest, trials, samples[test], _untested(manifest) | own, "test"))
+    return found
+
+
+def results_on_test(snapshot: Snapshot, family: int = 0) -> list[ArmResult]:
     """As `arm_results`, on the test split and over the fresh seeds of `ablate confirm`.
 
     These comparisons are a family of their own, with their own looks. An arm that was not confirmed is not in it.
     """
-    manifest, fresh = snapshot.manifest, by_key(in_study(snapshot, "confirm"))
-    arms, references = baseline_first(manifest), _references(manifest)
-    trials = {arm.name: [] if arm.pending else fresh[arm.key] for arm in arms}
-    samples = {
-        arm.name: sample_of(snapshot, trials[arm.name], arm.name, manifest.confirm_seeds.get(arm.key, ()), "test")
-        for arm in arms
-    }
-    family = {
-        name: contrast
-        for name, contrast in _contrasts(manifest, samples).items()
-        if all(trials[sample.name] for sample in contrast.samples)
-    }
-    unconfirmed = Comparison(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
-    comparisons = dict.fromkeys(trials, unconfirmed) | _untested(manifest)
-    fixed_seeds = replace(rules_of(manifest), max_seeds=None)
-    comparisons.update(zip(family, verdicts(list(family.values()), fixed_seeds), strict=True))
-    return [
-        ArmResult(a, trials[a.name], samples[a.name], references[a.name], comparisons[a.name], "test") for a in arms
-    ]
+    return _results_on_tests(snapshot, [None], family)[0]
+
+
+def results_on_other_tests(snapshot: Snapshot, family: int = 0) -> dict[str, list[ArmResult]]:
+    """The same for each of `data.tests`, by name. All of them together are one more family."""
+    names = other_test_names(snapshot.manifest)
+    return dict(zip(names, _results_on_tests(snapshot, names, family), strict=True))
 
 
 def looks_taken(snapshot: Snapshot) -> list[Look]:
@@ -179,13 +166,17 @@ def looks_taken(snapshot: Snapshot) -> list[Look]:
         firsts = {key: ended([r for r in main[key] if r.seed < count], range(count)) for key in reached}
         note(firsts, max_seeds=rules.max_seeds)
     note({key: ended(main[key], range(count)) for key, count in asked.items()}, max_seeds=rules.max_seeds)
-    if test := manifest.test_fingerprint:
-        note({key: ended(fresh[key], manifest.confirm_seeds.get(key, ())) for key in asked}, test_fingerprint=test)
+    parts = manifests_by_dataset(manifest).values()
+    if tests := [test for part in parts for test in (part.test_fingerprint, *part.other_tests.values()) if test]:
+        wanted = {key: seeds for part in parts for key, seeds in part.confirm_seeds.items()}
+        note({key: ended(fresh[key], wanted.get(key, ())) for key in asked}, test_fingerprint=AND.join(tests))
     return looks
 
 
 def reference_words(results: list[ArmResult]) -> str:
-    return "the arm before" if any(result.arm.against for result in results) else "the baseline"
+    baselines = {result.arm.name for result in results if result.comparison.verdict == "baseline"}
+    is_chained = any(r.arm.against and (not r.arm.condition or r.arm.against not in baselines) for r in results)
+    return "the arm before" if is_chained else "the baseline"
 
 
 def causes(trials: list[TrialRecord]) -> str:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
 
-from ablate.analysis.arms import COST_ONLY, arm_samples, baseline_first, design, varied_factors
+from ablate.analysis.arms import arm_samples
+from ablate.analysis.references import baseline_first, design, varied_factors
 from ablate.analysis.stats.advice import verdicts_with_advice
 from ablate.analysis.stats.contrasts import Contrast
-from ablate.analysis.stats.intervals import Comparison
+from ablate.analysis.stats.intervals import COST_ONLY, Comparison
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.trials import hashable
 from ablate.formatting import setting, short_names

@@ -1,7 +1,9 @@
 """The Pareto front of score against a cost. Every table, figure and command takes its front from here."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import compress
 
 import moocore
 import numpy as np
@@ -15,13 +17,16 @@ Priced = list[tuple[float, Result]]
 
 
 def front_by(cost: Cost, results: Iterable[Result]) -> Priced:
-    """The complete results that no other beats, with their costs, the cheapest first."""
-    priced = [(price, r) for r in results if r.status == "complete" and (price := cost.of(r.record)) is not None]
-    if not priced:
-        return []
-    points = np.array([(price, result.score) for price, result in priced], float)
-    kept = moocore.is_nondominated(points, maximise=[False, True], keep_weakly=True)
-    return sorted((pair for pair, keep in zip(priced, kept, strict=True) if keep), key=lambda pair: pair[0])
+    """The complete results that no other on their own data set beats, with their costs, the cheapest first."""
+    by_dataset: dict[str | None, Priced] = defaultdict(list)
+    for result in results:
+        if result.status == "complete" and (price := cost.of(result.record)) is not None:
+            by_dataset[result.record.dataset].append((price, result))
+    front: Priced = []
+    for priced in by_dataset.values():
+        points = np.array([(price, result.score) for price, result in priced], float)
+        front += compress(priced, moocore.is_nondominated(points, maximise=[False, True], keep_weakly=True))
+    return sorted(front, key=lambda pair: pair[0])
 
 
 def front_trials(snapshot: Snapshot) -> list[TrialRecord]:
@@ -32,9 +37,9 @@ def front_trials(snapshot: Snapshot) -> list[TrialRecord]:
 
 def choices(cost: Cost, results: Iterable[Result]) -> Priced:
     """The front without its dearer twins: a model that only repeats a cheaper one's function is never the best."""
-    cheapest: dict[str, tuple[float, Result]] = {}
+    cheapest: dict[tuple[str | None, str], tuple[float, Result]] = {}
     for price, result in front_by(cost, results):
-        cheapest.setdefault(result.record.function_key, (price, result))
+        cheapest.setdefault((result.record.dataset, result.record.function_key), (price, result))
     return list(cheapest.values())
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtrc
 
-from ablate.analysis.arms import COST_ONLY
 from ablate.analysis.costs import study_cost
+from ablate.analysis.stats.intervals import COST_ONLY
 from ablate.analysis.stats.looks import DEFAULT_ALPHA
 from ablate.analysis.trials import factor_value, in_study
 from ablate.formatting import setting

@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ablate.analysis.arms import arm_samples, baseline_first
+from ablate.analysis.arms import arm_samples
 from ablate.analysis.classes import FEW, beats_shuffling
 from ablate.analysis.metrics import guessing_score, metric_of
+from ablate.analysis.references import baseline_first
+from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.intervals import Comparison
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.samples import Sample, sample_of
 from ablate.analysis.trials import by_key, factor_value, in_study
@@ -43,6 +46,16 @@ class Confirmation:
 
     validation: Sample
     test: Sample
+    other_tests: dict[str, Sample]  # `data.tests`, by name
+
+    def drop(self, name: str, alpha: float) -> Comparison:
+        """From the test split to another test set, paired on the weights and on the images that they share."""
+        other = self.other_tests.get(name, Sample(()))
+        if other.seeds != self.test.seeds:
+            return Comparison()
+        contrast = Contrast([(1, self.test), (-1, other)], sides=[0, 0])
+        low, high = contrast.interval(alpha) if contrast.seeds > 1 else (math.nan, math.nan)
+        return Comparison(contrast.difference, low, high)
 
 
 def _trial_result(snapshot: Snapshot, record: TrialRecord, alpha: float) -> Result:
@@ -82,27 +95,30 @@ def model_ids(snapshot: Snapshot) -> dict[int, int]:
     """For each trial of the study itself, the id of its result: its own number, or that of its arm's first."""
     trials = in_study(snapshot)
     groups = by_key(trials).values() if snapshot.manifest.kind == "ablation" else ([record] for record in trials)
-    return {record.trial: group[0].trial for group in groups for record in group}
+    return {part.trial: group[0].trial for group in groups for record in group for part in record.parts}
 
 
 def confirmations(snapshot: Snapshot) -> dict[str, Confirmation]:
     """By the key of the trial or arm that was retrained."""
     found = {}
     for key, records in by_key(in_study(snapshot, "confirm")).items():
-        asked = snapshot.manifest.confirm_seeds.get(key, ())
+        manifest = snapshot.manifest.on(records[0].dataset)
+        asked = manifest.confirm_seeds.get(key, ())
         validation, test = (sample_of(snapshot, records, asked=asked, split=split) for split in ("val", "test"))
-        found[key] = Confirmation(validation, test)
+        others = {name: sample_of(snapshot, records, "", asked, "test", name) for name in manifest.other_tests}
+        found[key] = Confirmation(validation, test, others)
     return found
 
 
 def no_better_than_guessing(snapshot: Snapshot, result: Result, among: int) -> bool:
     """The best of many guesses can look good, so the test is stricter the more results it is `among`."""
-    guess, sample = guessing_score(snapshot.manifest), result.sample
+    manifest = snapshot.manifest.on(result.record.dataset)
+    guess, sample = guessing_score(manifest), result.sample
     if guess is None or not sample.n or sample.beats(guess, result.alpha / among):
         return False
     if (worst := min(sample.values)) <= guess:
         return True
     # One rare image can move the score by half, which leaves its interval too wide to tell.
-    rarest = min(count for count in snapshot.manifest.data.val_counts if count)
-    is_coarse = rarest < FEW and metric_of(snapshot.manifest).by_class
+    rarest = min(count for count in manifest.data.val_counts if count)
+    is_coarse = rarest < FEW and metric_of(manifest).by_class
     return worst < 1 and not (is_coarse and beats_shuffling(snapshot, result.trials, result.alpha, among))

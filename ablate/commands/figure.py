@@ -1,4 +1,4 @@
-"""`ablate figure`: the front, or an ablation's forest, as a file for a paper."""
+"""`ablate figure`: the front, an ablation's forest, or its scores against a condition, as a file for a paper."""
 
 import os
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from ablate.store.files import write_atomically
 from ablate.store.folder import Snapshot
 
 if TYPE_CHECKING:
+    from ablate.report.figures.scaling import Scaling
     from ablate.report.figures.scatter import PlottedModel, Scatter
 
 
@@ -50,6 +51,26 @@ def _labelled_by(scatter: "Scatter", label: str) -> "Scatter":
     return replace(scatter, points=[replace(point, label=text(point)) for point in scatter.points])
 
 
+def _scaling(runs: dict[str, Snapshot], cost: str | None, split: str) -> "Scaling":
+    from ablate.analysis.conditions import size_key, variants
+    from ablate.analysis.costs import cost_named
+    from ablate.report.figures.paper import results_to_draw
+    from ablate.report.figures.scaling import scaling_of
+
+    (run, snapshot), *others = runs.items()
+    if others:
+        raise InputError("--kind scaling draws one run")
+    if not variants(snapshot.manifest):
+        raise InputError(f"{run} has no conditions to draw against. They are the keys of `space` beside named arms.")
+    if cost and not size_key(snapshot.manifest):
+        raise InputError(f"--cost {cost}: no condition of {run} changes the models' size")
+    if not (
+        scaling := scaling_of(snapshot.manifest, results_to_draw(run, snapshot, split), cost_named(snapshot, cost))
+    ):
+        raise InputError("there is nothing to draw: no model has a score and this cost")
+    return scaling
+
+
 def write_figure(
     paths: Sequence[Path],
     out: Path,
@@ -74,16 +95,20 @@ def write_figure(
         raise InputError(f"{searches[0]} is a search, and only an ablation has a forest")
     if kind == "forest" and (cost or label):
         raise InputError("--cost and --label are for the front; a forest has neither")
+    if kind == "scaling" and label:
+        raise InputError("--label is for the front; a figure of scaling names its arms in the legend")
     if kind == "front" and split == "test":
         raise InputError("--split test is for an ablation's forest; a front is always drawn from validation scores")
     if seen := [name for name, snapshot in runs.items() if snapshot.manifest.trained_on_val]:
         raise InputError(f"{seen[0]} has no score to draw. {SEEN_IN_TRAINING}")
-    from ablate.report.figures import paper
+    from ablate.report.figures import paper, paper_scaling
     from ablate.report.figures.scatter import scatter_of
 
     with paper.paper_style():
         if kind == "forest":
             figure = paper.forest_figure(runs, *size, split)
+        elif kind == "scaling":
+            figure = paper_scaling.scaling_figure(_scaling(runs, cost, split), *size)
         else:
             scatter = scatter_of(runs, cost)
             figure = paper.front_figure(_labelled_by(scatter, label) if label else scatter, *size)

@@ -23,13 +23,14 @@ def table_text(
     caption: str | None,
     label: str | None,
     width: str | None,
+    baseline: str | None = None,
 ) -> str:
     if format != "latex" and (label or width):
         raise InputError("--label and --width are for --format latex")
     snapshot = without_paths(read_run(path)) if format == "latex" else read_run(path)
     from ablate.report.tables.result import result_table
 
-    table = result_table(snapshot, cost_named(snapshot, cost))
+    table = result_table(snapshot, cost_named(snapshot, cost), baseline)
     table.title = caption or table.title
     names = [] if columns is None else columns.split(",")
     if format == "csv":

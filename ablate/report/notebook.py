@@ -12,8 +12,8 @@ from ablate.store.folder import Snapshot
 def figures(snapshot: Snapshot) -> dict[str, go.Figure]:
     """`pareto` (by FLOPs), `pareto_params`, `pareto_latency` (the newest measurement), and the report's others.
 
-    Those are `importance`, `parallel` and `progress` for a search, and `forest`, `length`, `effects` and
-    `interactions` for an ablation. A figure with nothing to show is left out.
+    Those are `importance`, `parallel` and `progress` for a search, and `scaling`, `forest`, `length`, `effects`
+    and `interactions` for an ablation. A figure with nothing to show is left out.
     """
     names, runs = ("pareto", "pareto_params", "pareto_latency"), {snapshot.manifest.name: snapshot}
     found = {n: pareto_figure(scatter_of(runs, c.key)) for n, c in zip(names, costs(snapshot), strict=False)}

@@ -8,14 +8,15 @@ from pathlib import PurePath
 from typing import Any
 
 from ablate.store.folder import Snapshot
-from ablate.store.records import Stored
+from ablate.store.records import DataPart, Manifest, Stored
 
 HIDDEN = "…/"  # stands for the folders that are left out
 ROOT = r"(?:~?/|[A-Za-z]:[\\/]|(?:s3|gs|file)://)"
 IS_PATH = re.compile(rf"{ROOT}.*\w|(?:\.\./)+.+")
 FOLDERS = re.compile(rf"""(?<=['"]){ROOT}[^'"\n]+[/\\]|(?<![\w/.…:)\]<>]){ROOT}(?:[^\s/\\'",]+[/\\])+""")
 MANIFEST_FIELDS = ("study", "plugins", "helpers")
-TEXT_FIELDS = ("name", "against", "pending", "reason", "arm", "factors", "model", "traits", "source")
+TEXT_FIELDS = ("name", "against", "pending", "reason", "arm", "factors", "model", "train", "traits", "source")
+TEXT_FIELDS += ("variant", "condition", "settings")
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -49,8 +50,12 @@ def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
 
 def without_paths(snapshot: Snapshot) -> Snapshot:
     manifest = snapshot.manifest
-    settings = [manifest.study, manifest.data.source, *(split.source for split in manifest.test_splits.values())]
-    settings += [record.model for record in snapshot.records]
+    settings: list[Any] = [manifest.study, *(part.settings for part in manifest.datasets.values())]
+    holders: list[Manifest | DataPart] = [manifest, *manifest.datasets.values()]
+    for part in holders:
+        settings += [part.data.source, *(split.source for split in part.test_splits.values())]
+    settings += [[arm.condition, arm.factors] for arm in manifest.arms]
+    settings += [[record.model, record.train] for record in snapshot.records]
     forms = _short_forms(set(filter(IS_PATH.fullmatch, set(_strings(settings)))), manifest.study_folder)
 
     @cache
@@ -64,8 +69,11 @@ def without_paths(snapshot: Snapshot) -> Snapshot:
         values = {name: value for name, value in vars(stored).items() if name in fields}
         return stored.model_copy(update=_rewritten(values, rewrite))
 
-    parts = {"data": cleaned(manifest.data), "arms": list(map(cleaned, manifest.arms))}
-    parts["test_splits"] = {name: cleaned(split) for name, split in manifest.test_splits.items()}
+    def sources(part: Manifest | DataPart) -> dict[str, Any]:
+        return {"data": cleaned(part.data), "test_splits": {n: cleaned(split) for n, split in part.test_splits.items()}}
+
+    parts = sources(manifest) | {"arms": list(map(cleaned, manifest.arms))}
+    parts["datasets"] = {n: cleaned(part).model_copy(update=sources(part)) for n, part in manifest.datasets.items()}
     parts["moved"] = {trial: _rewritten(factors, rewrite) for trial, factors in manifest.moved.items()}
     manifest = cleaned(manifest, MANIFEST_FIELDS).model_copy(update=parts)
     return replace(snapshot, manifest=manifest, records=list(map(cleaned, snapshot.records)))

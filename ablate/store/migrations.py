@@ -49,6 +49,17 @@ def upgraded_record(record: Content, version: int) -> Content:
     return record | {name: completed(name, record[name]) for name in ("model", "train")}
 
 
+def _with_conditions(arms: list[Content]) -> list[Content]:
+    """Named arms at several lengths, each of which was compared with the first arm of its length."""
+    firsts: dict[int, str] = {}
+    crossed = []
+    for arm in arms:
+        epochs = arm["factors"]["train.epochs"]
+        variant, against = arm["name"].removesuffix(f", epochs={epochs}"), firsts.setdefault(epochs, arm["name"])
+        crossed.append(arm | {"variant": variant, "condition": {"train.epochs": epochs}, "against": against})
+    return crossed
+
+
 def upgraded_manifest(manifest: Content, version: int) -> Content:
     if version < 2:
         folder, rates = manifest.get("study_folder"), (manifest["study"].get("ablation") or {}).get("tune") or []
@@ -69,5 +80,8 @@ def upgraded_manifest(manifest: Content, version: int) -> Content:
     if "test_splits" not in manifest and (test := manifest.get("test_fingerprint")) not in (None, UNKNOWN_TEST):
         split = {"images": test, "fit": manifest["data"].get("fit", "crop"), "source": manifest["data"]["source"]}
         manifest = manifest | {"test_splits": {test: split}}
+    arms, design = manifest.get("arms", []), (manifest["study"].get("ablation") or {}).get("design")
+    if design == "arms" and manifest["study"].get("space") and not any("variant" in arm for arm in arms):
+        manifest = manifest | {"arms": _with_conditions(arms)}
     sections = {name: completed(name, part) for name, part in manifest["study"].items() if isinstance(part, dict)}
     return manifest | {"study": manifest["study"] | sections}

@@ -9,9 +9,10 @@ import pandas as pd
 
 from ablate.analysis.stats.advice import verdicts_with_advice
 from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.images import ImageEffects
 from ablate.analysis.stats.intervals import Comparison
 from ablate.analysis.stats.looks import DEFAULT_ALPHA, DEFAULT_MARGIN, Rules
-from ablate.analysis.stats.samples import ImageEffects, Sample
+from ablate.analysis.stats.samples import Sample
 from ablate.analysis.stats.verdicts import trouble
 from ablate.errors import InputError, suggest
 from ablate.store.records import Status

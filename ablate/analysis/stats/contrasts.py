@@ -1,18 +1,50 @@
 """A weighted sum of arms' means, and its variance over seeds and images. See docs/statistics.md."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from ablate.analysis.stats.samples import Sample, between_images, pooled
+from ablate.analysis.stats.images import between_images, pooled
+from ablate.analysis.stats.samples import Sample
+
+Terms = Sequence[tuple[float, Sample]]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What one side's seeds add to a contrast."""
+
+    variance: float  # of one seed
+    seeds: int
+    noise: float  # the part of it that comes from their differing on single images
+
+
+def _over_seeds(terms: Terms) -> float:
+    """The variance of one seed's weighted sum. A model with more seeds than the others adds less to it."""
+    if len(terms) == 1:
+        return (terms[0][0] * terms[0][1].std) ** 2
+    effects: dict[int, float] = defaultdict(float)
+    for weight, sample in terms:
+        for seed, value in sample.by_seed.items():
+            effects[seed] += weight * (value - sample.mean) / math.sqrt(sample.n * (sample.n - 1))
+    return sum(effect**2 for effect in effects.values()) * min(sample.n for _, sample in terms)
 
 
 class Contrast:
-    def __init__(self, terms: Sequence[tuple[float, Sample]]) -> None:
-        """Weights and arms: [(1, arm), (-1, baseline)] is a plain difference."""
+    def __init__(self, terms: Terms, sides: Sequence[int] = ()) -> None:
+        """Weights and arms: [(1, arm), (-1, baseline)] is a plain difference.
+
+        Terms with the same number in `sides`, such as one arm in several conditions, share the luck of each seed, so
+        they are summed seed by seed. By default each term is a side of its own.
+        """
+        self._sides: dict[int, list[tuple[float, Sample]]] = defaultdict(list)
+        for side, term in zip(sides or range(len(terms)), terms, strict=True):
+            self._sides[side].append(term)
         self.terms, self.samples = terms, [sample for _, sample in terms]
         self.difference = sum(weight * sample.mean for weight, sample in terms)
         self.seeds = min(sample.n for sample in self.samples)
@@ -40,10 +72,24 @@ class Contrast:
     def _between_images(self) -> tuple[float, float]:
         return between_images([(weight, sample.images) for weight, sample in self.terms if sample.images])
 
+    @cached_property
+    def _spreads(self) -> list[Spread]:
+        return [
+            Spread(_over_seeds(side), min(s.n for _, s in side), sum(w**2 * self._noise(s) for w, s in side))
+            for side in self._sides.values()
+        ]
+
     def variance(self) -> tuple[float, float]:
         """With its degrees of freedom. Every arm needs two seeds."""
-        parts = [((weight * sample.std) ** 2 / sample.n, sample.n - 1.0) for weight, sample in self.terms]
+        parts = [(spread.variance / spread.seeds, spread.seeds - 1.0) for spread in self._spreads]
         return pooled([*parts, self._between_images] if self.images else parts)
+
+    def interval(self, alpha: float) -> tuple[float, float]:
+        """Welch's, within what scores from 0 to 1 allow. Every arm needs two seeds."""
+        variance, freedom = self.variance()
+        half = float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(variance) if variance else 0.0
+        widest = sum(abs(weight) for weight, _ in self.terms) / 2
+        return max(self.difference - half, -widest), min(self.difference + half, widest)
 
     def _noise(self, sample: Sample) -> float:
         return sample.images.noise if self.images and sample.images else 0.0
@@ -53,16 +99,17 @@ class Contrast:
         if not self.images:
             return 0.0, 1.0
         between, freedom = self._between_images
-        now, then = (sum(w**2 * self._noise(s) / max(count, s.n) for w, s in self.terms) for count in (0, seeds))
+        noises = [(weight**2 * s.images.noise * s.images.inflation, s.n) for weight, s in self.terms if s.images]
+        now, then = (sum(noise / max(count, n) for noise, n in noises) for count in (0, seeds))
         return max(between - now, 0) + then, freedom
 
     def projected(self, seeds: int, scale: float = 1.0) -> tuple[float, float]:
         """As `variance`, with so many seeds an arm and `scale` times the images, if the spreads seen are true."""
         parts = []
-        for weight, sample in self.terms:
-            spread, count = sample.std**2, max(seeds, sample.n)
-            spread -= min(self._noise(sample), spread) * (1 - 1 / scale)
-            parts.append((weight**2 * spread / count, count - 1.0))
+        for spread in self._spreads:
+            variance = spread.variance - min(spread.noise, spread.variance) * (1 - 1 / scale)
+            count = max(seeds, spread.seeds)
+            parts.append((variance / count, count - 1.0))
         images, freedom = self._images_part(seeds)
         return pooled([*parts, (images / scale, freedom * scale)])
 
@@ -73,7 +120,7 @@ class Contrast:
 
     def prospect(self, seeds: int, margin: float, alpha: float) -> float:
         """The chance of a verdict once there are so many seeds, given those so far."""
-        unsettled = sum((w * s.std) ** 2 * (1 / s.n - 1 / max(seeds, s.n)) for w, s in self.terms)
+        unsettled = sum(each.variance * (1 / each.seeds - 1 / max(seeds, each.seeds)) for each in self._spreads)
         return self._chance(*self.projected(seeds), unsettled, margin, alpha)
 
     def _chance(self, variance: float, freedom: float, unsettled: float, margin: float, alpha: float) -> float:

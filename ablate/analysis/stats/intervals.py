@@ -7,13 +7,13 @@ import math
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from scipy.special import stdtr, stdtrit
+from scipy.special import stdtr
 
 from ablate.analysis.stats.contrasts import Contrast
 from ablate.analysis.stats.looks import LOOKS, Rules
 from ablate.formatting import signed
 
-INCONCLUSIVE, NO_VERDICT = "inconclusive", "no verdict"
+INCONCLUSIVE, NO_VERDICT, COST_ONLY = "inconclusive", "no verdict", "cost only"
 SEEDS_ALONE, SEEDS_AND_IMAGES = "seeds", "seeds and images"
 NEARLY_ALL = 0.8  # of the precision that `max_seeds` would give, from which a look is a comparison's last
 ROUNDING_ERROR = 1e-12
@@ -57,12 +57,9 @@ def welch_test(contrast: Contrast, rules: Rules) -> Comparison:
     if (error := math.sqrt(variance)) < ROUNDING_ERROR:
         return Comparison(difference, note="every seed gave the same score, so there is no spread to test against")
     share, unplanned = _share(contrast, rules)
-    half = float(stdtrit(freedom, 1 - alpha * share / 2)) * error
-    widest = sum(abs(weight) for weight, _ in contrast.terms) / 2
     return Comparison(
         difference,
-        max(difference - half, -widest),
-        min(difference + half, widest),
+        *contrast.interval(alpha * share),
         p=min(2 * float(stdtr(freedom, -abs(difference) / error)) / share, 1),
         p_equivalent=min(float(stdtr(freedom, (abs(difference) - margin) / error)) / share, 1),
         covers=SEEDS_AND_IMAGES if contrast.images else SEEDS_ALONE,

@@ -1,4 +1,4 @@
-"""One model's scores over seeds, and what the images that it was scored on add to their uncertainty."""
+"""One model's scores over seeds, with their interval."""
 
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -9,36 +9,13 @@ from statistics import fmean
 import numpy as np
 from scipy.special import stdtrit
 
-from ablate.analysis.metrics import FACTS
+from ablate.analysis.stats.images import ImageEffects, between_images, fold_inflation, image_effects, pooled
+from ablate.analysis.stats.looks import seeds_at_looks
+from ablate.analysis.stats.units import Units
 from ablate.formatting import with_interval
-from ablate.registry import METRICS
 from ablate.store.folder import Snapshot
-from ablate.store.predictions import PredictionFiles, RecordedPredictions
-from ablate.store.records import TrialRecord
-
-
-@dataclass(frozen=True, eq=False)
-class ImageEffects:
-    """A unit is an image, or a group of images that are alike."""
-
-    effects: np.ndarray  # per unit: how far it moves the mean over seeds. They sum to 0.
-    noise: float  # the part of the variance between seeds that comes from their differing on single units
-    step: float  # how far one image can move a score
-    images: int
-    groups: int | None = None
-
-    @classmethod
-    def of(cls, seeds: Iterable[np.ndarray], groups: np.ndarray | None, heaviest: float = 0.0) -> "ImageEffects":
-        """Each seed has one value per image, whose mean is its score. `heaviest` is the largest weight of an image."""
-        count, total, squares = 0, np.zeros(1), 0.0
-        units = None if groups is None else np.unique(groups, return_inverse=True)[1]
-        for values in seeds:
-            effects = (values - values.mean(dtype=float)) / len(values)
-            effects = effects if units is None else np.bincount(units, effects)
-            count, total, squares = count + 1, total + effects, squares + float(effects @ effects)
-        noise = max(squares - float(total @ total) / count, 0) / max(count - 1, 1)
-        step = max(1 / len(values), heaviest)
-        return cls(total / count, noise, step, len(values), None if units is None else len(total))
+from ablate.store.predictions import PredictionFiles, RecordedPredictions, other_test_split
+from ablate.store.records import Scores, TrialRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +29,8 @@ class Sample:
     name: str = ""
     find_images: Callable[[], ImageEffects | None] = lambda: None  # it reads files, so it is called only on demand
     looks: tuple[tuple[int, int | None], ...] = ()  # at each earlier look of the run: its seeds, or 0, and `max_seeds`
+    seeds: tuple[int, ...] = ()  # those of the values; by default 0, 1 and so on
+    fold_scores: tuple[float, ...] = ()  # of the first seed, on validation with `data.folds`
 
     @property
     def n(self) -> int:
@@ -79,14 +58,25 @@ class Sample:
         found = self.find_images() if self.n else None
         return found if found and len(found.effects) > 1 else None
 
+    @property
+    def by_seed(self) -> dict[int, float]:
+        return dict(zip(self.seeds or range(self.n), self.values, strict=True))
+
+    def _between_runs(self) -> tuple[float, float]:
+        """One seed's folds are runs too: their luck is the part of their spread that the images do not explain."""
+        if self.n > 1:
+            return self.std**2 / self.n, self.n - 1.0
+        folds, explained = len(self.fold_scores), between_images([(1, self.images)])[0] if self.images else 0
+        return max(float(np.var(self.fold_scores, ddof=1)) / folds * fold_inflation(folds) - explained, 0), folds - 1.0
+
     def interval(self, alpha: float) -> tuple[float, float]:
         """For the mean, over seeds and, where there are predictions, images."""
-        if self.n < 2:
+        if self.n < 2 and not self.fold_scores:
             return math.nan, math.nan
-        seeds = self.std**2 / self.n, self.n - 1.0
+        seeds = self._between_runs()
         if self.images:
             return _wilson(self.mean, [seeds, between_images([(1, self.images)])], self.images.step, alpha / 2)
-        half = float(stdtrit(self.n - 1, 1 - alpha / 2)) * math.sqrt(seeds[0])
+        half = float(stdtrit(seeds[1], 1 - alpha / 2)) * math.sqrt(seeds[0])
         return max(self.mean - half, 0), min(self.mean + half, 1)
 
     def mean_text(self, alpha: float) -> str:
@@ -108,51 +98,69 @@ def _wilson(mean: float, parts: Collection[tuple[float, float]], step: float, ta
     return max((mean + pull / 2 - half) / (1 + pull), 0), min((mean + pull / 2 + half) / (1 + pull), 1)
 
 
-def between_images(terms: Collection[tuple[float, ImageEffects]]) -> tuple[float, float]:
-    """The variance of a weighted sum of arms from one split to another, and its degrees of freedom."""
-    effects = np.sum([weight * images.effects for weight, images in terms], axis=0)
-    units, weights = len(effects), sum(weight**2 for weight, _ in terms) / min(len(terms), 2)
-    squares = effects**2 * units / (units - 1)
-    if squares.max() < 1e-24:  # no unit tells them apart, which the next one still may
-        return weights * max(1 / units, *(images.step for _, images in terms)) ** 2, units - 1.0
-    # Where a few units make up most of the variance, it is known only as well as those few tell.
-    freedom = min(2 * squares.sum() ** 2 / (units * squares.var() or 1e-300), units - 1)
-    # One more unit like the most telling, so that having seen few such is not taken for certainty.
-    unseen = max(squares.max(), weights * max(images.step for _, images in terms) ** 2)
-    return pooled([(float(squares.sum()), float(freedom)), (float(unseen), units - 1.0)])
+@lru_cache(maxsize=64)
+def _units(files: PredictionFiles, fingerprints: tuple[str, ...]) -> Units:
+    return Units.of({fingerprint: truth for fingerprint in fingerprints if (truth := files.labels(fingerprint))})
 
 
-def pooled(parts: Collection[tuple[float, float]]) -> tuple[float, float]:
-    """A sum of variances and Satterthwaite's degrees of freedom, from each part's."""
-    variance = sum(part for part, _ in parts)
-    return variance, variance**2 / (sum(part**2 / freedom for part, freedom in parts) or math.inf)
-
-
-@lru_cache(maxsize=128)
-def _image_effects(files: PredictionFiles, trials: tuple[RecordedPredictions, ...], metric: str) -> ImageEffects | None:
-    truth, found = files.labels(trials[0].fingerprint), list(map(files.of, trials))
-    if not truth or not all(each and len(each.predicted) == len(truth.labels) for each in found):
-        return None
-    counts = np.unique(truth.labels, return_counts=True)[1]
-    heaviest = 1 / (len(counts) * counts.min()) if FACTS[metric].by_class else 0.0
-    return ImageEffects.of((METRICS[metric](truth.labels, each) for each in found), truth.groups, heaviest)
+@lru_cache(maxsize=512)
+def _image_effects(
+    files: PredictionFiles, seeds: tuple[tuple[RecordedPredictions, ...], ...], metric: str
+) -> ImageEffects | None:
+    """Each seed has one entry for each of its folds."""
+    fingerprints = tuple(dict.fromkeys(expected.fingerprint for expected in seeds[0]))
+    labels = {fingerprint: truth.labels for fingerprint in fingerprints if (truth := files.labels(fingerprint))}
+    found = []
+    for folds in seeds:
+        read = [(each, labels.get(expected.fingerprint, ())) for expected in folds if (each := files.of(expected))]
+        if len(read) < len(folds) or any(len(each.predicted) != len(own) for each, own in read):
+            return None
+        found.append([each for each, _ in read])
+    return image_effects(metric, list(labels.values()), _units(files, fingerprints), found)
 
 
 def sample_of(
-    snapshot: Snapshot, records: list[TrialRecord], name: str = "", asked: Iterable[int] = (), split: str = "val"
+    snapshot: Snapshot,
+    records: list[TrialRecord],
+    name: str = "",
+    asked: Iterable[int] = (),
+    split: str = "val",
+    other_test: str | None = None,
 ) -> Sample:
-    """Of trials that differ in seed alone. A seed that is `asked` for and has no record is unfinished."""
-    manifest, on_test = snapshot.manifest, split == "test"
-    scored = {r.trial: r.test_scores if on_test else r.scores for r in records if r.status == "complete"}
-    values = {trial: scores[manifest.metric] for trial, scores in scored.items() if manifest.metric in scores}
+    """Of trials that differ in seed alone. A seed that is `asked` for and has no record is unfinished.
+
+    With `other_test`, the split `test` is that one of `data.tests`.
+    """
+    manifest, on_test = snapshot.manifest.on(records[0].dataset if records else None), split == "test"
+    test = manifest.other_tests.get(other_test) if other_test else manifest.test_fingerprint
+
+    def scores(record: TrialRecord) -> Scores:
+        if other_test:
+            return record.other_test_scores.get(test or "", {})
+        return record.test_scores if on_test else record.scores
+
+    def expected(part: TrialRecord) -> RecordedPredictions:
+        if not on_test:
+            return RecordedPredictions.of(part, split, manifest.data.val_fingerprint(part.fold))
+        return RecordedPredictions.of(part, other_test_split(test or "") if other_test else split, test or "")
+
+    complete = [record for record in records if record.status == "complete"]
+    scored = [record for record in complete if manifest.metric in scores(record)]
     diverged, failed = (sum(record.status == status for record in records) for status in ("diverged", "failed"))
-    unfinished = len(records) - len(scored) - diverged + len(set(asked) - {record.seed for record in records})
-    fingerprint = manifest.test_fingerprint if on_test else manifest.data.fingerprint
-    key = records[0].key if records else ""
-    test = fingerprint if on_test else None
-    looks = tuple((look.seeds.get(key, 0), look.max_seeds) for look in manifest.looks if look.test_fingerprint == test)
-    sample = partial(Sample, tuple(values.values()), diverged, unfinished, failed, name, looks=looks)
-    if not (snapshot.predictions and fingerprint):
+    ended = len(scored if other_test and test else complete) + diverged  # a test set can be added later
+    unfinished = len(records) - ended + len(set(asked) - {record.seed for record in records})
+    sample = partial(
+        Sample,
+        tuple(scores(record)[manifest.metric] for record in scored),
+        diverged,
+        unfinished,
+        failed,
+        name,
+        looks=seeds_at_looks(manifest, records[0].key if records else "", (test or "") if on_test else None),
+        seeds=tuple(record.seed for record in scored),
+        fold_scores=tuple(fold.scores[manifest.metric] for r in scored[:1] for fold in r.folds if not on_test),
+    )
+    if not snapshot.predictions or (on_test and not test):
         return sample()
-    expected = tuple(RecordedPredictions.of(record, split, fingerprint) for record in records if record.trial in values)
-    return sample(partial(_image_effects, snapshot.predictions, expected, manifest.metric))
+    seeds = tuple(tuple(map(expected, record.parts)) for record in scored)
+    return sample(partial(_image_effects, snapshot.predictions, seeds, manifest.metric))

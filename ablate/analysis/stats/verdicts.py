@@ -13,12 +13,12 @@ from ablate.formatting import counted
 WORTH_TRYING = 0.1  # the chance of a verdict below which `seeds: auto` gives up
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's adjusted p-values. A test that could not be made (NaN) still counts in the family."""
-    adjusted, highest = list(p_values), 0.0
+def holm(p_values: Sequence[float], family: int = 0) -> list[float]:
+    """Holm's adjusted p-values. A test that could not be made (NaN) still counts, as do all of a larger `family`."""
+    adjusted, highest, family = list(p_values), 0.0, max(family, len(p_values))
     made = sorted((p, index) for index, p in enumerate(p_values) if not math.isnan(p))
     for rank, (p, index) in enumerate(made):
-        highest = adjusted[index] = max(highest, min(1.0, p * (len(p_values) - rank)))
+        highest = adjusted[index] = max(highest, min(1.0, p * (family - rank)))
     return adjusted
 
 
@@ -59,14 +59,15 @@ def is_undecided(contrast: Contrast, comparison: Comparison) -> bool:
 
 def strictest_level(comparisons: Sequence[Comparison], rules: Rules) -> float:
     """The level that one more verdict would have to meet, at the last look."""
-    unsettled = sum(not comparison.p_holm < rules.alpha for comparison in comparisons)
+    unsettled = max(rules.family, len(comparisons)) - sum(c.p_holm < rules.alpha for c in comparisons)
     return rules.alpha * rules.share(last=True) / max(unsettled, 1)
 
 
 def verdicts(contrasts: Sequence[Contrast], rules: Rules) -> list[Comparison]:
     """The chance of any false `better` or `worse` is at most about `alpha`, over all of a study's looks."""
     tests = [welch_test(contrast, rules) for contrast in contrasts]
-    corrected = zip(holm([test.p for test in tests]), holm([test.p_equivalent for test in tests]), strict=True)
+    of_gaps, of_equivalence = [test.p for test in tests], [test.p_equivalent for test in tests]
+    corrected = zip(holm(of_gaps, rules.family), holm(of_equivalence, rules.family), strict=True)
     return [
         _verdict(replace(test, p_holm=p_holm, p_equivalent=p_equivalent), contrast, rules.alpha)
         for contrast, test, (p_holm, p_equivalent) in zip(contrasts, tests, corrected, strict=True)

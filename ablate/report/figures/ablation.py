@@ -2,20 +2,21 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
-from ablate.analysis.arms import COST_ONLY, ArmResult, name_without_length, reference_words
+from ablate.analysis.arms import ArmResult, reference_words
 from ablate.analysis.effects import Effect
 from ablate.analysis.metrics import metric_of
+from ablate.analysis.references import varied_factors
 from ablate.analysis.stats.advice import advice_text
-from ablate.analysis.stats.intervals import Comparison
+from ablate.analysis.stats.intervals import COST_ONLY, Comparison
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.verdicts import trouble
-from ablate.formatting import signed
+from ablate.formatting import setting, short_names, signed
 from ablate.report.figures import style
-from ablate.store.records import Manifest
+from ablate.store.records import Arm, Manifest
 from ablate.study.train import LENGTH
 
 VERDICT_COLOURS = dict.fromkeys(("better", "positive"), style.BLUE)
@@ -116,6 +117,12 @@ def forest_rows(manifest: Manifest, results: list[ArmResult]) -> list[ForestRow]
     return rows
 
 
+def pooled_rows(results: list[ArmResult]) -> list[ForestRow]:
+    """Each named arm's mean over all conditions."""
+    means = {result.arm.variant: result.summary.mean for result in results if result.arm.variant and result.summary}
+    return [ForestRow(variant, mean) for variant, mean in means.items()]
+
+
 def forest_title(*runs: list[ArmResult]) -> str:
     """For the axis that the results of these runs, all on one split, share."""
     references = set(map(reference_words, runs))
@@ -125,7 +132,10 @@ def forest_title(*runs: list[ArmResult]) -> str:
 
 
 def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
-    return _forest(forest_rows(manifest, results), rules_of(manifest).margin, forest_title(results))
+    rows = forest_rows(manifest, results)
+    if pooled := [replace(row, name=f"{row.name}, over all conditions") for row in pooled_rows(results)]:
+        rows = pooled + [row for row in rows if row.comparison.verdict != "baseline"]
+    return _forest(rows, rules_of(manifest).margin, forest_title(results))
 
 
 def effects_figure(manifest: Manifest, effects: list[Effect]) -> style.Figure | None:
@@ -134,11 +144,16 @@ def effects_figure(manifest: Manifest, effects: list[Effect]) -> style.Figure | 
     return _forest(rows, rules_of(manifest).margin, title) if rows else None
 
 
+def _name_without_length(manifest: Manifest, arm: Arm) -> str:
+    names = short_names([key for key in varied_factors(manifest) if key != LENGTH])
+    return arm.variant or ", ".join(f"{name}={setting(arm.factors[key])}" for key, name in names.items())
+
+
 def length_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
     lines = defaultdict(list)
     for result in sorted(results, key=lambda result: result.arm.factors[LENGTH]):
         if result.comparison.verdict != "baseline" and not math.isnan(result.comparison.difference):
-            lines[name_without_length(manifest, result.arm)].append((result.arm.factors[LENGTH], result.comparison))
+            lines[_name_without_length(manifest, result.arm)].append((result.arm.factors[LENGTH], result.comparison))
     traces = []
     for (label, points), colour, symbol in zip(lines.items(), cycle(style.PALETTE), cycle(style.SYMBOLS)):
         gaps = [100 * comparison.difference for _, comparison in points]

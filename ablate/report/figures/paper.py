@@ -18,26 +18,19 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from ablate.analysis.arms import (
-    ArmResult,
-    arm_results,
-    compares_by_length,
-    crosses_named_arms,
-    name_without_length,
-    results_on_test,
-)
+from ablate.analysis.arms import ArmResult, arm_results, results_on_test
+from ablate.analysis.conditions import Namer
 from ablate.analysis.metrics import metric_of
 from ablate.analysis.stats.looks import rules_of
 from ablate.console import notify
 from ablate.errors import InputError
 from ablate.formatting import clipped, counted, one_line, percent, quantity
-from ablate.report.figures.ablation import ForestRow, forest_rows, forest_title
+from ablate.report.figures.ablation import ForestRow, forest_rows, forest_title, pooled_rows
 from ablate.report.figures.markers import Marker
 from ablate.report.figures.scatter import CROWDED, OPEN, Scatter
 from ablate.report.figures.style import BAND, GREY, GRID, INK, SYMBOLS
 from ablate.store.folder import Snapshot
 from ablate.store.records import Manifest
-from ablate.study.train import LENGTH
 
 SMALL = 7.5  # points; no text is smaller
 LINE = 1.25 * SMALL / 72  # of small text, in inches
@@ -74,7 +67,7 @@ def encoded(figure: Figure, format: str) -> bytes:
     return file.getvalue()
 
 
-def _wrapped(text: str, inches: float) -> list[str]:
+def wrapped(text: str, inches: float) -> list[str]:
     """Lines of about this width. A setting's name has no spaces, so it breaks after its punctuation too."""
     longest, lines = int(inches / CHARACTER), [""]
     for piece in re.findall(rf"[^ =_/]{{1,{longest}}}[ =_/]*|[ =_/]+", clipped(one_line(text), 120)):
@@ -88,12 +81,12 @@ def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
     return figure, figure.add_subplot()
 
 
-def _handle(marker: Marker) -> Line2D:
+def legend_handle(marker: Marker) -> Line2D:
     face = "none" if marker.symbol.endswith(OPEN) else marker.colour
     return Line2D([], [], ls="", marker=MARKERS[marker.symbol.removesuffix(OPEN)], ms=4, mec=marker.colour, mfc=face)
 
 
-def _legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> float:
+def add_legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> float:
     """Below the plot, in as many columns as fit. Returns its height in inches."""
     if not entries:
         return 0
@@ -107,7 +100,7 @@ def _legend(figure: Figure, entries: list[tuple[str, Line2D]]) -> float:
     return legend.get_window_extent().height / figure.dpi
 
 
-def _cost_ticks(low: float, high: float, most: int) -> list[float]:
+def cost_ticks(low: float, high: float, most: int) -> list[float]:
     """Round numbers on a logarithmic axis, which may span less than a decade."""
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for steps in ((1, 2, 3, 5), (1, 2, 5), (1, 3), (1,)):
@@ -123,7 +116,7 @@ def _draw_points(axes: Axes, scatter: Scatter) -> None:
     small = 1.8 if len(scatter.points) > CROWDED else 3.5
     for point in scatter.points:
         colour, model, is_plain = point.marker.colour, point.model, not (point.on_front or point.label)
-        if model.sample.n > 1:
+        if point.has_interval:
             axes.vlines(point.price, *model.interval, color=colour, lw=0.7, zorder=2)
         if point.fresh:
             axes.vlines(point.price, *point.fresh.interval(model.alpha), color=GREY, lw=0.7, zorder=2)
@@ -166,12 +159,11 @@ def front_figure(scatter: Scatter, width: float, height: float | None) -> Figure
     if not scatter.points:
         raise InputError("there is nothing to draw: no model has a score and this cost")
     figure, axes = _canvas(width, height or min(2.5, 0.8 * width) + 0.1 * max(width - 3, 0))
-    for run, colour in scatter.line_colours.items():
-        front = scatter.front(run)
+    for colour, front in scatter.fronts:
         axes.step([p.price for p in front], [p.model.score for p in front], where="post", color=colour, lw=0.8)
     _draw_points(axes, scatter)
-    entries = [(name, _handle(marker)) for name, marker in scatter.legend]
-    if not scatter.is_overlay and sum(point.on_front for point in scatter.points) > 1:
+    entries = [(name, legend_handle(marker)) for name, marker in scatter.legend]
+    if len(scatter.fronts) == 1 and not scatter.is_overlay and sum(point.on_front for point in scatter.points) > 1:
         entries.append(("front", Line2D([], [], color=INK, lw=0.8)))
     if any(point.fresh for point in scatter.points):
         entries.append(("mean on fresh seeds", Line2D([], [], ls="", marker="_", ms=6, color=INK)))
@@ -179,14 +171,14 @@ def front_figure(scatter: Scatter, width: float, height: float | None) -> Figure
         entries.append((f"guessing, {percent(scatter.guess)}", axes.axhline(scatter.guess, color=GREY, lw=0.7, ls=":")))
     (x_limits, y_limits), cost, noun = scatter.limits.T, scatter.cost, scatter.metric.noun
     axes.set(xscale="log", xlim=10**x_limits, ylim=y_limits, ylabel=f"Validation {noun} (%)")
-    axes.set_xlabel("\n".join(_wrapped(cost.title, width - 0.7)))
-    ticks = _cost_ticks(10 ** x_limits[0], 10 ** x_limits[1], most=int(1.8 * width))
+    axes.set_xlabel("\n".join(wrapped(cost.title, width - 0.7)))
+    ticks = cost_ticks(10 ** x_limits[0], 10 ** x_limits[1], most=int(1.8 * width))
     axes.set_xticks(ticks, [f"{tick:.3g}" if cost.is_latency else quantity(tick, zeros=False) for tick in ticks])
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda score, _: f"{100 * score:.4g}"))
     axes.grid()
-    legend = _legend(figure, entries)
+    legend = add_legend(figure, entries)
     figure.set_figheight(height or figure.get_figheight() + legend)
     _draw_labels(figure, axes, scatter)
     return figure
@@ -200,21 +192,18 @@ def _draw_row(axes: Axes, row: ForestRow, y: float) -> None:
 
 
 def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[str, list[ForestRow]]:
-    """By heading. Named arms at several lengths get a group for each length, which has a baseline of its own."""
-    by_length = crosses_named_arms(manifest) and compares_by_length(manifest)
-    groups = defaultdict(list)
+    """By heading. Each condition has a group, as it has a baseline of its own, and their means have the last."""
+    namer, groups = Namer(manifest), defaultdict(list)
     for row, result in zip(forest_rows(manifest, results), results, strict=True):
-        if result.split == "test" and not result.trials:  # it was not confirmed
-            continue
-        if by_length:
-            heading = ", ".join(filter(None, [run, counted(result.arm.factors[LENGTH], "epoch")]))
-            groups[heading].append(replace(row, name=name_without_length(manifest, result.arm)))
-        else:
-            groups[run].append(row)
+        if result.split == "val" or result.trials:  # or else it was not confirmed
+            heading = ", ".join(filter(None, [run, namer.condition(result.arm)]))
+            groups[heading].append(replace(row, name=namer.variant(result.arm)))
+    if pooled := pooled_rows(results):
+        groups[", ".join(filter(None, [run, "all conditions"]))] = pooled
     return groups
 
 
-def _results_to_draw(run: str, snapshot: Snapshot, split: str) -> list[ArmResult]:
+def results_to_draw(run: str, snapshot: Snapshot, split: str) -> list[ArmResult]:
     if split == "test":
         results = results_on_test(snapshot)
         if not any(r.comparison.verdict != "baseline" and not math.isnan(r.comparison.difference) for r in results):
@@ -231,7 +220,7 @@ def _results_to_draw(run: str, snapshot: Snapshot, split: str) -> list[ArmResult
 
 def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | None, split: str = "val") -> Figure:
     """Each ablation's arms against its own reference, with the verdicts of its table and none of its advice."""
-    results = {run: _results_to_draw(run, snapshot, split) for run, snapshot in runs.items()}
+    results = {run: results_to_draw(run, snapshot, split) for run, snapshot in runs.items()}
     if len({metric_of(snapshot.manifest).name for snapshot in runs.values()}) > 1:
         raise InputError("these runs have different metrics, so they cannot share an axis")
     figure, axes = _canvas(width, 1)
@@ -244,15 +233,15 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
     ]
     for heading, rows, margin in groups:
         if heading:
-            text = clipped(one_line(heading), int(0.5 * width / CHARACTER))
+            text = clipped(one_line(heading), int(0.8 * width / CHARACTER))
             axes.text(
                 0.5, y + 0.8, text, transform=axes.get_yaxis_transform(), weight="bold", in_layout=False, **CENTRED
             )
             y += 1.5
         top = y
         for row in rows:
-            name = _wrapped(row.name, 0.38 * width)
-            verdict = [row.comparison.verdict, *_wrapped(row.trouble, 0.24 * width)]
+            name = wrapped(row.name, 0.38 * width)
+            verdict = [row.comparison.verdict, *wrapped(row.trouble, 0.24 * width)]
             lines = max(len(name), len(verdict)) + gap
             names.append("\n".join(name))
             verdicts.append("\n".join(verdict))

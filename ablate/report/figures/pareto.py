@@ -50,7 +50,7 @@ def _models(scatter: Scatter, points: list[PlottedModel]) -> dict[str, Any]:
     trace: dict[str, Any] = _at(points) | {"mode": "markers", "marker": marker, "name": group, "legendgroup": group}
     trace |= {"showlegend": False, "hovertext": [_hover(scatter, point) for point in points], "hoverinfo": "text"}
     trace |= {"customdata": [model.id for model in models], "meta": {"run": first.run, "front": first.on_front}}
-    if any(model.sample.n > 1 for model in models):
+    if any(point.has_interval for point in points):
         scores, intervals = [model.score for model in models], [model.interval for model in models]
         trace["error_y"] = style.error_bars(scores, intervals, first.marker.colour)
     return trace
@@ -78,10 +78,11 @@ def _confirmed(points: list[PlottedModel]) -> list[dict[str, Any]]:
     return [trace]
 
 
-def _staircase(scatter: Scatter, run: str) -> dict[str, Any]:
-    line = {"shape": "hv", "color": scatter.line_colours[run], "width": 1.5}
-    one_of_many = {"legendgroup": style.plain(run), "showlegend": False} if scatter.is_overlay else {}
-    return _at(scatter.front(run)) | {"name": "front", "mode": "lines", "hoverinfo": "skip", "line": line} | one_of_many
+def _staircase(scatter: Scatter, colour: str, front: list[PlottedModel]) -> dict[str, Any]:
+    line = {"shape": "hv", "color": colour, "width": 1.5}
+    group = front[0].run if scatter.is_overlay else front[0].dataset
+    one_of_many = {"legendgroup": style.plain(group), "showlegend": False} if group else {}
+    return _at(front) | {"name": "front", "mode": "lines", "hoverinfo": "skip", "line": line} | one_of_many
 
 
 def _legend_entry(name: str, marker: Marker) -> dict[str, Any]:
@@ -118,7 +119,7 @@ def pareto_figure(scatter: Scatter, labelled: bool = True) -> style.Figure:
     groups = defaultdict(list)
     for point in sorted(scatter.points, key=lambda point: point.on_front):  # so that the front is drawn on top
         groups[point.on_front, point.marker.group].append(point)
-    traces = [_staircase(scatter, run) for run in scatter.line_colours] + _confirmed(scatter.points)
+    traces = [_staircase(scatter, colour, front) for colour, front in scatter.fronts] + _confirmed(scatter.points)
     traces += [_models(scatter, points) for points in groups.values()]
     traces += [_legend_entry(name, marker) for name, marker in scatter.legend]
     (x_range, y_range), cost = scatter.limits.T.tolist(), scatter.cost

@@ -8,6 +8,7 @@ from itertools import cycle, pairwise
 
 import numpy as np
 
+from ablate.analysis.conditions import Namer, manifests_by_dataset
 from ablate.analysis.costs import Cost, cost_named, costs
 from ablate.analysis.front import front_by
 from ablate.analysis.metrics import Metric, guessing_score, metric_of
@@ -33,10 +34,15 @@ class PlottedModel:
     marker: Marker
     label: str  # beside it; most have none
     fresh: Sample | None = None  # its scores in `ablate confirm`
+    dataset: str = ""  # its name, in a run of several
 
     @property
     def xy(self) -> tuple[float, float]:
         return self.price, self.model.score
+
+    @property
+    def has_interval(self) -> bool:
+        return not math.isnan(self.model.interval[0])
 
     @property
     def is_hollow(self) -> bool:
@@ -64,6 +70,17 @@ class Scatter:
         return sorted((p for p in self.points if p.on_front and p.run == run), key=lambda point: point.price)
 
     @property
+    def fronts(self) -> list[tuple[str, list[PlottedModel]]]:
+        """Each with the colour of its line. Every data set has a front of its own."""
+        found = []
+        for run, colour in self.line_colours.items():
+            front = self.front(run)
+            for dataset in dict.fromkeys(point.dataset for point in front):
+                own = [point for point in front if point.dataset == dataset]
+                found.append((own[0].marker.colour if dataset else colour, own))
+        return found
+
+    @property
     def labelled(self) -> list[PlottedModel]:
         """Those on a front first, as the last may find no room."""
         return sorted((p for p in self.points if p.label), key=lambda p: (not p.on_front, -p.model.score))
@@ -82,8 +99,8 @@ class Scatter:
     def place_labels(self, sizes: np.ndarray, plot: tuple[float, float], radius: float) -> list[LabelOffset | None]:
         """For each of `labelled`, on a plot of this width and height."""
         lines = [((p.price, p.model.interval[0]), (p.price, p.model.interval[1])) for p in self.points]
-        for run in self.line_colours:
-            for a, b in pairwise(point.xy for point in self.front(run)):
+        for _, front in self.fronts:
+            for a, b in pairwise(point.xy for point in front):
                 lines += [(a, (b[0], a[1])), ((b[0], a[1]), b)]
         ends = self._on(plot, [end for line in lines if not math.isnan(line[0][1]) for end in line]).reshape(-1, 2, 2)
         along = [np.linspace(a, b, 2 + int(math.dist(a, b) / (2 * radius))) for a, b in ends]
@@ -104,21 +121,34 @@ def _label(snapshot: Snapshot, model: Result, on_front: bool) -> str:
     return str(model.id) if on_front else ""
 
 
+def _by_dataset(namer: Namer, models: list[Result]) -> tuple[list[Marker], list[tuple[str, Marker]]]:
+    """Colour goes to the data set, so that scores on two never pass for rivals, and symbol to the named arm."""
+    names = namer.datasets()
+    colours = dict(zip(names, cycle(PALETTE)))
+    symbols = dict(zip(dict.fromkeys(map(namer.variant, namer.arms.values())), cycle(SYMBOLS)))
+    legend = [(name, Marker(colours[dataset], SYMBOLS[0], name)) for dataset, name in names.items()]
+    legend += [(variant, Marker(GREY, symbol)) for variant, symbol in symbols.items()]
+    arms = [namer.arms[model.record.arm or ""] for model in models]
+    return [Marker(colours[a.dataset], symbols[namer.variant(a)], names[a.dataset]) for a in arms], legend
+
+
 def _one_run(run: str, snapshot: Snapshot, cost: Cost) -> Scatter:
     models, fresh = results_of(snapshot), confirmations(snapshot)
     front = {model.id for _, model in front_by(cost, models)}
     shown = [model for model in models if not math.isnan(model.score) and cost.of(model.record)]
-    model_markers, legend = markers(shown)
+    datasets = (namer := Namer(snapshot.manifest)).datasets()
+    model_markers, legend = _by_dataset(namer, shown) if len(datasets) > 1 else markers(shown)
     points = []
     for model, marker in zip(shown, model_markers, strict=True):
         found, on_front = fresh.get(model.record.key), model.id in front
         sample = found.validation if found and found.validation.n else None
-        price = cost.of(model.record) or 0
-        points.append(PlottedModel(run, model, price, on_front, marker, _label(snapshot, model, on_front), sample))
+        price, dataset = cost.of(model.record) or 0, datasets.get(model.record.dataset, "")
+        label = "" if dataset else _label(snapshot, model, on_front)  # or the legend names it
+        points.append(PlottedModel(run, model, price, on_front, marker, label, sample, dataset))
     if any(point.is_hollow for point in points):
         label = "stopped early" if snapshot.manifest.kind == "search" else "not all seeds complete"
         legend.append((label, Marker(GREY, SYMBOLS[0] + OPEN)))
-    guess, scores = guessing_score(snapshot.manifest), [model.score for model in shown]
+    guess, scores = guessing_score(snapshot.manifest) if len(datasets) == 1 else None, [m.score for m in shown]
     is_near = guess is not None and scores and min(scores) - guess < max(NEAR_GUESSING, max(scores) - min(scores))
     return Scatter(cost, metric_of(snapshot.manifest), points, legend, {run: INK}, guess if is_near else None)
 
@@ -127,6 +157,8 @@ def _fronts(runs: Mapping[str, Snapshot], cost: Cost) -> Scatter:
     first, manifest = next((name, snapshot.manifest) for name, snapshot in runs.items())
     points, legend = [], []
     for (run, snapshot), colour, symbol in zip(runs.items(), cycle(PALETTE), cycle(SYMBOLS)):
+        if len(manifests_by_dataset(snapshot.manifest)) > 1:
+            raise InputError(f"{run} has several data sets, each with its own front, so it can only be drawn alone.")
         if snapshot.manifest.data.fingerprint != manifest.data.fingerprint:
             how = "other images, splits or settings under `data`"
             raise InputError(f"{first} and {run} used different data ({how}), so their fronts cannot be compared.")

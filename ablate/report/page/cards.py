@@ -60,9 +60,10 @@ def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None 
     models = results_of(snapshot)
     fresh, alpha, all_costs = confirmations(snapshot), rules_of(snapshot.manifest).alpha, costs(snapshot)
     described, metric = {}, metric_of(snapshot.manifest)
-    guess, among = guessing_score(snapshot.manifest), sum(result.sample.n > 0 for result in models)
+    among = sum(result.sample.n > 0 for result in models)
     for model in (model for model in models if only is None or model.id in only):
-        record = model.record
+        record, manifest = model.record, snapshot.manifest.on(model.record.dataset)
+        guess = guessing_score(manifest)
         confusion = confusion_of(snapshot, model.trials)
         waits = model.sample.n and model.status in ("complete", "running") and model.sample.unfinished
         facts = [
@@ -81,15 +82,16 @@ def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None 
         if found := fresh.get(record.key):
             facts.append(("Fresh seeds", found.validation.seeds_text))
             facts += [("Fresh validation", found.validation.mean_text(alpha)), ("Test", found.test.mean_text(alpha))]
+            facts += [(f"Test on {name}", sample.mean_text(alpha)) for name, sample in found.other_tests.items()]
         facts += [(cost.name if cost.is_latency else cost.title, cost.text(cost.of(record))) for cost in all_costs]
         facts += [("No effect", words) for words in _idle_settings(model)]
         described[model.id] = {
             "name": model.name,
             "facts": facts,
             "stages": stage_cells(record.stages),
-            "classes": _class_table(confusion, len(snapshot.manifest.data.classes)),
+            "classes": _class_table(confusion, len(manifest.data.classes)),
             "curves": [_curve(trial, metric.name) for trial in model.trials if trial.curve],
-            "yaml": settings_yaml(snapshot.manifest, record),
+            "yaml": settings_yaml(manifest, record),
         }
     return described
 

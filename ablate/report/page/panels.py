@@ -6,28 +6,34 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, get_args
 
 from ablate.analysis import arms
-from ablate.analysis.costs import study_cost
+from ablate.analysis.conditions import Namer, condition_keys
+from ablate.analysis.costs import FLOPS, study_cost
 from ablate.analysis.effects import grid_effects
 from ablate.analysis.front import front_progress, front_trials
 from ablate.analysis.importance import MATTERS, factor_importance
 from ablate.analysis.metrics import metric_of
+from ablate.analysis.references import is_grid_of_lengths
 from ablate.analysis.results import model_ids, results_of
 from ablate.analysis.stats.advice import advice_text
+from ablate.analysis.stats.intervals import COST_ONLY
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.trials import factor_value, in_study
 from ablate.formatting import FLOPS_MEANING, MISSING, duration, listed, percent, quantity, setting, short_names
 from ablate.report.figures import ablation as ablation_figures
 from ablate.report.figures import search as search_figures
 from ablate.report.figures import style
+from ablate.report.figures.scaling import scaling_figure, scaling_of
 from ablate.report.page.progress import status_word
 from ablate.report.tables.notes import level
 from ablate.report.tables.result import result_table
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
-from ablate.store.records import Phase, TrialRecord
+from ablate.store.records import DataSummary, Phase, TrialRecord
+from ablate.study.train import LENGTH
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,17 @@ def _ablation(snapshot: Snapshot) -> list[Panel]:
     bars = f"Bars are {level(rules.alpha)} intervals; the band is the margin, ±{100 * rules.margin:g} points."
     forest = ablation_figures.forest_figure(manifest, results) if any(r.sample.n for r in results) else None
     text = f"Diamonds are means and circles are seeds. {bars}" if forest else "No trial is complete."
-    reference = "the one before" if any(result.arm.against for result in results) else "the baseline"
-    found = [Panel("forest", f"Each arm against {reference}", text, forest, result_table(snapshot))]
+    title, table = f"Each arm against {arms.reference_words(results).replace('arm', 'one')}", result_table(snapshot)
+    if scaling := scaling_of(manifest, results, FLOPS):
+        about = f"Points are means over seeds, and bars their {level(rules.alpha)} intervals. Arms share their images, "
+        about += "so bars can overlap where the table shows a difference."
+        found = [Panel("scaling", "Each arm across the conditions", about, scaling_figure(scaling), table)]
+        found.append(Panel("forest", title, text, forest))
+    else:
+        found = [Panel("forest", title, text, forest, table)]
     if not forest:
         return found
-    if arms.compares_by_length(manifest):
+    if is_grid_of_lengths(manifest) or condition_keys(manifest) == [LENGTH]:
         text = "Each arm minus the baseline at the same length. A gap that shrinks may not survive longer training."
         figure = ablation_figures.length_figure(manifest, results)
         found.append(Panel("length", "Gaps by training length", text, figure))
@@ -87,7 +99,7 @@ def _importance(snapshot: Snapshot) -> Panel:
         text = found if mattering else "No factor stands out from noise."
         text += f" Each share is of the variation left by {cost} and by the factors above it that matter."
         text += " The sampler chose these trials, so this is a lead to test with an ablation, and no proof."
-    shown = any(not math.isnan(item.share) or item.verdict == arms.COST_ONLY for item in importances)
+    shown = any(not math.isnan(item.share) or item.verdict == COST_ONLY for item in importances)
     return Panel("importance", table.title, text, figure, table if shown else None)
 
 
@@ -110,9 +122,14 @@ def findings(snapshot: Snapshot) -> list[Panel]:
     return _ablation(snapshot) if snapshot.manifest.kind == "ablation" else _search(snapshot)
 
 
+def _level_text(names: dict[Any, str], value: Any) -> str:
+    return names.get(value) or setting(value)
+
+
 def trials_table(snapshot: Snapshot, alive: bool) -> Table:
-    """Every trial. `values` holds what each cell sorts by."""
-    trials, front = in_study(snapshot), {record.trial for record in front_trials(snapshot)}
+    """Every trial, and so each fold. `values` holds what each cell sorts by."""
+    trials = [part for record in in_study(snapshot) for part in record.parts]
+    front, namer = {part.trial for record in front_trials(snapshot) for part in record.parts}, Namer(snapshot.manifest)
     is_ablation, metric = snapshot.manifest.kind == "ablation", metric_of(snapshot.manifest)
     training = {record.trial for record in trials if alive and record.status == "running"}  # shown above, as they go
     ids = model_ids(snapshot)
@@ -132,6 +149,8 @@ def trials_table(snapshot: Snapshot, alive: bool) -> Table:
     if is_ablation:
         add("Arm", [r.arm for r in trials])
         add("Seed", [r.seed for r in trials])
+    if any(record.fold is not None for record in trials):
+        add("Fold", [r.fold for r in trials])
     add("Status", list(map(status, trials)))
     add(metric.title, [r.scores.get(metric.name) for r in trials], lambda score: percent(score, 2))
     add("FLOPs", [r.flops for r in trials], quantity)
@@ -139,7 +158,7 @@ def trials_table(snapshot: Snapshot, alive: bool) -> Table:
     add("Epochs run", [None if r.trial in training else len(r.curve) for r in trials])
     add("Time", [None if r.trial in training else round(r.seconds, 1) for r in trials], duration)
     for key, name in short_names(snapshot.manifest.factors).items():
-        add(name, [factor_value(record, key) for record in trials])
+        add(name, [factor_value(record, key) for record in trials], partial(_level_text, namer.levels.get(key, {})))
     table.add_note(FLOPS_MEANING)
     return table
 
@@ -160,16 +179,23 @@ def failures(snapshot: Snapshot) -> list[Panel]:
     return [Panel("failures", table.title, table=table)] if rows else []
 
 
+def _data_facts(data: DataSummary, name: str) -> list[tuple[str, str]]:
+    size, of = "×".join(map(str, (data.channels, *data.image_size))), f" ({name})" if name else ""
+    images = f"{data.train_images:,} training and {data.val_images:,} validation images of {size}"
+    if data.folds:
+        images = f"{data.val_images:,} images of {size}, each held out in one of {len(data.folds)} folds"
+    return [
+        (f"Data{of}", f"{data.source}: {images}"),
+        (f"Classes{of}", listed(data.classes, 30)),
+        (f"Data fingerprint{of}", data.fingerprint),
+    ]
+
+
 def provenance(snapshot: Snapshot) -> tuple[list[tuple[str, str]], str]:
     """Facts about the data and each launch, and the resolved study."""
-    manifest, data = snapshot.manifest, snapshot.manifest.data
-    size = "×".join(map(str, (data.channels, *data.image_size)))
-    facts = [
-        ("Data", f"{data.source}: {data.train_images:,} training and {data.val_images:,} validation images of {size}"),
-        ("Classes", listed(data.classes, 30)),
-        ("Data fingerprint", data.fingerprint),
-        *((f"Plugin {name}", f"SHA-256 {digest}") for name, digest in manifest.plugins.items()),
-    ]
+    manifest, names = snapshot.manifest, Namer(snapshot.manifest).datasets()
+    facts = [fact for dataset, name in names.items() for fact in _data_facts(manifest.on(dataset).data, name)]
+    facts += [(f"Plugin {name}", f"SHA-256 {digest}") for name, digest in manifest.plugins.items()]
     for launch in manifest.launches:
         versions = ", ".join(f"{name} {version}" for name, version in launch.versions.items())
         started = datetime.fromtimestamp(launch.started, UTC)

@@ -76,10 +76,11 @@ def _choices(runs: Mapping[str, Snapshot], scatter: Scatter) -> list[dict[str, A
     """What a budget chooses among, the cheapest first."""
     found = []
     for run in scatter.line_colours:
-        cost = cost_named(runs[run], scatter.cost.key)
+        cost, datasets = cost_named(runs[run], scatter.cost.key), {p.model.id: p.dataset for p in scatter.front(run)}
         found += [
             {"run": run, "id": model.id, "cost": price, "score": model.score, "shown": as_typed(cost.text(price))}
             | {"text": f"{model.name}{scatter.of_run(run)}, {percent(model.score, 2)} at {cost.text(price)}"}
+            | {"dataset": datasets[model.id]}
             for price, model in choices(cost, [point.model for point in scatter.front(run)])
         ]
     return sorted(found, key=lambda choice: choice["cost"])
@@ -98,6 +99,8 @@ def front_part(runs: Mapping[str, Snapshot], key: str | None) -> Part:
         scatter, problems = scatter_of({run: snapshot}, cost.key), [*problems, str(error)]
     front, is_search = scatter.front(run), snapshot.manifest.kind == "search"
     notes = [cost.meaning, *twin_notes((point.model.record.function_key, point.model.name) for point in front)]
+    if any(point.dataset for point in front):
+        notes.insert(0, "Each data set has its own colour and its own front.")
     beside = []
     if is_search:
         notes.insert(0, "Numbers are trials.")

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ablate.analysis.conditions import manifests_by_dataset
 from ablate.analysis.results import model_ids
 from ablate.analysis.trials import in_study
-from ablate.formatting import counted, duration, percent
+from ablate.formatting import counted, duration, listed, percent
 from ablate.store.folder import Snapshot
 from ablate.store.records import Status, TrialRecord
 from ablate.store.watching import RunState
@@ -40,7 +41,7 @@ def status_word(status: str, alive: bool) -> str:
 
 
 def tally(snapshot: Snapshot, alive: bool) -> str:
-    counts = Counter(record.status for record in in_study(snapshot))
+    counts = Counter(part.status for record in in_study(snapshot) for part in record.parts)
     words = (f"{counts[status]:,} {status_word(status, alive)}" for status in STATUS_ORDER if counts[status])
     return ", ".join(words) or "no trials yet"
 
@@ -50,7 +51,8 @@ def summary(snapshot: Snapshot, alive: bool) -> str:
     what = "Search" if manifest.kind == "search" else f"Ablation of {counted(len(manifest.arms), 'arm')}"
     spent = duration(sum(record.seconds for record in snapshot.records))
     seen = ", trained on its validation images too" if manifest.trained_on_val else ""
-    return f"{what} on {manifest.data.source}{seen} · {tally(snapshot, alive)} · {spent} of training"
+    sources = listed(dict.fromkeys(part.data.source for part in manifests_by_dataset(manifest).values()), 4)
+    return f"{what} on {sources}{seen} · {tally(snapshot, alive)} · {spent} of training"
 
 
 def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[RunningTrial]:
@@ -75,7 +77,8 @@ def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[RunningTri
 def progress_of(reading: RunState) -> RunProgress | None:
     """None for a run whose last launch finished."""
     snapshot, beat = reading.snapshot, reading.heartbeat
-    running = [r for phase in ("main", "tune", "confirm") for r in in_study(snapshot, phase) if r.status == "running"]
+    joined = [r for phase in ("main", "tune", "confirm") for r in in_study(snapshot, phase) if r.status == "running"]
+    running = [part for record in joined for part in record.parts if part.status == "running"]
     if not beat:
         return (
             RunProgress("Interrupted", f"{counted(len(running), 'trial')} unfinished. {CARRY_ON}") if running else None

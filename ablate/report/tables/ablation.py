@@ -5,17 +5,26 @@ from typing import Any
 
 from ablate.analysis import arms
 from ablate.analysis.arms import ArmResult
+from ablate.analysis.conditions import Namer
 from ablate.analysis.costs import Cost
 from ablate.analysis.metrics import metric_of
+from ablate.analysis.references import design, is_grid_of_lengths
 from ablate.analysis.results import confirmations, results_of
 from ablate.analysis.stats.advice import advice_text
 from ablate.analysis.stats.compare import summary_row
-from ablate.analysis.stats.intervals import SEEDS_ALONE, Comparison
+from ablate.analysis.stats.intervals import COST_ONLY, SEEDS_ALONE, Comparison
 from ablate.analysis.stats.looks import Rules, rules_of
 from ablate.analysis.stats.samples import Sample
 from ablate.analysis.stats.verdicts import trouble
 from ablate.formatting import MISSING, counted, percent, setting, signed
-from ablate.report.tables.columns import add_costs, add_fresh_scores
+from ablate.report.tables.columns import add_costs, add_fresh_scores, add_other_test
+from ablate.report.tables.conditions import (
+    add_arm_names,
+    add_flops_to_match,
+    add_summary_rows,
+    add_summary_values,
+    heading,
+)
 from ablate.report.tables.differences import difference_note, differing_keys, resolved_settings
 from ablate.report.tables.notes import coverage, guessers, level, mark, names_by, note_guessing
 from ablate.report.tables.table import Table
@@ -43,7 +52,7 @@ def _difference_meaning(snapshot: Snapshot, results: list[ArmResult]) -> str:
     return f"from {arms.reference_words(results)}, in points, with {interval}"
 
 
-def _note_looks(table: Table, results: list[ArmResult], rules: Rules, column: str) -> None:
+def _note_looks(table: Table, results: list[ArmResult], rules: Rules, column: str, namer: Namer) -> None:
     """For comparisons whose level is not the one that the present study file alone would give."""
     planned = [1 - rules.alpha * rules.share(last) for last in (False, True)]
     tested = (((r.comparison.unplanned_looks, r.comparison.level), r.arm.name) for r in results if r.comparison.covers)
@@ -51,7 +60,7 @@ def _note_looks(table: Table, results: list[ArmResult], rules: Rules, column: st
         if not looks and drawn in planned:
             continue
         why = f"{counted(looks, 'earlier look')} at fewer seeds" if looks else "the looks that seeds: auto had planned"
-        text = f"{column} of {'; '.join(who)}: corrected for {why}, so its interval is drawn at {level(1 - drawn)}"
+        text = f"{column} of {namer.several(who)}: corrected for {why}, so its interval is drawn at {level(1 - drawn)}"
         table.add_note(text, column=column)
 
 
@@ -71,7 +80,7 @@ def _method_note(snapshot: Snapshot, results: list[ArmResult], rules: Rules) -> 
 def _note_on_comparison(result: ArmResult, samples: dict[str, Sample]) -> str:
     """An arm's trouble is told once, on its own line, and not on the line of each arm that it holds up."""
     reference = samples[result.reference.name] if result.reference else result.sample
-    if result.comparison.verdict == arms.COST_ONLY or not (trouble(result.sample) or trouble(reference)):
+    if result.comparison.verdict == COST_ONLY or not (trouble(result.sample) or trouble(reference)):
         return result.comparison.note
     if result.sample.diverged and result.sample.n:
         return "the score is of the seeds that survived"
@@ -91,70 +100,97 @@ def _remarks(result: ArmResult, samples: dict[str, Sample], group: str | None) -
         remarks.append((f"its best rate is the {edge} that was tried, so a better one may lie beyond", ""))
     what_happened, retry, _ = (arms.trouble_note(result) or "").partition(arms.RETRY)
     remarks.append((what_happened.removesuffix("; "), retry))
-    return [*remarks, (_note_on_comparison(result, samples), ""), ("", advice_text(result.comparison, group))]
+    advice = "" if result.summary else advice_text(result.comparison, group)  # the summary has its own
+    return [*remarks, (_note_on_comparison(result, samples), ""), ("", advice)]
 
 
-def _note_arms(table: Table, results: list[ArmResult], group: str | None) -> None:
+def _note_arms(table: Table, results: list[ArmResult], manifest: Manifest, namer: Namer) -> None:
     samples = {result.arm.name: result.sample for result in results}
-    remarks = ((remark, result.arm.name) for result in results for remark in _remarks(result, samples, group))
+    groups = [manifest.on(result.arm.dataset).data.group for result in results]
+    remarks = (
+        (each, r.arm.name) for r, group in zip(results, groups, strict=True) for each in _remarks(r, samples, group)
+    )
     for (text, advice), names in names_by(remarks).items():
         if text:
-            table.add_note(f"{'; '.join(names)}: {text}", advice)
+            table.add_note(f"{namer.several(names)}: {text}", advice)
         elif advice:
-            table.add_note(advice=f"{'; '.join(names)}: {advice}")
+            table.add_note(advice=f"{namer.several(names)}: {advice}")
     if waiting := sum({result.arm.key: result.sample.waiting for result in results}.values()):
         table.add_note(
             f"The study is not finished: {counted(waiting, 'trial')} to go. A verdict waits for all its seeds."
         )
 
 
-def _add_controls(table: Table, manifest: Manifest, results: list[ArmResult]) -> None:
+def _add_controls(table: Table, manifest: Manifest, results: list[ArmResult], is_rebased: bool) -> None:
     """What was done to make the comparison fair."""
-    design, compared = arms.design(manifest), [result.arm for result in results]
-    if arms.compares_by_length(manifest):
+    section, compared = design(manifest), [result.arm for result in results]
+    if is_grid_of_lengths(manifest):
         table.add_note("Each arm is compared with the baseline's settings at the same training length.")
-    if design.get("match"):
+    elif table.naming > 1:
+        table.add_note(f"Each arm is compared with {arms.reference_words(results)} in its own condition.")
+    if section.get("match"):
         table.add_column("Mismatch", [MISSING if a.mismatch is None else f"{signed(a.mismatch, 1)}%" for a in compared])
-        matched = "FLOPs" if design["match"] == "flops" else "parameters"
-        table.add_note(f"Arms were resized toward the baseline's {matched}; Mismatch is what remains.")
+        matched = "FLOPs" if section["match"] == "flops" else "parameters"
+        whose = "the study's own baseline's" if is_rebased else "the baseline's"
+        table.add_note(f"Arms were resized toward {whose} {matched}; Mismatch is what remains.")
     if any(arm.tuned_lr is not None for arm in compared):
         table.add_column(
             "Tuned lr", [setting(a.tuned_lr) + (" (edge)" if _tuned_to_an_edge(a) else "") for a in compared]
         )
-        how = "found by a search of its own" if design.get("tune") == "auto" else "chosen from the same grid"
+        how = "found by a search of its own" if section.get("tune") == "auto" else "chosen from the same grid"
         table.add_note(f"Each arm's learning rate was {how}, on a seed that is not compared.")
 
 
-def _add_differences(table: Table, manifest: Manifest, results: list[ArmResult]) -> None:
+def _add_differences(table: Table, manifest: Manifest, results: list[ArmResult], namer: Namer) -> None:
     """The settings that only follow from an arm's own, as notes and as values."""
     settings = resolved_settings(results)
-    for words, names in names_by((difference_note(r, settings), r.arm.name) for r in results).items():
+    for words, names in names_by((difference_note(r, settings, namer), r.arm.name) for r in results).items():
         if words:
-            table.add_note(f"{'; '.join(names)}: {words}")
+            table.add_note(f"{namer.several(names)}: {words}")
     followers = [key for key in differing_keys(settings) if key not in manifest.factors]
     for row, result in zip(table.values, results, strict=True):
         row |= {key: settings.get(result.arm.name, {}).get(key) for key in followers}
 
 
-def _add_test_comparison(table: Table, snapshot: Snapshot) -> None:
-    results = arms.results_on_test(snapshot)
-    if not any(result.sample.n for result in results):
-        return
+def _add_test_comparison(table: Table, snapshot: Snapshot, results: list[ArmResult], other: str | None = None) -> None:
+    """On the test split, or on an `other` test set."""
+    name, prefix, namer = other or "test", other or "Test", Namer(snapshot.manifest)
+    differences, verdicts = heading(prefix, "difference"), heading(prefix, "verdict")
     comparisons = [result.comparison for result in results]
-    table.add_column("Test difference", map(_difference_text, comparisons))
-    table.add_column("Test verdict", [comparison.verdict for comparison in comparisons], numeric=False)
+    table.add_column(differences, map(_difference_text, comparisons))
+    table.add_column(verdicts, [comparison.verdict for comparison in comparisons], numeric=False)
     for row, comparison in zip(table.values, comparisons, strict=True):
-        row["test_difference"] = comparison.difference
-        row["test_difference_low"], row["test_difference_high"] = comparison.low, comparison.high
-        row["test_verdict"] = comparison.verdict
-    meaning = _difference_meaning(snapshot, results)
-    table.add_note(f"Test difference is on the test split and the fresh seeds, {meaning}", column="Test difference")
-    table.add_note("Test verdicts are Holm-corrected among themselves", column="Test verdict")
-    _note_looks(table, results, replace(rules_of(snapshot.manifest), max_seeds=None), "Test difference")
+        row[f"{name}_difference"] = comparison.difference
+        row[f"{name}_difference_low"], row[f"{name}_difference_high"] = comparison.low, comparison.high
+        row[f"{name}_verdict"] = comparison.verdict
+    add_summary_values(table, namer, results, f"{name}_")
+    where, meaning = other or "the test split", _difference_meaning(snapshot, results)
+    table.add_note(f"{differences} is on {where} and the fresh seeds, {meaning}", column=differences)
+    among = "among those of all further test sets" if other else "among themselves"
+    table.add_note(f"{verdicts}s are Holm-corrected {among}", column=verdicts)
+    _note_looks(table, results, replace(rules_of(snapshot.manifest), max_seeds=None), differences, namer)
     # An arm of cost only is explained by the main comparison.
-    noted = (r for r in results if r.comparison.note and r.comparison.verdict != arms.COST_ONLY)
+    noted = (r for r in results if r.comparison.note and r.comparison.verdict != COST_ONLY)
     for note, names in names_by((r.comparison.note, r.arm.name) for r in noted).items():
-        table.add_note(f"On test, {'; '.join(names)}: {note}", column="Test verdict")
+        table.add_note(f"On {name}, {namer.several(names)}: {note}", column=verdicts)
+
+
+def _add_confirmation(table: Table, snapshot: Snapshot, rows: list[Arm], family: int) -> dict[str, list[ArmResult]]:
+    """Returns the results that it compared, by the prefix of their headings."""
+    confirmed, compared = confirmations(snapshot), {}
+    if not any(fresh := [None if arm.pending else confirmed.get(arm.key) for arm in rows]):
+        return {}
+    add_fresh_scores(table, snapshot, fresh)
+    on_test = arms.results_on_test(snapshot, family)
+    if any(result.sample.n for result in on_test):
+        _add_test_comparison(table, snapshot, on_test)
+        add_flops_to_match(table, snapshot.manifest, on_test, "Test")
+        compared["Test"] = on_test
+    for name, results in arms.results_on_other_tests(snapshot, family).items():
+        add_other_test(table, name, fresh, rules_of(snapshot.manifest).alpha)
+        _add_test_comparison(table, snapshot, results, name)
+        compared[name] = results
+    return compared
 
 
 def _values(result: ArmResult) -> dict[str, Any]:
@@ -164,16 +200,19 @@ def _values(result: ArmResult) -> dict[str, Any]:
         **arm.model_dump(include={"flops", "params", "mismatch", "tuned_lr"}),
         "tuned_to_an_edge": _tuned_to_an_edge(arm),
         **arm.factors,
+        **arm.condition,
+        **({"variant": arm.variant} if arm.variant else {}),
     }
 
 
-def arms_table(snapshot: Snapshot, latency: Cost | None) -> Table:
-    manifest, rules = snapshot.manifest, rules_of(snapshot.manifest)
-    results, models = arms.arm_results(snapshot), results_of(snapshot)
+def arms_table(snapshot: Snapshot, latency: Cost | None, family: int = 0) -> Table:
+    """`family` is the number of comparisons to correct for, where the baseline is not the study's own."""
+    manifest, rules, namer = snapshot.manifest, rules_of(snapshot.manifest), Namer(snapshot.manifest)
+    results, models = arms.arm_results(snapshot, family), results_of(snapshot)
     guessing = guessers(snapshot, models)
     table = Table(f"Ablation {manifest.name}", values=list(map(_values, results)))
     table.models = [result.trials[0].trial if result.trials else None for result in results]
-    table.add_column("Arm", [r.arm.name for r in results], numeric=False)
+    add_arm_names(table, namer, results)
     table.add_column(
         metric_of(manifest).title, [_mean_and_deviation(r.sample) + mark(r.arm.key, guessing) for r in results]
     )
@@ -185,18 +224,18 @@ def arms_table(snapshot: Snapshot, latency: Cost | None) -> Table:
     table.add_note(_method_note(snapshot, results, rules))
     if guessing is not None:
         note_guessing(table, snapshot, models, guessing)
-    _add_controls(table, manifest, results)
-    _add_differences(table, manifest, results)
-    _note_looks(table, results, rules, "Difference")
-    _note_arms(table, results, manifest.data.group)
+    add_flops_to_match(table, manifest, results)
+    add_summary_values(table, namer, results)
+    _add_controls(table, manifest, results, is_rebased=family > 0)
+    _add_differences(table, manifest, results, namer)
+    _note_looks(table, results, rules, "Difference", namer)
+    _note_arms(table, results, manifest, namer)
     for row, result in zip(table.values, results, strict=True):
         if latency:
             row["latency_ms"] = latency.of(result.arm)
         if guessing is not None:
             row["beats_guessing"] = result.arm.key not in guessing if result.sample.n else None
 
-    confirmed = confirmations(snapshot)
-    if any(fresh := [None if r.arm.pending else confirmed.get(r.arm.key) for r in results]):
-        add_fresh_scores(table, snapshot, fresh)
-    _add_test_comparison(table, snapshot)
+    on_tests = _add_confirmation(table, snapshot, [result.arm for result in results], family)
+    add_summary_rows(table, manifest, {"": results} | on_tests)
     return table

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ablate.analysis.arms import ArmResult
+from ablate.analysis.conditions import Namer
 from ablate.analysis.trials import hashable
 from ablate.formatting import setting, short_names
 from ablate.study.reading import OPEN_SECTIONS, flatten
@@ -32,16 +33,23 @@ def differing_keys(settings: dict[str, Settings]) -> list[str]:
     return list(dict.fromkeys(key for own in settings.values() for key in _differing(own, first)))
 
 
-def difference_note(result: ArmResult, settings: dict[str, Settings]) -> str:
+def difference_note(result: ArmResult, settings: dict[str, Settings], namer: Namer) -> str:
     """The settings that the arm's name does not spell out."""
     if not result.reference or not {result.arm.name, result.reference.name} <= settings.keys():
         return ""
     own, other, parts = settings[result.arm.name], settings[result.reference.name], f", {result.arm.name},"
     names = short_names(list(result.arm.factors))
-    spelt = [key for key, name in names.items() if f", {name}={setting(own.get(key))}," in parts]
-    unsaid = short_names([key for key in _differing(own, other) if key not in spelt])
+    spelt = [
+        key for key, name in names.items() if f", {name}={setting(own.get(key))}," in parts and key not in namer.keys
+    ]
+    told = result.arm.resized if namer.keys else {}  # by a note for each size, which this one would repeat
+    unsaid = short_names([key for key in _differing(own, other) if key not in spelt and key not in told])
     changes = [f"{name} = {_value(own.get(key))} (not {_value(other.get(key))})" for key, name in unsaid.items()]
-    return f"{'also ' if spelt else ''}differs from {result.reference.name} in {', '.join(changes)}" if changes else ""
+    return (
+        f"{'also ' if spelt else ''}differs from {namer.variant(result.reference)} in {', '.join(changes)}"
+        if changes
+        else ""
+    )
 
 
 def _value(value: Any) -> str:

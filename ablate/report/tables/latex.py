@@ -87,17 +87,18 @@ def _column_widths(table: Table, room: float) -> tuple[list[float], set[int]]:
 
 
 def _blocks(table: Table, widths: list[float], room: float) -> list[list[int]]:
-    """Columns that find no room go into a further block below, which repeats the first. Settings stay together."""
+    """Columns that find no room go into a further block below, which repeats the names. Settings stay together."""
 
     def fits(columns: list[int]) -> bool:
         return sum(widths[at] + GAP for at in columns) - GAP <= room + 0.01
 
-    blocks = [[0]]
-    for is_numeric, alike in groupby(range(1, len(widths)), table.numeric.__contains__):
+    names = list(range(table.naming))
+    blocks = [[*names]]
+    for is_numeric, alike in groupby(range(table.naming, len(widths)), table.numeric.__contains__):
         run = list(alike)
-        for group in [run] if not is_numeric and fits([0, *run]) else ([at] for at in run):
-            if len(blocks[-1]) > 1 and not fits(blocks[-1] + group):
-                blocks.append([0])
+        for group in [run] if not is_numeric and fits([*names, *run]) else ([at] for at in run):
+            if len(blocks[-1]) > len(names) and not fits(blocks[-1] + group):
+                blocks.append([*names])
             blocks[-1] += group
     return blocks
 

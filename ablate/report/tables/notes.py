@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ablate.analysis.arms import causes
 from ablate.analysis.classes import FEW, confusion_of
+from ablate.analysis.conditions import Namer, manifests_by_dataset
 from ablate.analysis.metrics import guessing_score, metric_of
 from ablate.analysis.results import Result, no_better_than_guessing, results_of
 from ablate.analysis.trials import in_study
@@ -33,13 +34,23 @@ def level(alpha: float) -> str:
 def coverage(snapshot: Snapshot, with_images: list[bool]) -> str:
     """What a table's intervals cover, given for each whether it has predictions to draw on."""
     both = "seeds and images"
-    if snapshot.manifest.data.group:
+    if any(part.data.group for part in manifests_by_dataset(snapshot.manifest).values()):
         both += ", with each group of images as one unit"
     if all(with_images):
         return both
     if not any(with_images):
         return "seeds alone, for want of the trials' predictions"
     return f"{both}, but seeds alone where a trial has no predictions"
+
+
+def note_folds(table: Table, snapshot: Snapshot) -> None:
+    counts = sorted({len(part.data.folds) for part in manifests_by_dataset(snapshot.manifest).values()} - {0})
+    if counts:
+        folds = " or ".join(map(str, counts))
+        table.add_note(
+            f"With folds, a seed's score is the mean of {folds}. Intervals on validation are widened for the training "
+            "images that folds share."
+        )
 
 
 def note_lost_trials(table: Table, snapshot: Snapshot, phase: Phase, advice: str) -> None:
@@ -62,18 +73,27 @@ def mark(key: str, guessing: set[str] | None) -> str:
     return MARK if guessing and key in guessing else ""
 
 
-def note_guessing(table: Table, snapshot: Snapshot, shown: list[Result], guessing: set[str]) -> None:
-    """Also the classes that the best result never predicts, and one that is too rare to be scored well."""
-    legend = f" {MARK} No better than guessing, as far as these images can tell." if guessing else ""
-    table.add_note(f"Guessing scores {percent(guessing_score(snapshot.manifest), 2)}.{legend}")
-    best = max((result for result in shown if result.sample.n), key=lambda result: result.score, default=None)
+def _note_classes(table: Table, snapshot: Snapshot, shown: list[Result], dataset: str | None, where: str) -> None:
+    """The classes that the best result on a data set never predicts, and one that is too rare to be scored well."""
+    scored = (result for result in shown if result.sample.n and result.record.dataset == dataset)
+    best = max(scored, key=lambda result: result.score, default=None)
     if best and (confusion := confusion_of(snapshot, best.trials)) and confusion.never_predicted:
         table.add_note(f"{best.name} never predicts the class {listed(confusion.never_predicted)}.")
-    data = snapshot.manifest.data
+    data = snapshot.manifest.on(dataset).data
     count, name = min((pair for pair in zip(data.val_counts, data.classes, strict=False) if pair[0]), default=(FEW, ""))
     if count < FEW and metric_of(snapshot.manifest).by_class:
-        text = f"The class {name} has only {counted(count, 'validation image')} and counts as much as any other"
+        text = f"The class {name} has only {counted(count, 'validation image')}{where} and counts as much as any other"
         table.add_note(text, "more of it would help most")
+
+
+def note_guessing(table: Table, snapshot: Snapshot, shown: list[Result], guessing: set[str]) -> None:
+    legend = f" {MARK} No better than guessing, as far as these images can tell." if guessing else ""
+    places = {dataset: f" with {name}" if name else "" for dataset, name in Namer(snapshot.manifest).datasets().items()}
+    scores = names_by((percent(guessing_score(snapshot.manifest.on(each)), 2), where) for each, where in places.items())
+    told = [score + (" and".join(wheres) if len(scores) > 1 else "") for score, wheres in scores.items()]
+    table.add_note(f"Guessing scores {'; '.join(told)}.{legend}")
+    for dataset, where in places.items():
+        _note_classes(table, snapshot, shown, dataset, where)
 
 
 def damage_note(snapshot: Snapshot) -> str:

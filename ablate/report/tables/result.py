@@ -1,21 +1,28 @@
 """A run's result as one table: the front of a search, or the arms of an ablation."""
 
+from dataclasses import replace
+
 from ablate.analysis.costs import Cost, cost_named, study_latency
+from ablate.analysis.references import all_pairs, references, with_baseline
 from ablate.analysis.trials import in_study
 from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, counted
 from ablate.report.tables.ablation import arms_table
-from ablate.report.tables.notes import damage_note
+from ablate.report.tables.notes import damage_note, note_folds
 from ablate.report.tables.search import front_table
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
-from ablate.store.records import Phase
+from ablate.store.records import Phase, TrialRecord
+
+
+def _stored(snapshot: Snapshot, phase: Phase) -> list[TrialRecord]:
+    return [part for record in in_study(snapshot, phase) for part in record.parts]
 
 
 def _note_what_is_not_shown(table: Table, snapshot: Snapshot) -> None:
-    if outside := sum(record.phase == "main" for record in snapshot.records) - len(in_study(snapshot)):
+    if outside := sum(record.phase == "main" for record in snapshot.records) - len(_stored(snapshot, "main")):
         what = f"{counted(outside, 'trial')} outside the present study file"
         table.add_note(advice=f"Kept on disk, and not shown: {what}")
-    if stale := sum(record.phase == "confirm" for record in snapshot.records) - len(in_study(snapshot, "confirm")):
+    if stale := sum(record.phase == "confirm" for record in snapshot.records) - len(_stored(snapshot, "confirm")):
         what = f"{counted(stale, 'fresh seed')} scored on another test split than the study has now"
         table.add_note(advice=f"Kept on disk, and not shown: {what}; see ablate confirm")
     if snapshot.damaged:
@@ -23,24 +30,45 @@ def _note_what_is_not_shown(table: Table, snapshot: Snapshot) -> None:
 
 
 def _note_lost_predictions(table: Table, snapshot: Snapshot) -> None:
-    """Of the trials whose intervals need them. A search's own trials have none."""
+    """Of the trials whose intervals need them. A search's own trials have none, but for folds."""
     files, manifest = snapshot.predictions, snapshot.manifest
-    phases: list[Phase] = ["main", "confirm"] if manifest.kind == "ablation" else ["confirm"]
+    phases: list[Phase] = ["main", "confirm"] if manifest.kind == "ablation" or manifest.data.folds else ["confirm"]
     for phase in phases:
-        kept = [r for r in in_study(snapshot, phase) if r.status == "complete" and "predictions" in r.files]
-        if files and (lost := sum(not files.is_whole(record, manifest.data.fingerprint) for record in kept)):
+        kept = [r for r in _stored(snapshot, phase) if r.status == "complete" and "predictions" in r.files]
+        splits = [manifest.on(record.dataset).data.val_fingerprint(record.fold) for record in kept]
+        if files and (lost := len(kept) - sum(map(files.is_whole, kept, splits))):
             what, command = ("trial", "run") if phase == "main" else ("fresh seed", "confirm")
             text = f"The predictions of {counted(lost, what)} are lost, so intervals that rest on them are too narrow"
             table.add_note(text, f"ablate {command} makes them again")
 
 
-def result_table(snapshot: Snapshot, cost: Cost | None = None) -> Table:
+def _against(snapshot: Snapshot, baseline: str, latency: Cost | None) -> Table:
+    """Every baseline's table is part of one family, of all pairs, so that trying each in turn gains nothing."""
+    manifest = snapshot.manifest
+    rebased = with_baseline(manifest, baseline)
+    planned, asked = ({name: arm and arm.name for name, arm in references(m).items()} for m in (manifest, rebased))
+    if asked == planned:
+        return arms_table(snapshot, latency)
+    family = all_pairs(rebased)
+    table = arms_table(replace(snapshot, manifest=rebased), latency, family)
+    table.add_note(
+        f"The baseline here is {baseline}, which the study did not plan. So verdicts are corrected for the "
+        f"{counted(family, 'comparison')} that all choices of baseline allow."
+    )
+    return table
+
+
+def result_table(snapshot: Snapshot, cost: Cost | None = None, baseline: str | None = None) -> Table:
     """A search's front is over `cost`, by default the study's own. A latency gets a column, as does one that
     limits the search.
     """
     manifest, cost = snapshot.manifest, cost or cost_named(snapshot)
     latency = cost if cost.is_latency else study_latency(snapshot)
-    table = arms_table(snapshot, latency) if manifest.kind == "ablation" else front_table(snapshot, cost, latency)
+    if baseline is not None:
+        table = _against(snapshot, baseline, latency)
+    else:
+        table = arms_table(snapshot, latency) if manifest.kind == "ablation" else front_table(snapshot, cost, latency)
+    note_folds(table, snapshot)
     if manifest.trained_on_val:
         table.add_note(SEEN_IN_TRAINING)
     _note_what_is_not_shown(table, snapshot)

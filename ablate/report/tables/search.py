@@ -1,14 +1,15 @@
 """A search's table: the trials on its front."""
 
 from ablate.analysis.arms import RETRY
+from ablate.analysis.conditions import other_test_names
 from ablate.analysis.costs import Cost
 from ablate.analysis.front import front_by
 from ablate.analysis.metrics import metric_of
 from ablate.analysis.results import Confirmation, confirmations, results_of
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.trials import in_study
-from ablate.formatting import counted, percent, setting, short_names
-from ablate.report.tables.columns import add_costs, add_fresh_scores
+from ablate.formatting import counted, setting, short_names
+from ablate.report.tables.columns import add_costs, add_fresh_scores, add_other_test
 from ablate.report.tables.notes import guessers, mark, note_guessing, note_lost_trials, twin_notes
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
@@ -18,7 +19,7 @@ def _note_confirmed_off_the_front(table: Table, snapshot: Snapshot, confirmed: d
     alpha = rules_of(snapshot.manifest).alpha
     for record in in_study(snapshot):
         if (found := confirmed.get(record.key)) and found.validation.n:
-            samples = {"fresh validation": found.validation, "test": found.test}
+            samples = {"fresh validation": found.validation, "test": found.test} | found.other_tests
             words = (f"{name} {sample.mean_text(alpha)}" for name, sample in samples.items() if sample.n)
             table.add_note(f"Off the front, trial {record.trial} has {' and '.join(words)}.")
 
@@ -37,7 +38,9 @@ def front_table(snapshot: Snapshot, cost: Cost, latency: Cost | None) -> Table:
         for result in results
     ]
     table.add_column("Trial", [str(result.id) for result in results])
-    table.add_column(metric.title, [percent(r.score, 2) + mark(r.record.key, guessing) for r in results])
+    table.add_column(metric.title, [r.sample.mean_text(r.alpha) + mark(r.record.key, guessing) for r in results])
+    for row, result in zip(table.values, results if manifest.data.folds else (), strict=False):
+        row["score_low"], row["score_high"] = result.interval
     add_costs(table, front, latency)
 
     if front:
@@ -56,7 +59,9 @@ def front_table(snapshot: Snapshot, cost: Cost, latency: Cost | None) -> Table:
 
     confirmed, keys = confirmations(snapshot), [record.key for record in front]
     if confirmed.keys() & keys:
-        add_fresh_scores(table, snapshot, list(map(confirmed.get, keys)))
+        add_fresh_scores(table, snapshot, fresh := list(map(confirmed.get, keys)))
+        for name in other_test_names(manifest):
+            add_other_test(table, name, fresh, rules_of(manifest).alpha)
     elif front and manifest.factors:
         table.add_note("Each score is of one seed, and a search's winners are partly lucky", "see ablate confirm")
     _note_confirmed_off_the_front(table, snapshot, {key: confirmed[key] for key in confirmed if key not in keys})

@@ -1,7 +1,8 @@
 """A table, before it has a format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from ablate.errors import InputError, suggest
@@ -30,14 +31,21 @@ class Table:
     title: str
     columns: list[Column] = field(default_factory=list)
     remarks: list[Note] = field(default_factory=list)
-    values: list[dict[str, Any]] = field(default_factory=list)  # the rows again, unrounded, as the CSV has them
+    values: list[dict[str, Any]] = field(default_factory=list)  # unrounded, as the CSV has them; summaries are columns
     models: list[int | None] = field(default_factory=list)  # the id of each row's result, where it has one
+    naming: int = 1  # how many of the first columns tell the rows apart
 
     def __post_init__(self) -> None:
         self.title = one_line(self.title)
 
     def add_column(self, heading: str, cells: Iterable[str], numeric: bool = True) -> None:
         self.columns.append(Column(one_line(heading), list(map(one_line, cells)), numeric))
+
+    def add_row(self, cells: Mapping[str, str]) -> None:
+        """By heading. It stands for no model, and its other cells are empty."""
+        for column in self.columns:
+            column.cells.append(one_line(cells.get(column.heading, "")))
+        self.models.append(None)
 
     def add_note(self, text: str = "", advice: str = "", column: str | None = None) -> None:
         self.remarks.append(Note(one_line(text).removesuffix("."), one_line(advice), column))
@@ -76,4 +84,6 @@ def with_columns(table: Table, names: Sequence[str]) -> Table:
     """Only these, in this order, and without the notes on the others."""
     columns = [table.columns[position_of(name, table.headings)] for name in names]
     headings = [column.heading for column in columns]
-    return replace(table, columns=columns, remarks=[note for note in table.remarks if note.column in (None, *headings)])
+    naming = len(list(takewhile(table.headings[: table.naming].__contains__, headings))) or 1
+    remarks = [note for note in table.remarks if note.column in (None, *headings)]
+    return replace(table, columns=columns, remarks=remarks, naming=naming)

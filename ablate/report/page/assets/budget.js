@@ -16,15 +16,22 @@ function parseBudget(text, isLatency) {
 const asTyped = (text) => text.trim().toLowerCase().replace(/\s|(flops?|macs?|params?|ms)$/g, "");
 
 // A cost is shown rounded, so a budget also admits the model whose cost is spelt the same way.
-function bestWithin(front, text) {
+// Scores on different data sets do not compare, so each has a best of its own.
+function bestOfEachDataset(front, text) {
   const budget = parseBudget(text, front.isLatency);
-  const fitting = front.choices.filter((model) => model.cost <= budget || model.shown === asTyped(text));
-  return fitting.reduce((best, model) => (best && best.score >= model.score ? best : model), null);
+  const best = new Map();
+  for (const model of front.choices.filter((model) => model.cost <= budget || model.shown === asTyped(text))) {
+    if (!(best.get(model.dataset)?.score >= model.score)) best.set(model.dataset, model);
+  }
+  return [...best.values()];
 }
 
+const bestWithin = (front, text) => bestOfEachDataset(front, text)[0] ?? null;
+
 function budgetAnswer(front, text) {
-  const best = bestWithin(front, text);
-  if (best) return `${text.trim() ? "Best within the budget" : "Best"}: ${best.text}`;
+  const best = bestOfEachDataset(front, text);
+  const heading = (text.trim() ? "Best within the budget" : "Best") + (best[0]?.dataset ? ", on each data set" : "");
+  if (best.length) return `${heading}: ${best.map((model) => model.text).join("; ")}`;
   if (!front.choices.length) return "No complete model has this cost.";
   if (!Number.isNaN(parseBudget(text, front.isLatency))) return `Nothing fits. The cheapest is ${front.choices[0].text}`;
   return `Type a budget such as ${front.isLatency ? "2.5 ms" : "45.2k, 3M or 3,000,000"}.`;
