@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from ablate.registry import METRICS
-from ablate.store.predictions import Predictions
+from ablate.store.predictions import FEW_CLASSES, Predictions
 from ablate.store.records import Manifest, Scores
 
 ROWS_AT_ONCE = 4096
@@ -103,7 +103,8 @@ def predictions_from(labels: np.ndarray, logits: np.ndarray, with_auc: bool = Tr
     parts = (logits[start : start + ROWS_AT_ONCE].astype(float) for start in range(0, len(logits), ROWS_AT_ONCE))
     normalisers = np.concatenate([logsumexp(part, axis=1) for part in parts])
     areas = _auc_values(labels, logits, normalisers) if with_auc else np.zeros(0)
-    return Predictions(logits.argmax(1), np.exp(logits.max(1) - normalisers), areas)
+    probabilities = np.exp(logits - normalisers[:, None]) if logits.shape[1] <= FEW_CLASSES else None
+    return Predictions(logits.argmax(1), np.exp(logits.max(1) - normalisers), areas, probabilities)
 
 
 def all_scores(labels: np.ndarray, predictions: Predictions) -> Scores:

@@ -5,13 +5,12 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ablate.data.images.preparation import Preparation
-from ablate.data.sources.source import are_files
+from ablate.data.sources.source import are_files, joined_images
 from ablate.study.values import Size
 
 FILES_PROBED = 100
@@ -28,6 +27,9 @@ class Split:
     checksums: np.ndarray | None = None  # uint64 [N], of the files as they were when they were checked
     sketches: np.ndarray | None = None  # [N], by which near copies are found
     fit_matters: bool = True  # not if every image is known to have the shape of `image_size`
+    names: np.ndarray | None = None  # UTF-8 [N], of images that are scored: the path from the source, or else the row
+    group_names: np.ndarray | None = None  # likewise: the user's own ids
+    made_from: np.ndarray | None = None  # of a function's images: the `digests` of those that it was given
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -48,25 +50,46 @@ class Split:
         return replace(self, images=self.images[rows], **{name: each[rows] for name, each in self._columns().items()})
 
     def followed_by(self, other: "Split") -> "Split":
-        ours, theirs = ((images.shape[1:], images.dtype.type) for images in (self.images, other.images))
-        if ours == theirs:
-            images = np.concatenate([self.images, other.images])
-        else:  # streamed originals of two sizes or kinds
-            images = np.fromiter(chain(self.images, other.images), object, len(self) + len(other))
         joined: dict[str, Any] = {
             name: np.concatenate([each, getattr(other, name)]) for name, each in self._columns().items()
         }
-        return replace(self, images=images, **joined)
+        return replace(self, images=joined_images(self.images, other.images), **joined)
+
+    def unnamed(self) -> "Split":
+        """For training, which has no use for names."""
+        return replace(self, names=None, group_names=None)
 
     def _columns(self) -> dict[str, Any]:
         """What it holds for each row, beside the image."""
-        names = "labels", "digests", "groups", "checksums", "sketches"
+        names = "labels", "digests", "groups", "checksums", "sketches", "names", "group_names", "made_from"
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
 @dataclass(frozen=True, eq=False)
+class FoldRows:
+    """One fold of a `Dataset`, without its images."""
+
+    fingerprint: str
+    trained: np.ndarray  # bool [N], over the images of all folds
+    held_out: np.ndarray
+    mean: list[float]  # of those that it trains on
+    std: list[float]
+
+    @property
+    def train_images(self) -> int:
+        return int(self.trained.sum())
+
+    @property
+    def val_images(self) -> int:
+        return int(self.held_out.sum())
+
+
+@dataclass(frozen=True, eq=False)
 class Dataset:
-    """The training and validation splits. It holds nothing of the test split."""
+    """The training and validation splits. It holds nothing of the test split.
+
+    With `folds`, each of the two has every image, and only what `fold` gives is trained on.
+    """
 
     classes: list[str]
     preparation: Preparation  # of an image that is scored
@@ -79,6 +102,26 @@ class Dataset:
     group_numbers: Mapping[str | int, int] = field(default_factory=dict)  # by name
     original_sizes: np.ndarray | None = None  # [N, 2] of `train`; None where `crop: resized` crops its copies
     originals: Split | None = None  # of `train`, streamed; there if they are cropped and were asked for
+    folds: list[FoldRows] = field(default_factory=list)
+
+    def fold(self, index: int | None) -> "Dataset":
+        """A data set without folds, which has its own copy of the images. None stands for this one."""
+        if index is None:
+            return self
+        fold = self.folds[index]
+        rows = np.flatnonzero(fold.trained)
+        train = self.train.take(rows)
+        return replace(
+            self,
+            mean=fold.mean,
+            std=fold.std,
+            fingerprint=fold.fingerprint,
+            train=train,
+            val=self.val.take(np.flatnonzero(fold.held_out)),
+            original_sizes=None if self.original_sizes is None else self.original_sizes[rows],
+            originals=train if self.originals is self.train else self.originals and self.originals.take(rows),
+            folds=[],
+        )
 
     @property
     def channels(self) -> int:

@@ -43,6 +43,11 @@ def rows_to_score(
     return rows if spec.duplicates == "exact" else _without_near_copies(part, split, rows, earlier, name, notify)
 
 
+def rows_with_one_label(part: LabelledImages, split: Split, spec: DataSpec, notify: Notify) -> np.ndarray:
+    conflicting = _conflicting_labels([part], split.digests, notify) if spec.checks_layout else split.digests[:0]
+    return np.flatnonzero(~np.isin(split.digests, conflicting))
+
+
 def rows_left(part: LabelledImages, shared: np.ndarray, name: str, other: str, notify: Notify) -> np.ndarray:
     """Of the split `name`, once the rows that it has `shared` with the `other` are dropped and reported."""
     if shared.all():

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ablate.data.dataset import Dataset, Split
-from ablate.data.duplicates import rows_to_score
+from ablate.data.dataset import Dataset, FoldRows, Split
+from ablate.data.duplicates import rows_to_score, rows_with_one_label
+from ablate.data.folds import assign_folds
 from ablate.data.groups import number_groups
 from ablate.data.images.preparation import Preparation
 from ablate.data.images.scan import ImageScan, with_channels
 from ablate.data.sources.opening import open_source
 from ablate.data.sources.source import LabelledImages, Notify, Source, require_room, silent
 from ablate.data.sources.torch_datasets import UserDatasets, held_in_memory
-from ablate.data.splits import choose_test, choose_train_and_val
+from ablate.data.splits import choose_pool, choose_test, choose_train_and_val, thinned
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
@@ -69,6 +70,7 @@ def describe(
         "streamed": dataset.streamed,
         "val_held_out": val_held_out,
         "splits": {name: _counts(split, dataset.classes) for name, split in splits.items()},
+        "folds": [{"train": fold.train_images, "val": fold.val_images} for fold in dataset.folds],
         "original_sizes": {
             "distinct": len(sizes),
             "smallest": list(min(sizes, key=lambda size: size[0] * size[1])),
@@ -87,6 +89,8 @@ def _counts(split: Split, classes: list[str]) -> dict[str, Any]:
 
 def _open(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tuple[Dataset, Counter[Size], bool]:
     """Also the original sizes, and whether the validation split was held out from the training images."""
+    if spec.folds:
+        return *_open_folds(source, spec, notify, cropped), True
     chosen = choose_train_and_val(source, spec, notify)
     train, val, group = chosen.train, chosen.val, chosen.group
     room = _room(spec, train, len(train) + len(val), spec.channels)
@@ -96,7 +100,7 @@ def _open(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tupl
     mean, std = _moments(train_scan.records, preparation)
 
     numbers: dict[str | int, int] = {}
-    training = _split(train, train_scan, channels, group, numbers)
+    training = _split(train, train_scan, channels, group, numbers).unnamed()
     all_val = _split(val, val_scan, channels, group, numbers)
     kept = rows_to_score(val, all_val, [(training, preparation.changed(eval_crop=1.0))], spec, notify, train)
     validation = all_val.take(kept)
@@ -135,27 +139,82 @@ def _open(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tupl
     return dataset, train_scan.sizes + val_scan.sizes, chosen.val_held_out
 
 
+def _open_folds(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tuple[Dataset, Counter[Size]]:
+    part, group = choose_pool(source, spec, notify)
+    twice = spec.eval_crop != 1  # as training images, they keep their edges
+    room = _room(spec, part, len(part) * (2 if twice else 1), spec.channels)
+    scan = _scan(part, "train", spec, spec.channels, room, _first_preparation(spec), notify)
+    _refuse_unreadable(scan)
+    channels = spec.channels or (3 if scan.records["colour"].any() else 1)
+    preparation = scan.preparation.changed(channels=channels, eval_crop=spec.eval_crop)
+
+    numbers: dict[str | int, int] = {}
+    whole = _split(part, scan, channels, group, numbers)
+    kept = rows_with_one_label(part, whole, spec, notify)
+    validation, records = whole.take(kept), scan.records[kept]
+    training = validation.unnamed()
+    if twice and not training.streamed:
+        centres = _scan(part, "val", spec, spec.channels, room, preparation, notify)
+        validation = _split(part, centres, channels, group, numbers).take(kept)
+    crops_originals = spec.crop_from == "original" and not preparation.keeps_whole(records["size"])
+    originals = None
+    if cropped and crops_originals:
+        originals = training if training.streamed else _originals(whole.unnamed(), part, scan, spec).take(kept)
+
+    fold_of = assign_folds(training, part.classes, group, preparation.changed(eval_crop=1.0), spec, notify)
+    pooled = _fingerprint(part.classes, preparation, records["size"], training, validation).encode()
+    folds = []
+    for held_out in (fold_of == index for index in range(spec.folds or 0)):
+        trained = ~held_out
+        trained[~held_out] = thinned(training.labels[~held_out], spec)
+        fingerprint = _short_hash(pooled + held_out.tobytes() + trained.tobytes())
+        folds.append(FoldRows(fingerprint, trained, held_out, *_moments(records[trained], preparation)))
+    dataset = Dataset(
+        part.classes,
+        preparation,
+        *_moments(records, preparation),
+        fingerprint=_short_hash("".join(fold.fingerprint for fold in folds).encode()),
+        train=training,
+        val=validation,
+        group=group,
+        group_numbers=numbers,
+        original_sizes=records["size"].copy() if crops_originals else None,
+        originals=originals,
+        folds=folds,
+    )
+    return dataset, scan.sizes
+
+
 def _open_test(source: Source, spec: DataSpec, dataset: Dataset, notify: Notify) -> tuple[Split | None, Counter[Size]]:
-    if (test := choose_test(source, dataset, notify)) is None:
-        return None, Counter()
+    test = choose_test(source, spec, dataset, notify)
+    return decoded_test(test, spec, dataset, notify) if test else (None, Counter())
+
+
+def decoded_test(test: LabelledImages, spec: DataSpec, dataset: Dataset, notify: Notify) -> tuple[Split, Counter[Size]]:
+    """Prepared as `dataset` was and without copies of its images; and the original sizes."""
     room = 0 if dataset.streamed else _room(spec, test, len(test), dataset.channels)
     scan = _scan(test, "test", spec, dataset.channels, room, dataset.preparation, notify)
     _refuse_unreadable(scan)
     split = _split(test, scan, dataset.channels, dataset.group, dict(dataset.group_numbers))
-    earlier = [(each, dataset.preparation_of(each)) for each in (dataset.train, dataset.val)]
+    seen = [dataset.train] if dataset.folds else [dataset.train, dataset.val]
+    earlier = [(each, dataset.preparation_of(each)) for each in seen]
     kept = rows_to_score(test, split, earlier, spec, notify)
     return replace(split.take(kept), fit_matters=_fit_matters(scan.records["size"][kept], spec.size)), scan.sizes
+
+
+def _first_preparation(spec: DataSpec) -> Preparation:
+    """Before the training images have shown their channels and their range."""
+    fixed_range = None if isinstance(spec.pixel_range, str) else spec.pixel_range
+    return Preparation.model_validate(
+        {"image_size": spec.size, "channels": spec.channels or 3, "fit": spec.fit, "pixel_range": fixed_range}
+    )
 
 
 def _scan_both(
     train: LabelledImages, val: LabelledImages, spec: DataSpec, room: int, notify: Notify
 ) -> tuple[ImageScan, ImageScan]:
     """The training images set the range of both. Either both are cached, or both are streamed."""
-    fixed_range = None if isinstance(spec.pixel_range, str) else spec.pixel_range
-    preparation = Preparation.model_validate(
-        {"image_size": spec.size, "channels": spec.channels or 3, "fit": spec.fit, "pixel_range": fixed_range}
-    )
-    train_scan = _scan(train, "train", spec, spec.channels, room, preparation, notify)
+    train_scan = _scan(train, "train", spec, spec.channels, room, _first_preparation(spec), notify)
     preparation = train_scan.preparation.changed(eval_crop=spec.eval_crop)
     val_scan = _scan(val, "val", spec, spec.channels, 0 if train_scan.pixels is None else room, preparation, notify)
     _refuse_unreadable(train_scan, val_scan)
@@ -181,7 +240,10 @@ def _split(
     groups = number_groups(part, group, numbers) if group else None
     digests, checksums, sketches = (scan.records[key].copy() for key in ("digest", "checksum", "sketch"))
     images = scan.images if pixels is None else pixels
-    return Split(images, part.labels, digests, pixels is None, groups, checksums, sketches)
+    ids = np.char.encode(part.columns.get(group, np.full(len(part), "")), errors="replace") if group else None
+    return Split(
+        images, part.labels, digests, pixels is None, groups, checksums, sketches, names=part.names, group_names=ids
+    )
 
 
 def _originals(split: Split, part: LabelledImages, scan: ImageScan, spec: DataSpec) -> Split:
@@ -202,7 +264,11 @@ def _fingerprint(classes: list[str], preparation: Preparation, sizes: np.ndarray
         settings.append(preparation.fit)  # crop adds nothing, which keeps the fingerprints of format 1
     if preparation.eval_crop != 1:
         settings.append(preparation.eval_crop)
-    return hashlib.sha256(json.dumps(settings).encode() + train.content() + val.content()).hexdigest()[:16]
+    return _short_hash(json.dumps(settings).encode() + train.content() + val.content())
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _room(spec: DataSpec, part: LabelledImages, count: int, channels: int | None) -> int:

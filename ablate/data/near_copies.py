@@ -67,32 +67,67 @@ def _search(split: Split, originals: np.ndarray, earlier: EarlierSplits) -> np.n
     return found
 
 
+def near_pairs(split: Split, preparation: Preparation, notify: Notify) -> np.ndarray:
+    """The rows [pairs, 2] of one split that are near copies of each other."""
+    if split.checksums is None or not split.checksums.any():  # they are no files
+        return _search_within(split, preparation)
+    key = "near pairs", repr(preparation), hashlib.sha256(split.digests.tobytes()).hexdigest()
+    return cached_array(key, lambda: _search_within(split, preparation), notify)
+
+
+def _search_within(split: Split, preparation: Preparation) -> np.ndarray:
+    assert split.sketches is not None
+    distinct, sides = np.unique(split.digests, return_index=True)[1], split.sketches["side"]
+    if len(distinct) < 2:
+        return np.zeros((0, 2), np.int64)
+    near, crowded = _outstanding(split.sketches[distinct])
+    rows, ranks = np.nonzero(near >= 0)
+    pairs = np.unique(np.sort(distinct[np.stack([rows, near[rows, ranks]], axis=1)]), axis=0)
+
+    def pixels(row: int) -> np.ndarray:
+        return _fitted(split.images[row], preparation) if split.streamed else split.images[row]
+
+    confirmed = [_same_detail(pixels(a), pixels(b), {int(sides[a]), int(sides[b])}, crowded) for a, b in pairs]
+    return pairs[np.array(confirmed, bool)]
+
+
 def candidates(sketches: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, bool]:
     """For each sketch, the one `among` the others that is close and far closer than the rest, or else -1.
 
     Also whether the sketches are a crowd: many are close without standing out, so that some stand out by chance.
     """
+    near, crowded = _outstanding(sketches, among)
+    return near[:, 0], crowded
+
+
+def _outstanding(sketches: np.ndarray, among: np.ndarray | None = None) -> tuple[np.ndarray, bool]:
+    """As `candidates`, for each of a sketch's neighbours, the nearest first. Without `among`, among one another."""
     from scipy.spatial import KDTree  # slow to import, and later launches seldom get here
 
-    theirs = among["thumbnail"]
+    itself = int(among is None)
+    among = sketches if among is None else among
+    theirs, kept = among["thumbnail"], min(NEIGHBOURS, len(among) - itself)
     sample = theirs[:: 1 + len(theirs) // AXES_FROM].astype(float)
     sample -= sample.mean(axis=0)
     axes = np.linalg.eigh(sample.T @ sample)[1][:, -AXES:]
     projected = np.concatenate([theirs[at : at + QUERIES] @ axes for at in range(0, len(theirs), QUERIES)])
-    tree, found = KDTree(projected, leafsize=32, balanced_tree=False), np.full(len(sketches), -1)
-    shares = np.zeros(len(sketches))
+    tree, found = KDTree(projected, leafsize=32, balanced_tree=False), np.full((len(sketches), kept), -1)
+    shares = np.zeros(found.shape)
     for start in range(0, len(sketches), QUERIES):
         ours, sides = (sketches[key][start : start + QUERIES].astype(float) for key in ("thumbnail", "side"))
         wanted = list(range(1, min(2 * NEIGHBOURS, len(theirs)) + 1))  # spare ones, as the axes hold only a part
         near = tree.query(ours @ axes, wanted, eps=SLACK)[1]
         distances = np.sqrt(((theirs[near] - ours[:, None]) ** 2).mean(axis=2))  # [queries, wanted]
-        nearest = near[np.arange(len(near)), distances.argmin(axis=1)]
-        usual = np.sort(distances)[:, :NEIGHBOURS][:, -1]
-        levels = LEVELS + LEVELS_BY_SIDE / np.minimum(sides, among["side"][nearest])
-        close = (least := distances.min(axis=1)) < np.minimum(levels, OF_CONTRAST * ours.std(axis=1))
-        found[start + np.flatnonzero(close)] = nearest[close]
-        shares[start : start + QUERIES] = np.divide(least, usual, out=np.ones_like(least), where=usual > 0)
-    crowded = bool(((found >= 0) & (shares >= OF_NEIGHBOUR)).sum() > CROWD * len(found))
+        if itself:
+            distances[near == start + np.arange(len(near))[:, None]] = np.inf
+        order = distances.argsort(axis=1, kind="stable")[:, :kept]
+        near, distances = (np.take_along_axis(each, order, axis=1) for each in (near, distances))
+        usual = distances[:, -1:]
+        levels = LEVELS + LEVELS_BY_SIDE / np.minimum(sides[:, None], among["side"][near])
+        close = distances < np.minimum(levels, OF_CONTRAST * ours.std(axis=1, keepdims=True))
+        found[start : start + QUERIES] = np.where(close, near, -1)
+        shares[start : start + QUERIES] = np.divide(distances, usual, out=np.ones_like(distances), where=usual > 0)
+    crowded = bool(((found[:, 0] >= 0) & (shares[:, 0] >= OF_NEIGHBOUR)).sum() > CROWD * len(found))
     return np.where((shares < (IN_A_CROWD if crowded else OF_NEIGHBOUR)), found, -1), crowded
 
 

@@ -4,21 +4,25 @@ import os
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from ablate.data.dataset import Dataset
 from ablate.data.duplicates import EARLIER_SPLITS, rows_left
 from ablate.data.groups import TURN_OFF, group_column, group_names, number_groups
+from ablate.data.images.file_index import cache_folder
+from ablate.data.names import tidy
 from ablate.data.sources.label_checks import IF_CLASSES, why_no_classes
 from ablate.data.sources.npz import NpzFile
-from ablate.data.sources.source import LabelledImages, Notify, Source
+from ablate.data.sources.source import LabelledImages, Notify, Source, are_files
 from ablate.data.sources.torch_datasets import TorchDatasets
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
-HOLD_OUT_STREAM, FRACTION_STREAM = 0, 1  # beside `data.seed`, so that each choice has random numbers of its own
+# Beside `data.seed`, so that each choice has random numbers of its own.
+HOLD_OUT_STREAM, FRACTION_STREAM, TEST_STREAM, FOLD_STREAM = range(4)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,80 @@ class TrainAndVal:
 
 
 def choose_train_and_val(source: Source, spec: DataSpec, notify: Notify) -> TrainAndVal:
-    train, val = source.read("train"), source.read("val")
+    whole, val, group = _read_train_and_val(source, spec, notify)
+    train = _test_held_out(source, whole, group, spec)[0]
+    val_held_out = val is None
+    if val is None:
+        train, val = _hold_out(train, group, spec, "validation")
+    val = _without_files(val, source.test_files(), notify)
+    if group:
+        val = _without_groups(
+            val, group, set(group_names(train if val_held_out else whole, group)), "validation", notify
+        )
+    return TrainAndVal(train.take(np.flatnonzero(thinned(train.labels, spec))), val, val_held_out, group)
+
+
+def choose_pool(source: Source, spec: DataSpec, notify: Notify) -> tuple[LabelledImages, str | None]:
+    """The images that folds are made of, and the column that their groups come from."""
+    whole, val, group = _read_train_and_val(source, spec, notify)
+    train, test = _test_held_out(source, whole, group, spec)
+    if val is None:
+        return train, group
+    val = _without_files(val, source.test_files(), notify)
+    if group and group not in val.columns:
+        notify(f"The validation split has no {group}; in the folds, each of its images counts as a group of its own.")
+    if group and test:
+        reserved = set(group_names(test, group)) - {""}
+        shared = np.array([name in reserved for name in group_names(val, group)])
+        val = val.take(rows_left(val, shared, "validation", "test", notify))
+    return train.followed_by(val), group
+
+
+def choose_test(source: Source, spec: DataSpec, dataset: Dataset, notify: Notify) -> LabelledImages | None:
+    if spec.test_fraction and (train := read_split(source, "train", spec)):
+        test = _test_held_out(source, train, dataset.group, spec)[1]
+    else:
+        test = read_split(source, "test", spec)
+    return test and as_test_of(dataset, test, notify)
+
+
+def as_test_of(dataset: Dataset, test: LabelledImages, notify: Notify) -> LabelledImages:
+    """With the classes of `dataset`, and without the groups that it holds."""
+    test = relabelled(test, dataset.classes, "test")
+    return _without_groups(test, dataset.group, dataset.group_numbers, "test", notify) if dataset.group else test
+
+
+def read_split(source: Source, split: str, spec: DataSpec) -> LabelledImages | None:
+    """With each image's name: its path from the source, or else its row, as in train[3]."""
+    if (part := source.read(split)) is None:
+        return None
+    if are_files(part.images):
+        names = _relative_paths(part.images, spec)
+    elif part.images.dtype == object:
+        names = [image.name for image in part.images]
+    else:
+        names = [f"{split}[{row}]" for row in range(len(part))]
+    return replace(part, names=np.array([name.encode() for name in names]))
+
+
+def _relative_paths(files: np.ndarray, spec: DataSpec) -> list[str]:
+    """An image that Parquet held goes by its file and row. A factory's paths start from where it runs."""
+    source, unpacked = Path(spec.source).absolute(), cache_folder() / "parquet"
+    root = Path.cwd() if spec.factory else source if source.is_dir() else source.parent
+
+    @cache
+    def prefix(folder: str) -> str:
+        relative = Path(folder).name if Path(folder).is_relative_to(unpacked) else os.path.relpath(folder, root)
+        return "" if relative == "." else f"{Path(relative).as_posix()}/"
+
+    return [tidy(prefix(folder) + name) for folder, name in map(os.path.split, map(os.fsdecode, files.tolist()))]
+
+
+def _read_train_and_val(
+    source: Source, spec: DataSpec, notify: Notify
+) -> tuple[LabelledImages, LabelledImages | None, str | None]:
+    """As the source has them, and the column that groups come from."""
+    train, val = read_split(source, "train", spec), read_split(source, "val", spec)
     if train is None or len(train.classes) < 2:
         raise InputError(
             f"{spec.origin} needs two classes or more; it has only {listed(train.classes if train else [])}"
@@ -39,41 +116,42 @@ def choose_train_and_val(source: Source, spec: DataSpec, notify: Notify) -> Trai
     group = group_column(train, spec.group, notify)
     if group and (unnamed := group_names(train, group).count("")):
         notify(f"{unnamed:,} training images have no {group}; each counts as a group of its own.")
-    val_held_out = val is None
-    if val is None:
-        held = _held_out(train, group, spec)
-        train, val = train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))
-    val = _without_files(_relabelled(val, train.classes, "validation"), source.test_files(), notify)
-    if group:
-        val = _without_groups(val, group, set(group_names(train, group)), "validation", notify)
-    rng = np.random.default_rng([spec.seed, FRACTION_STREAM])
-    kept = stratified(train.labels, spec.fraction, rng, least=1, spare=0)
-    return TrainAndVal(train.take(np.flatnonzero(kept)), val, val_held_out, group)
+    return train, val and relabelled(val, train.classes, "validation"), group
 
 
-def choose_test(source: Source, dataset: Dataset, notify: Notify) -> LabelledImages | None:
-    """Without the groups that `dataset` holds."""
-    if (test := source.read("test")) is None:
-        return None
-    test = _relabelled(test, dataset.classes, "test")
-    return _without_groups(test, dataset.group, dataset.group_numbers, "test", notify) if dataset.group else test
+def _test_held_out(
+    source: Source, train: LabelledImages, group: str | None, spec: DataSpec
+) -> tuple[LabelledImages, LabelledImages | None]:
+    """What `test_fraction` leaves, and what it takes. No other setting but the seed and the groups decides it."""
+    if not spec.test_fraction:
+        return train, None
+    if source.read("test") is not None:
+        raise InputError(f"data.test_fraction: {spec.origin} has a test split of its own, so remove this setting")
+    return _hold_out(train, group, spec, "testing")
 
 
-def _held_out(train: LabelledImages, group: str | None, spec: DataSpec) -> np.ndarray:
-    """A mask of the training rows that validate instead."""
-    rng = np.random.default_rng([spec.seed, HOLD_OUT_STREAM])
+def _hold_out(
+    train: LabelledImages, group: str | None, spec: DataSpec, purpose: str
+) -> tuple[LabelledImages, LabelledImages]:
+    """The training images that stay, and those for `validation` or `testing`."""
+    share, stream = (spec.test_fraction, TEST_STREAM) if purpose == "testing" else (spec.val_fraction, HOLD_OUT_STREAM)
+    assert share
+    rng = np.random.default_rng([spec.seed, stream])
     if group and (groups := number_groups(train, group, {})).max() + 1 < len(train):
-        held = whole_groups(train.labels, groups, spec.val_fraction, rng)
+        held = whole_groups(train.labels, groups, share, rng)
         if len(set(train.labels[held].tolist())) < 2:
             raise InputError(
                 f"{spec.origin} has too few values of {group} to hold out two classes and still train on every "
                 f"class. Add more, or {TURN_OFF}; the score then says nothing of a new {group}"
             )
-        return held
-    held = stratified(train.labels, spec.val_fraction, rng, least=1, spare=1)
-    if not held.any():
-        raise InputError(f"{spec.origin} has one image of each class, which leaves none for validation")
-    return held
+    elif not (held := stratified(train.labels, share, rng, least=1, spare=1)).any():
+        raise InputError(f"{spec.origin} has one image of each class, which leaves none for {purpose}")
+    return train.take(np.flatnonzero(~held)), train.take(np.flatnonzero(held))
+
+
+def thinned(labels: np.ndarray, spec: DataSpec) -> np.ndarray:
+    """A mask of the training rows that `fraction` keeps."""
+    return stratified(labels, spec.fraction, np.random.default_rng([spec.seed, FRACTION_STREAM]), least=1, spare=0)
 
 
 def stratified(labels: np.ndarray, share: float, rng: np.random.Generator, *, least: int, spare: int) -> np.ndarray:
@@ -121,7 +199,7 @@ def _check_labels(train: LabelledImages, source: Source, spec: DataSpec, notify:
         notify(f"Classes with one training image, which may be misspelt: {listed(map(repr, lone))}.")
 
 
-def _relabelled(part: LabelledImages, classes: list[str], split: str) -> LabelledImages:
+def relabelled(part: LabelledImages, classes: list[str], split: str) -> LabelledImages:
     """Match classes by name, so that one missing from this split shifts no label."""
     index = {name: label for label, name in enumerate(classes)}
     if unknown := [name for name in part.classes if name not in index]:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from ablate.errors import InputError, suggest
 from ablate.registry import spelt_as
-from ablate.study.data import HUB_PREFIX, NAMED_SOURCES
+from ablate.study.data import HUB_PREFIX, NAMED_SOURCES, names_a_function
 from ablate.study.defaults import with_run_defaults
 from ablate.study.factors import Arms, parse_arms, parse_space, values_of
 from ablate.study.model import FAMILY_KEYS
@@ -136,24 +136,31 @@ def _load_references(
     return tuple(found)
 
 
+def _is_source(key: str, text: str) -> bool:
+    return key == "data.source" or (key.startswith("data.tests.") and not names_a_function(text))
+
+
 def _is_no_path(key: str, text: str) -> bool:
-    if key == "data.factory":
+    if key == "data.factory" or (key.startswith("data.tests.") and names_a_function(text)):
         return ".py:" not in text
-    if key == "data.source":
+    if _is_source(key, text):
         return text.startswith(HUB_PREFIX)
     return key == "resources.storage" and "://" in text
 
 
 def _anchor_paths(document: Document, folder: Path, problems: Problems) -> None:
     """Make paths absolute. One given with --set starts from the working directory, as in any command."""
-    for key in ("data.source", "data.factory", "data.root", "resources.storage"):
+    tests = value_at(document.content, "data.tests")
+    test_keys = [f"data.tests.{name}" for name in tests] if isinstance(tests, dict) else []
+    for key in ("data.source", "data.factory", "data.root", "resources.storage", *test_keys):
         text = value_at(document.content, key)
         if not isinstance(text, str) or not text or _is_no_path(key, text):
             continue
-        path = absolute_path(Path.cwd() if key in document.overridden else folder, text)
-        if key in document.overridden and key == "data.source" and not os.path.exists(path):  # noqa: PTH110
+        overridden = key in document.overridden or key.rpartition(".")[0] in document.overridden & {"data.tests"}
+        path = absolute_path(Path.cwd() if overridden else folder, text)
+        if overridden and _is_source(key, text) and not os.path.exists(path):  # noqa: PTH110
             path = absolute_path(folder, text)
-        if key == "data.source":
+        if _is_source(key, text):
             name, exists = spelt_as(text, NAMED_SOURCES), os.path.exists(path)  # noqa: PTH110
             if name and exists and name != "fashion_mnist_sample":
                 hint = f"write ./{text} for the folder; for the named source, rename the folder"

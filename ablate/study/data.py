@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
-from ablate.registry import spelt_as
+from ablate.registry import METRICS, spelt_as
 from ablate.study.values import (
     Quantity,
     Reference,
@@ -19,8 +19,14 @@ from ablate.study.values import (
     whole,
     word,
 )
+from ablate.usercode.references import is_reference
 
 MAX_IMAGE_SIZE = 4096
+MAX_FOLDS = MAX_TESTS = 20
+# A test set's name begins its columns in a table, as in `noisy_mean` and `noisy_difference_low`.
+TAKEN_NAMES = re.compile(
+    r"train(ing)?|val(id(ation)?)?|test(ing)?|score|latency|confirm|(.*_)?difference", re.IGNORECASE
+)
 HUB_PREFIX = "hf://"
 GIVEN_IN_PYTHON = "run_study:datasets"  # stands for `factory` where a program hands its data sets over
 NAMED_SOURCES = {
@@ -71,6 +77,24 @@ def _pixel_range(value: Any) -> Any:
     if black >= white:
         raise ValueError(f"expected [black, white] with the lower value first, not {list(value)}")
     return black, white
+
+
+def _test_names(tests: dict[str, str]) -> dict[str, str]:
+    if len(tests) > MAX_TESTS:
+        raise ValueError(f"expected at most {MAX_TESTS} test sets, not {len(tests)}")
+    for name, origin in tests.items():
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,29}", name):
+            raise ValueError(f"{name!r} cannot name a test set; use a letter, then up to 29 letters, digits or _")
+        if TAKEN_NAMES.fullmatch(name) or name.lower() in METRICS:
+            raise ValueError(f"{name!r} already names a split or a column of the table; give the test set another name")
+        if not origin.strip() or origin.endswith(".py"):
+            raise ValueError(f"{name}: expected a source, or a function as in {origin.strip() or 'shifts.py'}:{name}")
+    return tests
+
+
+def names_a_function(origin: str) -> bool:
+    """Of a value of `data.tests`, which is otherwise a source."""
+    return is_reference(origin)
 
 
 ColumnName = Annotated[str, Field(min_length=1), BeforeValidator(_column_name, json_schema_input_type=str | int)]
@@ -142,12 +166,18 @@ class DataSpec(Section):
     """1 or 3. By default 1 if every image is greyscale, and 3 otherwise."""
     val_fraction: Annotated[float, of_type(real(gt=0, lt=1))] = 0.1
     """The share of the training images held out where the source has no validation split."""
+    folds: Annotated[int, of_type(whole(2, MAX_FOLDS))] | None = None
+    """Cross-validate on this many grouped, stratified folds of the training and validation images together."""
+    test_fraction: Annotated[float, of_type(real(gt=0, lt=1))] | None = None
+    """The share of the training images held out as a test split, for a source that has none."""
+    tests: Annotated[dict[str, str], AfterValidator(_test_names)] = Field({})
+    """More test sets for `ablate confirm`, by name: a source, or `file.py:name`, which changes each test image."""
     fraction: Annotated[float, of_type(real(gt=0, le=1))] = 1.0
     """Train on this stratified share of the training split."""
     train_on_val: bool = False
     """Train on the validation split too, as `ablate retrain --all-data` does. Only for a study of one model."""
     seed: Seed = 0
-    """The seed for the held-out split and for `fraction`. Trials' seeds never change the split."""
+    """The seed for held-out splits, folds and `fraction`. Trials' seeds never change the split."""
     cache_bytes: Quantity = 2_000_000_000
     """Image files that decode to more bytes than this are streamed from disk."""
 
@@ -163,6 +193,14 @@ class DataSpec(Section):
         # By value, as a filled-in study file holds both keys.
         if self.factory and self.source != DataSpec.model_fields["source"].default:
             raise ValueError("give `source` or `factory`, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_split(self) -> "DataSpec":
+        if self.folds and self.train_on_val:
+            raise ValueError("`folds` validates on every image, and `train_on_val` on none; give one of them")
+        if self.folds and self.val_fraction != DataSpec.model_fields["val_fraction"].default:
+            raise ValueError("`folds` takes the place of one validation split, so remove `val_fraction`")
         return self
 
     @property

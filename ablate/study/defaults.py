@@ -33,6 +33,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
     **{"data.group_paths": "all", "data.duplicates": "exact", "data.labels": "classes"},
     **{"data.parquet_splits": "pooled", "data.shards": "any"},
+    **{"data.folds": None, "data.test_fraction": None, "data.tests": {}},
     "data.crop_from": "copy",  # of cached images; `store.migrations` gives a streamed run its own
 }
 

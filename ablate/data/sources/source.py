@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ class LabelledImages:
     labels: np.ndarray  # int64 [N], indices into `classes`
     classes: list[str]
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # text [N], of those that may be groups
+    names: np.ndarray | None = None  # UTF-8 [N], given by `splits.read_split`
 
     @classmethod
     def named(cls, images: np.ndarray, names: Sequence[str], columns: Mapping[str, Sequence[str]]) -> "LabelledImages":
@@ -48,7 +50,22 @@ class LabelledImages:
         if len(rows) == len(self):
             return self
         columns = {name: cells[rows] for name, cells in self.columns.items()}
-        return LabelledImages(self.images[rows], self.labels[rows], self.classes, columns)
+        names = None if self.names is None else self.names[rows]
+        return LabelledImages(self.images[rows], self.labels[rows], self.classes, columns, names)
+
+    def followed_by(self, other: "LabelledImages") -> "LabelledImages":
+        """Both have the same classes. A column that `other` lacks is blank there."""
+        blank = np.full(len(other), "")
+        columns = {name: np.append(cells, other.columns.get(name, blank)) for name, cells in self.columns.items()}
+        names = None if self.names is None or other.names is None else np.append(self.names, other.names)
+        images, labels = joined_images(self.images, other.images), np.append(self.labels, other.labels)
+        return LabelledImages(images, labels, self.classes, columns, names)
+
+
+def joined_images(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    if (first.shape[1:], first.dtype.type) == (second.shape[1:], second.dtype.type):
+        return np.concatenate([first, second])
+    return np.fromiter(chain(first, second), object, len(first) + len(second))  # originals of two sizes or kinds
 
 
 class Source(ABC):
