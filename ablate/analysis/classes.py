@@ -7,8 +7,8 @@ import pandas as pd
 
 from ablate.errors import InputError
 from ablate.store.folder import Snapshot
-from ablate.store.predictions import RecordedPredictions
-from ablate.store.records import TrialRecord
+from ablate.store.predictions import RecordedPredictions, SplitLabels, other_test_split
+from ablate.store.records import Manifest, TrialRecord
 
 MOST_SHOWN = 20  # classes
 FEW = 10  # validation images of a class
@@ -29,15 +29,29 @@ class Confusion:
         return [row[at] / sum(row) if sum(row) else np.nan for at, row in enumerate(self.counts)]
 
 
+def _on_validation(snapshot: Snapshot, record: TrialRecord) -> tuple[SplitLabels, np.ndarray] | None:
+    """The truth and the predicted classes, fold after fold. None if a file is lost."""
+    files, data = snapshot.predictions, snapshot.manifest.on(record.dataset).data
+    truths, predicted = [], []
+    for part in record.parts:
+        expected = RecordedPredictions.of(part, "val", data.val_fingerprint(part.fold))
+        if not (files and (truth := files.labels(expected.fingerprint)) and (found := files.of(expected))):
+            return None
+        truths.append(truth)
+        predicted.append(found.predicted)
+    groups = [truth.groups for truth in truths if truth.groups is not None]
+    labels = np.concatenate([truth.labels for truth in truths])
+    return SplitLabels(labels, np.concatenate(groups) if groups else None), np.concatenate(predicted)
+
+
 def confusion_of(snapshot: Snapshot, trials: list[TrialRecord]) -> Confusion | None:
-    files, names = snapshot.predictions, snapshot.manifest.data.classes
-    if not files or not (truth := files.labels(fingerprint := snapshot.manifest.data.fingerprint)):
-        return None
-    complete = (RecordedPredictions.of(record, "val", fingerprint) for record in trials if record.status == "complete")
-    found = [each.predicted for each in map(files.of, complete) if each]
+    """Of trials that differ in seed alone."""
+    found = [each for record in trials if record.status == "complete" and (each := _on_validation(snapshot, record))]
     if not found:
         return None
-    labels, predicted = np.tile(truth.labels, len(found)), np.concatenate(found)
+    names = snapshot.manifest.on(trials[0].dataset).data.classes
+    labels = np.concatenate([truth.labels for truth, _ in found])
+    predicted = np.concatenate([classes for _, classes in found])
     totals = np.bincount(labels, minlength=len(names))
     shown = np.arange(len(names))
     if len(names) > MOST_SHOWN:
@@ -58,13 +72,15 @@ def beats_shuffling(snapshot: Snapshot, trials: list[TrialRecord], alpha: float,
     """
     from scipy.stats import hypergeom  # which is slow to import
 
-    files, fingerprint = snapshot.predictions, snapshot.manifest.data.fingerprint
-    if not files or not (truth := files.labels(fingerprint)):
+    complete = [record for record in trials if record.status == "complete"]
+    found = [each for record in complete if (each := _on_validation(snapshot, record))]
+    if not found or len(found) < len(complete):
         return False
+    truth = found[0][0]
     rows = np.arange(len(truth.labels))
     if truth.groups is not None:  # a group's images of one class count as one
         rows = np.unique(np.stack([truth.groups, truth.labels]), axis=1, return_index=True)[1]
-    labels, classes = truth.labels[rows], len(snapshot.manifest.data.classes)
+    labels, classes = truth.labels[rows], len(snapshot.manifest.on(trials[0].dataset).data.classes)
     totals = np.bincount(labels, minlength=classes)
     tests = present if (present := np.count_nonzero(totals)) > 2 else 1
 
@@ -73,26 +89,46 @@ def beats_shuffling(snapshot: Snapshot, trials: list[TrialRecord], alpha: float,
         return float(hypergeom.sf(hits - 1, len(labels), totals, said).min() * tests)
 
     level = max(alpha / among, min(alpha, NEARLY_PERFECT * p_value(labels)))
-    found = (files.of(RecordedPredictions.of(r, "val", fingerprint)) for r in trials if r.status == "complete")
-    return all(each and p_value(each.predicted[rows]) <= level for each in found)
+    return all(p_value(predicted[rows]) <= level for _, predicted in found)
 
 
 def predictions_frame(snapshot: Snapshot, trial: int, split: str) -> pd.DataFrame:
-    if split not in ("val", "test"):
-        raise InputError(f"split is {split!r}; expected val or test")
+    """With folds, `trial` is one fold's, and its validation images are those that the fold holds out."""
     if not (record := next((record for record in snapshot.records if record.trial == trial), None)):
         raise InputError(f"there is no trial {trial!r}")
-    if record.status != "complete":
-        raise InputError(f"trial {trial} is {record.status}, and only a complete one has predictions")
-    if not (fingerprint := record.test_fingerprint if split == "test" else snapshot.manifest.data.fingerprint):
-        raise InputError(f"trial {trial} was not scored on the test split; only those of `ablate confirm` are")
-    files, expected = snapshot.predictions, RecordedPredictions.of(record, split, fingerprint)
-    if not (files and (truth := files.labels(fingerprint)) and (found := files.of(expected))):
+    manifest = snapshot.manifest.on(record.dataset)
+    expected = _recorded(manifest, record, split)
+    files = snapshot.predictions
+    if not (files and (truth := files.labels(expected.fingerprint)) and (found := files.of(expected))):
         command = "confirm" if record.phase == "confirm" else "run"
         again = f"they are missing or damaged, and `ablate {command}` makes them again"
         why = again if "predictions" in record.files else "it is from ablate 0.1.0"
         raise InputError(f"trial {trial} has no predictions: {why}")
-    names = np.array(snapshot.manifest.data.classes, object)
-    columns = {"label": names[truth.labels], "predicted": names[found.predicted]}
-    columns |= {"correct": truth.labels == found.predicted, "probability": found.probability.astype(float)}
-    return pd.DataFrame(columns | ({} if truth.groups is None else {"group": truth.groups}))
+    classes = np.array(manifest.data.classes, object)
+    columns = {
+        "label": classes[truth.labels],
+        "predicted": classes[found.predicted],
+        "correct": truth.labels == found.predicted,
+        "probability": found.probability.astype(float),
+        "group": truth.groups if truth.group_names is None else truth.group_names,
+        "path": truth.names,
+        "fold": record.fold,
+    }
+    if found.probabilities is not None:
+        columns |= dict(zip("probability_" + classes, found.probabilities.T.astype(float), strict=True))
+    return pd.DataFrame({name: values for name, values in columns.items() if values is not None})
+
+
+def _recorded(manifest: Manifest, record: TrialRecord, split: str) -> RecordedPredictions:
+    if split not in (known := ["val", "test", *manifest.study["data"].get("tests", {})]):
+        raise InputError(f"split is {split!r}; expected {', '.join(known[:-1])} or {known[-1]}")
+    if record.status != "complete":
+        raise InputError(f"trial {record.trial} is {record.status}, and only a complete one has predictions")
+    if split == "val":
+        return RecordedPredictions.of(record, split, manifest.data.val_fingerprint(record.fold))
+    if split == "test" and record.test_fingerprint:
+        return RecordedPredictions.of(record, split, record.test_fingerprint)
+    if (fingerprint := manifest.other_tests.get(split, "")) in record.other_test_scores:
+        return RecordedPredictions.of(record, other_test_split(fingerprint), fingerprint)
+    what = "the test split" if split == "test" else f"the test set {split}, as it is now"
+    raise InputError(f"trial {record.trial} was not scored on {what}; only those of `ablate confirm` are")

@@ -202,6 +202,14 @@ def decoded_test(test: LabelledImages, spec: DataSpec, dataset: Dataset, notify:
     return replace(split.take(kept), fit_matters=_fit_matters(scan.records["size"][kept], spec.size)), scan.sizes
 
 
+def decoded(part: LabelledImages, spec: DataSpec, preparation: Preparation, group: str | None, notify: Notify) -> Split:
+    """All of it, for a trained model whose data is not at hand."""
+    spec, channels = spec.model_copy(update={"image_size": preparation.image_size}), preparation.channels
+    scan = _scan(part, "test", spec, channels, _room(spec, part, len(part), channels), preparation, notify)
+    _refuse_unreadable(scan)
+    return _split(part, scan, channels, group, {})
+
+
 def _first_preparation(spec: DataSpec) -> Preparation:
     """Before the training images have shown their channels and their range."""
     fixed_range = None if isinstance(spec.pixel_range, str) else spec.pixel_range

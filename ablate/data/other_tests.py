@@ -44,7 +44,7 @@ def _open(
 ) -> Split:
     try:
         if not names_a_function(origin):
-            return _from_source(other_source(spec, origin), dataset, lambda message: notify(f"{name}: {message}"))
+            return _from_source(_other_source(spec, origin), dataset, lambda message: notify(f"{name}: {message}"))
         if test is None:
             raise InputError(f"{spec.origin} has no test images to change; hold some out with data.test_fraction")
         code = LocalCode(origin, (folder if folder.is_dir() else Path()).absolute())
@@ -53,22 +53,25 @@ def _open(
         raise InputError(f"data.tests.{name}: {error}") from error
 
 
-def other_source(spec: DataSpec, source: str) -> DataSpec:
+def _other_source(spec: DataSpec, source: str) -> DataSpec:
     """The settings for another source, without those that hold for the layout of the study's own alone."""
     columns = ColumnsSpec(path=spec.columns.path, label=spec.columns.label)
     return spec.model_copy(update={"source": source, "factory": None, "images": None, "columns": columns})
 
 
-def images_to_score(source: Source, spec: DataSpec, classes: list[str]) -> LabelledImages:
-    """A source's test split, or else all its labelled images, with these classes."""
-    test = read_split(source, "test", spec)
-    parts = [test] if test else [read_split(source, split, spec) for split in ("train", "val")]
-    return reduce(LabelledImages.followed_by, (relabelled(part, classes, "test") for part in parts if part))
+def images_to_score(source: Source, spec: DataSpec) -> LabelledImages:
+    """A source's test split, or else all its labelled images."""
+    if test := read_split(source, "test", spec):
+        return test
+    if not (parts := [part for split in ("train", "val") if (part := read_split(source, split, spec))]):
+        raise InputError(f"{spec.origin} has no labelled images")
+    classes = list(dict.fromkeys(name for part in parts for name in part.classes))
+    return reduce(LabelledImages.followed_by, (relabelled(part, classes, "test") for part in parts))
 
 
 def _from_source(spec: DataSpec, dataset: Dataset, notify: Notify) -> Split:
     with open_source(spec, notify, None) as source:
-        part = as_test_of(dataset, images_to_score(source, spec, dataset.classes), notify)
+        part = as_test_of(dataset, images_to_score(source, spec), notify)
         return decoded_test(part, spec, dataset, notify)[0]
 
 

@@ -9,7 +9,19 @@ from PIL import Image
 from ablate.data.loading import describe, open_dataset, open_test
 from ablate.errors import InputError
 from ablate.store.predictions import PredictionFiles, labels_of_split
-from tests.data.made_up import accuracy, clothes, folder, noise, npz, opened, save, sheet, spec, watch_reading
+from tests.data.made_up import (
+    accuracy,
+    as_parquet,
+    clothes,
+    folder,
+    noise,
+    npz,
+    opened,
+    save,
+    sheet,
+    spec,
+    watch_reading,
+)
 
 
 def patients(path, sizes, classes=2, **changes):
@@ -163,3 +175,25 @@ def test_names_and_ids_survive_the_labels_file(tmp_path):
         f"é/{at}.png": f"Zoë {at // 2}" for at in range(8)
     }
     assert found.digests.dtype == np.uint64 and found.digests.tolist() == data.val.digests.tolist()
+
+
+def test_images_without_files_of_their_own_go_by_their_rows(tmp_path):
+    data = opened(as_parquet(clothes(tmp_path / "files"), tmp_path / "parquet"), folds=2)
+    assert set(names(data.val)) == {f"train-0000{n}-of-00002.parquet/row-{row}" for n in (0, 1) for row in range(45)}
+    datasets = {"train": [(noise(at), at % 2) for at in range(6)], "val": [(noise(9, (9, 9, 3)), 1)]}
+    data = open_dataset(spec("x", folds=2), datasets=datasets)
+    assert set(names(data.val)) == {"val[0]", *(f"train[{row}]" for row in range(6))}
+
+
+@pytest.mark.parametrize("cache_bytes", [10**9, 1])
+def test_arrays_of_two_sizes_are_pooled(tmp_path, cache_bytes):
+    path = npz(tmp_path / "data.npz", val_images=noise(1, (7, 12, 12)))
+    data = open_dataset(spec(path, folds=3, cache_bytes=cache_bytes), cropped=True)
+    assert len(data.fold(0).originals) == 20
+    assert accuracy(data.fold(0)) == accuracy(opened(path, folds=3).fold(0))
+
+
+def test_a_picture_with_two_labels_is_in_no_fold(tmp_path):
+    root = folder(tmp_path, {"a": 6, "b": 6})
+    save(root / "b/again.png", Image.open(root / "a/0.png"))
+    assert len(held := names(opened(root, folds=2).val)) == 11 and not {"a/0.png", "b/again.png"} & set(held)

@@ -9,7 +9,7 @@ from ablate.data.other_tests import open_other_tests
 from ablate.errors import InputError
 from ablate.plan.loading import load_study
 from ablate.store.predictions import labels_of_split
-from tests.data.made_up import folder, noise, save, spec
+from tests.data.made_up import folder, noise, save, sheet, spec
 
 SHIFTS = """
 import random
@@ -100,3 +100,18 @@ def test_paths_start_from_the_study_file(tmp_path):
     assert load_study(study).spec.data.tests == expected
     with pytest.raises(InputError, match=r"data.tests.a.*does not exist"):
         load_study(study, ["data.tests.a=absent"])
+
+
+def test_another_source_loses_the_groups_of_training_and_need_not_have_any(tmp_path):
+    folder(tmp_path, {"all": 24, "plain/a": 2})
+    rows = [f"all/{at}.png,{'ab'[at % 2]},H{at // 3}" for at in range(24)]
+    tests = {
+        "grouped": str(sheet(tmp_path / "new.csv", "path,label,household", rows[16:])),
+        "ungrouped": str(sheet(tmp_path / "bare.csv", "path,label", [row.rpartition(",")[0] for row in rows[16:]])),
+        "plain": str(tmp_path / "plain"),
+    }
+    asked = spec(
+        sheet(tmp_path / "own.csv", "path,label,household", rows[:16]), group="household", folds=2, tests=tests
+    )
+    found = open_other_tests(asked, open_dataset(asked), None)
+    assert {name: len(split) for name, split in found.items()} == {"grouped": 6, "ungrouped": 8, "plain": 2}
