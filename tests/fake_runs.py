@@ -4,14 +4,18 @@ import hashlib
 import itertools
 import math
 import random
+from dataclasses import replace
 
-from ablate.store.files import write_atomically
+from ablate.analysis.metrics import all_scores, predictions_from
+from ablate.store.files import digest_of, write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.heartbeat import HEARTBEAT, Heartbeat
+from ablate.store.predictions import PredictionFiles, encode, other_test_split
 from ablate.store.records import (
     Arm,
     DataSummary,
     Epoch,
+    Fold,
     Latency,
     LaunchRecord,
     Manifest,
@@ -235,6 +239,7 @@ def confirmed(snapshot, original, validation, test):
             "test_scores": {"accuracy": test_accuracy},
             "key": original.key,
             "dataset": original.dataset,
+            "test_fingerprint": snapshot.manifest.on(original.dataset).test_fingerprint,
         }
         snapshot.records.append(record(len(snapshot.records), accuracy, original.factors, **fresh))
     return snapshot
@@ -246,6 +251,39 @@ def confirmed_arms(snapshot, test):
         original = next(trial for trial in snapshot.records if trial.arm == name)
         confirmed(snapshot, original, [original.accuracy] * len(accuracies), accuracies)
     return snapshot
+
+
+def changed(snapshot, **fields):
+    """With these fields of the manifest."""
+    return replace(snapshot, manifest=snapshot.manifest.model_copy(update=fields))
+
+
+def in_folds(snapshot, count):
+    """Each trial becomes one for each fold. The folds' fingerprints are fold0, fold1 and so on."""
+    folds = [Fold(fingerprint=f"fold{n}", train_images=8, val_images=2, mean=[0.3], std=[0.3]) for n in range(count)]
+    pairs = enumerate(itertools.product(snapshot.records, range(count)))
+    records = [each.model_copy(update={"trial": trial, "fold": fold}) for trial, (each, fold) in pairs]
+    study = snapshot.manifest.study | {"data": {"folds": count}}
+    data = snapshot.manifest.data.model_copy(update={"folds": folds})
+    return replace(changed(snapshot, data=data, study=study), records=records)
+
+
+def with_predictions(snapshot, run_folder, labels, logits):
+    """`labels` are `SplitLabels` by fingerprint. All scores then follow from `logits(record, fingerprint)`."""
+    files, records = PredictionFiles(RunFolder(run_folder).predictions.folder), []
+    files.write_all_labels(labels)
+    for each in snapshot.records:
+        own = snapshot.manifest.on(each.dataset)
+        splits = {"val": own.data.val_fingerprint(each.fold)}
+        others = {other_test_split(test): test for test in own.other_tests.values() if each.phase == "confirm"}
+        splits |= ({"test": each.test_fingerprint} if each.test_fingerprint else {}) | others
+        found = {split: predictions_from(labels[at].labels, logits(each, at)) for split, at in splits.items()}
+        scores = {split: all_scores(labels[at].labels, found[split]) for split, at in splits.items()}
+        write_atomically(files.trial_file(each.trial), content := encode(found))
+        update = {"scores": scores["val"], "test_scores": scores.get("test", {})}
+        update["other_test_scores"] = {test: scores[split] for split, test in others.items()}
+        records.append(each.model_copy(update=update | {"files": {"predictions": digest_of(content)}}))
+    return replace(snapshot, records=records, predictions=files)
 
 
 def timed(snapshot, milliseconds, batch_size=1, device="Test CPU"):

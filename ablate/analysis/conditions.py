@@ -129,19 +129,22 @@ class Namer:
         names = {dataset: self.condition(firsts[dataset], keys) for dataset in order}
         return names if len(set(names.values())) == len(names) else {each: firsts[each].name for each in order}
 
+    def conditions(self, arms: Sequence[Arm]) -> list[str]:
+        """Where these of one named arm are, without the keys whose levels are all among them."""
+        everywhere, keys = self._variants[self.variant(arms[0])], list(self.keys)
+        for key in self.keys:
+            rest = [other for other in keys if other != key]
+            kept = {self.condition(arm, rest) for arm in arms}
+            if sum(self.condition(arm, rest) in kept for arm in everywhere) == len(arms):
+                keys = rest
+        return list(dict.fromkeys(self.condition(arm, keys) for arm in arms))
+
     def several(self, names: Sequence[str]) -> str:
-        """These arms, without the keys whose levels are all among them."""
+        """These arms, in few words."""
         if not self.keys:
             return "; ".join(names)
         words = []
         for variant, everywhere in self._variants.items():
-            if not (arms := [arm for arm in everywhere if arm.name in names]):
-                continue
-            keys = list(self.keys)
-            for key in self.keys:
-                rest = [other for other in keys if other != key]
-                kept = {self.condition(arm, rest) for arm in arms}
-                if sum(self.condition(arm, rest) in kept for arm in everywhere) == len(arms):
-                    keys = rest
-            words += dict.fromkeys(", ".join(filter(None, [variant, self.condition(arm, keys)])) for arm in arms)
+            if arms := [arm for arm in everywhere if arm.name in names]:
+                words += [", ".join(filter(None, [variant, where])) for where in self.conditions(arms)]
         return "; ".join(words)

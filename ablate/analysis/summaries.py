@@ -34,7 +34,7 @@ class Question:
 
 def _trend_weights(key: str, order: list[Any], arms: list[Arm]) -> dict[str, float]:
     """For the least-squares line over the levels' ranks, with a height of its own in each of the other conditions."""
-    centred = {}
+    centred: dict[str, float] = {}
     for line in lines_along(key, arms):
         ranks = [order.index(level_of(arm, key)) for arm in line]
         centred |= {arm.name: rank - fmean(ranks) for arm, rank in zip(line, ranks, strict=True)}
@@ -82,8 +82,10 @@ def _with_exceptions(mean: Comparison, arms: list[Arm], gaps: Mapping[str, Compa
     """A verdict on the mean must not hide a condition that is shown to go against it."""
     if mean.verdict not in (*SIGNS, "equivalent"):
         return mean
-    against = {word: [a.name for a in arms if gaps[a.name].verdict == word] for word in SIGNS if word != mean.verdict}
-    notes = [f"yet {word} as {namer.several(names)}" for word, names in against.items() if names]
+    against = {word: [a for a in arms if gaps[a.name].verdict == word] for word in SIGNS if word != mean.verdict}
+    notes = [
+        f"yet {word} at {' and at '.join(namer.conditions(own)) or 'each'}" for word, own in against.items() if own
+    ]
     return replace(mean, note="; ".join(filter(None, [mean.note, *notes])))
 
 

@@ -15,8 +15,21 @@ ROOT = r"(?:~?/|[A-Za-z]:[\\/]|(?:s3|gs|file)://)"
 IS_PATH = re.compile(rf"{ROOT}.*\w|(?:\.\./)+.+")
 FOLDERS = re.compile(rf"""(?<=['"]){ROOT}[^'"\n]+[/\\]|(?<![\w/.…:)\]<>]){ROOT}(?:[^\s/\\'",]+[/\\])+""")
 MANIFEST_FIELDS = ("study", "plugins", "helpers")
-TEXT_FIELDS = ("name", "against", "pending", "reason", "arm", "factors", "model", "train", "traits", "source")
-TEXT_FIELDS += ("variant", "condition", "settings")
+TEXT_FIELDS = (
+    "name",
+    "against",
+    "variant",
+    "condition",
+    "pending",
+    "reason",
+    "arm",
+    "factors",
+    "model",
+    "train",
+    "traits",
+    "source",
+    "settings",
+)
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -76,7 +76,7 @@ def test_a_forest_groups_named_arms_by_length(capsys, tmp_path):
     arms = {name: {"model.embed_dim": 8 + n} for n, name in enumerate(["attention", "no mixer"])}
     run = fake.write(tmp_path / "run", fake.at_lengths(arms, lambda name, epochs: 0.7 + epochs / 100))
     texts = svg_of(capsys, tmp_path, run.path)[1]
-    assert {"3 epochs", "12 epochs", *arms} <= texts.keys() and "epochs=" not in " ".join(texts)
+    assert {"epochs=3", "epochs=12", "all conditions", *arms} <= texts.keys() and ", epochs=" not in " ".join(texts)
 
 
 def draw_on_test(run, out, **options):
