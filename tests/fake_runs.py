@@ -212,7 +212,10 @@ def crossed(arms, space, scores, cumulative=False, **settings):
         "margin": 0.005,
         "alpha": 0.05,
     }
-    study = {"ablation": section | settings, "space": {key: {"choice": levels} for key, levels in space.items()}}
+    study = {
+        "ablation": section | {"arms": arms} | settings,
+        "space": {key: {"choice": levels} for key, levels in space.items()},
+    }
     fields = {"arms": listed, "factors": list(listed[-1].factors), "datasets": parts}
     found = manifest("demo", "ablation", study=study, **fields)
     if first := parts.get(listed[0].dataset):

@@ -59,7 +59,7 @@ def _untested(manifest: Manifest) -> dict[str, Comparison]:
     return comparisons
 
 
-def _contrasts(manifest: Manifest, samples: Mapping[str, Sample]) -> dict[str | Question, Contrast]:
+def family_contrasts(manifest: Manifest, samples: Mapping[str, Sample]) -> dict[str | Question, Contrast]:
     """One family: each arm that can get a verdict, by name, and then the summaries over conditions."""
     against, untested = references(manifest), _untested(manifest)
     tested = (arm for arm in baseline_first(manifest) if arm.name not in untested)
@@ -70,7 +70,7 @@ def _contrasts(manifest: Manifest, samples: Mapping[str, Sample]) -> dict[str | 
 
 
 def arm_contrasts(snapshot: Snapshot) -> dict[str | Question, Contrast]:
-    return _contrasts(snapshot.manifest, arm_samples(snapshot))
+    return family_contrasts(snapshot.manifest, arm_samples(snapshot))
 
 
 def _results(
@@ -98,7 +98,7 @@ def _results(
 def arm_results(snapshot: Snapshot, family: int = 0) -> list[ArmResult]:
     """Every arm, the baseline first. Verdicts are corrected for at least a `family` of so many comparisons."""
     manifest, samples = snapshot.manifest, arm_samples(snapshot)
-    contrasts, rules = _contrasts(manifest, samples), replace(rules_of(manifest), family=family)
+    contrasts, rules = family_contrasts(manifest, samples), rules_of(manifest, family)
     comparisons = _untested(manifest) | dict(
         zip(contrasts, verdicts_with_advice(list(contrasts.values()), rules), strict=True)
     )
@@ -117,9 +117,12 @@ def _results_on_tests(snapshot: Snapshot, tests: Sequence[str | None], family: i
         test: {name: sample_of(snapshot, own, name, asked[name], "test", test) for name, own in trials.items()}
         for test in tests
     }
-    contrasts = {(test, name): each for test in tests for name, each in _contrasts(manifest, samples[test]).items()}
+    contrasts = {
+        (test, name): each for test in tests for name, each in family_contrasts(manifest, samples[test]).items()
+    }
     confirmed = {at: each for at, each in contrasts.items() if all(trials[sample.name] for sample in each.samples)}
-    rules = replace(rules_of(manifest), max_seeds=None, family=family * len(tests))
+    rules = rules_of(manifest, family * len(tests))
+    rules = replace(rules, max_seeds=None, heavy_tails=rules.heavy_tails or any(tests))
     tested = dict(zip(confirmed, verdicts(list(confirmed.values()), rules), strict=True))
     unconfirmed = Comparison(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
     found = []
@@ -197,7 +200,7 @@ def trouble_note(result: ArmResult) -> str | None:
 def why_nothing_compares(results: list[ArmResult], manifest: Manifest) -> list[str]:
     """Empty if any arm could be set against its reference, or if none was meant to be."""
     samples = {result.arm.name: result.sample for result in results}
-    contrasts = list(_contrasts(manifest, samples).values())
+    contrasts = list(family_contrasts(manifest, samples).values())
     if results[0].split == "test":
         confirmed = {result.arm.name for result in results if result.trials}
         contrasts = [contrast for contrast in contrasts if all(s.name in confirmed for s in contrast.samples)]

@@ -7,8 +7,6 @@ import math
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from scipy.special import stdtr
-
 from ablate.analysis.stats.contrasts import Contrast
 from ablate.analysis.stats.looks import LOOKS, Rules
 from ablate.formatting import signed
@@ -53,15 +51,14 @@ def welch_test(contrast: Contrast, rules: Rules) -> Comparison:
         return Comparison(difference, verdict=NO_VERDICT)
     if contrast.seeds < 2:
         return Comparison(difference, note="one run cannot show the spread between seeds")
-    variance, freedom = contrast.variance()
-    if (error := math.sqrt(variance)) < ROUNDING_ERROR:
+    if math.sqrt(contrast.variance()[0]) < ROUNDING_ERROR:
         return Comparison(difference, note="every seed gave the same score, so there is no spread to test against")
     share, unplanned = _share(contrast, rules)
     return Comparison(
         difference,
         *contrast.interval(alpha * share),
-        p=min(2 * float(stdtr(freedom, -abs(difference) / error)) / share, 1),
-        p_equivalent=min(float(stdtr(freedom, (abs(difference) - margin) / error)) / share, 1),
+        p=min(2 * contrast.tail(abs(difference), rules.heavy_tails) / share, 1),
+        p_equivalent=min(contrast.tail(margin - abs(difference), rules.heavy_tails) / share, 1),
         covers=SEEDS_AND_IMAGES if contrast.images else SEEDS_ALONE,
         level=1 - alpha * share,
         unplanned_looks=unplanned,

@@ -18,6 +18,7 @@ class Rules:
     max_seeds: int | None = None  # only with `seeds: auto`
     counts_looks: bool = False  # as a run does, so that adding seeds by hand costs a share of alpha
     family: int = 0  # the comparisons to correct for, where more are open to the user than are made
+    heavy_tails: bool = False  # for families so large that their p-values must be right far out: see `Contrast.tail`
 
     @property
     def looks(self) -> list[int]:
@@ -31,12 +32,16 @@ class Rules:
         return 1 - EARLY_SHARE if last else EARLY_SHARE / (len(self.looks) - 1)
 
 
-def rules_of(manifest: Manifest) -> Rules:
+def rules_of(manifest: Manifest, family: int = 0) -> Rules:
     """A search has no `ablation` section, and gets the defaults."""
     if not (section := manifest.study.get("ablation")):
         return Rules()
     max_seeds = section["max_seeds"] if section["seeds"] == "auto" else None
-    return Rules(section["margin"], section["alpha"], max_seeds, counts_looks=True)
+    has_summaries = bool(section.get("arms") and manifest.study.get("space")) and section.get("summaries", True)
+    heavy_tails = has_summaries or family > 0
+    return Rules(
+        section["margin"], section["alpha"], max_seeds, counts_looks=True, family=family, heavy_tails=heavy_tails
+    )
 
 
 def seeds_at_looks(manifest: Manifest, key: str, test: str | None) -> tuple[tuple[int, int | None], ...]:

@@ -6,8 +6,10 @@ import pytest
 from scipy import stats
 
 import ablate
+from ablate.analysis.stats.contrasts import Contrast
+from ablate.analysis.stats.images import between_images
 from ablate.errors import InputError
-from benchmarks.verdicts import MIXES, World, false_verdicts, sample, saving
+from benchmarks.statistics.arms import MIXES, World, false_verdicts, sample, saving
 
 
 def results(gaps=(0.0,), images=500, seeds=5, quirks=0.3, deviation=0.004, seed=0):
@@ -138,3 +140,19 @@ def test_bad_input_is_named(second, options, message):
 def test_a_score_that_its_images_contradict_is_refused():
     with pytest.raises(InputError, match="arm 0, seed 0 has the score 0"):
         compared(results().assign(accuracy=0.5))
+
+
+def test_the_heavy_tail_is_that_of_a_sum_of_two_t_variables():
+    world, rng = World(0, (0.0,), 300, 0.3, 0.03), np.random.default_rng(0)
+    base, other = (sample([world.run(arm, seed) for seed in range(3)]) for arm in (0, 1))
+    contrast = Contrast([(1, other), (-1, base)])
+    images, freedom = between_images([(1, other.images), (-1, base.images)])
+    seeds, welch = (base.std**2 + other.std**2) / 3, stats.ttest_ind(base.values, other.values, equal_var=False)
+    errors = seeds**0.5 * rng.standard_t((welch.df + 2) / 2, 10**6) + images**0.5 * rng.standard_t(freedom, 10**6)
+    for chance in (0.05, 0.002):
+        distance = np.quantile(errors, 1 - chance)
+        assert (
+            contrast.tail(distance, heavy=False)
+            < contrast.tail(distance, heavy=True)
+            == pytest.approx(chance, rel=0.07)
+        )

@@ -202,3 +202,15 @@ def test_a_mailed_report_has_no_path_tells_one_story_and_its_card_rebuilds_the_m
     (again,) = pretend_run(project / "pasted.yaml", tmp_path / "again").records
     assert (again.key, again.flops) == (padded.key, padded.flops)
     assert ablate.load_run(tmp_path / "again").snapshot.manifest.data == run.manifest.data
+
+
+def test_each_data_set_has_its_own_best_and_the_conditions_come_first(page, tmp_path):
+    arms, space = {"attention": {"model.block": "attention"}, "mlp": {}}, {"data.source": ["easy", "hard"]}
+    means = {("attention", "easy"): 0.9, ("mlp", "easy"): 0.8, ("attention", "hard"): 0.4, ("mlp", "hard"): 0.5}
+    show(page, tmp_path, fake.crossed(arms, space, fake.around(lambda *point: means[point])))
+    best = page.text_content("#best")
+    assert (
+        best.startswith("Best, on each data set: attention, source=easy, 90.00%") and "; mlp, source=hard, 50" in best
+    )
+    expect(page.locator("#scaling-figure .scatterlayer .trace")).to_have_count(2)
+    assert page.locator("#scaling tbody tr").count() == 5
