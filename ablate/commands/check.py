@@ -13,6 +13,7 @@ from ablate.errors import InvalidSettings
 from ablate.execution.resources import require_fit, this_machine
 from ablate.formatting import FLOPS_MEANING, counted, duration, quantity, signed, stage_cells
 from ablate.plan.arms import idle_arm_factors, plan_arms
+from ablate.plan.augmenting import with_augmentation
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.plan.scoring import with_scoring
@@ -67,7 +68,7 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
 
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
     dataset, data = describe(study.spec.data, notify, datasets=factory_datasets(study), cropped=study.has_resized_crops)
-    study = with_scoring(study, dataset)
+    study = with_augmentation(with_scoring(study, dataset), dataset)
     planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
     facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
     require_fit(study, [this_machine()], candidates)

@@ -1,6 +1,9 @@
 """`ablate retrain`: train the chosen model for shipping, as a run of one trial, and export it beside that run."""
 
+import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +20,7 @@ from ablate.store.records import Manifest, TrialRecord
 from ablate.study.model import FAMILY_KEYS
 from ablate.study.presets import preset_of
 from ablate.study.reading import flatten, read_document, value_at
+from ablate.study.recipes import AUGMENTATION_KEYS
 from ablate.study.train import OPTIMIZERS
 from ablate.usercode.plugins import load_plugins
 
@@ -28,9 +32,13 @@ LONGER = 3  # times the epochs of the trial, unless they are set
 MOST_EPOCHS = 10_000
 SETTABLE = ("data.", "model.", "train.", "resources.", "logging", "search.seed")
 OF_THE_OPTIMISER = ("train.lr", "train.weight_decay", "train.head_lr_factor")
+OF_THE_AUGMENTATION = tuple(f"train.{key}" for key in AUGMENTATION_KEYS)
 # A record holds what each default came to. For a key that is set anew, these are the defaults that follow it.
 FOLLOWERS = {
     "train.optimizer": OF_THE_OPTIMISER,
+    "train.augment": OF_THE_AUGMENTATION,
+    "train.loss": ("train.label_smoothing", "train.class_weights"),
+    "train.teacher": ("train.teacher_factory",),
     "model.weights": ("model.normalise", "model.keep_head"),
     "model.pretrained": ("model.normalise", "model.keep_head", "model.weights"),
     "model.pool": ("model.embed_norm", "model.norm_eps"),
@@ -56,9 +64,11 @@ def _derived_anew(sections: Mapping[str, Any], assignments: Sequence[str], sourc
     old, new = (
         dict(flatten({part: each[part] for part in ("model", "train")})) for each in (sections, document.content)
     )
-    new["train.optimizer"] = spelt_as(str(new.get("train.optimizer")), OPTIMIZERS)
+    new["train.optimizer"] = spelt_as(str(new.get("train.optimizer")), OPTIMIZERS) or new.get("train.optimizer")
     changed = {key for key in FOLLOWERS if new.get(key) != old.get(key)}
     changed |= (FOLLOWERS.keys() & document.overridden) - old.keys()  # those of `data`
+    if old["train.augment"] == "auto" and document.overridden.isdisjoint(OF_THE_AUGMENTATION):
+        changed.add("train.augment")  # for the new length
     followers = {follower for key in changed for follower in FOLLOWERS[key]}
     if new.get("model.preset") != old.get("model.preset"):
         presets = preset_of(sections["model"]) | preset_of(document.content["model"])
@@ -76,7 +86,24 @@ def _derived_anew(sections: Mapping[str, Any], assignments: Sequence[str], sourc
         new["model.weights"] = None
     if len({bool(each.get("model.weights") or each.get("model.pretrained")) for each in (old, new)}) > 1:
         followers |= {key for key in ("train.optimizer", *OF_THE_OPTIMISER) if not was_chosen(key)}
-    return (followers & old.keys()) - document.overridden
+    arguments = {"train.optimizer_args"} if "train.optimizer" in changed else set()
+    return (followers & old.keys() | arguments) - document.overridden
+
+
+def _with_best_as_teacher(source: RunFolder, assignments: Sequence[str], same_model: bool) -> list[str]:
+    """`train.teacher=best` becomes an export of the run's best model, which is kept in the run's folder."""
+    others = [text for text in assignments if "".join(text.split()) != "train.teacher=best"]
+    if len(others) == len(assignments):
+        return others
+    snapshot, record = chosen_trial(source, None, {})
+    from ablate.commands.trained import require_same_code, write_export
+
+    require_same_code(source, snapshot.manifest, record, same_model)
+    notify(f"The teacher is trial {record.trial}.")
+    with redirect_stdout(sys.stderr):  # its path is not this command's result
+        write_export(source, snapshot, record, folder := source.path / f"teacher-{record.trial:03d}", onnx=False)
+    settings = {"train.teacher": str(folder), "train.teacher_factory": record.model.get("factory")}
+    return [*others, *(f"{key}={json.dumps(value)}" for key, value in settings.items())]
 
 
 def retrain(
@@ -106,6 +133,7 @@ def retrain(
         raise InputError(f"{out} is the run of another study, so it is left alone. Choose another --out.")
     if all_data:
         assignments = [*assignments, "data.train_on_val=true"]
+    assignments = _with_best_as_teacher(source, assignments, same_model)
     anew = _derived_anew(sections, assignments, source)
     for part in ("model", "train"):
         sections[part] = {key: value for key, value in sections[part].items() if f"{part}.{key}" not in anew}

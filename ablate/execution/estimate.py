@@ -37,11 +37,15 @@ def _pace(steps: Iterator[object], lane: Lane) -> float:
     return median(later - earlier for earlier, later in pairwise(times))
 
 
-def _epoch_seconds(candidate: Candidate, batches: Batches, policy: ResourcePolicy, lane: Lane) -> float:
+def _epoch_seconds(
+    planner: Planner, candidate: Candidate, batches: Batches, policy: ResourcePolicy, lane: Lane
+) -> float:
     recipe, val, given = candidate.train, batches.dataset.val, policy.resources_for(candidate)
     execution = Execution(given.processes * given.micro_batches, "never", given.graphs, given.scoring_batch, lane)
     with lane.entered(), kernels_allowed(policy.spec.kernels == "auto"):
-        trainer = Trainer(candidate.architecture, recipe, 0, batches, execution)
+        trainer = Trainer(
+            candidate.architecture, recipe, 0, batches, execution, teacher=planner.teachers.get(recipe.teacher or "")
+        )
         steps = (step for _ in count() for step in trainer.steps())
         if given.gpus and given.graphs:
             deque(islice(steps, EAGER_STEPS), maxlen=0)
@@ -62,7 +66,7 @@ def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candid
     taken = min(MODELS, len(ranked))
     sample = [ranked[int((index + 0.5) * len(ranked) / taken)] for index in range(taken)]
     with if_out_of_memory("a batch does not fit in memory, so it cannot be timed; lower train.batch_size"):
-        each = fmean(c.train.epochs * _epoch_seconds(c, batches, policy, lane) for c in sample)
+        each = fmean(c.train.epochs * _epoch_seconds(planner, c, batches, policy, lane) for c in sample)
     # Trials that share a worker slow each other by an unknown amount, so they are counted as taking turns.
     alone = replace(resources, crowd=1)
     at_once = min(slots(alone, [machine]), study.spec.resources.max_concurrent or trials)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ablate.models.pretrained.weights import StateDict
     from ablate.schedulers.scheduler import Task
     from ablate.study.study import Study
+    from ablate.training.teacher import Teacher
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class LaunchContext:
     storage: CheckpointStorage
     metric: str
     spec: ResourcesSpec
+    teachers: dict[str, Teacher] = field(default_factory=dict)  # by the value of `train.teacher`
 
 
 class Executor(ABC):

@@ -77,7 +77,9 @@ class Launch:
     ) -> None:
         study = self.planner.study
         pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
-        context = LaunchContext(self.dataset, self.test, pretrained, storage, study.metric, study.spec.resources)
+        context = LaunchContext(
+            self.dataset, self.test, pretrained, storage, study.metric, study.spec.resources, self.planner.teachers
+        )
         with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
             self._announce(store, policy)

@@ -20,6 +20,7 @@ from ablate.execution.stopwatch import Stopwatch
 from ablate.formatting import counted, duration
 from ablate.plan import code_changes, confirming, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
+from ablate.plan.augmenting import with_augmentation
 from ablate.plan.candidate import Candidate
 from ablate.plan.loading import SETTABLE, study_to_confirm
 from ablate.plan.opening import new_manifest, rebuilt, reopened, stored_trials, with_lost_reopened, write_run
@@ -39,10 +40,18 @@ SURVEYED = 64  # models of a space too large to count, before a search starts
 
 
 def _prepare(
-    study: Study, executor: Executor, write_report: WriteReport, datasets: UserDatasets | None, cropped: bool
+    study: Study,
+    executor: Executor,
+    write_report: WriteReport,
+    datasets: UserDatasets | None,
+    cropped: bool,
+    stored: Sequence[TrialRecord] | None = None,
 ) -> Launch:
+    """`stored` are the run's trials, where the study is to plan new ones beside them."""
     dataset = open_dataset(study.spec.data, notify, datasets=datasets, cropped=cropped)
     study = with_scoring(study, dataset)
+    if stored is not None:
+        study = with_augmentation(study, dataset, stored)
     planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
     launch = Launch(planner, dataset, executor, write_report)
     if not executor.on_cluster:
@@ -68,7 +77,7 @@ def run_into(
             with suppress(LostManifest):
                 old = folder.read()
         datasets = factory_datasets(study) if datasets is None else datasets
-        launch = _prepare(study, executor, write_report, datasets, study.has_resized_crops)
+        launch = _prepare(study, executor, write_report, datasets, study.has_resized_crops, old.records if old else [])
         planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
         manifest = manifest.model_copy(update={"plain_images": gives_plain_images(datasets, study.spec.data)})
 
@@ -154,7 +163,7 @@ def _of_arms(
     settings = {arm.name: arm.candidate.factors for arm in arms}
     unchanged = {a.key: a.name for a in old.manifest.arms if settings.get(a.name) == a.factors} if old else {}
     named = ((r, names.get(a) if (a := planner.architecture_of(r)) else None) for r in records)
-    return [r.model_copy(update={"arm": arm}) for r, name in named if (arm := name or unchanged.get(r.key))]
+    return [r.model_copy(update={"arm": arm}) for r, name in named if (arm := unchanged.get(r.key) or name)]
 
 
 def confirm_run(
@@ -220,7 +229,7 @@ def _checked(chosen: list[TrialRecord], planner: Planner, manifest: Manifest) ->
     _require_as_trained([*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)])
     for record, (candidate, _) in zip(chosen, models, strict=True):
         try:
-            candidate.architecture.dry_run()
+            planner.dry_run(candidate)
         except InvalidSettings as error:
             raise InputError(f"trial {record.trial} cannot be trained again: {error}") from None
     return models

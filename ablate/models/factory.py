@@ -116,6 +116,21 @@ class Factory(ExternalModel):
         layers = {name: layer for name, layer in net.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
         return head or [name for name, layer in layers.items() if len(layer.weight) == self.shape.classes][-1:]
 
+    def own_normalisation(self) -> dict[str, list[float]] | None:
+        return self._once(Factory._stated_normalisation)
+
+    def _stated_normalisation(self) -> dict[str, list[float]] | None:
+        def stated(net: nn.Module) -> dict[str, list[float]] | None:
+            for layer in net.modules():  # a timm model may be wrapped
+                if (
+                    isinstance(config := getattr(layer, "pretrained_cfg", None), dict)
+                    and {"mean", "std"} <= config.keys()
+                ):
+                    return {part: list(map(float, config[part])) for part in ("mean", "std")}
+            return None
+
+        return self._tried(stated, "run")
+
     def describe(self) -> Description:
         return self._description(self.name.rpartition(":")[2].rpartition(".")[2], self._non_default_args())
 

@@ -144,6 +144,10 @@ class Architecture(ABC):
         """The weights that `model.pretrained` stands for, if it is set. Raises InvalidSettings if there are none."""
         return None
 
+    def own_normalisation(self) -> dict[str, list[float]] | None:
+        """The `mean` and `std` that the built network states for the weights that it has loaded itself."""
+        return None
+
     def function(self) -> "Architecture":
         """The same for models that differ only in how they get one result."""
         return self

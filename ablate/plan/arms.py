@@ -96,7 +96,7 @@ def _checked_arms(planner: Planner, ablation: AblationSpec) -> list[PlannedArm]:
         against = arms[-1].name if ablation.design == "cumulative" and arms else None
         try:
             candidate = planner.candidate(changes | longest)
-            planner.dry_run(candidate.architecture)
+            planner.dry_run(candidate)
             arms.append(PlannedArm(name, changes, candidate, baseline=not own, against=against))
         except InvalidSettings as error:
             where = f"ablation.arms.{name}." if study.arms else "space."

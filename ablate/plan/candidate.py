@@ -24,6 +24,7 @@ class Candidate:
     counts: Counts
     weights_digest: str | None
     stored_keys: Mapping[str, str]  # see `Planner.adopt`
+    teacher_digest: str | None = None
 
     @cached_property
     def key(self) -> str:
@@ -35,7 +36,7 @@ class Candidate:
         return self._key_of(self.architecture.function())
 
     def _key_of(self, architecture: Architecture) -> str:
-        key = trial_key(architecture, self.train, self.weights_digest, self.model.normalise)
+        key = trial_key(architecture, self.train, self.weights_digest, self.model.normalise, self.teacher_digest)
         return self.stored_keys.get(key, key)
 
     @property

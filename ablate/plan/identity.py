@@ -15,12 +15,22 @@ ALWAYS_IN_KEY = {
 }
 
 
-def trial_key(architecture: Architecture, train: TrainSpec, weights_digest: str | None, normalise: Any) -> str:
+def trial_key(
+    architecture: Architecture,
+    train: TrainSpec,
+    weights_digest: str | None,
+    normalise: Any,
+    teacher_digest: str | None = None,
+) -> str:
     recipe = {
         name: value
         for name, value in train.model_dump(mode="json").items()
         if name in ALWAYS_IN_KEY or value != BEFORE_IT_EXISTED.get(key := f"train.{name}", present_defaults()[key])
     }
+    if not train.has_own_augmentation:  # a level is no more than the keys that it has set
+        recipe.pop("augment", None)
+    if teacher_digest:  # in place of where it lies
+        recipe["teacher"] = teacher_digest
     if normalise != BEFORE_IT_EXISTED["model.normalise"]:
         recipe["normalise"] = normalise
     text = json.dumps([architecture.identity(), recipe, weights_digest], sort_keys=True)

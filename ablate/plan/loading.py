@@ -7,17 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ablate.errors import InputError
+from ablate.errors import InputError, closest, suggest
+from ablate.models.export.config import read_config
 from ablate.models.families import file_problems, name_problems
 from ablate.store.files import require_writable
 from ablate.store.folder import LostManifest, RunFolder
 from ablate.store.records import Manifest
 from ablate.study.building import build_study
 from ablate.study.defaults import BEFORE_IT_EXISTED, defaults_to_record
+from ablate.study.problems import Problems
 from ablate.study.reading import Document, StudyInput, read_document, value_at
-from ablate.study.study import Study
+from ablate.study.study import REFERENCE_KEYS, Study, absolute_path
+from ablate.study.train import OPTIMIZERS
 from ablate.usercode.plugins import Plugin, find_plugin
-from ablate.usercode.references import find_references
+from ablate.usercode.references import find_references, is_reference
 
 SETTABLE = "A confirmation can change only `resources`, `logging`, and where the data lies"
 KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
@@ -73,7 +76,10 @@ def study_of_run(
     content = {key: part for key, part in manifest.study.items() if key in KEPT}
     content |= {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest), **(sections or {})}
     document, paths_from = _read(content, assignments), Path(manifest.study_folder)
-    return build_study(document, paths_from, [folder.plugins], defaults, file_problems, manifest.factories)
+    code_folders = [folder.plugins]
+    if document.overridden & set(REFERENCE_KEYS):  # a path given with --set starts from the working directory
+        code_folders.append(Path.cwd())
+    return build_study(document, paths_from, code_folders, defaults, file_problems, manifest.factories)
 
 
 def study_to_confirm(folder: RunFolder, assignments: Sequence[str]) -> Study:
@@ -109,9 +115,33 @@ def _build(document: Document, defaults: Mapping[str, Any] | None) -> Study:
         study = build_study(document, paths_from, [here, run.plugins], defaults, file_problems, factories)
     else:
         study = build_study(document, here, [here], defaults, file_problems)
-    if problems := name_problems(study):
+    if problems := _teacher_problems(study) or name_problems(study) + _optimizer_problems(study):
         raise document.error(problems)
     return study
+
+
+def _teacher_problems(study: Study) -> Problems:
+    problems = []
+    for place, name in study.values_of("train.teacher"):
+        try:
+            read_config(absolute_path(study.folder, name))
+        except InputError as error:
+            problems.append((place, str(error)))
+    return problems
+
+
+def _optimizer_problems(study: Study) -> Problems:
+    named = study.values_of("train.optimizer")
+    if not (others := [(place, name) for place, name in named if name not in OPTIMIZERS and not is_reference(name)]):
+        return []
+    from timm.optim import list_optimizers
+
+    known = list(map(str, list_optimizers()))
+    return [
+        (place, f"unknown value {name!r}; {suggest(name, OPTIMIZERS if closest(name, OPTIMIZERS) else known)}")
+        for place, name in others
+        if name not in known
+    ]
 
 
 def _other_owner(folder: RunFolder, document: Document) -> Path | None:

@@ -108,7 +108,7 @@ def write_run(
 ) -> RunWriter:
     """The caller holds the folder's lock."""
     study, own_copy = planner.study, is_own_copy(folder, planner.study.document)
-    weights = {name: checkpoint.digest for name, checkpoint in planner.weights.items()}
+    weights = planner.digests
     kept: dict[str, object] = {"weights": weights, "location": folder.location()}
     if old:
         kept |= {name: getattr(old.manifest, name) for name in ("id", "location", "launches", "vouched")}

@@ -19,9 +19,12 @@ from ablate.store.records import TrialRecord
 from ablate.study.model import WINDOWED, ModelSpec, recorded_model
 from ablate.study.normalisation import IMAGENET, for_channels
 from ablate.study.reading import value_at
+from ablate.study.recipes import tuned_as
 from ablate.study.space import Point
-from ablate.study.study import Study, all_settings
+from ablate.study.study import Study, absolute_path, all_settings
 from ablate.study.train import TrainSpec
+from ablate.training.dry_run import dry_run, unusual_parts
+from ablate.training.teacher import Teacher
 
 MAX_PARAMS = 5_000_000_000
 
@@ -38,10 +41,16 @@ class Planner:
         self.study, self.shape = study, DataShape(study.spec.data.size, channels, classes)
         self._class_names = class_names
         self.weights: dict[str, PretrainedWeights] = {}  # by the value of `model.weights`
+        self.teachers: dict[str, Teacher] = {}  # by the value of `train.teacher`
         self._said: set[str] = set()
         self._stored_keys: dict[str, str] = {}
         self._at = lru_cache(maxsize=30_000)(self._at_levels)
         self._weights_fault = lru_cache(maxsize=30_000)(self._find_weights_fault)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the pretrained weights and the teachers that have been read."""
+        return {name: each.digest for read in (self.weights, self.teachers) for name, each in read.items()}
 
     def adopt(self, records: Iterable[TrialRecord], digests: Mapping[str, str]) -> None:
         """Before anything is planned: a stored trial's settings keep its key, even if they hash otherwise today.
@@ -49,10 +58,11 @@ class Planner:
         They do when a plugin gains an option. Whether the network is still the same is for `code_changes` to check.
         """
         for record in {record.key: record for record in records}.values():
-            weights = record.model["weights"]
+            weights, teacher = record.model["weights"], digests.get(record.train["teacher"])
             if (architecture := self.architecture_of(record)) and (not weights or weights in digests):
+                train = TrainSpec(**record.train)
                 for part, stored in ((architecture, record.key), (architecture.function(), record.function_key)):
-                    key = trial_key(part, TrainSpec(**record.train), digests.get(weights), record.model["normalise"])
+                    key = trial_key(part, train, digests.get(weights), record.model["normalise"], teacher)
                     if key == stored or key not in self._stored_keys:
                         self._stored_keys[key] = stored
 
@@ -69,6 +79,8 @@ class Planner:
         changes = {key: value for key, value in changes.items() if key not in idle}
         model, train = self.study.configure(changes)
         model = self._with_head_settled(model)
+        if train.has_own_loss:  # so that its record claims neither
+            train = train.model_copy(update={"label_smoothing": 0.0, "class_weights": "none"})
         architecture = resolve(model, self.shape)
         built = all_settings(architecture.settings(model), train)
         factors = {key: None if key in idle else value_at(built, key) for key in self.study.factors}
@@ -80,13 +92,21 @@ class Planner:
                 self._note_resolution(weights)
         return candidate
 
-    def dry_run(self, architecture: Architecture) -> None:
-        """Raises InvalidSettings if the model would not train."""
-        for remark in architecture.dry_run():
+    def dry_run(self, candidate: Candidate) -> None:
+        """Raises InvalidSettings if the model would not train with its recipe."""
+        train = candidate.train
+        for remark in candidate.architecture.dry_run():
             self._say_once(remark)
+        if unusual_parts(train):
+            dry_run(candidate.architecture, train, self.teachers.get(train.teacher or ""))
+        if not tuned_as(train.optimizer) and not self.study.sets("train.lr"):
+            self._say_once(
+                f"No rate is known for {train.optimizer}, so it starts from Adam's, {train.lr:g}. "
+                "Set train.lr, or ablation.tune."
+            )
 
     def _with_head_settled(self, model: ModelSpec) -> ModelSpec:
-        if not model.pretrained or model.keep_head != "auto":
+        if not (model.timm and model.pretrained) or model.keep_head != "auto":
             return model
         fits = resolve(model, self.shape).fits_published_head(self._class_names)
         keeps = bool(fits) and not model.weights
@@ -156,11 +176,36 @@ class Planner:
         if weights and (fault := self._weights_fault(weights, architecture)):
             raise InvalidSettings([("model.weights" if model.weights else "model.pretrained", fault)])
         # The record says what these two came to, so that no worker and no export has to read a config.
-        model = model.model_copy(
-            update={"weights": weights, "normalise": self._normalisation(model.normalise, weights)}
-        )
+        setting = model.normalise
+        if setting == "auto" and model.pretrained and not weights:  # a factory that loads its own
+            setting = architecture.own_normalisation() or "imagenet"
+            if setting == "imagenet":
+                self._say_once(f"{model.factory} gets ImageNet's normalisation. Set model.normalise to choose.")
+        model = model.model_copy(update={"weights": weights, "normalise": self._normalisation(setting, weights)})
         digest = self.weights[weights].digest if weights else None
-        return Candidate(factors, model, train, architecture, counts, digest, self._stored_keys)
+        teacher = self._teacher_digest(train.teacher, train.teacher_factory) if train.teacher else None
+        return Candidate(factors, model, train, architecture, counts, digest, self._stored_keys, teacher)
+
+    def _teacher_digest(self, name: str, factory: str | None) -> str:
+        """An export chooses no code to run: the study must name its factory."""
+        teacher = self._load_teacher(name)
+        if not factory and (needed := teacher.config.model.get("factory")) and needed not in self.study.factories:
+            why = f"{name} is built by {needed}, and no code is run unasked; name that code in train.teacher_factory"
+            raise InvalidSettings([("train.teacher", why)])
+        return teacher.digest
+
+    def _load_teacher(self, name: str) -> Teacher:
+        if name not in self.teachers:
+            try:
+                teacher = Teacher.read(absolute_path(self.study.folder, name))
+                teacher.require_fit(self.shape, self._class_names)
+            except InputError as error:
+                places = [place for place, value in self.study.values_of("train.teacher") if value == name]
+                raise self.study.document.error([(next(iter(places), "train.teacher"), str(error))]) from error
+            if teacher.config.origin.get("trained_on_val") and not self.study.spec.data.train_on_val:
+                notify(f"The teacher {name} was trained on its validation images, so its students may score too high.")
+            self.teachers[name] = teacher
+        return self.teachers[name]
 
     def _normalisation(self, setting: Any, weights: str | None) -> Any:
         """`data`, or a mean and a deviation for each channel."""
@@ -193,6 +238,8 @@ class Planner:
         levels = {dimension.name: dimension.levels for dimension in self.study.space.dimensions}
         for name in filter(None, levels.get("model.weights", ())):
             self.load_weights(name)
+        for name in filter(None, levels.get("train.teacher", ())):
+            self._load_teacher(name)
         switched_on = {"model.pretrained": True} if True in levels.get("model.pretrained", ()) else {}
         for _, name in self.study.values_of("model.timm") if self.study.spec.search else ():
             with suppress(InvalidSettings):  # its points are left out

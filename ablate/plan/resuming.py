@@ -56,8 +56,10 @@ def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str, cropp
 
 
 def weights_changes(old: Manifest, planner: Planner) -> list[str]:
-    changed = [name for name, now in planner.weights.items() if old.weights.get(name, now.digest) != now.digest]
-    return [f"model.weights: {name} has changed" for name in changed]
+    changed = [name for name, now in planner.digests.items() if old.weights.get(name, now) != now]
+    return [
+        f"{'train.teacher' if name in planner.teachers else 'model.weights'}: {name} has changed" for name in changed
+    ]
 
 
 def _settings(study: Mapping[str, Any]) -> dict[str, Any]:

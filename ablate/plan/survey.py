@@ -15,6 +15,7 @@ from ablate.plan.planner import Planner, Rejection
 from ablate.study.model import WINDOWED
 from ablate.study.space import Factor, Point, Space
 from ablate.study.study import Study
+from ablate.training.dry_run import unusual_parts
 
 COUNTABLE = 20_000  # points
 SAMPLED = 1000
@@ -22,7 +23,7 @@ DESCENT_STEPS = 30
 MOST_BUILT = 200  # timm's models and users' own, which must each be built whole to be counted
 FEW_BUILT = 24  # where MOST_BUILT would not cover the space either, and so would only be a larger sample
 FEW_FOUND = 16  # within the budget
-DRY_RUNS = 8
+DRY_RUNS, RECIPE_DRY_RUNS = 8, 32
 
 
 @dataclass
@@ -48,9 +49,13 @@ def scattered(space: Space, rng: random.Random, draws: int = SAMPLED) -> Iterato
 def survey(planner: Planner, enough: float = math.inf) -> Survey:
     """Look until `enough` distinct models are found. Raises if the space holds none, or one that would not train."""
     result = _look(planner, enough)
+    models = {c.architecture: c for c in result.candidates if _is_built(c)}
+    recipes = {parts: c for c in result.candidates if (parts := unusual_parts(c.train))}
     try:
-        for architecture in islice(dict.fromkeys(c.architecture for c in result.candidates if _is_built(c)), DRY_RUNS):
-            planner.dry_run(architecture)
+        for candidate in dict.fromkeys(
+            [*islice(models.values(), DRY_RUNS), *islice(recipes.values(), RECIPE_DRY_RUNS)]
+        ):
+            planner.dry_run(candidate)
     except InvalidSettings as error:
         raise planner.study.document.error(error.problems) from None
     return result

@@ -183,7 +183,7 @@ class Manifest(Stored):
     plugins: dict[str, str] = {}  # name -> SHA-256 of its code
     factories: dict[str, str] = {}  # each value of `model.factory` -> its module, in plugins/ or installed
     helpers: dict[str, str] = {}  # SHA-256 of each file that plugins import, and of a factory's files
-    weights: dict[str, str] = {}  # each value of `model.weights` -> SHA-256 of its file
+    weights: dict[str, str] = {}  # each value of `model.weights` or `train.teacher` -> its SHA-256
     vouched: list[VouchedEdit] = []
     plain_images: bool = False  # whether the user's `Dataset`s were seen to give their files' pixels unchanged
     arms: list[Arm] = []

@@ -20,6 +20,7 @@ from ablate.study.sections import StudySpec
 from ablate.study.space import SELECTORS, Space
 from ablate.study.study import REFERENCE_KEYS, Study, absolute_path, all_settings
 from ablate.study.train import LENGTH
+from ablate.study.values import unless_off
 from ablate.usercode.plugins import Plugin, find_plugin, load_plugins
 from ablate.usercode.references import find_references, is_reference
 
@@ -146,7 +147,9 @@ def _is_no_path(key: str, text: str) -> bool:
 
 def _anchor_paths(document: Document, folder: Path, problems: Problems) -> None:
     """Make paths absolute. One given with --set starts from the working directory, as in any command."""
-    for key in ("data.source", "data.factory", "data.root", "resources.storage"):
+    # A teacher in the file stays relative, as in its arms.
+    teacher = document.overridden & {"train.teacher"} if unless_off(value_at(document.content, "train.teacher")) else ()
+    for key in ("data.source", "data.factory", "data.root", "resources.storage", *teacher):
         text = value_at(document.content, key)
         if not isinstance(text, str) or not text or _is_no_path(key, text):
             continue

@@ -33,6 +33,9 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
     **{"data.group_paths": "all", "data.duplicates": "exact", "data.labels": "classes"},
     **{"data.parquet_splits": "pooled", "data.shards": "any"},
+    **{"train.augment": "none", "train.loss": "cross_entropy", "train.optimizer_args": {}, "train.ema": 0.0},
+    **{"train.freeze": "none", "train.layer_decay": 1.0, "train.teacher": None, "train.teacher_factory": None},
+    **{"train.teacher_weight": 0.5, "train.teacher_temperature": 2.0},
     "data.crop_from": "copy",  # of cached images; `store.migrations` gives a streamed run its own
 }
 

@@ -27,7 +27,8 @@ RANGE_KEYS = ("low", "high", "step", "log")
 def variable_keys() -> list[str]:
     options = sorted(declared_options())
     keys = [f"model.{key}" for key in ModelSpec.model_fields if f"model.{key}" not in (*OPEN_SECTIONS, "model.ema")]
-    return keys + [f"model.options.{name}" for name in options] + [f"train.{key}" for key in TrainSpec.model_fields]
+    recipe = [f"train.{key}" for key in TrainSpec.model_fields if f"train.{key}" not in OPEN_SECTIONS]
+    return keys + [f"model.options.{name}" for name in options] + recipe
 
 
 @cache
@@ -52,7 +53,7 @@ def checked_value(key: str, value: Any) -> Any:
 def require_variable(key: str) -> None:
     if key == "model.ema":
         raise ValueError("cannot vary; to compare a checkpoint's parts, vary model.weights, as in last.pth#state_dict")
-    if key in (known := variable_keys()) or re.fullmatch(r"model\.args(\.\w+)+", key):
+    if key in (known := variable_keys()) or re.fullmatch(r"(model\.args|train\.optimizer_args)(\.\w+)+", key):
         return
     if key.startswith(("data.", "search.", "resources.")):
         raise ValueError("only keys of `model` and `train` can vary")

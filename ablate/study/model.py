@@ -1,6 +1,5 @@
 """The `model` section."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -22,11 +21,28 @@ from ablate.study.data import ImageSize
 from ablate.study.normalisation import Normalise
 from ablate.study.presets import PRESETS, preset_of
 from ablate.study.problems import validated
-from ablate.study.values import Reference, Section, Share, as_tuple, of_type, one_or_list, real, registered, whole, word
+from ablate.study.values import (
+    Arguments,
+    Reference,
+    Section,
+    Share,
+    as_tuple,
+    is_scalar,
+    of_type,
+    one_or_list,
+    real,
+    registered,
+    unless_off,
+    whole,
+    word,
+)
 
 WINDOWED = "windowed"
 # The key that selects a family, with the keys that it brings. Those that are not here or shared are the backbone's.
-FAMILY_KEYS = {"timm": ("timm", "pretrained", "keep_head", "args"), "factory": ("factory", "output", "args")}
+FAMILY_KEYS = {
+    "timm": ("timm", "pretrained", "keep_head", "args"),
+    "factory": ("factory", "pretrained", "output", "args"),
+}
 SHARED_KEYS = ("weights", "ema", "normalise", "input_size", "roles")
 PER_STAGE = ("block", "shift", "heads", "head_dim", "window_size", "mlp_ratio", "norm", "act", "mlp")
 MAX_STAGES = 8
@@ -38,31 +54,13 @@ def per_stage(kind: Any) -> Any:
     return of_type(one_or_list(kind, MAX_STAGES))
 
 
-def _is_scalar(value: Any) -> bool:
-    return value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
-
-
 def _option_value(value: Any) -> Any:
     """A list becomes a tuple, as options are part of a cache key."""
     if isinstance(value, list | tuple):
         return tuple(map(_option_value, value))
-    if _is_scalar(value):
+    if is_scalar(value):
         return value
     raise ValueError(f"an option is a finite number, a word or a list, not {value!r}")
-
-
-def _argument(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_argument, value))
-    if isinstance(value, dict):
-        return {str(key): _argument(item) for key, item in value.items()}
-    if _is_scalar(value):
-        return value
-    raise ValueError(f"an argument is a finite number, a word, a list or a mapping, not {value!r}")
-
-
-def _unless_off(value: Any) -> Any:
-    return None if str(value).lower() in ("none", "false", "off", "0", "0.0") else value
 
 
 def _timm_name(name: str) -> str:
@@ -72,7 +70,7 @@ def _timm_name(name: str) -> str:
 
 
 def family_of(section: Mapping[str, Any]) -> str:
-    return next((family for family in FAMILY_KEYS if _unless_off(section.get(family))), WINDOWED)
+    return next((family for family in FAMILY_KEYS if unless_off(section.get(family))), WINDOWED)
 
 
 def takes(family: str, key: str) -> bool:
@@ -83,14 +81,15 @@ def takes(family: str, key: str) -> bool:
 
 
 class ModelSpec(Section):
-    timm: Annotated[Annotated[str, AfterValidator(_timm_name)] | None, BeforeValidator(_unless_off)] = None
+    timm: Annotated[Annotated[str, AfterValidator(_timm_name)] | None, BeforeValidator(unless_off)] = None
     """A timm model, such as `resnet18`, in place of the built-in windowed (Swin-style) backbone."""
-    factory: Annotated[Reference | None, BeforeValidator(_unless_off)] = None
+    factory: Annotated[Reference | None, BeforeValidator(unless_off)] = None
     """Your own class or function, as `file.py:name` or `package.module:name`, in place of the windowed backbone."""
-    args: dict[str, Annotated[Any, AfterValidator(_argument)]] = Field({})
+    args: Arguments = Field({})
     """Keyword arguments for `timm` or `factory`. Under `space`, name one as `model.args.NAME`."""
     pretrained: bool = False
-    """With `timm`: start from its published weights."""
+    """With `timm`: start from its published weights. With `factory`: it loads its own, so the recipe is for
+    fine-tuning."""
     keep_head: bool | Literal["auto"] = "auto"
     """With `pretrained`: keep the published head if it has as many classes as the data. `auto` keeps it only if the
     classes' names show that they are ImageNet's, in its order."""
@@ -134,7 +133,7 @@ class ModelSpec(Section):
     """`layer`, `rms`, `batch` or a plugin's, also in the stem, downsampling and head. One value, or one per stage."""
     act: Annotated[str | tuple[str, ...], per_stage(registered(ACTS))] = "gelu"
     """One of timm's activations, such as `relu` or `silu`, or a plugin's. One value, or one per stage."""
-    layer_scale: Annotated[Annotated[float, of_type(real(gt=0))] | None, BeforeValidator(_unless_off)] = None
+    layer_scale: Annotated[Annotated[float, of_type(real(gt=0))] | None, BeforeValidator(unless_off)] = None
     """Multiply each branch of a block by a learned factor per channel, initialised to this value."""
     stem: Annotated[str, of_type(registered(STEMS))] = "patch"
     """`patch`, `conv` (overlapping convolutions of the same total stride) or a plugin's."""

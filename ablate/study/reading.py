@@ -25,7 +25,7 @@ ALTERNATIVES = {
     **{"model.heads": "model.head_dim", "model.head_dim": "model.heads", "train.warmup": "train.warmup_epochs"},
     **{"model.embed_dim": "model.widths", "model.widths": "model.embed_dim"},
 }
-OPEN_SECTIONS = ("model.options", "model.args")  # the user's code says which keys they have
+OPEN_SECTIONS = ("model.options", "model.args", "train.optimizer_args")  # other code says which keys they have
 
 
 @dataclass

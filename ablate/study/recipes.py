@@ -1,10 +1,10 @@
-"""The defaults of `train` that depend on the optimiser, and on whether the model starts from pretrained weights."""
+"""The defaults of `train` that follow from the optimiser, the level of augmentation, and any pretrained weights."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ablate.registry import spelt_as
-from ablate.study.train import OPTIMIZERS
+from ablate.study.train import LEVELS, OPTIMIZERS
 
 # `adam`, `sgd` and `rmsprop` add the decay to the gradient, where AdamW's 0.05 would swamp it.
 FROM_SCRATCH: dict[str, Any] = {
@@ -38,11 +38,27 @@ FINE_TUNING: dict[str, Any] = {
 }
 RECIPES = {"from_scratch": FROM_SCRATCH, "fine_tuning": FINE_TUNING}
 
+AUGMENTATION_KEYS = ("crop", "flip", "randaugment", "mixup", "cutmix", "erasing")
+# A study names these, so they never change.
+LIGHT, MIXING = {"crop": "pad", "flip": True}, {"mixup": 0.8, "cutmix": 1.0}
+AUGMENTATIONS: dict[str | None, dict[str, Any]] = {
+    "light": LIGHT,
+    "medium": LIGHT | MIXING,
+    "strong": LIGHT | MIXING | {"randaugment": 9.0, "erasing": 0.25},
+}
+
+
+def tuned_as(optimizer: str) -> str | None:
+    """Which of our tuned optimisers this is, also as `torch.optim:SGD`."""
+    return spelt_as(optimizer.removeprefix("torch.optim:"), OPTIMIZERS)
+
 
 def recipe_defaults(recipes: Mapping[str, Any], model: Mapping[str, Any], train: Mapping[str, Any]) -> dict[str, Any]:
     """For sections as a file has them. `recipes` is today's `RECIPES`, or those that a run began with."""
+    level = AUGMENTATIONS.get(spelt_as(str(train.get("augment")), LEVELS), {})
     recipe = recipes.get("fine_tuning" if model.get("weights") or model.get("pretrained") else "from_scratch")
     if not recipe:
-        return {}
-    optimizer = spelt_as(str(train.get("optimizer", recipe["optimizer"])), OPTIMIZERS)
-    return {"optimizer": recipe["optimizer"], **recipe.get(optimizer, {})}
+        return dict(level)
+    # Any other gets Adam's, which has no decay: there is no telling how it would apply one.
+    optimizer = tuned_as(str(train.get("optimizer", recipe["optimizer"]))) or "adam"
+    return {"optimizer": recipe["optimizer"], **recipe.get(optimizer, {}), **level}

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from ablate.usercode.references import default_arguments, is_reference
 
 HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
 # Where a value of the form `file.py:name` is the user's code, to be loaded, sent to workers and kept with the run.
-REFERENCE_KEYS = ("model.factory",)
+REFERENCE_KEYS = ("model.factory", "train.loss", "train.optimizer", "train.augment", "train.teacher_factory")
 NAMING_THE_BACKBONE = ("model.preset", "model.block")  # so an arm that sets one leaves a timm or factory baseline
 
 
@@ -44,6 +44,7 @@ class Study:
     run_defaults: Mapping[str, Any] | None  # those that its run began with, if it has one
     metric: str = "accuracy"  # this and the next follow from the data: see `plan.scoring`
     auto_weights: str = "none"
+    auto_augment: Mapping[str, Any] = field(default_factory=dict)  # keys of `train`: see `plan.augmenting`
 
     @property
     def factors(self) -> list[str]:
@@ -61,6 +62,10 @@ class Study:
     def values_of(self, key: str) -> list[tuple[str, Any]]:
         return values_of(key, self.document.content, self.space, self.arms)
 
+    def sets(self, key: str) -> bool:
+        """Whether the file gives it a value anywhere, even one that turns it off."""
+        return key in self.factors or value_at(self.document.content, key) is not None
+
     @property
     def has_resized_crops(self) -> bool:
         return any(value == "resized" for _, value in self.values_of("train.crop"))
@@ -71,6 +76,9 @@ class Study:
         if "model.pool" in changes and not self.arms:  # so that this factor changes the pooling and nothing else
             sections["model"] = sections["model"] | self.spec.model.model_dump(include={"embed_norm", "norm_eps"})
         sections["model"] = self._inherited(sections["model"], changes)
+        optimizer = self.spec.train.optimizer
+        if "optimizer" in sections["train"] and changes.get("train.optimizer", optimizer) != optimizer:
+            sections["train"] = sections["train"] | {"optimizer_args": {}}  # they are for the file's own optimiser
         for key, value in changes.items():
             sections = with_value(sections, key, value)
         sections = with_run_defaults(sections, self.run_defaults)
@@ -78,6 +86,8 @@ class Study:
         train = validated(TrainSpec, sections["train"], "train")
         if train.class_weights == "auto":
             train = train.model_copy(update={"class_weights": self.auto_weights})
+        if train.augment == "auto":
+            train = train.model_copy(update=self.auto_augment)
         return model, train
 
     def names_a_model(self, changes: Mapping[str, Any]) -> bool:
@@ -109,7 +119,7 @@ class Study:
         for factor in self.space.conditional:
             settled = {key: value for key, value in changes.items() if key not in idle and key not in waiting}
             needs_family = self.space.depends_on_family(factor.key)
-            foreign = needs_family and not takes(family_of(self._selected(settled)), factor.key.split(".")[1])
+            foreign = needs_family and not _varies_in(family_of(self._selected(settled)), factor.key.split(".")[1])
             if foreign or not all(c.key not in idle and c.holds(self._value(c.key, settled)) for c in factor.when):
                 idle.add(factor.key)
             waiting.remove(factor.key)
@@ -129,6 +139,11 @@ class Study:
         """A hub name as it is, or a file's absolute path."""
         path = absolute_path(self.folder, weights)
         return weights if HUB_NAME.fullmatch(weights) and not Path(path).exists() else path
+
+
+def _varies_in(family: str, key: str) -> bool:
+    """Of a factory, `pretrained` states a fact and loads nothing, so it varies only for the timm models beside it."""
+    return takes(family, key) and (family, key) != ("factory", "pretrained")
 
 
 def absolute_path(folder: Path, text: str) -> str:

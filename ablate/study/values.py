@@ -1,5 +1,6 @@
 """The kinds of value that a study file holds, as people type them."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -130,6 +131,24 @@ def one_or_list(kind: Any, longest: int) -> Any:
     return Annotated[Any, checked_by(check, kind | several)]
 
 
+def is_scalar(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | str) or (isinstance(value, float) and math.isfinite(value))
+
+
+def argument(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(argument, value))
+    if isinstance(value, dict):
+        return {str(key): argument(item) for key, item in value.items()}
+    if is_scalar(value):
+        return value
+    raise ValueError(f"an argument is a finite number, a word, a list or a mapping, not {value!r}")
+
+
+def unless_off(value: Any) -> Any:
+    return None if str(value).lower() in ("none", "false", "off", "0", "0.0") else value
+
+
 def as_tuple(value: Any) -> Any:
     return value if isinstance(value, tuple) else (value,)
 
@@ -139,3 +158,4 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_duration, json_schema_
 Seed = Annotated[int, of_type(whole(0, 2**31 - 1))]
 Share = Annotated[float, of_type(real(ge=0, lt=1))]
 Milliseconds = Annotated[float, Field(gt=0), BeforeValidator(parse_milliseconds, json_schema_input_type=float | str)]
+Arguments = dict[str, Annotated[Any, AfterValidator(argument)]]

@@ -25,7 +25,10 @@ class Replayer:
     def __init__(self, step: Step, inputs: Inputs, lane: CudaLane | None, *, is_ours: bool) -> None:
         """Without a lane, all steps are eager."""
         self.inputs, self._step, self._lane = inputs, step, lane
-        self._tracer = None if is_ours or not lane else StepTracer(step.net, inputs.images.device)
+        others = list(step.objective.outside_code.values())
+        self._tracer = (
+            StepTracer([step.net, *others], inputs.images.device) if lane and (others or not is_ours) else None
+        )
         self._watched_left = WATCHED_STEPS if self._tracer else 0
         self._is_warm = False
         self._gradients: Gradients | None = None  # the graph's

@@ -51,15 +51,13 @@ def _transformed(image: str | Path | Image.Image, transform: Callable[[Image.Ima
         raise InputError(f"cannot transform {name}: {cause_of(error)}") from error
 
 
-def _require_same_outputs(config: Config) -> None:
+def has_same_outputs(config: Config) -> bool:
     """Code that was imported already may have been edited since, or be another model's of the same name."""
-    if not config.signature or not (code := [*config.plugins, *config.factories]):
-        return
+    if not config.signature or not (config.plugins or config.factories):
+        return True
     recorded = Signature(**config.signature)
     outputs = {part: sketch for part, sketch in recorded.sketches.items() if part == "outputs"}
-    if difference(recorded.model_copy(update={"sketches": outputs}), signature_of(config.architecture())):
-        advice = "" if PROGRAM in config.factories.values() else " Pass trust_code=True to use the export's own copy."
-        raise InputError(f"{', '.join(code)} in this process is not the code that the model was trained with.{advice}")
+    return not difference(recorded.model_copy(update={"sketches": outputs}), signature_of(config.architecture()))
 
 
 def load_model(folder: str | Path, *, trust_code: bool = False, transform: Transform | None = None) -> nn.Module:
@@ -83,8 +81,11 @@ def load_model(folder: str | Path, *, trust_code: bool = False, transform: Trans
     """
     config = read_config(folder)
     net: Any = load_network(config, Path(folder).expanduser(), trust_code)
-    if not trust_code or PROGRAM in config.factories.values():
-        _require_same_outputs(config)
+    of_the_program = PROGRAM in config.factories.values()
+    if (of_the_program or not trust_code) and not has_same_outputs(config):
+        code = ", ".join([*config.plugins, *config.factories])
+        advice = "" if of_the_program else " Pass trust_code=True to use the export's own copy."
+        raise InputError(f"{code} in this process is not the code that the model was trained with.{advice}")
     if any(hasattr(net, name) for name in ("classes", "preprocessing", "preprocess")):
         net = nn.Sequential(net).eval()  # a user's network may need its own attribute of that name
     net.classes, net.preprocessing = config.classes, config.preprocessing.model_dump()

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -57,7 +57,7 @@ class _Operations(TorchDispatchMode):
             self.calls.append((func, *map(self._described, given)))
         if not self.reason and (fault := self._fault(func, args, result)):
             place = users_line(quoted=False)
-            self.reason = f"the model {fault}{place}"
+            self.reason = f"the step {fault}{place}"
         return result
 
     @staticmethod
@@ -89,8 +89,9 @@ class _Operations(TorchDispatchMode):
 class StepTracer:
     """Watches eager steps after the first, which may fill caches. `reason` is why the model must not be captured."""
 
-    def __init__(self, net: nn.Module, device: torch.device) -> None:
-        self._net, self._device = net, device
+    def __init__(self, called: Any, device: torch.device) -> None:
+        """`called` is the network, or a list of it and whatever else of others' code the step calls."""
+        self._called, self._device = called, device
         self._globals: dict[CodeType, dict[str, Any]] = {}  # of the model's functions that have run
         self._calls: list[tuple[Any, ...]] | None = None
         self._state: list[tuple[str, Any]] | None = None
@@ -116,7 +117,7 @@ class StepTracer:
                 sys.settrace(tracer)
         self.reason = operations.reason or self._draw_since(generators) or self._untraceable() or self.change()
         if not self.reason and self._calls not in (None, operations.calls):
-            self.reason = "the model's operations differ from one step to the next"
+            self.reason = "the step's operations differ from one step to the next"
         self._calls = operations.calls
         self.remember()
         return result
@@ -128,7 +129,7 @@ class StepTracer:
         """Of anything that the model can reach, since it was last watched or remembered."""
         for (name, then), (_, now) in zip(self._state or (), self._reachable(), strict=False):
             if then is not now and (isinstance(then, Tensor) or isinstance(now, Tensor) or repr(then) != repr(now)):
-                return f"the model changes `{name}` as it runs"
+                return f"the step changes `{name}` as it runs"
         return None
 
     def _note(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -137,7 +138,7 @@ class StepTracer:
 
     def _draw_since(self, states: dict[str, Any]) -> str | None:
         drawn = (name for name, state in _generator_states().items() if state != states[name])
-        return next((f"the model draws from {name}" for name in drawn), None)
+        return next((f"the step draws from {name}" for name in drawn), None)
 
     def _untraceable(self) -> str | None:
         uses = ((code, UNTRACEABLE[name]) for code in self._globals for name in code.co_names if name in UNTRACEABLE)
@@ -146,7 +147,7 @@ class StepTracer:
     def _reachable(self) -> Iterator[tuple[str, Any]]:
         """Each plain value, tensor and container's size, under the name of the attribute or variable that has it."""
         names = {name for code in self._globals for name in code.co_names} | {"forward", "backward", "train"}
-        pending: list[tuple[str, Any]] = [("self", self._net)]
+        pending: list[tuple[str, Any]] = [("self", self._called)]
         pending += [(n, scope[n]) for code, scope in self._globals.items() for n in code.co_names if n in scope]
         # With the objects, so that no id is reused. The global generators are watched apart.
         seen: dict[int, Any] = {id(each): each for each in GLOBAL_GENERATORS}

@@ -1,10 +1,10 @@
-"""What a user's model changes as it trains, besides its `state_dict`: a step counter, a list, a plain tensor.
+"""What a user's model, loss or optimiser changes besides its `state_dict`: a step counter, a list, a plain tensor.
 
 A checkpoint holds the plain values that layers have as attributes. After any other change it cannot be resumed.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -27,28 +27,40 @@ ELSEWHERE = ("", "")  # stands for all that is no attribute of a layer
 class PythonState:
     """Make it before the first step."""
 
-    def __init__(self, net: nn.Module) -> None:
-        held = tree_leaves([[type(layer), vars(layer)] for layer in net.modules()])  # also its hooks
+    def __init__(self, net: nn.Module, others: Mapping[str, Any] | None = None) -> None:
+        """`others` are the functions and objects that train it, by names that no layer has."""
+        self._net, self._others = net, others or {}
+        self._functions = [each for each in self._others.values() if isinstance(each, FunctionType | partial)]
+        owners = [[type(owner), _attributes(owner)] for owner in self._owners().values()]  # also their hooks
+        held = tree_leaves([owners, self._functions])
         roots = dict.fromkeys(each for each in held if isinstance(each, type | FunctionType | partial))
         reach = CodeWalk(list(roots), loaded_sources())
-        self._net, self._names, self._scopes = net, reach.names, reach.scopes
+        self._names, self._scopes = reach.names, reach.scopes
         self._at_first = self._digests()
+
+    def _owners(self) -> dict[str, Any]:
+        owners: dict[str, Any] = dict(self._net.named_modules())
+        for name, other in self._others.items():
+            owners |= dict(other.named_modules(prefix=name)) if isinstance(other, nn.Module) else {name: other}
+        return owners
 
     def _slots(self) -> dict[tuple[str, str], Any]:
         """By layer and attribute. Our own layers keep only caches."""
         slots: dict[tuple[str, str], Any] = {}
-        for path, layer in self._net.named_modules():
-            if package_of(type(layer).__module__) != "ablate":
-                unsaved = {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
-                slots |= {(path, n): value for n, value in (vars(layer) | unsaved).items() if n not in NOT_STATE}
+        for path, owner in self._owners().items():
+            if package_of(type(owner).__module__) != "ablate":
+                held = _attributes(owner) | getattr(owner, "_buffers", {})
+                slots |= {(path, name): value for name, value in held.items() if name not in NOT_STATE}
         layers = [(path, type(layer)) for path, layer in self._net.named_modules()]
         trained = [parameter.requires_grad for parameter in self._net.parameters()]
         variables = [scope.get(name) for scope, name in self._scopes]
-        return slots | {ELSEWHERE: [layers, trained, variables]}
+        return slots | {ELSEWHERE: [layers, trained, variables, self._functions]}
 
     def _digests(self) -> dict[tuple[str, str], str]:
         registered = self._registered()
-        apart = {id(each): each for each in (*GLOBAL_GENERATORS, *self._net.modules())}
+        optimizers = [each for each in self._others.values() if isinstance(each, torch.optim.Optimizer)]
+        in_state_dict = [part for each in optimizers for part in (each.state, each.param_groups, each.defaults)]
+        apart = {id(each): each for each in (*GLOBAL_GENERATORS, *self._net.modules(), *in_state_dict)}
         return {
             slot: hashlib.sha256(repr(list(self._contents(value, registered, apart))).encode()).hexdigest()
             for slot, value in self._slots().items()
@@ -92,7 +104,7 @@ class PythonState:
             else:
                 moved = (leaf.to(self._device(on)) if on else leaf for leaf, on in zip(leaves, devices, strict=True))
                 value = tree_unflatten(moved, structure)
-            setattr(dict(self._net.named_modules())[path], name, value)
+            setattr(self._owners()[path], name, value)
 
     def _device(self, kind: str) -> torch.device:
         return torch.device("cpu") if kind == "cpu" else next(self._net.parameters()).device
@@ -104,6 +116,10 @@ def keeps_python_state(architecture: Architecture) -> bool:
         state = PythonState(net := architecture.build())
         net.train()(torch.randn(2, architecture.shape.channels, *architecture.shape.image_size))
         return state.saved() != []
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    return getattr(owner, "__dict__", {})
 
 
 def _is_a_librarys(value: Any) -> bool:

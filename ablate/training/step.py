@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,7 +16,11 @@ from ablate.training.batches.transfer import send
 from ablate.training.casting import CastTogether
 from ablate.training.compiling import Compiler
 from ablate.training.device import use_precision
+from ablate.training.objective import Objective
+from ablate.training.optim.ema import WeightAverage
+from ablate.training.optim.freezing import freeze
 from ablate.training.optim.optimisers import CAPTURABLE, make_optimizer, set_rate
+from ablate.training.teacher import Teacher
 
 Gradients = list[Tensor | None]  # one for each parameter
 
@@ -55,10 +58,22 @@ class Step:
     """A graph freezes every Python number, branch and address. So what varies from step to step is in a tensor."""
 
     def __init__(
-        self, net: nn.Module, recipe: TrainSpec, batches: Batches, *, passes: int, compiler: Compiler, is_ours: bool
+        self,
+        net: nn.Module,
+        recipe: TrainSpec,
+        batches: Batches,
+        *,
+        passes: int,
+        compiler: Compiler,
+        is_ours: bool,
+        teacher: Teacher | None = None,
     ) -> None:
         """A model with BatchNorm takes its batch in one pass, whatever `passes` is."""
         self.net, self._recipe, self._compiler, self._world_size = net, recipe, compiler, batches.world_size
+        self._device, labels = batches.device, batches.dataset.train.labels
+        self._frozen_norms = freeze(net, recipe.freeze)
+        self.objective = Objective(net, recipe, labels, batches.statistics, teacher)
+        self.average = WeightAverage(net, recipe.ema, self._frozen_norms) if recipe.ema else None
         self.parameters = list(net.parameters())
         self.has_batch_norm = bool(batch_norms(net))
         self._passes = 1 if self.has_batch_norm else passes
@@ -69,22 +84,25 @@ class Step:
                 net, gradient_as_bucket_view=True, find_unused_parameters=not is_ours
             )
         # Between processes, gradients are to be sent layer by layer. Other people's layers may want their own types.
-        self._cast_together = CastTogether(net) if is_ours and self._world_size == 1 else None
-        self._device, labels = batches.device, batches.dataset.train.labels
+        # And a frozen layer that was cast with the others would have gradients computed for it.
+        casts_together = is_ours and self._world_size == 1 and recipe.freeze == "none"
+        self._cast_together = CastTogether(net) if casts_together else None
         self.dtype = use_precision(self._device, recipe.precision)
         self.optimizer = make_optimizer(net, recipe, recipe.steps_per_epoch(len(labels)))
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=self.dtype == torch.float16)
         self.includes_update = recipe.optimizer in CAPTURABLE
-        self._class_weights = None
-        if recipe.class_weights == "balanced":  # their mean over the training images is 1
-            counts = send(np.bincount(labels).astype(np.float32), self._device)
-            self._class_weights = counts.mean() / counts
         self.loss = torch.zeros((), device=self._device)  # summed over this process's images
+
+    def start_epoch(self) -> None:
+        self.net.train()
+        for layer in self._frozen_norms:
+            layer.eval()
+        self.loss.zero_()
 
     def __call__(self, inputs: Inputs) -> Gradients:
         """All of the step that a graph can hold. `finish` does the rest."""
         images, targets, rate = inputs.pick()
-        self._backward(images, targets, inputs.batch_size)
+        self._backward(*self.objective.augmented(images, targets), inputs.batch_size)
         gradients = [parameter.grad for parameter in self.parameters]
         if self.includes_update:
             self._update(rate)
@@ -110,6 +128,8 @@ class Step:
         changed: list[Any] = [self.loss, *self.net.buffers()]
         if self.includes_update:
             changed += [value for state in self.optimizer.state.values() for value in state.values()]
+            if self.average:
+                changed += self.average.sums
             if self.scaler.is_enabled():
                 changed += [self.scaler._scale, self.scaler._growth_tracker]
         return [value for value in changed if isinstance(value, Tensor)]
@@ -130,7 +150,7 @@ class Step:
         for index, (inputs, labels) in enumerate(parts, 1):
             with self._forward.no_sync() if self._world_size > 1 and index < len(parts) else nullcontext():
                 with self.autocast(), self._compiler.for_pass(len(inputs)):
-                    loss = self._summed_loss(self._outputs(inputs), labels)
+                    loss = self.objective.summed_loss(self._outputs(inputs), inputs, labels)
                 # Processes' gradients are averaged, so this makes the mean over the whole batch.
                 self.scaler.scale(loss * (weight * self._world_size / batch_size)).backward()
             self.loss.add_(loss.detach(), alpha=weight)
@@ -140,14 +160,6 @@ class Step:
             return self._cast_together(images, self.dtype)
         return self._forward(images)
 
-    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        smoothing, weights = self._recipe.label_smoothing, self._class_weights
-        if weights is None:
-            return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
-        # By the image: torch's `weight` would also weigh the smoothing, and push every image toward the rare classes.
-        losses = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
-        return (losses * (weights[targets] if targets.ndim == 1 else (targets * weights).sum(1))).sum()
-
     def _update(self, rate: Tensor | float) -> None:
         if self._recipe.clip_grad:
             self.scaler.unscale_(self.optimizer)
@@ -155,3 +167,5 @@ class Step:
         set_rate(self.optimizer, rate)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        if self.average:
+            self.average.update()

@@ -1,8 +1,10 @@
 """The training loop: epochs of steps, scoring, and the state that a checkpoint holds."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from ablate.data.dataset import Split
 from ablate.models.family import Architecture
 from ablate.models.pretrained.weights import StateDict
-from ablate.study.train import TrainSpec
+from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.batches.draws import share
 from ablate.training.compiling import Compiler
@@ -25,6 +27,7 @@ from ablate.training.optim.optimisers import learning_rates, restore_optimizer
 from ablate.training.python_state import PythonState, keeps_python_state
 from ablate.training.randomness import seed_everything
 from ablate.training.step import Inputs, Step
+from ablate.training.teacher import Teacher
 
 
 class Diverged(Exception):
@@ -55,6 +58,7 @@ class Trainer:
         batches: Batches,
         execution: Execution | None = None,
         pretrained: StateDict | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self.execution = execution = execution or Execution()
         self.recipe, self.seed, self.batches, self._lane = recipe, seed, batches, execution.lane
@@ -64,9 +68,14 @@ class Trainer:
         self._is_ours = not architecture.uses_outside_code
         self.compiler = Compiler(self.net, execution.compile, self.device, execution.clock)
         passes = execution.micro_batches
-        self.step = Step(self.net, recipe, batches, passes=passes, compiler=self.compiler, is_ours=self._is_ours)
+        self.step = Step(
+            self.net, recipe, batches, passes=passes, compiler=self.compiler, is_ours=self._is_ours, teacher=teacher
+        )
         self._architecture = architecture
-        self._python_state = None if self._is_ours else PythonState(self.net)
+        others = self.step.objective.outside_code
+        if recipe.optimizer not in OPTIMIZERS:
+            others["train.optimizer"] = self.step.optimizer
+        self._python_state = PythonState(self.net, others) if others or not self._is_ours else None
         self.replayer: Replayer | None = None  # made with the first batch
         self.steps_per_epoch = recipe.steps_per_epoch(len(batches.dataset.train))
         self.epoch = 0  # finished epochs
@@ -98,8 +107,7 @@ class Trainer:
         """Queues the next epoch's steps, and gives each one's batch size."""
         # Each epoch starts from its own seed, so a resumed trial draws what an undisturbed one would have.
         seed_everything(self.seed, self.epoch + 1, self.batches.rank)
-        self.net.train()
-        self.step.loss.zero_()
+        self.step.start_epoch()
         if self.replayer:
             self.replayer.check_model()
         taken = self.steps_per_epoch * self.epoch
@@ -130,6 +138,13 @@ class Trainer:
 
     def predicting(self, split: Split) -> Work[np.ndarray]:
         """The logits of every image, [N, classes], in each process."""
+        with self._as_scored():
+            return (yield from self._predicting(split))
+
+    def _as_scored(self) -> AbstractContextManager[None]:
+        return self.step.average.applied() if self.step.average and self.epoch else nullcontext()
+
+    def _predicting(self, split: Split) -> Work[np.ndarray]:
         if self.world_size > 1:  # running statistics are saved from the first process
             saved = self.net.state_dict()
             for name, buffer in self.net.named_buffers():
@@ -153,11 +168,15 @@ class Trainer:
         self.net.eval()
         for images, _ in self.batches.evaluate(split, self.scoring_batch_size):
             with self.step.autocast(), self.compiler.bypassed():
-                logits = self.net(images)
+                logits = self.step.objective.logits(self.net(images))
             yield logits
 
     def weights(self) -> dict[str, Any]:
-        """On the host."""
+        """Those that are scored, on the host."""
+        with self._as_scored():
+            return copy.deepcopy(self._state_dict()) if self.step.average else self._state_dict()
+
+    def _state_dict(self) -> dict[str, Any]:
         weights = self.net.state_dict()
         weights.update(_on_host(dict(weights)))  # in place, as it also holds the layers' versions
         return weights
@@ -168,7 +187,8 @@ class Trainer:
         python = self._python_state.saved() if self._python_state else []
         if python and self.world_size > 1:  # each process has its own, and only the first one's is saved
             python = None
-        return {"epoch": self.epoch, "net": self.weights(), "optimizer": optimizer, "scaler": scaler, "python": python}
+        state = {"epoch": self.epoch, "net": self._state_dict(), "optimizer": optimizer, "scaler": scaler}
+        return state | {"python": python, "ema": _on_host(self.step.average.sums) if self.step.average else []}
 
     def can_restore(self, state: dict[str, Any]) -> bool:
         """Whether it holds all that the model had changed."""
@@ -180,6 +200,9 @@ class Trainer:
         """Before the first step."""
         self.epoch = state["epoch"]
         self.net.load_state_dict(state["net"])
+        if self.step.average:
+            for own, saved in zip(self.step.average.sums, state["ema"], strict=True):
+                own.copy_(saved)
         if self._python_state:
             self._python_state.restore(state.get("python", []))
         restore_optimizer(self.step.optimizer, state["optimizer"])
@@ -192,5 +215,5 @@ class Trainer:
         return tensor
 
 
-def _on_host(state: dict[str, Any]) -> dict[str, Any]:
+def _on_host(state: Any) -> Any:
     return tree_map_only(Tensor, Tensor.cpu, state)

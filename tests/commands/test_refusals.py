@@ -32,6 +32,7 @@ REFUSALS = {
         for name in STUDIES
         for start in ("ablate check", "ablate run", "ablate.run")
     },
+    "ablate run good.yaml --set train.teacher=absent": "is not an export",
     "ablate run good.yaml --in-process --address auto": "not both",
     "ablate predict absent a.png --out a.csv": "is not an export",
     "ablate predict export absent.png --out a.csv": "does not exist",

@@ -20,7 +20,7 @@ def retrained(images, tmp_path, monkeypatch):
     def retrained(assignment, **sections):
         content = {"data": {"source": str(images), "image_size": 16}, "search": {"trials": 1}} | sections
         pretend_run(write_study(tmp_path / "study.yaml", content), tmp_path / "run")
-        monkeypatch.setattr("ablate.execution.run.run", stop)
+        monkeypatch.setattr("ablate.execution.run.run_into", stop)
         options = ["--out", tmp_path / "out", "--in-process", "--set", assignment]
         with pytest.raises(Planned) as planned:
             app(["retrain", *map(str, [tmp_path / "run", *options])])
@@ -69,3 +69,23 @@ def test_without_pretrained_no_weights_are_left(retrained, monkeypatch):
 def test_a_models_derived_settings_follow_too(retrained, assignment, model, expected):
     found = retrained(assignment, model=model).model
     assert {key: getattr(found, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("assignment", "train", "crop"),
+    [
+        ("train.epochs=9", {}, None),
+        ("train.epochs=9", {"augment": "light"}, "pad"),
+        ("train.augment=none", {"augment": "light"}, None),
+    ],
+)
+def test_auto_and_a_new_level_set_the_augmentation_anew(retrained, assignment, train, crop):
+    found = retrained(assignment, train=train).train
+    assert (found.crop if "crop" in found.model_fields_set else None) == crop
+
+
+@pytest.mark.parametrize(("assignment", "lr", "args"), [("epochs=9", 0.002, {"eps": 0.1}), ("optimizer=sgd", 0.1, {})])
+def test_an_optimisers_arguments_and_rate_go_only_with_it(retrained, assignment, lr, args):
+    train = {"optimizer": "adabelief", "optimizer_args": {"eps": 0.1}}
+    found = retrained(f"train.{assignment}", train=train, space={"train.lr": {"choice": [0.002]}}).train
+    assert (found.lr, found.optimizer_args) == (lr, args)

@@ -9,7 +9,7 @@ import torch
 import ablate
 from ablate.execution.memory_use import cpu_bytes
 from ablate.execution.resources import Machine
-from ablate.training.step import Step
+from ablate.training.objective import Objective
 from ablate.training.trainer import Trainer
 from tests.execution.made_up import by_size, pretend_run
 from tests.studies import ROOT, command, planner_for, records, study, write_study
@@ -169,8 +169,8 @@ def test_each_process_of_a_trial_needs_its_own_weights(images, tmp_path, capsys)
 
 
 def test_an_estimate_splits_or_rejects_a_batch_too_large(images, tmp_path, capsys, monkeypatch, a_gigabyte_an_image):
-    sizes, loss = set(), Step._summed_loss
-    monkeypatch.setattr(Step, "_summed_loss", lambda trainer, x, y: sizes.add(len(x)) or loss(trainer, x, y))
+    sizes, loss = set(), Objective._cross_entropy
+    monkeypatch.setattr(Objective, "_cross_entropy", lambda trainer, x, y: sizes.add(len(x)) or loss(trainer, x, y))
     content = study(images, train={"batch_size": 40})
     monkeypatch.setattr("ablate.execution.estimate.this_machine", lambda: Machine(1, memory=12 * 10**9))
     file = write_study(tmp_path / "s.yaml", content)

@@ -18,8 +18,8 @@ from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training import lanes
 from ablate.training.batches.batches import Batches
+from ablate.training.objective import Objective
 from ablate.training.optim import optimisers
-from ablate.training.step import Step
 from ablate.training.trainer import Execution, Trainer
 from ablate.usercode.references import registered_reference
 from tests.studies import TINY
@@ -54,7 +54,7 @@ def card(monkeypatch):
 
 @pytest.fixture
 def make(dataset):
-    def make(model=TINY, *, graphs, passes=1, compile="never", state=None, device="cpu", **recipe):
+    def make(model=TINY, *, graphs, passes=1, compile="never", state=None, device="cpu", taught_by=None, **recipe):
         if callable(model):
             architecture = SimpleNamespace(uses_outside_code=True, build=lambda _: model())
         else:
@@ -62,7 +62,12 @@ def make(dataset):
         recipe, lane = TrainSpec(**{"epochs": 2, "batch_size": 16, "lr": 2e-3} | recipe), lanes.CudaLane(0)
         with lane.entered():
             trainer = Trainer(
-                architecture, recipe, 0, Batches(dataset, device), Execution(passes, compile, graphs, 0, lane)
+                architecture,
+                recipe,
+                0,
+                Batches(dataset, device),
+                Execution(passes, compile, graphs, 0, lane),
+                teacher=taught_by,
             )
             if state:
                 trainer.restore(torch.load(io.BytesIO(state), weights_only=True))
@@ -228,14 +233,14 @@ class Plain(nn.Module):
 @pytest.mark.parametrize("optimizer", ["scaled_muon", "lion"])
 @pytest.mark.parametrize("fault", ["differs", "gives NaN", "cannot be captured"])
 def test_a_faulty_graph_is_dropped_with_one_line_and_costs_no_step(make, card, monkeypatch, capsys, fault, optimizer):
-    def faulty(step, logits, targets):
+    def faulty(objective, logits, targets):
         if card.default_generators[0].state.is_capturing:
             logits = logits * {"differs": 1.3, "gives NaN": torch.nan}.get(fault, 1)
             assert fault != "cannot be captured" or logits.sum().item()
-        return loss(step, logits, targets)
+        return loss(objective, logits, targets)
 
-    loss = Step._summed_loss
-    monkeypatch.setattr(Step, "_summed_loss", faulty)
+    loss = Objective._cross_entropy
+    monkeypatch.setattr(Objective, "_cross_entropy", faulty)
     assert_agree(make, TINY | {"drop_path": 0.3}, replays=False, optimizer=optimizer)
     (line,) = capsys.readouterr().err.splitlines()
     assert ("not permitted when stream is capturing" if "captured" in fault else "first replay differed") in line

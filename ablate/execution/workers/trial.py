@@ -25,6 +25,7 @@ from ablate.store.migrations import upgraded_curve
 from ablate.store.predictions import Predictions, encode
 from ablate.store.records import FORMAT_VERSION, Epoch, Scores, Signature
 from ablate.study.model import recorded_model
+from ablate.study.study import references_in
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.device import device_name
@@ -72,7 +73,8 @@ class Trial:
             yield Event(record.trial, "built", signature=self._signature)
         pretrained = self._context.pretrained[name] if (name := record.model["weights"]) else None
         recipe = TrainSpec(**record.train)
-        trainer = Trainer(architecture, recipe, record.seed, self._batches(), self._execution(), pretrained)
+        teacher = self._context.teachers[recipe.teacher] if recipe.teacher else None
+        trainer = Trainer(architecture, recipe, record.seed, self._batches(), self._execution(), pretrained, teacher)
         yield from self._restore(trainer)
         if len(self._curve) > len(record.curve):  # saved just before a crash, and never reported
             yield Event(record.trial, "epoch", self._curve)
@@ -142,11 +144,12 @@ class Trial:
         # A worker does not wait for the driver's verdict on its network, so one that was refused may have left this.
         if self._signature and state.get("signature") and difference(Signature(**state["signature"]), self._signature):
             return notify(f"Trial {self._record.trial} has a checkpoint of another network, so it starts again.")
-        if self._signature and not self._record.curve:  # no record says which code wrote it
+        has_outside_code = self._signature or references_in({}, self._record.train)
+        if has_outside_code and not self._record.curve:  # no record says which code wrote it
             return
         if not trainer.can_restore(state):
             return notify(
-                f"Trial {self._record.trial} starts again, as no checkpoint holds the objects that its model changes. "
+                f"Trial {self._record.trial} starts again, as no checkpoint holds the objects that its code changes. "
                 "Keep such state in buffers, or in plain attributes of a layer."
             )
         trainer.restore(state)

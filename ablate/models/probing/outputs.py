@@ -91,6 +91,15 @@ class AsLogits:
         return AsLogits(self.classes, replace(self.training, ends_in=None), replace(self.scoring, ends_in=None))
 
 
+def take_logits_hook(net: nn.Module) -> AsLogits | None:
+    """Removes it, so that the network returns what its own code does."""
+    for key, hook in net._forward_hooks.items():
+        if isinstance(hook, AsLogits):
+            del net._forward_hooks[key]
+            return hook
+    return None
+
+
 @dataclass(frozen=True)
 class Inspection:
     """What a pass in each mode shows."""
@@ -116,7 +125,8 @@ class Inspection:
                 yield f"ends in a {last}, and `model.output: logits` takes its probabilities for logits."
         if self.unused:
             used = " and ".join(map(_spelt, training.paths))
-            yield f"is trained on its {used}. Its other outputs are not used: {', '.join(self.unused[:6])}."
+            others = ", ".join(self.unused[:6])
+            yield f"is trained on its {used}. Its other outputs are not used: {others}. A `train.loss` may take them."
 
 
 def _last_step(scores: Tensor) -> str | None:

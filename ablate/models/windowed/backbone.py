@@ -1,6 +1,7 @@
 """The one hierarchical backbone behind Swin, Swin-MLP and ViT."""
 
 from collections import OrderedDict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,6 +72,11 @@ class Backbone(nn.Module):
         """For timm's optimisers, which already spare vectors and biases."""
         spared = ("embedding.positions", "embedding.class_token", "mixer.bias_table")
         return {name for name, _ in self.named_parameters() if name.endswith(spared)}
+
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        """For timm's layer decay: the embedding, each block, and the head. Its 99999 joins a merging to its block."""
+        blocks = [(r"stages\.(\d+)\.blocks\.(\d+)", None), (r"stages\.(\d+)\.merging", (99999,))]
+        return {"stem": "embedding", "blocks": blocks}
 
     def lr_factors(self) -> dict[str, float]:
         """For `ScaledMuon`. A position bias is a logit, so it has several times as far to go as other parameters."""

@@ -57,6 +57,11 @@ class Batches:
             self._resident[split] = self._held(split), torch.tensor(split.labels, device=self.device)
         self._stalls = LoaderStalls(self.device)
 
+    @property
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        """The mean and the standard deviation, as `per_channel` gives them."""
+        return self._mean, self._std
+
     def normalised_by(self, mean: list[float], std: list[float]) -> "Batches":
         """With these in place of the data's own statistics. The two share their pixels."""
         other = copy(self)

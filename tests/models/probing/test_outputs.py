@@ -50,7 +50,7 @@ def planned(factory, **settings):
     planner = planner_for({"data": {"image_size": 4}}, classes=3)
     with diverted(said.append):
         candidate = planner.candidate({"model.factory": reference} | settings)
-        planner.dry_run(candidate.architecture)
+        planner.dry_run(candidate)
     return candidate, " ".join(said)
 
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import timm
+import timm.optim
 import torch
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from torch import nn
@@ -11,8 +13,9 @@ from ablate.models.families import architecture_of
 from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.batches.batches import Batches
-from ablate.training.optim.optimisers import learning_rates, make_optimizer, set_rate
+from ablate.training.optim.optimisers import learning_rates, make_optimizer, restore_optimizer, set_rate
 from ablate.training.trainer import Trainer
+from ablate.usercode.references import registered_reference
 from tests.studies import TINY
 
 
@@ -84,3 +87,50 @@ def test_the_learning_rate_warms_up_and_decays_as_in_timm(schedule, timms, lowes
     rates = [scheduler.step_update(step) or optimizer.param_groups[0]["lr"] for step in range(16)]
     recipe = TrainSpec(epochs=4, lr=1, min_lr=0.1, warmup_epochs=1, schedule=schedule)
     assert learning_rates(recipe, 4, np.arange(16)).tolist() == pytest.approx(rates)
+
+
+def rates_of(net, **recipe):
+    optimizer = make_optimizer(net, TrainSpec(**recipe), 1)
+    set_rate(optimizer, 1)
+    rates = {parameter: group["lr"] for group in optimizer.param_groups for parameter in group["params"]}
+    return {name: rates[parameter] for name, parameter in net.named_parameters()}
+
+
+@pytest.mark.parametrize("optimizer", ["scaled_muon", "adamw"])
+def test_layer_decay_halves_the_rate_from_block_to_block(optimizer):
+    net = architecture_of(TINY | {"depths": [2, 1]}, 16, 1, 10).build()
+    expected = {"embedding": 1 / 16, "stages.0.blocks.0": 1 / 8, "stages.0.blocks.1": 1 / 4, "stages.0.merging": 1 / 4}
+    expected |= {"stages.1.blocks.0": 1 / 2, "head.norm": 1, "head.fc": 3}
+    for name, rate in rates_of(net, optimizer=optimizer, layer_decay=0.5, head_lr_factor=3).items():
+        assert [rate] == [value for layer, value in expected.items() if name.startswith(layer)], name
+
+
+@pytest.mark.parametrize("kind", ["test_vit", "test_resnet", "a user's"])
+def test_layer_decay_equals_timms(kind):
+    if kind == "a user's":
+        net = nn.Sequential(*(nn.Linear(3, 3) for _ in range(15)))
+        net.pretrained_cfg = {"classifier": "14."}  # for timm alone
+    else:
+        net = timm.create_model(kind)
+    groups = timm.optim.create_optimizer_v2(net, "adamw", lr=1, layer_decay=0.75).param_groups
+    scales = {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
+    expected = {name: scales[parameter] for name, parameter in net.named_parameters()}
+    assert (
+        rates_of(net, optimizer="adamw", layer_decay=0.75) == pytest.approx(expected) and min(expected.values()) < 0.5
+    )
+
+
+def test_torchs_optimiser_gets_its_arguments_and_spares_biases():
+    reference, layer = registered_reference(torch.optim.SGD), nn.Linear(2, 2)
+    optimizer = make_optimizer(layer, TrainSpec(optimizer=reference, optimizer_args={"momentum": 0.5}), 1)
+    found = {group["params"][0].ndim: (group["momentum"], group["weight_decay"]) for group in optimizer.param_groups}
+    assert type(optimizer) is torch.optim.SGD and found == {1: (0.5, 0), 2: (0.5, 0.1)}
+
+
+def test_a_checkpoint_with_empty_groups_is_restored():
+    """Earlier releases left a group empty where the head was all that it held."""
+    optimizer = make_optimizer(nn.Linear(2, 2), TrainSpec(optimizer="adamw", head_lr_factor=2), 1)
+    saved = optimizer.state_dict()
+    groups = [group | {"lr": 7} for group in saved["param_groups"]]
+    restore_optimizer(optimizer, saved | {"param_groups": [groups[0] | {"params": [], "lr": 1}, *groups]})
+    assert [group["lr"] for group in optimizer.param_groups] == [7, 7]
