@@ -20,7 +20,7 @@ def retrained(images, tmp_path, monkeypatch):
     def retrained(assignment, **sections):
         content = {"data": {"source": str(images), "image_size": 16}, "search": {"trials": 1}} | sections
         pretend_run(write_study(tmp_path / "study.yaml", content), tmp_path / "run")
-        monkeypatch.setattr("ablate.execution.run.run", stop)
+        monkeypatch.setattr("ablate.execution.run.run_into", stop)
         options = ["--out", tmp_path / "out", "--in-process", "--set", assignment]
         with pytest.raises(Planned) as planned:
             app(["retrain", *map(str, [tmp_path / "run", *options])])

@@ -117,7 +117,9 @@ def check_ablation(run, settings, finished_launch):
     complete = trials[trials["status"] == "complete"]
     means = complete.groupby("arm")["score"].mean()
     assert means.to_dict() == pytest.approx(table["mean"].dropna().to_dict())
-    assert set(run.front["arm"]) == undominated([(arm, table["flops"][arm], table["mean"][arm]) for arm in means.index])
+    # While some arm has all its seeds, one that still waits for any is kept off the front.
+    whole = [arm for arm in means.index if not table["unfinished"][arm]] or means.index
+    assert set(run.front["arm"]) == undominated([(arm, table["flops"][arm], table["mean"][arm]) for arm in whole])
     if finished_launch:
         assert set(product(blocks, range(settings["seeds"]))) <= set(zip(trials["arm"], trials["seed"], strict=True))
     best = complete[complete["arm"].map(table["mean"]) == table["mean"].max()]
