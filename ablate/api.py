@@ -111,7 +111,7 @@ class Run:
 
         from ablate.commands.evaluate import evaluation
 
-        return pd.DataFrame(evaluation(self.path, str(source), trials, (), device, trust_code=False).values)
+        return pd.DataFrame(evaluation(self.path, str(source), trials, (), device, trust_code=True).values)
 
     @cached_property
     def figures(self) -> "dict[str, go.Figure]":

@@ -1,5 +1,6 @@
 """A run's trials, one to a row: as a DataFrame, and as trials.csv."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ from ablate.analysis.front import front_trials
 from ablate.analysis.trials import factor_value, in_study
 from ablate.formatting import to_csv
 from ablate.store.folder import Snapshot
+from ablate.store.records import TrialRecord
 
 COLUMNS = {
     "trial": "int64",
@@ -25,21 +27,30 @@ COLUMNS = {
 
 
 def _columns_and_rows(snapshot: Snapshot) -> tuple[list[str], list[list[Any]]]:
-    manifest = snapshot.manifest
-    front = {record.trial for record in front_trials(snapshot)}
-    has_arms, latency = manifest.kind == "ablation", study_latency(snapshot)
+    manifest, latency = snapshot.manifest, study_latency(snapshot)
+    records, front = _stored(in_study(snapshot)), {record.trial for record in _stored(front_trials(snapshot))}
+    others: dict[str, Callable[[TrialRecord], Any]] = {}
+    if latency:
+        others["latency_ms"] = latency.of
+    if manifest.kind == "ablation":
+        others["arm"] = lambda record: record.arm
+    if any(record.fold is not None for record in records):
+        others["fold"] = lambda record: record.fold
     rows = [
         [
             *(r.trial, r.status, r.accuracy, r.scores.get(manifest.metric), r.flops, r.params, r.seed),
             *(len(r.curve), round(r.seconds, 3), r.trial in front),
-            *([latency.of(r)] if latency else []),
-            *([r.arm] if has_arms else []),
+            *(value(r) for value in others.values()),
             *(factor_value(r, key) for key in manifest.factors),
             r.reason,
         ]
-        for r in in_study(snapshot)
+        for r in records
     ]
-    return [*COLUMNS, *["latency_ms"] * bool(latency), *["arm"] * has_arms, *manifest.factors, "reason"], rows
+    return [*COLUMNS, *others, *manifest.factors, "reason"], rows
+
+
+def _stored(records: list[TrialRecord]) -> list[TrialRecord]:
+    return [part for record in records for part in record.parts]
 
 
 def trials_frame(snapshot: Snapshot) -> pd.DataFrame:
@@ -50,7 +61,7 @@ def trials_frame(snapshot: Snapshot) -> pd.DataFrame:
 
 def front_frame(snapshot: Snapshot) -> pd.DataFrame:
     """The rows of `trials_frame` that are on the front, the cheapest first."""
-    order = [record.trial for record in front_trials(snapshot)]
+    order = [record.trial for record in _stored(front_trials(snapshot))]
     return trials_frame(snapshot).set_index("trial", drop=False).loc[order].reset_index(drop=True)
 
 

@@ -40,12 +40,13 @@ def measure_run(path: Path, batch_size: int, threads: int, device_asked: str | N
     from ablate.training.timing import timing_of
 
     load_plugins(own_plugins(folder, snapshot.manifest))
-    data, metric, timings, rows = snapshot.manifest.data, metric_of(snapshot.manifest), {}, []
+    metric, timings, rows = metric_of(snapshot.manifest), {}, []
     configure_process(threads)
     with folder.locked():  # beside the run's own training, a timing would mean nothing
-        images = torch.randn(batch_size, data.channels, *data.image_size, device=device)
         for index, record in enumerate(sorted(records, key=lambda record: record.flops), 1):
             notify(f"[{index}/{len(records)}] {record.name}")
+            data = snapshot.manifest.on(record.dataset).data
+            images = torch.randn(batch_size, data.channels, *data.image_size, device=device)
             with if_out_of_memory(f"{record.name} does not fit in memory at batch {batch_size}"):
                 timing = timing_of(trained_model(folder, snapshot.manifest, record).to(device), images)
             timings[record.key] = timing

@@ -131,13 +131,17 @@ def retrain(
     sections, old = _sections(snapshot.manifest, record), folder.manifest() if folder.is_run() else None
     if old and (old.name != sections["name"] or old.factors):
         raise InputError(f"{out} is the run of another study, so it is left alone. Choose another --out.")
-    if all_data:
+    had_folds = bool(record.folds) and not any(text.strip().startswith("data.folds") for text in assignments)
+    if had_folds:
+        notify("The study was cross-validated. One model is now trained on the images of all its folds.")
+        assignments = ["data.folds=null", *assignments]
+    if all_data or had_folds:
         assignments = [*assignments, "data.train_on_val=true"]
     assignments = _with_best_as_teacher(source, assignments, same_model)
     anew = _derived_anew(sections, assignments, source)
     for part in ("model", "train"):
         sections[part] = {key: value for key, value in sections[part].items() if f"{part}.{key}" not in anew}
-    study = study_of_run(source, assignments, sections, old.defaults if old else None)
+    study = study_of_run(source, assignments, sections, old.defaults if old else None, record.dataset)
     from ablate.commands.trained import (  # only now, so that bad input is refused at once
         require_same_code,
         write_export,

@@ -57,10 +57,12 @@ def _epoch_seconds(
 
 def estimate_seconds(planner: Planner, dataset: Dataset, candidates: list[Candidate], trials: int) -> float:
     machine, study = this_machine(), planner.study
-    policy = policy_for(study, [machine], dataset, candidates)
+    policy = policy_for(study, [machine], [dataset], candidates)
     resources = policy.typical
     configure_process(resources.threads)
-    batches = Batches(dataset, "cuda" if resources.gpus else "cpu", workers=resources.loaders)
+    batches = Batches(
+        dataset.fold(0 if dataset.folds else None), "cuda" if resources.gpus else "cpu", workers=resources.loaders
+    )
     lane = new_lane(batches.device)
     ranked = sorted(candidates, key=lambda candidate: candidate.counts.flops * candidate.train.epochs)
     taken = min(MODELS, len(ranked))

@@ -23,6 +23,7 @@ class Event:
     device: str | None = None
     signature: Signature | None = None
     test_scores: Scores = field(default_factory=dict)
+    other_test_scores: dict[str, Scores] = field(default_factory=dict)
 
     @property
     def is_last(self) -> bool:

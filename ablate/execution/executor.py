@@ -23,11 +23,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
+class TrialData:
+    dataset: Dataset
+    test: Split | None = None  # this and the next only in a confirmation
+    other_tests: tuple[Split, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class LaunchContext:
     """What is the same for all tasks of a launch."""
 
-    dataset: Dataset
-    test: Split | None  # only in a confirmation
+    data: dict[str | None, TrialData]  # by the records' `dataset`
     pretrained: dict[str, StateDict]  # by the value of `model.weights`
     storage: CheckpointStorage
     metric: str

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 
 from ablate.console import notify
-from ablate.data.dataset import Dataset, Split
 from ablate.errors import RunFailed
 from ablate.execution.environment import environment, without_instance_roles
-from ablate.execution.executor import Executor, LaunchContext
+from ablate.execution.executor import Executor, LaunchContext, TrialData
 from ablate.execution.loggers.feed import logging_to
 from ablate.execution.loop import Loop
 from ablate.execution.outputs import DerivedFiles, WriteReport
@@ -17,26 +16,30 @@ from ablate.execution.progress import HeartbeatWriter, ProgressDisplay
 from ablate.execution.resources import ResourcePolicy, policy_for, slots
 from ablate.execution.storage import CheckpointStorage, open_storage
 from ablate.formatting import counted
-from ablate.plan.planner import Planner
+from ablate.plan.datasets import OpenData
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.records import LaunchRecord
 from ablate.store.writer import RunWriter
+from ablate.study.study import Study
 
 LIBRARIES = ("ablate", "torch", "torchvision", "timm", "ray", "optuna", "numpy")
 
 
 @dataclass(frozen=True)
 class Launch:
-    planner: Planner
-    dataset: Dataset
+    data: list[OpenData]
     executor: Executor
     write_report: WriteReport
-    test: Split | None = None
+
+    @property
+    def study(self) -> Study:
+        """For all that its data sets have in common."""
+        return self.data[0].study
 
     def policy(self, scheduler: Scheduler | None = None) -> ResourcePolicy:
         """Raises if a trial asks for more than there is."""
         expected = scheduler.expected if scheduler else ()
-        return policy_for(self.planner.study, self.executor.machines, self.dataset, expected)
+        return policy_for(self.study, self.executor.machines, [each.dataset for each in self.data], expected)
 
     def train(self, store: RunWriter, scheduler: Scheduler) -> None:
         """All that is left. The executor is not started if nothing is."""
@@ -45,10 +48,10 @@ class Launch:
         with (
             environment({} if self.executor.on_cluster else without_instance_roles()),
             DerivedFiles(store, self.write_report) as outputs,
-            logging_to(self.planner.study.spec.logging, store),
+            logging_to(self.study.spec.logging, store),
             heartbeat,
         ):
-            storage = open_storage(self.planner.study, store)
+            storage = open_storage(self.study, store)
             storage.keep_only(store.records.values())  # a checkpoint with no record may be of other data or code
             try:
                 if not scheduler.has_work():
@@ -75,17 +78,21 @@ class Launch:
         heartbeat: HeartbeatWriter,
         done: list[int],
     ) -> None:
-        study = self.planner.study
-        pretrained = {name: checkpoint.state for name, checkpoint in self.planner.weights.items()}
+        study, planners = self.study, {each.id: each.planner for each in self.data}
         context = LaunchContext(
-            self.dataset, self.test, pretrained, storage, study.metric, study.spec.resources, self.planner.teachers
+            {each.id: TrialData(each.dataset, each.test, tuple(each.other_tests.values())) for each in self.data},
+            {name: weights.state for planner in planners.values() for name, weights in planner.weights.items()},
+            storage,
+            study.metric,
+            study.spec.resources,
+            {name: teacher for planner in planners.values() for name, teacher in planner.teachers.items()},
         )
         with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
             self._announce(store, policy)
             with ProgressDisplay(scheduler.total, done, store.manifest.metric) as display:
                 heartbeat.progress = lambda: display.facts() | {"ray_dashboard": self.executor.dashboard}
-                loop = Loop(self.executor, scheduler, self.planner, policy, store, storage, outputs, display)
+                loop = Loop(self.executor, scheduler, planners, policy, store, storage, outputs, display)
                 loop.run()
         if loop.out_of_time and scheduler.has_work():
             heartbeat.stopped = "Stopped at its time limit"
@@ -103,7 +110,7 @@ class Launch:
         sharing = f"up to {typical.crowd} sharing {each}" if typical.crowd > 1 else f"with {each} each"
         notify(f"Training on {device}: {at_once} at a time, {sharing}.")
         if policy.decodes_once:
-            notify(f"Each GPU first decodes the {len(self.dataset.train):,} training images, and keeps them.")
+            notify(f"Each GPU first decodes the {len(policy.dataset.train):,} training images, and keeps them.")
         if self.executor.greeting:
             notify(self.executor.greeting)
         versions = {name: found.version for name in LIBRARIES for found in distributions(name=name)}

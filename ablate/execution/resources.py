@@ -132,10 +132,15 @@ def gaining_crowd(candidate: Candidate, multiprocessors: int) -> int:
 
 class ResourcePolicy:
     def __init__(
-        self, spec: ResourcesSpec, machines: Sequence[Machine], dataset: "Dataset", expected: Sequence[Candidate]
+        self,
+        spec: ResourcesSpec,
+        machines: Sequence[Machine],
+        datasets: Sequence["Dataset"],
+        expected: Sequence[Candidate],
     ) -> None:
         """`expected` is a sample of the models to come. Raises InvalidSettings if a trial could never be placed."""
-        self.spec, self.machines, self._dataset = spec, machines, dataset
+        self.spec, self.machines, self._datasets = spec, machines, datasets
+        self.dataset = dataset = max(datasets, key=lambda each: (each.needs_loaders, len(each.train)))  # the hardest
         self._memory_limit = memory_limit(spec, machines)
         card = spec.gpu_memory or min((m.gpu_memory for m in machines if m.gpu_memory), default=0)
         self._free_on_card = card - WORKER_BYTES
@@ -164,7 +169,7 @@ class ResourcePolicy:
     @property
     def decodes_once(self) -> bool:
         """Whether the training images are streamed, and a card will keep them."""
-        dataset = self._dataset
+        dataset = self.dataset
         return (
             bool(self.typical.gpus)
             and dataset.streamed
@@ -178,12 +183,14 @@ class ResourcePolicy:
             return 1
         if (share := self.spec.gpus_per_trial) != "auto":
             return min(max(math.floor(1 / share + 1e-9), 1), MOST_TRIALS_PER_WORKER)
-        dataset, free = self._dataset, self._free_on_card
+        dataset, free = self.dataset, self._free_on_card
         if (dataset.streamed and not self.decodes_once) or (
             dataset.crops_originals and candidate.train.crop == "resized"
         ):
             return 1  # the loaders are the limit, and one trial has them all
-        fitting = int((free - resident_bytes(dataset, free)) // training_bytes(candidate))
+        # Each fold has a copy of all the images, which a data set with folds counts twice.
+        held = sum(resident_bytes(each, free) * max(len(each.folds) / 2, 1) for each in self._datasets)
+        fitting = int((free - held) // training_bytes(candidate))
         sizes = (machine.multiprocessors for machine in self.machines if machine.multiprocessors)
         return max(min([fitting, MOST_AUTO_CROWD, *(gaining_crowd(candidate, size) for size in sizes)]), 1)
 
@@ -203,12 +210,12 @@ class ResourcePolicy:
 
 
 def policy_for(
-    study: Study, machines: Sequence[Machine], dataset: "Dataset", expected: Sequence[Candidate]
+    study: Study, machines: Sequence[Machine], datasets: Sequence["Dataset"], expected: Sequence[Candidate]
 ) -> ResourcePolicy:
     """Raises, with the line of the study file, if a trial asks for more than there is."""
     require_fit(study, machines, expected)
     try:
-        return ResourcePolicy(study.spec.resources, machines, dataset, expected)
+        return ResourcePolicy(study.spec.resources, machines, datasets, expected)
     except InvalidSettings as error:
         raise study.document.error(error.problems) from None
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from ablate.console import notify
@@ -17,25 +19,26 @@ from ablate.study.reading import ALTERNATIVES, value_at
 from ablate.study.sections import AblationSpec
 from ablate.study.space import SELECTORS, Space
 from ablate.study.study import NAMING_THE_BACKBONE, Study, all_settings
-from ablate.study.train import LENGTH
 
-MAX_ARMS = 1000
 Changes = dict[str, Any]  # by dotted key
 
 
 @dataclass(frozen=True)
 class PlannedArm:
     name: str
-    changes: dict[str, Any]
+    changes: dict[str, Any]  # its condition's too
     candidate: Candidate
+    planner: Planner  # of its data set
     baseline: bool = False
     against: str | None = None
     resized: dict[str, Any] = field(default_factory=dict)
     mismatch: float | None = None
     tuned_lr: float | None = None
+    variant: str | None = None
+    condition: dict[str, Any] = field(default_factory=dict)
 
-    def at_lr(self, planner: Planner, lr: float) -> "PlannedArm":
-        candidate = planner.candidate(self.changes | self.resized | {"train.lr": lr})
+    def at_lr(self, lr: float) -> "PlannedArm":
+        candidate = self.planner.candidate(self.changes | self.resized | {"train.lr": lr})
         return replace(self, candidate=candidate, tuned_lr=lr)
 
     def stored(self, pending: str | None = None) -> Arm:
@@ -44,6 +47,9 @@ class PlannedArm:
             name=self.name,
             baseline=self.baseline,
             against=self.against,
+            variant=self.variant,
+            condition=self.condition,
+            dataset=found.dataset,
             factors=found.factors,
             key=found.key,
             function_key=found.function_key,
@@ -61,91 +67,92 @@ def baseline_factors(study: Study) -> dict[str, Any]:
     return {key: value_at(sections, key) for key in study.factors}
 
 
-def plan_arms(planner: Planner) -> list[PlannedArm]:
-    """The baseline, then the other arms. An invalid arm is an error: a table with a silent gap would mislead."""
-    study, ablation = planner.study, planner.study.spec.ablation
+def plan_arms(*planners: Planner) -> list[PlannedArm]:
+    """The baseline, then the other arms; and so for each condition, by the planner of its data set.
+
+    An invalid arm is an error: a table with a silent gap would mislead.
+    """
+    study, arms = planners[0].study, list[PlannedArm]()
+    ablation = study.spec.ablation
     assert ablation
-    _refuse_conflicts(study, ablation)
-    arms = _checked_arms(planner, ablation)
-    for key in unused_factors(study, arms) if not study.arms else ():
-        notify(f"No arm varies {key}, as it applies to none of them. A grid crosses it with the factors that it needs.")
-    an_arm_names_the_baseline = not all(study.arms.values())
-    if ablation.design != "cumulative" and not an_arm_names_the_baseline:
-        arms = _with_one_baseline(arms, ablation)
-    if _lengths(study):
-        arms = _at_each_length(planner, arms)
-    if len(arms) < 2:
-        raise study.document.error([("space", "every arm is the baseline, so there is nothing to compare")])
+    for condition in map(study.space.values, study.space.points()) if study.arms else [{}]:
+        planner = next(each for each in planners if all(condition[k] == v for k, v in each.study.data_level.items()))
+        own = _arms_in(planner, ablation, condition)
+        arms += _named_for(condition, own, is_first=not arms) if condition else own
     if len({arm.name for arm in arms}) < len(arms):
         raise study.document.error([("ablation", "two arms have the same name; rename one, or space the levels out")])
-    if ablation.match:
-        arms = _matched(planner, arms, ablation.match)
     try:
         for arm in arms if isinstance(ablation.tune, tuple) else ():
-            arm.at_lr(planner, min(ablation.first_rates(arm.candidate.train.lr)))
+            arm.at_lr(min(ablation.first_rates(arm.candidate.train.lr)))
     except InvalidSettings as error:
         raise study.document.error([("ablation.tune", why) for _, why in error.problems]) from None
     return arms
 
 
-def _checked_arms(planner: Planner, ablation: AblationSpec) -> list[PlannedArm]:
+def _arms_in(planner: Planner, ablation: AblationSpec, condition: Changes) -> list[PlannedArm]:
+    study, arms = planner.study, _checked_arms(planner, ablation, condition)
+    for key in unused_factors(study, arms) if not study.arms else ():
+        notify(f"No arm varies {key}, as it applies to none of them. A grid crosses it with the factors that it needs.")
+    an_arm_names_the_baseline = not all(study.arms.values())
+    if ablation.design != "cumulative" and not an_arm_names_the_baseline:
+        arms = _with_one_baseline(arms, ablation)
+    if len(arms) < 2 and not (condition and study.space.size > 1):
+        raise study.document.error([("space", "every arm is the baseline, so there is nothing to compare")])
+    if ablation.match and ablation.design == "grid" and len(study.factors) > 1:
+        notify(
+            f"`match` gives all {len(arms)} arms the baseline's {ablation.match}, so no factor of the grid changes a "
+            "model's size. To compare at several sizes, name the `arms`, and keep only the sizes in `space`."
+        )
+    return _matched(planner, ablation, arms, condition)
+
+
+def _checked_arms(planner: Planner, ablation: AblationSpec, condition: Changes) -> list[PlannedArm]:
     study, arms, problems = planner.study, list[PlannedArm](), Problems()
-    # Not at the file's own length, which `space` overrides, and which may be too short for an arm's warm-up.
-    longest = {LENGTH: max(lengths)} if (lengths := _lengths(study)) else {}
     for name, own, changes in _entries(study, ablation):
         against = arms[-1].name if ablation.design == "cumulative" and arms else None
         try:
-            candidate = planner.candidate(changes | longest)
+            candidate = planner.candidate(changes | condition)
             planner.dry_run(candidate)
-            arms.append(PlannedArm(name, changes, candidate, baseline=not own, against=against))
+            arms.append(PlannedArm(name, changes | condition, candidate, planner, baseline=not own, against=against))
         except InvalidSettings as error:
             where = f"ablation.arms.{name}." if study.arms else "space."
-            problems += [(where + k if k in own else k, f"{why} (arm {name})") for k, why in error.problems]
+            places = {key: where + key for key in own} | {key: f"space.{key}" for key in condition}
+            full_name = _name_in(study, condition, name)
+            problems += [(places.get(key, key), f"{why} (arm {full_name})") for key, why in error.problems]
     if problems:
         raise study.document.error(problems)
     return arms
 
 
-def _refuse_conflicts(study: Study, ablation: AblationSpec) -> None:
-    problems = []
-    if ablation.tune and "train.lr" in study.factors:
-        problems.append(("ablation.tune", "tuning picks train.lr, so it cannot also be a factor"))
-    if len(plain := [name for name, changes in study.arms.items() if not changes]) > 1:
-        problems.append((f"ablation.arms.{plain[1]}", f"changes nothing, and {plain[0]} is the baseline already"))
-    elif plain and ablation.design == "cumulative" and plain[0] != next(iter(study.arms)):
-        problems.append((f"ablation.arms.{plain[0]}", "changes nothing, so it names the baseline: put it first"))
-    if study.space.factors:
-        setting_it = [name for name, changes in study.arms.items() if LENGTH in changes]
-        problems += [(f"ablation.arms.{name}.{LENGTH}", "`space` gives every arm its lengths") for name in setting_it]
-    if (count := _count(study, ablation)) > MAX_ARMS:
-        problems.append(("ablation.arms" if study.arms else "space", f"{count:,.0f} arms; the limit is {MAX_ARMS:,}"))
-    if problems:
-        raise study.document.error(problems)
+def _name_in(study: Study, condition: Changes, variant: str) -> str:
+    short = short_names(list(condition))
+    return ", ".join([variant, *(f"{short[key]}={_level_name(study, key, level)}" for key, level in condition.items())])
 
 
-def _count(study: Study, ablation: AblationSpec) -> float:
-    if study.arms:
-        return len(study.arms) * study.space.size
-    return study.space.size if ablation.design == "grid" else sum(Space((f,)).size for f in study.space.factors)
+def _level_name(study: Study, key: str, level: Any) -> str:
+    """A path goes by as many of its last parts as tell it from the other levels."""
+    if key not in ("data.source", "data.factory") or not level or not PurePath(level).is_absolute():
+        return setting(level)
+    others = [PurePath(other).parts for place, other in study.values_of(key) if place != key and other != level]
+    parts = PurePath(level).parts
+    kept = next((count for count in range(1, len(parts)) if all(each[-count:] != parts[-count:] for each in others)), 2)
+    return "/".join(parts[-kept:])
 
 
-def _lengths(study: Study) -> list[int]:
-    """The values of `train.epochs` that `space` lists beside named arms."""
-    return [point[LENGTH] for point in study.space.points()] if study.arms and study.space.factors else []
-
-
-def _at_each_length(planner: Planner, arms: list[PlannedArm]) -> list[PlannedArm]:
-    """Named arms, crossed with the lengths in `space`. The baseline is at the first."""
-    crossed: list[PlannedArm] = []
-    for length in _lengths(planner.study):
-        for arm in arms:
-            name, changes = f"{arm.name}, epochs={length}", arm.changes | {LENGTH: length}
-            try:
-                crossed.append(PlannedArm(name, changes, planner.candidate(changes), baseline=not crossed))
-            except InvalidSettings as error:
-                problems = [(f"space.{LENGTH}", f"{why} (arm {name})") for _, why in error.problems]
-                raise planner.study.document.error(problems) from None
-    return crossed
+def _named_for(condition: Changes, arms: list[PlannedArm], is_first: bool) -> list[PlannedArm]:
+    """Each is compared within its own condition, where the baseline is its own reference."""
+    study = arms[0].planner.study
+    return [
+        replace(
+            arm,
+            name=_name_in(study, condition, arm.name),
+            against=_name_in(study, condition, arm.against or arms[0].name),
+            baseline=arm.baseline and is_first,
+            variant=arm.name,
+            condition=condition,
+        )
+        for arm in arms
+    ]
 
 
 def _entries(study: Study, ablation: AblationSpec) -> Iterator[tuple[str, Changes, Changes]]:
@@ -194,21 +201,25 @@ def _with_one_baseline(arms: list[PlannedArm], ablation: AblationSpec) -> list[P
     return arms
 
 
-def _matched(planner: Planner, arms: list[PlannedArm], measure: str) -> list[PlannedArm]:
-    target = getattr(arms[0].candidate, measure)
+def _matched(planner: Planner, ablation: AblationSpec, arms: list[PlannedArm], condition: Changes) -> list[PlannedArm]:
+    baseline, measures = arms[0].candidate, {arm.name: ablation.match_of(arm.name) for arm in arms}
+    if not any(measures.values()):
+        return arms
 
-    def excess(candidate: Candidate) -> float:
-        return float(getattr(candidate, measure) / target - 1)
+    def excess(measure: str, candidate: Candidate) -> float:
+        return float(getattr(candidate, measure) / getattr(baseline, measure) - 1)
 
-    require_resizable(planner.study, [arm.candidate for arm in arms])
+    require_resizable(planner.study, [baseline, *(arm.candidate for arm in arms[1:] if measures[arm.name])])
     # Arms that compute the same function get the same size, or a gap between them would look like a finding.
-    sizes: dict[Architecture, dict[str, Any]] = {}
+    sizes: dict[tuple[Architecture, str], Changes] = {}
     matched = []
     for arm in arms:
-        if (function := arm.candidate.architecture.function()) not in sizes:
-            sizes[function] = closest_size(planner, arm.changes, excess)
-        candidate = planner.candidate(arm.changes | sizes[function])
-        matched.append(replace(arm, candidate=candidate, resized=sizes[function], mismatch=excess(candidate)))
+        if measure := measures[arm.name]:
+            if (alike := (arm.candidate.architecture.function(), measure)) not in sizes:
+                sizes[alike] = closest_size(planner, arm.changes, condition, partial(excess, measure))
+            candidate = planner.candidate(arm.changes | sizes[alike])
+            arm = replace(arm, candidate=candidate, resized=sizes[alike], mismatch=excess(measure, candidate))
+        matched.append(arm)
     return matched
 
 

@@ -15,6 +15,11 @@ ALWAYS_IN_KEY = {
 }
 
 
+def on_dataset(key: str, dataset: str | None) -> str:
+    """In a run of several data sets, the same settings on another are another trial."""
+    return hashlib.sha256(f"{key} {dataset}".encode()).hexdigest()[:16] if dataset else key
+
+
 def trial_key(
     architecture: Architecture,
     train: TrainSpec,

@@ -70,9 +70,10 @@ def study_of_run(
     assignments: Sequence[str] = (),
     sections: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
+    dataset: str | None = None,
 ) -> Study:
     """A run's data, resources, loggers and own copies of its plugins, with any other `sections`."""
-    manifest = folder.manifest()
+    manifest = folder.manifest().on(dataset)
     content = {key: part for key, part in manifest.study.items() if key in KEPT}
     content |= {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest), **(sections or {})}
     document, paths_from = _read(content, assignments), Path(manifest.study_folder)
@@ -82,10 +83,10 @@ def study_of_run(
     return build_study(document, paths_from, code_folders, defaults, file_problems, manifest.factories)
 
 
-def study_to_confirm(folder: RunFolder, assignments: Sequence[str]) -> Study:
+def study_to_confirm(folder: RunFolder, assignments: Sequence[str], dataset: str | None = None) -> Study:
     if others := [text for text in assignments if not text.startswith(("data.", "resources.", "logging"))]:
         raise InputError(f"--set {others[0]}. {SETTABLE}.")
-    return study_of_run(folder, assignments)
+    return study_of_run(folder, assignments, dataset=dataset)
 
 
 def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:

@@ -14,7 +14,7 @@ from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
 from ablate.models.pretrained.config import PretrainedWeights
 from ablate.plan.candidate import Candidate
-from ablate.plan.identity import trial_key
+from ablate.plan.identity import on_dataset, trial_key
 from ablate.store.records import TrialRecord
 from ablate.study.model import WINDOWED, ModelSpec, recorded_model
 from ablate.study.normalisation import IMAGENET, for_channels
@@ -37,9 +37,12 @@ class Rejection:
 
 
 class Planner:
-    def __init__(self, study: Study, channels: int, classes: int, class_names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, study: Study, channels: int, classes: int, class_names: Sequence[str] = (), dataset: str | None = None
+    ) -> None:
+        """It plans for one data set: `dataset` is its id, in a run of several."""
         self.study, self.shape = study, DataShape(study.spec.data.size, channels, classes)
-        self._class_names = class_names
+        self._class_names, self.dataset = class_names, dataset
         self.weights: dict[str, PretrainedWeights] = {}  # by the value of `model.weights`
         self.teachers: dict[str, Teacher] = {}  # by the value of `train.teacher`
         self._said: set[str] = set()
@@ -63,11 +66,14 @@ class Planner:
                 train = TrainSpec(**record.train)
                 for part, stored in ((architecture, record.key), (architecture.function(), record.function_key)):
                     key = trial_key(part, train, digests.get(weights), record.model["normalise"], teacher)
+                    key = on_dataset(key, self.dataset)
                     if key == stored or key not in self._stored_keys:
                         self._stored_keys[key] = stored
 
     def architecture_of(self, record: TrialRecord) -> Architecture | None:
-        """None if its settings make no model today, as when its plugin is gone."""
+        """None if its settings make no model today, as when its plugin is gone, or if it is of another data set."""
+        if record.dataset != self.dataset:
+            return None
         try:
             return resolve(recorded_model(record.model), self.shape)
         except InvalidSettings:
@@ -84,11 +90,12 @@ class Planner:
         architecture = resolve(model, self.shape)
         built = all_settings(architecture.settings(model), train)
         factors = {key: None if key in idle else value_at(built, key) for key in self.study.factors}
+        factors |= self.study.data_level
         candidate = self._assemble(factors, model, train, architecture)
         if weights := candidate.model.weights:
             given = {key.removeprefix("model."): value for key, value in changes.items()}
             architecture.require_stated(self.study.document.content.get("model", {}) | given, self.weights[weights])
-            if not model.input_size and not value_at(self.study.document.content, "data.image_size"):
+            if not model.input_size and not self.study.sets("data.image_size"):
                 self._note_resolution(weights)
         return candidate
 
@@ -184,7 +191,7 @@ class Planner:
         model = model.model_copy(update={"weights": weights, "normalise": self._normalisation(setting, weights)})
         digest = self.weights[weights].digest if weights else None
         teacher = self._teacher_digest(train.teacher, train.teacher_factory) if train.teacher else None
-        return Candidate(factors, model, train, architecture, counts, digest, self._stored_keys, teacher)
+        return Candidate(factors, model, train, architecture, counts, digest, self._stored_keys, teacher, self.dataset)
 
     def _teacher_digest(self, name: str, factory: str | None) -> str:
         """An export chooses no code to run: the study must name its factory."""

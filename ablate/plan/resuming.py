@@ -1,6 +1,6 @@
 """Whether a study may add its trials to an existing run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,12 +21,14 @@ def refuse(folder: RunFolder, changes: Iterable[str]) -> None:
         raise InputError("\n".join([*lines, "Undo the change, or start afresh in another folder with --out."]))
 
 
-def study_changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
+def study_changes(snapshot: Snapshot, new: Manifest, planners: Sequence[Planner]) -> list[str]:
     old, records = snapshot.manifest, [record for record in snapshot.records if record.has_result]
     if old.kind != new.kind:
         return [f"it is {'a search' if old.kind == 'search' else 'an ablation'}, and this study is not"]
-    cropped = any(record.train["crop"] == "resized" for record in records)
-    changes = data_changes(old, new.study["data"], new.data.fingerprint, cropped)
+    changes = list(dict.fromkeys(c for each in planners for c in _dataset_changes(old, records, new, each.dataset)))
+    # What a default comes to depends on the data, so the settings are compared on a data set that has trials.
+    trained_on = {record.dataset for record in records}
+    study = next((planner for planner in planners if planner.dataset in trained_on), planners[0]).study
     if old.kind == "search" and (was := old.study["search"]["seed"]) != (now := new.study["search"]["seed"]):
         changes.append(f"search.seed: was {was}, now {now}")
     if any(new.metric not in epoch.scores for record in records for epoch in _deciding_epochs(record, study)):
@@ -36,6 +38,17 @@ def study_changes(snapshot: Snapshot, new: Manifest, study: Study) -> list[str]:
             f"metric: was {old.metric}; to score these trials by {new.metric}, set train.class_weights: {was}"
         )
     return changes + _setting_changes(old, records, study)
+
+
+def _dataset_changes(old: Manifest, records: list[TrialRecord], new: Manifest, dataset: str | None) -> list[str]:
+    """A data set that the run lacks is a new level, unless it has the levels of one that the run has."""
+    now, trained_on = new.on(dataset), dict.fromkeys(record.dataset for record in records)
+    varied = [key.removeprefix("data.") for key in (*old.factors, *new.factors) if key.startswith("data.")]
+    cropped = any(record.train["crop"] == "resized" for record in records)
+    for was in map(old.on, [dataset] if dataset in trained_on else trained_on):
+        if all(was.study["data"][key] == now.study["data"][key] for key in varied):
+            return data_changes(was, now.study["data"], now.data.fingerprint, cropped)
+    return []
 
 
 def _deciding_epochs(record: TrialRecord, study: Study) -> list[Epoch]:

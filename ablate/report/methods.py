@@ -1,7 +1,7 @@
 """A paper's appendix: all that it takes to repeat a study, as tables."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 from ablate.analysis.metrics import metric_of
@@ -9,7 +9,7 @@ from ablate.analysis.trials import in_study
 from ablate.formatting import FLOPS_MEANING, counted, duration, listed, quantity
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
-from ablate.store.records import Manifest, Phase, TrialRecord
+from ablate.store.records import DataSummary, Fold, Manifest, Phase, TrialRecord
 from ablate.study.reading import flatten
 
 PHASES = {"main": "The study", "tune": "Tuning", "confirm": "Confirmation"}
@@ -49,10 +49,11 @@ def _phases() -> list[tuple[Phase, str]]:
 
 def _data(manifest: Manifest) -> Table:
     data, settings = manifest.data, manifest.study["data"]
+    parts: Sequence[Fold | DataSummary] = [*data.folds] or [data]
     rows: list[tuple[str, Any]] = [
         ("Classes", f"{len(data.classes):,}: {listed(data.classes, 20)}"),
-        ("Training images", listed((f"{part.train_images:,}" for part in data.folds or [data]), 20)),
-        ("Validation images", listed((f"{part.val_images:,}" for part in data.folds or [data]), 20)),
+        ("Training images", listed((f"{part.train_images:,}" for part in parts), 20)),
+        ("Validation images", listed((f"{part.val_images:,}" for part in parts), 20)),
         ("Grouped by", data.group),
         ("Input", "×".join(map(str, (data.channels, *data.image_size))) + f"; {data.resize}"),
         ("Mean", [part.mean for part in data.folds] or data.mean),

@@ -9,7 +9,6 @@ from ablate.analysis.metrics import guessing_score
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.verdicts import more_seeds
 from ablate.plan.arms import PlannedArm
-from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import ListScheduler, Task, TrialRequest
 from ablate.schedulers.tuning import Tuning
 from ablate.store.folder import Snapshot
@@ -27,22 +26,21 @@ class AblationScheduler(ListScheduler):
     def __init__(
         self,
         records: Iterable[TrialRecord],
-        planner: Planner,
         arms: list[PlannedArm],
         manifest: Manifest,
         predictions: PredictionFiles,
     ) -> None:
         super().__init__(records)
-        ablation = planner.study.spec.ablation
+        ablation = arms[0].planner.study.spec.ablation
         assert ablation
-        self._planner, self._planned, self._manifest, self._predictions = planner, arms, manifest, predictions
+        self._planned, self._manifest, self._predictions = arms, manifest, predictions
         self._rules = rules_of(manifest)
         self._looks = self._rules.looks or [ablation.seeds]
         self._seeds = dict.fromkeys((arm.name for arm in arms), self._looks[0])
         # Arms that compute the same function share one tuning, or noise could give them different rates.
         firsts = {arm.candidate.function_key: arm for arm in reversed(arms)}
         self._tunings = {
-            key: Tuning(planner, firsts[key], self._record_of, guessing_score(manifest) or 0)
+            key: Tuning(firsts[key], self._record_of, guessing_score(manifest.on(firsts[key].candidate.dataset)) or 0)
             for key in dict.fromkeys(arm.candidate.function_key for arm in arms)
         }
         self._remade = [r for r in self.records.values() if r.phase == "main" and r.was_complete and not r.ended]
@@ -89,7 +87,7 @@ class AblationScheduler(ListScheduler):
         goes_on = tuning.under_way or tuning.further()
         pending = tuning.failure or ("its learning rate is still being tuned" if goes_on else None)
         if not pending and (rate := tuning.best()):
-            arm = arm.at_lr(self._planner, rate)
+            arm = arm.at_lr(rate)
         facts = {"seeds": self._seeds[arm.name], "rates_tried": sorted(tuning.requests)}
         return arm, arm.stored(pending).model_copy(update=facts)
 

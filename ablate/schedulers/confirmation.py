@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import chain, count, islice
-from typing import Any
 
 from ablate.plan.candidate import Candidate
 from ablate.schedulers.scheduler import ListScheduler, TrialRequest
@@ -21,21 +20,26 @@ class ConfirmationScheduler(ListScheduler):
     ) -> None:
         """`chosen` pairs each model with its arm. Trials that were scored on another test split are trained again."""
         super().__init__(records)
-        test = manifest.test_fingerprint
-        own = [record for record in records if record.phase == "confirm" and record.test_fingerprint == test]
+
+        def test_of(dataset: str | None) -> str | None:
+            return manifest.on(dataset).test_fingerprint
+
+        own = [r for r in records if r.phase == "confirm" and r.test_fingerprint == test_of(r.dataset)]
         self._stored = {(record.phase, record.key, record.seed): record.trial for record in own}
         begun = sorted({record.seed for record in own})
         used = {*begun, *(record.seed for record in records if record.phase != "confirm")}
         fresh = list(islice(chain(begun, (seed for seed in count(FIRST_SEED) if seed not in used)), seeds))
         remade = {(record.key, record.seed) for record in own if record.was_complete and not record.ended}
-        self._seeds = manifest.confirm_seeds | {candidate.key: fresh for candidate, _ in chosen}
+        self._fresh = fresh
         self._request(
-            TrialRequest(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test})
+            TrialRequest(candidate, seed, "confirm", {"arm": arm, "test_fingerprint": test_of(candidate.dataset)})
             for seed in sorted({*fresh, *begun})
             for candidate, arm in chosen
             if seed in fresh or (candidate.key, seed) in remade
         )
         self.expected = [candidate for candidate, _ in chosen]
 
-    def plan(self) -> dict[str, Any]:
-        return {"confirm_seeds": self._seeds}
+    def noted_in(self, manifest: Manifest, dataset: str | None) -> Manifest:
+        """A data set's manifest, with the seeds that are now asked of its models."""
+        asked = {candidate.key: self._fresh for candidate in self.expected if candidate.dataset == dataset}
+        return manifest.model_copy(update={"confirm_seeds": manifest.confirm_seeds | asked})

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ablate.schedulers.scheduler import Scheduler, Task
-from ablate.store.folds import joined
+from ablate.store.folds import as_fold, joined
 from ablate.store.records import Manifest, TrialRecord
 
 
@@ -50,7 +50,7 @@ class FoldScheduler(Scheduler):
                 if part := known.get(fold):
                     parts.append(part.model_copy(update={"arm": whole.arm}))
                 else:
-                    parts.append(_fold_of(whole, fold, self._inner.new_number() if known or fold else whole.trial))
+                    parts.append(as_fold(whole, fold, self._inner.new_number() if known or fold else whole.trial))
         self.records |= {part.trial: part for part in parts}
         self._parts[whole.trial] = [part.trial for part in parts]
         self._whole_of |= dict.fromkeys(self._parts[whole.trial], whole.trial)
@@ -84,14 +84,10 @@ class FoldScheduler(Scheduler):
         return plan
 
 
-def _fold_of(whole: TrialRecord, fold: int, trial: int) -> TrialRecord:
-    """A fold that has not begun. `whole` may have been joined from others that have."""
-    begun = ("status", "reason", "curve", "scores", "test_scores", "other_test_scores", "files", "finished", "folds")
-    fresh = {name: TrialRecord.model_fields[name].get_default() for name in begun}
-    name = f"{trial:03d}-{whole.name.partition('-')[2]}-fold{fold}"
-    return whole.model_copy(update=fresh | {"trial": trial, "fold": fold, "name": name})
-
-
 def over_folds(scheduler: Scheduler, manifest: Manifest) -> Scheduler:
     has_folds = any(manifest.on(candidate.dataset).data.folds for candidate in scheduler.expected)
-    return FoldScheduler(scheduler, manifest) if has_folds or any(r.folds for r in scheduler.records.values()) else scheduler
+    return (
+        FoldScheduler(scheduler, manifest)
+        if has_folds or any(r.folds for r in scheduler.records.values())
+        else scheduler
+    )

@@ -32,7 +32,8 @@ class Scheduler(ABC):
     def __init__(self, records: Iterable[TrialRecord]) -> None:
         self.records = {record.trial: record for record in records}
         # The lowest free numbers, so that a fixed grid gets the same ones however often it is interrupted.
-        self._numbers = (number for number in count() if number not in self.records)
+        taken = {part.trial for record in self.records.values() for part in record.parts}
+        self.new_number = (number for number in count() if number not in taken).__next__
 
     @abstractmethod
     def trials(self) -> list[TrialRecord]:
@@ -59,7 +60,7 @@ class Scheduler(ABC):
         return {}
 
     def _new_record(self, candidate: Candidate, seed: int, phase: Phase = "main", **fields: Any) -> TrialRecord:
-        record = candidate.record(next(self._numbers), seed, phase, **fields)
+        record = candidate.record(self.new_number(), seed, phase, **fields)
         self.records[record.trial] = record
         return record
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from ablate.errors import InvalidSettings
 from ablate.plan.arms import PlannedArm
-from ablate.plan.planner import Planner
 from ablate.schedulers.scheduler import TrialRequest
 from ablate.store.records import TrialRecord
 from ablate.study.sections import RATE_STEP
@@ -17,14 +16,13 @@ FURTHEST = 128  # times the arm's own rate, either way
 class Tuning:
     def __init__(
         self,
-        planner: Planner,
         arm: PlannedArm,
         record_of: Callable[[TrialRequest], TrialRecord | None],
         guessing: float,
     ) -> None:
-        ablation = planner.study.spec.ablation
+        ablation = arm.planner.study.spec.ablation
         assert ablation
-        self._planner, self._arm, self._record_of = planner, arm, record_of
+        self._arm, self._record_of = arm, record_of
         self._guessing = guessing
         self._centre = arm.candidate.train.lr if ablation.tune == "auto" else None
         self.requests: dict[float, TrialRequest] = {}  # by rate
@@ -33,7 +31,7 @@ class Tuning:
 
     def _request(self, rate: float) -> dict[float, TrialRequest]:
         try:
-            candidate = self._arm.at_lr(self._planner, rate).candidate
+            candidate = self._arm.at_lr(rate).candidate
         except InvalidSettings:  # below `min_lr`
             return {}
         return {rate: TrialRequest(candidate, TUNING_SEED, "tune", {"arm": self._arm.name})}
@@ -59,7 +57,7 @@ class Tuning:
         """Of equal scores, the lowest rate; with `auto`, the one nearest its start, so that a plateau ends the walk."""
 
         def merit(record: TrialRecord) -> tuple[float, float]:
-            rate, score = record.train["lr"], record.scores.get(self._planner.study.metric)
+            rate, score = record.train["lr"], record.scores.get(self._arm.planner.study.metric)
             if self._centre and score is not None and score <= self._guessing + COLLAPSED:
                 score = None  # as if it had diverged, so that the walk goes down
             if score is None or not self._centre:

@@ -12,6 +12,14 @@ def _mean(scores: Sequence[Scores]) -> Scores:
     return {metric: fmean(each[metric] for each in scores) for metric in scores[0] if all(metric in s for s in scores)}
 
 
+def as_fold(whole: TrialRecord, fold: int, trial: int) -> TrialRecord:
+    """A fold that has not begun. `whole` may have been joined from others that have."""
+    begun = ("status", "reason", "curve", "scores", "test_scores", "other_test_scores", "files", "finished", "folds")
+    fresh = {name: TrialRecord.model_fields[name].get_default() for name in begun}
+    name = f"{trial:03d}-{whole.name.partition('-')[2]}-fold{fold}"
+    return whole.model_copy(update=fresh | {"trial": trial, "fold": fold, "name": name})
+
+
 def joined(folds: Iterable[TrialRecord], count: int) -> TrialRecord:
     """It has the first fold's number, the folds' mean scores and their summed time. It is never written."""
     parts = sorted(folds, key=lambda record: record.fold or 0)

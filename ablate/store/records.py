@@ -73,6 +73,11 @@ class TrialRecord(Scored):
     folds: list["TrialRecord"] = Field([], exclude=True)  # of a record that `store.folds` has joined
 
     @property
+    def identity(self) -> str:
+        """What it computes. Unlike its number, this is the same in any run."""
+        return f"{self.key}-{self.seed}" + ("" if self.fold is None else f"-fold{self.fold}")
+
+    @property
     def parts(self) -> list["TrialRecord"]:
         """The stored records that it stands for: its folds, or else itself."""
         return self.folds or [self]
@@ -220,7 +225,7 @@ class Manifest(Stored):
     metric: str
     factors: list[str]  # dotted keys
     data: DataSummary
-    datasets: dict[str, DataPart] = {}  # by fingerprint: all that a condition has had; empty if none ever varied them
+    datasets: dict[str, DataPart] = {}  # all that conditions have had, those of today first; empty if none ever did
     plugins: dict[str, str] = {}  # name -> SHA-256 of its code
     factories: dict[str, str] = {}  # each value of `model.factory` -> its module, in plugins/ or installed
     helpers: dict[str, str] = {}  # SHA-256 of each file that plugins import, and of a factory's files
@@ -241,9 +246,9 @@ class Manifest(Stored):
 
     def on(self, dataset: str | None) -> "Manifest":
         """As if this data set of a record or an arm were the run's only one."""
-        if not dataset or dataset == self.data.fingerprint:
+        if not (part := self.datasets.get(dataset or "")):
             return self
-        fields = dict(self.datasets[dataset])
+        fields = dict(part)
         return self.model_copy(update={"study": self.study | {"data": fields.pop("settings")}, **fields})
 
     @property

@@ -10,16 +10,16 @@ from pydantic import ValidationError
 
 from ablate.errors import InputError, suggest
 from ablate.registry import spelt_as
-from ablate.study.data import HUB_PREFIX, NAMED_SOURCES
+from ablate.study.data import HUB_PREFIX, NAMED_SOURCES, names_a_function
 from ablate.study.defaults import with_run_defaults
+from ablate.study.designs import design_problems
 from ablate.study.factors import Arms, parse_arms, parse_space, values_of
 from ablate.study.model import FAMILY_KEYS
 from ablate.study.problems import Problems, explain
-from ablate.study.reading import ALTERNATIVES, Document, value_at, with_value
+from ablate.study.reading import ALTERNATIVES, Document, flatten, value_at, with_value
 from ablate.study.sections import StudySpec
 from ablate.study.space import SELECTORS, Space
 from ablate.study.study import REFERENCE_KEYS, Study, absolute_path, all_settings
-from ablate.study.train import LENGTH
 from ablate.study.values import unless_off
 from ablate.usercode.plugins import Plugin, find_plugin, load_plugins
 from ablate.usercode.references import find_references, is_reference
@@ -60,12 +60,14 @@ def build_study(
     except ValidationError as error:
         problems += explain(error, StudySpec)
     else:
-        problems += _design_problems(spec, space) + _condition_problems(spec, space) + _leak_problems(spec)
+        problems += design_problems(spec, space, arms) + _when_problems(spec, space) + _leak_problems(spec)
         problems += _logger_problems(spec)
     problems += model_problems(content, set() if content.get("ablation") is not None else varied, problems)
     if problems:
         raise document.error(problems)
-    return Study(spec, space, arms, plugins, document, folder, run_defaults)
+    study = Study(spec, space, arms, plugins, document, folder, run_defaults)
+    study.on_each_dataset()  # so that levels which do not go together are refused now
+    return study
 
 
 def _refuse_misspelt_keys(document: Document) -> None:
@@ -137,60 +139,56 @@ def _load_references(
     return tuple(found)
 
 
+def _is_source(key: str, text: str) -> bool:
+    return key == "data.source" or (key.startswith("data.tests.") and not names_a_function(text))
+
+
 def _is_no_path(key: str, text: str) -> bool:
-    if key == "data.factory":
+    if key == "data.factory" or (key.startswith("data.tests.") and names_a_function(text)):
         return ".py:" not in text
-    if key == "data.source":
+    if _is_source(key, text):
         return text.startswith(HUB_PREFIX)
     return key == "resources.storage" and "://" in text
 
 
+def _anchored(key: str, text: Any, folder: Path, is_overridden: bool, problems: Problems) -> Any:
+    """An absolute path, where `text` is one. With --set it starts from the working directory, as in any command."""
+    place, key = key, key.removeprefix("space.")
+    if not isinstance(text, str) or not text or _is_no_path(key, text):
+        return text
+    path = absolute_path(Path.cwd() if is_overridden else folder, text)
+    if not _is_source(key, text):
+        return path
+    if is_overridden and not os.path.exists(path):  # noqa: PTH110
+        path = absolute_path(folder, text)
+    name, exists = spelt_as(text, NAMED_SOURCES), os.path.exists(path)  # noqa: PTH110
+    if name and exists and name != "fashion_mnist_sample":
+        hint = f"write ./{text} for the folder; for the named source, rename the folder"
+        problems.append((place, f"{text!r} is both a named source and a folder here; {hint}"))
+    elif not name and not exists:
+        problems.append((place, f"{path} does not exist; for a named source, {suggest(text, NAMED_SOURCES)}"))
+    return name or path
+
+
 def _anchor_paths(document: Document, folder: Path, problems: Problems) -> None:
-    """Make paths absolute. One given with --set starts from the working directory, as in any command."""
+    keys = ["data.source", "data.factory", "data.root", "resources.storage"]
+    if isinstance(tests := value_at(document.content, "data.tests"), dict):
+        keys += [f"data.tests.{name}" for name in tests]
     # A teacher in the file stays relative, as in its arms.
-    teacher = document.overridden & {"train.teacher"} if unless_off(value_at(document.content, "train.teacher")) else ()
-    for key in ("data.source", "data.factory", "data.root", "resources.storage", *teacher):
-        text = value_at(document.content, key)
-        if not isinstance(text, str) or not text or _is_no_path(key, text):
-            continue
-        path = absolute_path(Path.cwd() if key in document.overridden else folder, text)
-        if key in document.overridden and key == "data.source" and not os.path.exists(path):  # noqa: PTH110
-            path = absolute_path(folder, text)
-        if key == "data.source":
-            name, exists = spelt_as(text, NAMED_SOURCES), os.path.exists(path)  # noqa: PTH110
-            if name and exists and name != "fashion_mnist_sample":
-                hint = f"write ./{text} for the folder; for the named source, rename the folder"
-                problems.append((key, f"{text!r} is both a named source and a folder here; {hint}"))
-            elif not name and not exists:
-                problems.append((key, f"{path} does not exist; for a named source, {suggest(text, NAMED_SOURCES)}"))
-            path = name or path
-        document.content = with_value(document.content, key, path)
+    if "train.teacher" in document.overridden and unless_off(value_at(document.content, "train.teacher")):
+        keys.append("train.teacher")
+    for key in keys:
+        is_overridden = key in document.overridden or key.rpartition(".")[0] in document.overridden & {"data.tests"}
+        if isinstance(text := value_at(document.content, key), str):
+            document.content = with_value(document.content, key, _anchored(key, text, folder, is_overridden, problems))
+    space = document.content.get("space")
+    for key, entry in flatten(space) if isinstance(space, dict) else ():
+        if key in ("data.source", "data.factory") and isinstance(levels := value_at(entry, "choice"), list):
+            place = f"space.{key}"
+            levels[:] = (_anchored(place, level, folder, place in document.overridden, problems) for level in levels)
 
 
-def _design_problems(spec: StudySpec, space: Space) -> Problems:
-    if not (ablation := spec.ablation):
-        return []
-    if ablation.resize and not ablation.match:
-        return [("ablation.resize", "names what `match` changes, so add `match: flops` or `match: params`")]
-    if ablation.design == "arms" or ablation.arms:
-        beside = [LENGTH] if ablation.design == "arms" else []
-        if ablation.design not in ("arms", "cumulative") or any(f.key not in beside for f in space.factors):
-            lengths = f"; beside `design: arms`, it may hold {LENGTH} alone" if spec.space else ""
-            return [("ablation.arms", f"named arms take the place of `space`, and of the designs over it{lengths}")]
-        if any(factor.when for factor in space.factors):
-            return [(f"space.{LENGTH}.when", "named arms are all compared at each length, so remove `when`")]
-        if not ablation.arms:
-            return [("ablation.design", "this design needs `arms`")]
-    elif not spec.space:
-        return [("ablation", "nothing varies; add a `space`, or named `arms`")]
-    return [
-        (f"space.{factor.key}", "an ablation needs separate levels; use `choice`, or add a `step`")
-        for factor in space.factors
-        if any(dimension.count == float("inf") for dimension in factor.dimensions)
-    ]
-
-
-def _condition_problems(spec: StudySpec, space: Space) -> Problems:
+def _when_problems(spec: StudySpec, space: Space) -> Problems:
     """A misspelt argument in a `when` would turn its factor off without a word."""
     arguments = all_settings(spec.model.model_dump(), spec.train)["model"].get("args", {})
     known = [*(f"model.args.{name}" for name in arguments), *(factor.key for factor in space.factors)]

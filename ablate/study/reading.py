@@ -80,7 +80,7 @@ class Document:
 def flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """`model: {heads: ...}` means the same as `model.heads: ...`."""
     for key, value in entries.items():
-        if f"{prefix}{key}" in ("model", "train", *OPEN_SECTIONS) and isinstance(value, dict):
+        if f"{prefix}{key}" in ("data", "model", "train", *OPEN_SECTIONS) and isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

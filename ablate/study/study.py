@@ -4,11 +4,13 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ablate.errors import InvalidSettings
 from ablate.registry import declared_options
+from ablate.study.data import DataSpec
 from ablate.study.defaults import with_run_defaults
 from ablate.study.factors import Arms, values_of
 from ablate.study.model import FAMILY_KEYS, ModelSpec, family_of, takes
@@ -45,6 +47,19 @@ class Study:
     metric: str = "accuracy"  # this and the next follow from the data: see `plan.scoring`
     auto_weights: str = "none"
     auto_augment: Mapping[str, Any] = field(default_factory=dict)  # keys of `train`: see `plan.augmenting`
+    data_level: Mapping[str, Any] = field(default_factory=dict)  # the conditions that `spec.data` has taken on
+
+    def on_each_dataset(self) -> list["Study"]:
+        """One for each combination of the keys of `data` in the space."""
+        studies, space = [], self.space.of_data
+        for level in map(space.values, space.points()):
+            section = self.spec.data.model_dump() | {key.removeprefix("data."): value for key, value in level.items()}
+            try:
+                data = validated(DataSpec, section, "data") if level else self.spec.data
+            except InvalidSettings as error:
+                raise self.document.error([(f"space.{next(iter(level))}", why) for _, why in error.problems]) from None
+            studies.append(replace(self, spec=self.spec.model_copy(update={"data": data}), data_level=level))
+        return studies
 
     @property
     def factors(self) -> list[str]:

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 from ablate.errors import RunFailed
 from ablate.execution import run
+from ablate.execution.confirm import confirm_run
 from ablate.execution.events import Event
 from ablate.execution.executor import Executor
 from ablate.execution.resources import Machine
@@ -101,5 +102,5 @@ def pretend_run(content, out, behaviour=by_size, *, overrides=(), retry_failed=F
 
 
 def confirm_on(executor, out, seeds, overrides=()):
-    run.confirm_run(RunFolder(out), seeds, overrides, executor, lambda folder: None)
+    confirm_run(RunFolder(out), seeds, overrides, executor, lambda folder: None)
     return RunFolder(out).read()

@@ -175,7 +175,7 @@ class Answering(MadeUp):
         self.shares = shares
 
     def started(self, context, *rest):
-        self.labels = context.dataset.val.labels
+        self.labels = context.data[None].dataset.val.labels
         return super().started(context, *rest)
 
     def answers(self, record):

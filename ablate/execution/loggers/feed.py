@@ -57,7 +57,7 @@ class LoggerFeed:
             self._logger.close()
 
     def _send(self, record: TrialRecord) -> None:
-        identity = f"{record.phase}-{record.key}-{record.seed}"
+        identity = f"{record.phase}-{record.identity}"
         if not (sent := self._sent.trials.get(identity)):
             sent = self._sent.trials[identity] = SentTrial(run=self._logger.create(record))
         if record.curve[sent.epochs :] or record.status != sent.status:

@@ -26,7 +26,7 @@ def live_machines() -> dict[str, Machine]:
 
 def _probe(context: LaunchContext, marker: str, plugins: tuple[Plugin, ...]) -> tuple[Machine, list[str]]:
     storage, faults = context.storage, []
-    if missing := context.dataset.missing_files():
+    if missing := [path for each in context.data.values() for path in each.dataset.missing_files()]:
         faults.append(f"lacks the data, such as {missing[0]}")
     try:
         if storage.read(marker) is None:

@@ -1,0 +1,107 @@
+"""A study's data sets, each with its own planner. It has one, unless keys of `data` are conditions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ablate.console import notify
+from ablate.data.dataset import Dataset, Split
+from ablate.data.sources.factory import factory_datasets
+from ablate.data.sources.torch_datasets import UserDatasets
+from ablate.formatting import counted, setting
+from ablate.plan.augmenting import with_augmentation
+from ablate.plan.planner import Planner
+from ablate.plan.scoring import with_scoring
+from ablate.store.folder import Snapshot
+from ablate.store.records import Manifest, TrialRecord
+from ablate.study.study import Study
+
+FEW_IMAGES, FEW_GROUPS = 100, 20  # of validation. With fewer, a score is uncertain by some ten points.
+
+
+@dataclass(frozen=True, eq=False)
+class OpenData:
+    dataset: Dataset
+    planner: Planner  # its study has this data set's `data` section
+    user_datasets: UserDatasets | None
+    test: Split | None = None  # this and the next are opened only for a confirmation
+    other_tests: Mapping[str, Split] = field(default_factory=dict)  # by name
+
+    @property
+    def id(self) -> str | None:
+        return self.planner.dataset
+
+    @property
+    def study(self) -> Study:
+        return self.planner.study
+
+
+def dataset_id(fingerprint: str, settings: Mapping[str, Any]) -> str:
+    """`crop_from` changes what is trained on, and no image of the fingerprint."""
+    return fingerprint if settings["crop_from"] == "original" else f"{fingerprint}-{settings['crop_from']}"
+
+
+def with_dataset_ids(old: Snapshot) -> Snapshot:
+    """A run as one of several data sets."""
+    manifest = old.manifest
+    own = dataset_id(manifest.data.fingerprint, manifest.study["data"])
+    if not manifest.datasets:
+        manifest = manifest.model_copy(update={"datasets": {own: manifest.data_part}})
+    records = [record if record.dataset else record.model_copy(update={"dataset": own}) for record in old.records]
+    return replace(old, manifest=manifest, records=records)
+
+
+def planned(study: Study, dataset: Dataset, user_datasets: UserDatasets | None, id: str | None = None) -> OpenData:
+    return OpenData(dataset, Planner(study, dataset.channels, len(dataset.classes), dataset.classes, id), user_datasets)
+
+
+def open_data(
+    study: Study,
+    opener: Callable[[Study, UserDatasets | None], Dataset],
+    user_datasets: UserDatasets | None = None,
+    stored: Sequence[TrialRecord] = (),
+) -> list[OpenData]:
+    """In the order of the levels. `stored` are the run's trials."""
+    has_several = bool(study.space.of_data.factors) or any(record.dataset for record in stored)
+    studies, made = study.on_each_dataset(), dict[str | None, UserDatasets | None]()
+    for each in studies:
+        if (factory := each.spec.data.factory) not in made:
+            made[factory] = factory_datasets(each) if user_datasets is None else user_datasets
+    datasets = [opener(each, made[each.spec.data.factory]) for each in studies]
+    found: dict[str | None, OpenData] = {}
+    for each, dataset in zip(studies, datasets, strict=True):
+        id = dataset_id(dataset.fingerprint, each.filled_in()["data"]) if has_several else None
+        if id in found:
+            key, levels = next(iter(each.data_level)), (_in_words(found[id].study), _in_words(each))
+            raise study.document.error([(f"space.{key}", f"{levels[0]} and {levels[1]} give the same images")])
+        each = with_scoring(each, dataset, datasets)
+        each = with_augmentation(each, dataset, [record for record in stored if record.dataset == id])
+        found[id] = planned(each, dataset, made[each.spec.data.factory], id)
+        if study.factors and not stored:
+            _warn_if_too_small(each, dataset)
+    return list(found.values())
+
+
+def _in_words(study: Study) -> str:
+    return ", ".join(f"{key}: {setting(value)}" for key, value in study.data_level.items())
+
+
+def _warn_if_too_small(study: Study, dataset: Dataset) -> None:
+    images, groups = len(dataset.val), dataset.val.groups
+    units = images if groups is None else len(np.unique(groups))
+    if not dataset.folds and (images < FEW_IMAGES or units < FEW_GROUPS):
+        of_groups = f" of {units:,} values of {dataset.group}" if units < images else ""
+        where = f" with {_in_words(study)}" if study.data_level else ""
+        notify(
+            f"Validation has only {counted(images, 'image')}{of_groups}{where}, which is too few to tell models apart. "
+            "To validate on every image, add `folds: 5` under `data`."
+        )
+
+
+def with_views(views: Mapping[str | None, Manifest], earlier: Manifest | None) -> Manifest:
+    """One manifest from that of each data set. Those that only the `earlier` one has are kept, with their trials."""
+    parts = {id: view.data_part for id, view in views.items() if id}
+    others = {id: part for id, part in earlier.datasets.items() if id not in parts} if earlier else {}
+    return next(iter(views.values())).model_copy(update={"datasets": parts | others})
