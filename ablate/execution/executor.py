@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ablate.models.pretrained.weights import StateDict
     from ablate.schedulers.scheduler import Task
     from ablate.study.study import Study
-    from ablate.training.teacher import Teacher
+    from ablate.training.loss.teacher import Teacher
 
 
 @dataclass(frozen=True, eq=False)

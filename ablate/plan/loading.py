@@ -132,6 +132,9 @@ def _teacher_problems(study: Study) -> Problems:
 
 def _optimizer_problems(study: Study) -> Problems:
     named = study.values_of("train.optimizer")
+    for factor in study.space.factors:
+        wanted = (name for condition in factor.when if condition.key == "train.optimizer" for name in condition.values)
+        named += [(f"space.{factor.key}.when", name) for name in wanted]
     if not (others := [(place, name) for place, name in named if name not in OPTIMIZERS and not is_reference(name)]):
         return []
     from timm.optim import list_optimizers

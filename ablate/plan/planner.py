@@ -24,7 +24,7 @@ from ablate.study.space import Point
 from ablate.study.study import Study, absolute_path, all_settings
 from ablate.study.train import TrainSpec
 from ablate.training.dry_run import dry_run, unusual_parts
-from ablate.training.teacher import Teacher
+from ablate.training.loss.teacher import Teacher
 
 MAX_PARAMS = 5_000_000_000
 
@@ -99,7 +99,8 @@ class Planner:
             self._say_once(remark)
         if unusual_parts(train):
             dry_run(candidate.architecture, train, self.teachers.get(train.teacher or ""))
-        if not tuned_as(train.optimizer) and not self.study.sets("train.lr"):
+        study, is_tuned = self.study, self.study.spec.ablation and self.study.spec.ablation.tune
+        if not tuned_as(train.optimizer) and study.sets("train.optimizer") and not (is_tuned or study.sets("train.lr")):
             self._say_once(
                 f"No rate is known for {train.optimizer}, so it starts from Adam's, {train.lr:g}. "
                 "Set train.lr, or ablation.tune."

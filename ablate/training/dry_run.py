@@ -14,12 +14,12 @@ from ablate.errors import InputError, InvalidSettings, cause_of, suggest
 from ablate.models.family import Architecture
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training.batches.batches import per_channel
-from ablate.training.objective import Objective, own_callable
+from ablate.training.loss.objective import Objective, own_callable
+from ablate.training.loss.teacher import Teacher
 from ablate.training.optim.freezing import freeze, matches
 from ablate.training.optim.optimisers import make_optimizer, restore_optimizer
 from ablate.training.predictor import has_same_outputs
 from ablate.training.randomness import OwnRandomState
-from ablate.training.teacher import Teacher
 
 IMAGES = 4
 USUAL = {"loss": "cross_entropy", "optimizer_args": {}, "freeze": "none", "layer_decay": 1, "teacher": None}

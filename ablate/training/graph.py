@@ -23,12 +23,10 @@ class Replayer:
     to find in place: the optimiser's state, cuBLAS's workspace, and whatever the model caches."""
 
     def __init__(self, step: Step, inputs: Inputs, lane: CudaLane | None, *, is_ours: bool) -> None:
-        """Without a lane, all steps are eager."""
+        """Without a lane, all steps are eager. `is_ours` says that no code of the step is unknown to us."""
         self.inputs, self._step, self._lane = inputs, step, lane
-        others = list(step.objective.outside_code.values())
-        self._tracer = (
-            StepTracer([step.net, *others], inputs.images.device) if lane and (others or not is_ours) else None
-        )
+        called = [step.net, *step.objective.outside_code.values()]
+        self._tracer = StepTracer(called, inputs.images.device) if lane and not is_ours else None
         self._watched_left = WATCHED_STEPS if self._tracer else 0
         self._is_warm = False
         self._gradients: Gradients | None = None  # the graph's

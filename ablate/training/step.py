@@ -16,11 +16,11 @@ from ablate.training.batches.transfer import send
 from ablate.training.casting import CastTogether
 from ablate.training.compiling import Compiler
 from ablate.training.device import use_precision
-from ablate.training.objective import Objective
+from ablate.training.loss.objective import Objective
+from ablate.training.loss.teacher import Teacher
 from ablate.training.optim.ema import WeightAverage
 from ablate.training.optim.freezing import freeze
 from ablate.training.optim.optimisers import CAPTURABLE, make_optimizer, set_rate
-from ablate.training.teacher import Teacher
 
 Gradients = list[Tensor | None]  # one for each parameter
 

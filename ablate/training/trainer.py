@@ -23,11 +23,11 @@ from ablate.training.batches.draws import share
 from ablate.training.compiling import Compiler
 from ablate.training.graph import Replayer
 from ablate.training.lanes import CudaLane, Lane, Work, to_the_end
+from ablate.training.loss.teacher import Teacher
 from ablate.training.optim.optimisers import learning_rates, restore_optimizer
 from ablate.training.python_state import PythonState, keeps_python_state
 from ablate.training.randomness import seed_everything
 from ablate.training.step import Inputs, Step
-from ablate.training.teacher import Teacher
 
 
 class Diverged(Exception):
@@ -134,7 +134,7 @@ class Trainer:
     def _replayer(self, inputs: Inputs) -> Replayer:
         may_capture = self.execution.graphs and self.world_size == 1
         lane = self._lane if may_capture and isinstance(self._lane, CudaLane) else None
-        return Replayer(self.step, inputs, lane, is_ours=self._is_ours)
+        return Replayer(self.step, inputs, lane, is_ours=self._python_state is None)
 
     def predicting(self, split: Split) -> Work[np.ndarray]:
         """The logits of every image, [N, classes], in each process."""

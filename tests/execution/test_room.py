@@ -9,7 +9,7 @@ import torch
 import ablate
 from ablate.execution.memory_use import cpu_bytes
 from ablate.execution.resources import Machine
-from ablate.training.objective import Objective
+from ablate.training.loss.objective import Objective
 from ablate.training.trainer import Trainer
 from tests.execution.made_up import by_size, pretend_run
 from tests.studies import ROOT, command, planner_for, records, study, write_study

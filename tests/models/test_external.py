@@ -165,7 +165,7 @@ def test_lazy_layers_and_installed_factories_work():
         ({"factory": "absent.py:Net"}, "there is no file"),
         ({"factory": "os:system"}, "Python's own modules"),
         ({"norm": "rms"}, "model.norm: is a key of the windowed backbone"),
-        ({"pretrained": True}, "model.pretrained: needs `model.timm`"),
+        ({"factory": None, "pretrained": True}, "model.pretrained: needs `model.timm` or `model.factory`"),
         ({"timm": "resnet18"}, "not both"),
         ({"factory": None, "timm": "resnet81"}, "did you mean resnet18"),
         ({"factory": None, "timm": "test_vit", "args": {"checkpoint_path": "x"}}, "model.args.checkpoint_path"),

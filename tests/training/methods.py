@@ -71,6 +71,12 @@ class SignMomentum(torch.optim.Optimizer):
                 parameter -= group["lr"] / self.steps**0.25 * momentum.sign()
 
 
+class Rebinding(torch.optim.SGD):
+    def step(self):
+        for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
+            parameter.data = parameter.data - 0.01 * parameter.grad
+
+
 class Fatal(SignMomentum):
     """Kills its process, once, in the middle of a trial."""
 

@@ -18,7 +18,7 @@ from ablate.study.data import DataSpec
 from ablate.study.train import OPTIMIZERS, TrainSpec
 from ablate.training import lanes
 from ablate.training.batches.batches import Batches
-from ablate.training.objective import Objective
+from ablate.training.loss.objective import Objective
 from ablate.training.optim import optimisers
 from ablate.training.trainer import Execution, Trainer
 from ablate.usercode.references import registered_reference

@@ -9,8 +9,8 @@ from torch import nn
 
 from ablate.training.optim.ema import WeightAverage
 from tests.studies import TINY
+from tests.training.loss.test_objective import PLAIN_SGD, by_hand
 from tests.training.test_graph import card, dataset, make, trained  # noqa: F401
-from tests.training.test_objective import PLAIN_SGD, by_hand
 
 
 @pytest.mark.parametrize("decay", [0.5, 0.999])

@@ -14,7 +14,7 @@ from ablate.errors import InputError
 from ablate.models.probing.outputs import take_logits_hook
 from ablate.study.train import TrainSpec
 from ablate.training.batches.transfer import send
-from ablate.training.teacher import Teacher
+from ablate.training.loss.teacher import Teacher
 from ablate.usercode.references import callable_named, is_reference, parameters_of
 
 

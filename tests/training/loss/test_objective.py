@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import ablate
 from ablate.models.export.config import Config, Preprocessing
-from ablate.training.teacher import Teacher
+from ablate.training.loss.teacher import Teacher
 from ablate.usercode.references import registered_reference as named
 from tests.studies import TINY
 from tests.training import methods
@@ -97,6 +97,7 @@ RECIPES = {  # with why it cannot be replayed
     "torch's draws": ({"augment": methods.noise}, None),
     "Python's draws": ({"augment": methods.random_gain}, "draws from Python's `random`"),
     "an optimiser": ({"optimizer": methods.SignMomentum, "ema": 0.9}, None),
+    "new tensors": ({"optimizer": methods.Rebinding}, "changes `"),
     "torch's optimiser": ({"optimizer": torch.optim.Adagrad, "head_lr_factor": 2}, None),
     "timm's optimiser": ({"optimizer": "adabelief", "optimizer_args": {"betas": [0.8, 0.9]}}, None),
     "EMA and layer decay": ({"model": TINY | {"norm": "batch"}, "ema": 0.9, "layer_decay": 0.5}, None),
