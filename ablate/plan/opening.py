@@ -75,7 +75,9 @@ def with_lost_reopened(
 
 def rebuilt(folder: RunFolder, new: Manifest) -> Snapshot:
     """A run that has lost its manifest, with the study's in its place. Its labels show which data it was trained on."""
-    if not any(folder.predictions.has_labels(part.data.fingerprint) for part in (new.data_part, *new.datasets.values())):
+    if not any(
+        folder.predictions.has_labels(part.data.fingerprint) for part in (new.data_part, *new.datasets.values())
+    ):
         raise InputError(
             f"{folder.manifest_file} is damaged, and nothing in {folder.predictions.folder} shows that the trials "
             "were trained on this study's data. Give the data that they had, or start afresh with --out."
