@@ -4,14 +4,18 @@ import hashlib
 import itertools
 import math
 import random
+from dataclasses import replace
 
-from ablate.store.files import write_atomically
+from ablate.analysis.metrics import all_scores, predictions_from
+from ablate.store.files import digest_of, write_atomically
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.heartbeat import HEARTBEAT, Heartbeat
+from ablate.store.predictions import PredictionFiles, encode, other_test_split
 from ablate.store.records import (
     Arm,
     DataSummary,
     Epoch,
+    Fold,
     Latency,
     LaunchRecord,
     Manifest,
@@ -175,19 +179,55 @@ def grid(space, truth, seeds=5, deviation=0.003, seed=0):
     return ablation(arms, design="grid")
 
 
-def at_lengths(arms, truth, lengths=(3, 12)):
-    """Named arms, as a map from name to factors, at each length. The means are `truth(name, epochs)`."""
-    crossed = {
-        f"{name}, epochs={epochs}": (
-            factors | {"train.epochs": epochs},
-            [truth(name, epochs) + noise for noise in (-0.001, 0, 0.001)],
-        )
-        for epochs in lengths
-        for name, factors in arms.items()
+def crossed(arms, space, scores, cumulative=False, **settings):
+    """Named arms, as a map from name to factors, in each condition. `scores(name, *levels)` gives each seed's."""
+    listed, records, parts = [], [], {}
+    for levels in itertools.product(*space.values()):
+        condition = dict(zip(space, levels, strict=True))
+        data = {key[5:]: level for key, level in condition.items() if key.startswith("data.")}
+        dataset = digest(data) if data else None
+        if data:
+            part = manifest(fingerprint=dataset, study={"data": data}).data_part
+            parts[dataset] = part.model_copy(
+                update={"data": part.data.model_copy(update={"source": data.get("source", "s")})}
+            )
+        suffix = ", ".join(f"{key.partition('.')[2]}={level}" for key, level in condition.items())
+        names = [f"{variant}, {suffix}" for variant in arms]
+        for at, (variant, changes) in enumerate(arms.items()):
+            factors, accuracies = condition | changes, scores(variant, *levels)
+            example = record(0, factors=factors)
+            keys = {name: digest((getattr(example, name), dataset)) for name in ("key", "function_key")}
+            if all(other.key != keys["key"] for other in listed):
+                for seed, accuracy in enumerate(accuracies):
+                    fields = keys | ({"status": "diverged"} if accuracy is None else {})
+                    records.append(
+                        record(len(records), accuracy, factors, seed=seed, arm=names[at], dataset=dataset, **fields)
+                    )
+            place = {"variant": variant, "condition": condition, "against": names[max(at - 1, 0) if cumulative else 0]}
+            facts = keys | place | {"flops": example.flops, "params": example.params, "dataset": dataset}
+            listed.append(Arm(name=names[at], baseline=not listed, factors=factors, seeds=len(accuracies), **facts))
+    section = {
+        "design": "cumulative" if cumulative else "arms",
+        "seeds": listed[0].seeds,
+        "margin": 0.005,
+        "alpha": 0.05,
     }
-    snapshot = ablation(crossed)
-    snapshot.manifest.study["space"] = {"train.epochs": {"choice": list(lengths)}}
-    return snapshot
+    study = {"ablation": section | settings, "space": {key: {"choice": levels} for key, levels in space.items()}}
+    fields = {"arms": listed, "factors": list(listed[-1].factors), "datasets": parts}
+    found = manifest("demo", "ablation", study=study, **fields)
+    if first := parts.get(listed[0].dataset):
+        found = found.model_copy(update={"data": first.data, "study": study | {"data": first.settings}})
+    return Snapshot(found, records)
+
+
+def around(truth):
+    """For `crossed`: three seeds, close to the mean that `truth` gives."""
+    return lambda *point: [truth(*point) + noise for noise in (-0.001, 0, 0.001)]
+
+
+def at_lengths(arms, truth, lengths=(3, 12)):
+    """The means are `truth(name, epochs)`."""
+    return crossed(arms, {"train.epochs": list(lengths)}, around(truth))
 
 
 def confirmed(snapshot, original, validation, test):
@@ -198,6 +238,8 @@ def confirmed(snapshot, original, validation, test):
             "seed": 1000 + index,
             "test_scores": {"accuracy": test_accuracy},
             "key": original.key,
+            "dataset": original.dataset,
+            "test_fingerprint": snapshot.manifest.on(original.dataset).test_fingerprint,
         }
         snapshot.records.append(record(len(snapshot.records), accuracy, original.factors, **fresh))
     return snapshot
@@ -209,6 +251,39 @@ def confirmed_arms(snapshot, test):
         original = next(trial for trial in snapshot.records if trial.arm == name)
         confirmed(snapshot, original, [original.accuracy] * len(accuracies), accuracies)
     return snapshot
+
+
+def changed(snapshot, **fields):
+    """With these fields of the manifest."""
+    return replace(snapshot, manifest=snapshot.manifest.model_copy(update=fields))
+
+
+def in_folds(snapshot, count):
+    """Each trial becomes one for each fold. The folds' fingerprints are fold0, fold1 and so on."""
+    folds = [Fold(fingerprint=f"fold{n}", train_images=8, val_images=2, mean=[0.3], std=[0.3]) for n in range(count)]
+    pairs = enumerate(itertools.product(snapshot.records, range(count)))
+    records = [each.model_copy(update={"trial": trial, "fold": fold}) for trial, (each, fold) in pairs]
+    study = snapshot.manifest.study | {"data": {"folds": count}}
+    data = snapshot.manifest.data.model_copy(update={"folds": folds})
+    return replace(changed(snapshot, data=data, study=study), records=records)
+
+
+def with_predictions(snapshot, run_folder, labels, logits):
+    """`labels` are `SplitLabels` by fingerprint. All scores then follow from `logits(record, fingerprint)`."""
+    files, records = PredictionFiles(RunFolder(run_folder).predictions.folder), []
+    files.write_all_labels(labels)
+    for each in snapshot.records:
+        own = snapshot.manifest.on(each.dataset)
+        splits = {"val": own.data.val_fingerprint(each.fold)}
+        others = {other_test_split(test): test for test in own.other_tests.values() if each.phase == "confirm"}
+        splits |= ({"test": each.test_fingerprint} if each.test_fingerprint else {}) | others
+        found = {split: predictions_from(labels[at].labels, logits(each, at)) for split, at in splits.items()}
+        scores = {split: all_scores(labels[at].labels, found[split]) for split, at in splits.items()}
+        write_atomically(files.trial_file(each.trial), content := encode(found))
+        update = {"scores": scores["val"], "test_scores": scores.get("test", {})}
+        update["other_test_scores"] = {test: scores[split] for split, test in others.items()}
+        records.append(each.model_copy(update=update | {"files": {"predictions": digest_of(content)}}))
+    return replace(snapshot, records=records, predictions=files)
 
 
 def timed(snapshot, milliseconds, batch_size=1, device="Test CPU"):
