@@ -83,11 +83,11 @@ class Run:
 
         Args:
             trial: The number of a complete trial.
-            split: `val`, or `test` for a trial of `ablate confirm`.
+            split: `val`; or for a trial of `ablate confirm`, `test` or the name of one of `data.tests`.
 
         Returns:
-            One row per image, in the same order for every trial of the run: `label` and `predicted` as class names,
-            `correct`, the `probability` of the predicted class, and `group` where the data has groups.
+            One row per image: its `path`, `label` and `predicted` as class names, `correct`, and the `probability` of
+            the predicted class. Where they apply, also its `group`, its `fold`, and `probability_<class>`.
 
         Raises:
             InputError: There is no such complete trial, or it has no stored predictions for that split.

@@ -58,6 +58,7 @@ def test_the_example_of_your_own_model(images, tmp_path, capsys, monkeypatch):
     assert list(ablate.load_run("runs/kernel").table.n) == [5, 5]
 
 
+@pytest.mark.slow
 def test_the_tutorial(images, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow(ROOT / "docs" / "tutorial.md", capsys, images)
@@ -65,7 +66,10 @@ def test_the_tutorial(images, tmp_path, capsys, monkeypatch):
     assert list(table.arm) == ["attention", "average", "no mixer"] and table.mismatch.abs().max() < 0.1
     assert table.test_mean.min() > 0.25
     assert all(f"{100 * mean:.2f}" in Path("table.tex").read_text() for mean in table.test_mean)
-    assert Path("forest.pdf").read_bytes().startswith(b"%PDF")
+    assert all(Path(figure).read_bytes().startswith(b"%PDF") for figure in ("forest.pdf", "scaling.pdf"))
+    review = ablate.load_run("runs/review").table
+    assert len(review) == 3 * 2 * 2 and review[["test_mean", "blurred_mean"]].notna().all(axis=None)
+    assert "spatial MLP" in Path("against_mlp.md").read_text() and "average.py" in Path("appendix.tex").read_text()
 
 
 def prose(page):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ablate.analysis.trials import complete_trial
 from ablate.commands.export import complete_trials
 from ablate.commands.latency import chosen_device
-from ablate.commands.predict import _needs_its_code, _untrusted
+from ablate.commands.predict import needs_its_code, untrusted
 from ablate.commands.results import read_run
 from ablate.console import notify
 from ablate.data.dataset import Split
@@ -118,8 +118,8 @@ def _export(path: Path, trials: Sequence[int], trust_code: bool) -> Subject:
         raise InputError(f"--trial is for a run, and {path} is an export of one model")
     if PROGRAM in config.factories.values():
         raise InputError(f"this model's class {OF_THE_PROGRAM}")
-    if not trust_code and _needs_its_code(config):
-        raise _untrusted(config)
+    if not trust_code and needs_its_code(config):
+        raise untrusted(config)
 
     def load() -> tuple["torch.nn.Module", Config]:
         from ablate.training.predictor import load_model
@@ -137,7 +137,7 @@ def _run(path: Path, trials: Sequence[int], trust_code: bool) -> Subject:
     manifest = snapshot.manifest
     if (path / CONFIG).exists() and (manifest.plugins or manifest.factories) and not trust_code:
         code = {"plugins": list(manifest.plugins), "factories": manifest.factories}
-        raise _untrusted(read_config(path).model_copy(update=code))  # what `retrain` wrote is passed on as an export
+        raise untrusted(read_config(path).model_copy(update=code))  # what `retrain` wrote is passed on as an export
     complete_trials(folder, snapshot)
     models = [_stored(folder, manifest, *row) for row in _chosen(snapshot, trials)]
     from ablate.analysis.stats.looks import rules_of

@@ -51,7 +51,7 @@ def _transform_named(reference: str | None) -> Any:
         return code.load()
 
 
-def _needs_its_code(config: Config) -> bool:
+def needs_its_code(config: Config) -> bool:
     """An export may list plugins that its model does without, as a timm model does."""
     if config.plugins and not config.factories:
         with suppress(InputError):
@@ -60,7 +60,7 @@ def _needs_its_code(config: Config) -> bool:
     return bool(config.plugins or config.factories)
 
 
-def _untrusted(config: Config) -> InputError:
+def untrusted(config: Config) -> InputError:
     code = listed([*config.plugins, *config.factories])
     return InputError(f"this model needs {code}, and no code is run unasked. If you trust it, add --trust-code.")
 
@@ -86,8 +86,8 @@ def predict(
         raise InputError(NEEDS_TRANSFORM.format("add --transform file.py:name", "add --transform none"))
     if PROGRAM in config.factories.values():
         raise InputError(f"this model's class {OF_THE_PROGRAM}")
-    if not trust_code and _needs_its_code(config):
-        raise _untrusted(config)
+    if not trust_code and needs_its_code(config):
+        raise untrusted(config)
     steps, on = _transform_named(transform), chosen_device(device)
     from scipy.special import softmax  # only now, so that bad input is refused at once
 
@@ -97,7 +97,7 @@ def predict(
         net = load_model(model, trust_code=trust_code, transform=steps)
     except InputError as error:
         if config.plugins and not trust_code:
-            raise _untrusted(config) from error
+            raise untrusted(config) from error
         raise
     rows: list[list[str | float | None]] = []
     labels, faults, read = _labels(files, config.classes), [], {}

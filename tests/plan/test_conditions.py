@@ -57,6 +57,13 @@ def test_one_arm_alone_can_be_matched(images, tmp_path):
     assert wide.flops > 1.2 * baseline.flops and matched.flops == pytest.approx(baseline.flops, rel=0.1)
 
 
+def test_a_cumulative_arm_is_compared_with_the_one_before_in_its_own_condition(images, tmp_path):
+    arms = {"pooling": {"model.block": "pooling"}, "flip": {"train.flip": True}}
+    content = conditions(images, 1, arms, {"design": "cumulative"}, train__epochs=[1, 2])
+    last = pretend_run(content, tmp_path).manifest.arms[-1]
+    assert (last.name, last.against, last.factors["model.block"]) == ("flip, epochs=2", "pooling, epochs=2", "pooling")
+
+
 def test_a_grid_says_that_matching_removes_its_sizes(images, tmp_path, capsys):
     space = {"model.block": {"choice": ["spatial_mlp", "pooling"]}, "model.depths": {"choice": [[2], [4]]}}
     pretend_run(study(images, space=space, ablation={"design": "grid", "match": "flops", "seeds": 1}), tmp_path)
