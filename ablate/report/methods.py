@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
-from ablate.analysis.metrics import metric_of
 from ablate.analysis.trials import in_study
 from ablate.formatting import FLOPS_MEANING, counted, duration, listed, quantity
 from ablate.report.tables.table import Table
@@ -36,7 +35,7 @@ def _seeds(records: Iterable[TrialRecord]) -> str:
 def _design(snapshot: Snapshot) -> Table:
     manifest = snapshot.manifest
     section = {key: value for key, value in manifest.study[manifest.kind].items() if key != "arms"}
-    rows = [("metric", f"{manifest.metric} ({metric_of(manifest).noun}), on validation after the last epoch")]
+    rows = [("metric", f"{manifest.metric}, on validation after the last epoch")]
     rows += [(f"{manifest.kind}.{key}", value) for key, value in section.items()]
     rows += flatten(manifest.study.get("space") or {}, "space.")
     rows += [(f"Seeds: {name.lower()}", _seeds(in_study(snapshot, phase))) for phase, name in _phases()]
@@ -66,7 +65,9 @@ def _data(manifest: Manifest) -> Table:
     for key, value in settings.items():
         if key not in unused:
             rows.append((f"data.{key}", {k: v for k, v in value.items() if v} if isinstance(value, dict) else value))
-    table = _table(f"Data: {data.source}", rows)
+    varied = (key.removeprefix("data.") for key in manifest.factors if key.startswith("data."))
+    levels = (f"{key}={_exact(settings[key])}" for key in varied if key not in ("source", "factory"))
+    table = _table(", ".join([f"Data: {data.source}", *levels]), rows)
     table.add_note("A fingerprint is a hash of the images and their labels")
     if data.folds:
         table.add_note("Counts and statistics are given fold by fold")
