@@ -7,29 +7,37 @@ from typing import Any
 from ablate.analysis.stats.looks import LOOKS
 from ablate.commands.results import show_table
 from ablate.console import notify, show
-from ablate.data.loading import describe
-from ablate.data.sources.factory import factory_datasets
-from ablate.errors import InvalidSettings
+from ablate.data.dataset import Dataset
+from ablate.data.loading import describe, open_test
+from ablate.data.other_tests import open_other_tests
+from ablate.data.sources.torch_datasets import UserDatasets
+from ablate.errors import InputError, InvalidSettings
 from ablate.execution.resources import require_fit, this_machine
-from ablate.formatting import FLOPS_MEANING, counted, duration, quantity, signed, stage_cells
+from ablate.formatting import FLOPS_MEANING, counted, duration, listed, quantity, setting, signed, stage_cells
 from ablate.plan.arms import idle_arm_factors, plan_arms
 from ablate.plan.candidate import Candidate
+from ablate.plan.datasets import OpenData, open_data
 from ablate.plan.planner import Planner
-from ablate.plan.scoring import with_scoring
 from ablate.plan.survey import idle_factors, survey
-from ablate.study.sections import MAX_TRIALS
+from ablate.study.sections import MAX_TRIALS, AblationSpec
 from ablate.study.study import Study
 
 LISTED = 8
 
 
-def _search(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
+def _folds(data: OpenData) -> int:
+    return max(len(data.dataset.folds), 1)
+
+
+def _search(data: OpenData) -> tuple[dict[str, Any], list[Candidate]]:
+    planner = data.planner
     found, search = survey(planner), planner.study.spec.search
     assert search
+    models = min(search.most_trials, len(found.found)) if found.whole else search.most_trials
     left_out = [{"key": key, "reason": why, "points": count} for (key, why), count in found.left_out.most_common()]
     facts = {
         "distinct": len(found.found) if found.whole else None,
-        "trials": min(search.most_trials, len(found.found)) if found.whole else search.most_trials,
+        "trials": min(models * _folds(data), MAX_TRIALS),
         "budget": search.budget,
         "drawn": found.drawn,
         "repeats": found.repeats,
@@ -39,17 +47,22 @@ def _search(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
     return facts, found.candidates
 
 
-def _ablation(planner: Planner) -> tuple[dict[str, Any], list[Candidate]]:
-    arms, ablation = plan_arms(planner), planner.study.spec.ablation
+def _trials(ablation: AblationSpec, data: OpenData, candidates: list[Candidate]) -> int:
+    own = [candidate for candidate in candidates if candidate.dataset == data.id]
+    tuning = len({candidate.function_key for candidate in own}) * len(ablation.first_rates(1))
+    return (len(own) * (LOOKS[0] if ablation.seeds == "auto" else ablation.seeds) + tuning) * _folds(data)
+
+
+def _ablation(study: Study, data: list[OpenData]) -> tuple[dict[str, Any], list[Candidate]]:
+    arms, ablation = plan_arms(*(each.planner for each in data)), study.spec.ablation
     assert ablation
     distinct = list({arm.candidate.key: arm.candidate for arm in arms}.values())
-    tuning = len({candidate.function_key for candidate in distinct}) * len(ablation.first_rates(1))
     facts = {
         "distinct": len(distinct),
-        "trials": len(distinct) * (LOOKS[0] if ablation.seeds == "auto" else ablation.seeds) + tuning,
+        "trials": sum(_trials(ablation, each, distinct) for each in data),
         "may_add_trials": "auto" in (ablation.seeds, ablation.tune),
         "arms": [arm.stored().model_dump() for arm in arms],
-        "idle_factors": idle_arm_factors(planner.study, arms),
+        "idle_factors": idle_arm_factors(study, arms),
     }
     return facts, distinct
 
@@ -65,11 +78,30 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
     return "the cheapest model", min(candidates, key=lambda candidate: candidate.flops)
 
 
+def _other_tests(data: OpenData) -> dict[str, int]:
+    """How many images each has. A fault stops no search, so it is only told."""
+    spec = data.study.spec.data
+    try:
+        test = open_test(spec, data.dataset, datasets=data.user_datasets) if spec.tests else None
+        others = open_other_tests(spec, data.dataset, test, notify, data.study.folder)
+    except InputError as error:
+        notify(f"`confirm` will fail. {error}")
+        return {}
+    return {name: len(split) for name, split in others.items()}
+
+
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
-    dataset, data = describe(study.spec.data, notify, datasets=factory_datasets(study), cropped=study.has_resized_crops)
-    study = with_scoring(study, dataset)
-    planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
-    facts, candidates = _search(planner) if study.spec.search else _ablation(planner)
+    def opened(each: Study, datasets: UserDatasets | None) -> Dataset:
+        dataset, described = describe(each.spec.data, notify, datasets=datasets, cropped=each.has_resized_crops)
+        descriptions.append(described)
+        return dataset
+
+    descriptions: list[dict[str, Any]] = []
+    data = open_data(study, opened)
+    for each, described in zip(data, descriptions, strict=True):
+        described["other_tests"] = _other_tests(each)
+    study, planner = data[0].study, data[0].planner
+    facts, candidates = _search(data[0]) if study.spec.search else _ablation(study, data)
     require_fit(study, [this_machine()], candidates)
     which, example = _example(planner, candidates)
     for measure in ("flops", "params"):
@@ -79,7 +111,8 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
         "study": study.filled_in(),
         "factors": dict.fromkeys(study.factors, "set by arms") | {f.key: str(f) for f in study.space.factors},
         "metric": study.metric,
-        "data": data,
+        "data": descriptions[0],
+        "datasets": [{"level": each.study.data_level} | d for each, d in zip(data, descriptions, strict=True)],
         "stages": example.architecture.describe().stages,
         "uncounted": sorted({name for candidate in candidates for name in candidate.counts.uncounted}),
         "flops_meaning": FLOPS_MEANING,
@@ -87,13 +120,18 @@ def show_check(study: Study, as_json: bool, timed: bool) -> None:
     if timed:
         from ablate.execution.estimate import estimate_seconds
 
-        facts["seconds"] = round(estimate_seconds(planner, dataset, candidates, facts["trials"]))
+        facts["seconds"] = 0
+        for each in data:
+            own = [candidate for candidate in candidates if candidate.dataset == each.id]
+            trials = _trials(study.spec.ablation, each, own) if study.spec.ablation else facts["trials"]
+            facts["seconds"] += round(estimate_seconds(each.planner, each.dataset, own, trials))
     if as_json:
         sys.stdout.write(json.dumps(facts) + "\n")
         return
     kind = "a search" if study.spec.search else "an ablation"
     show(f"{study.spec.name}: {kind} of {_extent(facts)}")
-    _show_data(study, data)
+    for each, described in zip(data, descriptions, strict=True):
+        _show_data(each.study, described)
     _show_models(facts)
     if cells := stage_cells(facts["stages"]):
         show(f"\nStages of {which}, as resolved")
@@ -121,8 +159,14 @@ def _show_data(study: Study, data: dict[str, Any]) -> None:
     show(f"\nData: {study.spec.data.origin}, {len(classes):,} classes, {counted(data['channels'], 'channel')}")
     streamed = ", streamed" if data["streamed"] else ""
     show(f"  images of {ends} px, used at {_sides(data['image_size'])}{streamed}")
-    if data["val_held_out"]:
+    if study.data_level:
+        show("  with " + ", ".join(f"{key}: {setting(level)}" for key, level in study.data_level.items()))
+    if data["folds"]:
+        show(f"  cross-validated: {len(data['folds'])} folds hold out {listed(f['val'] for f in data['folds'])} images")
+    elif data["val_held_out"]:
         show("  the validation split is held out from the training images")
+    for name, images in data["other_tests"].items():
+        show(f"  the test set {name} has {counted(images, 'image')}")
     shown = sorted(classes, key=splits["train"]["per_class"].get)[:20] if len(classes) > 20 else classes
     rows = [[name, *(f"{split['per_class'][name]:,}" for split in splits.values())] for name in shown]
     rows.append(["all", *(f"{split['images']:,}" for split in splits.values())])
@@ -148,12 +192,16 @@ def _show_models(facts: dict[str, Any]) -> None:
         show_table(["arm", "FLOPs", "params", ""], rows, {1, 2})
 
 
+def _baselines(arms: list[dict[str, Any]]) -> set[str]:
+    return {arm["name"] for arm in arms if arm["against"] == arm["name"]}
+
+
 def _remark(arm: dict[str, Any], arms: list[dict[str, Any]]) -> str:
     twin = next(other for other in arms if other["function_key"] == arm["function_key"])
     remarks = []
-    if arm["baseline"]:
+    if arm["baseline"] or arm["against"] == arm["name"]:
         remarks.append("baseline")
-    elif arm["against"]:
+    elif arm["against"] and (not arm["condition"] or arm["against"] not in _baselines(arms)):
         remarks.append(f"against {arm['against']}")
     if twin is not arm:
         remarks.append(f"the same {'model' if twin['key'] == arm['key'] else 'function'} as {twin['name']}")

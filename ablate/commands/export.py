@@ -41,7 +41,7 @@ def chosen_trial(
     snapshot = read_run(folder.path)
     complete_trials(folder, snapshot)
     if trial is not None:
-        return snapshot, complete_trial(snapshot, trial)
+        return snapshot, complete_trial(snapshot, trial).model_copy(update={"trial": trial})  # of any fold
     from ablate.commands.choosing import choose
 
     return snapshot, choose(snapshot, limits)

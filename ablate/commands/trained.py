@@ -30,12 +30,13 @@ from ablate.usercode.plugins import PROGRAM, load_plugins
 
 
 def _architecture(manifest: Manifest, record: TrialRecord) -> Architecture:
-    data = manifest.data
+    data = manifest.on(record.dataset).data
     return resolve(recorded_model(record.model), DataShape(data.image_size, data.channels, len(data.classes)))
 
 
 def config_of(manifest: Manifest, record: TrialRecord) -> Config:
-    architecture = _architecture(manifest, record)
+    """Of a stored trial: with folds, one of them."""
+    manifest, architecture = manifest.on(record.dataset), _architecture(manifest, record)
     origin = record.model_dump(include={"trial", "accuracy", "flops", "params", "seed", "train"})
     origin |= {
         "metric": manifest.metric,
@@ -44,6 +45,9 @@ def config_of(manifest: Manifest, record: TrialRecord) -> Config:
     }
     preprocessing = manifest.data.model_dump() | {"input_size": architecture.input_size}
     preprocessing["needs_transform"] = bool(manifest.study["data"].get("factory")) and not manifest.plain_images
+    if record.fold is not None:
+        origin["fold"] = record.fold
+        preprocessing |= manifest.data.folds[record.fold].model_dump(include={"mean", "std"})
     if record.model["normalise"] != "data":
         preprocessing |= record.model["normalise"]
     references = references_in(record.model, {}).values()  # not the recipe's, which predicting does without
@@ -76,6 +80,7 @@ def _require_same_network(record: TrialRecord, architecture: Architecture) -> No
 
 
 def trained_model(folder: RunFolder, manifest: Manifest, record: TrialRecord) -> nn.Module:
+    record = record.parts[0]
     _require_same_network(record, _architecture(manifest, record))
     return rebuild(config_of(manifest, record), checked_weights(folder, record))
 
@@ -96,6 +101,8 @@ def _last_part(text: str) -> str:
 
 
 def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out: Path, onnx: bool) -> None:
+    """Of a seed's folds it ships the one whose number `record` has."""
+    whole, record = record, next(part for part in record.parts if part.trial == record.trial)
     config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
     with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
         files, description = Path(scratch), _without_folders(config).model_dump_json(indent=1)
@@ -125,6 +132,14 @@ def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out
     size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
     score = f"{percent(config.origin['score'], 2)} {metric_of(snapshot.manifest).noun} on validation"
     notify(f"Trial {record.trial} ({record.name}): {score}, {size}.")
+    if whole.folds:
+        mean = percent(whole.scores[snapshot.manifest.metric], 2)
+        notify(
+            f"This is the model of fold {record.fold}, which never saw that fold's images. The {len(whole.folds)} "
+            f"folds score {mean} on average, which is the figure to report. `ablate retrain` trains on all the images."
+        )
+    if snapshot.manifest.datasets:
+        notify(f"It was trained on {snapshot.manifest.on(record.dataset).data.source}.")
     if snapshot.manifest.trained_on_val:
         notify(SEEN_IN_TRAINING)
     notify(FLOPS_MEANING)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,18 +19,26 @@ if TYPE_CHECKING:
     from ablate.models.pretrained.weights import StateDict
     from ablate.schedulers.scheduler import Task
     from ablate.study.study import Study
+    from ablate.training.loss.teacher import Teacher
+
+
+@dataclass(frozen=True, eq=False)
+class TrialData:
+    dataset: Dataset
+    test: Split | None = None  # this and the next only in a confirmation
+    other_tests: tuple[Split, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class LaunchContext:
     """What is the same for all tasks of a launch."""
 
-    dataset: Dataset
-    test: Split | None  # only in a confirmation
+    data: dict[str | None, TrialData]  # by the records' `dataset`
     pretrained: dict[str, StateDict]  # by the value of `model.weights`
     storage: CheckpointStorage
     metric: str
     spec: ResourcesSpec
+    teachers: dict[str, Teacher] = field(default_factory=dict)  # by the value of `train.teacher`
 
 
 class Executor(ABC):

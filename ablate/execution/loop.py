@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
@@ -64,16 +64,16 @@ class Loop:
         self,
         executor: Executor,
         scheduler: Scheduler,
-        planner: Planner,
+        planners: Mapping[str | None, Planner],  # by data set
         policy: ResourcePolicy,
         store: RunWriter,
         storage: CheckpointStorage,
         outputs: DerivedFiles,
         display: ProgressDisplay,
     ) -> None:
-        self._executor, self._scheduler, self._planner, self._policy = executor, scheduler, planner, policy
+        self._executor, self._scheduler, self._planners, self._policy = executor, scheduler, planners, policy
         self._store, self._storage, self._outputs, self._display = store, storage, outputs, display
-        search = planner.study.spec.search
+        search = next(iter(planners.values())).study.spec.search
         self._time_limit = (search and search.time_limit) or math.inf
         self._deadline = math.inf  # until the first trial starts
         self._running: dict[int, _Attempt] = {}
@@ -138,7 +138,8 @@ class Loop:
     def _pick(self) -> tuple[_Attempt | None, int]:
         if not (task := self._scheduler.next_task()):
             return None, self._scheduler.total
-        candidate, code = self._planner.recorded(task.record), code_of(self._planner, task.record)
+        planner = self._planners[task.record.dataset]
+        candidate, code = planner.recorded(task.record), code_of(planner, task.record)
         return _Attempt(task, candidate, self._policy.resources_for(candidate), code), self._scheduler.total
 
     def _picked(self, pick: tuple[_Attempt | None, int]) -> None:
@@ -211,7 +212,11 @@ class Loop:
                     return self._crashed(attempt, "its weights did not arrive whole")
                 if not self._keep(predictions_name(record), folder.predictions.trial_file(record.trial)):
                     return self._crashed(attempt, "its predictions did not arrive whole")
-                results = {"scores": curve[-1].scores, "test_scores": event.test_scores}
+                results = {
+                    "scores": curve[-1].scores,
+                    "test_scores": event.test_scores,
+                    "other_test_scores": event.other_test_scores,
+                }
                 return self._end(attempt, "complete", curve=curve, files=digests(folder, record), **results)
             case "diverged":
                 return self._end(attempt, "diverged", curve=curve, reason=event.message)

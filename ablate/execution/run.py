@@ -1,18 +1,16 @@
-"""Running a study into its folder, and confirming a finished one."""
+"""Running a study into its folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from ablate.analysis.arms import ArmResult, arm_results, looks_taken, results_on_test, why_nothing_compares
-from ablate.analysis.front import front_trials
-from ablate.analysis.trials import complete_trial, in_study
+from ablate.analysis.arms import ArmResult, arm_results, looks_taken, why_nothing_compares
+from ablate.analysis.trials import in_study
 from ablate.console import notify
-from ablate.data.loading import open_dataset, open_test
-from ablate.data.sources.factory import factory_datasets
+from ablate.data.dataset import Dataset
+from ablate.data.loading import open_dataset
 from ablate.data.sources.torch_datasets import UserDatasets
-from ablate.data.sources.transforms import gives_plain_images
-from ablate.errors import InputError, InvalidSettings, RunFailed
+from ablate.errors import InvalidSettings, RunFailed
 from ablate.execution.executor import Executor
 from ablate.execution.launch import Launch
 from ablate.execution.outputs import WriteReport
@@ -20,34 +18,21 @@ from ablate.execution.stopwatch import Stopwatch
 from ablate.formatting import counted, duration
 from ablate.plan import code_changes, confirming, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
-from ablate.plan.candidate import Candidate
-from ablate.plan.loading import SETTABLE, study_to_confirm
-from ablate.plan.opening import new_manifest, rebuilt, reopened, stored_trials, with_lost_reopened, write_run
+from ablate.plan.datasets import open_data, with_dataset_ids, with_views
+from ablate.plan.opening import new_manifest, rebuilt, stored_trials, with_lost_reopened, write_run
 from ablate.plan.planner import Planner
-from ablate.plan.scoring import with_scoring
 from ablate.plan.survey import COUNTABLE, survey
 from ablate.schedulers.ablation import AblationScheduler
-from ablate.schedulers.confirmation import ConfirmationScheduler
+from ablate.schedulers.folds import over_folds
 from ablate.schedulers.scheduler import Scheduler
 from ablate.store.folder import LostManifest, RunFolder, Snapshot
+from ablate.store.folds import with_folds_joined
 from ablate.store.records import Latency, Manifest, TrialRecord
 from ablate.store.writer import RunWriter
 from ablate.study.sections import SearchSpec
 from ablate.study.study import Study
 
 SURVEYED = 64  # models of a space too large to count, before a search starts
-
-
-def _prepare(
-    study: Study, executor: Executor, write_report: WriteReport, datasets: UserDatasets | None, cropped: bool
-) -> Launch:
-    dataset = open_dataset(study.spec.data, notify, datasets=datasets, cropped=cropped)
-    study = with_scoring(study, dataset)
-    planner = Planner(study, dataset.channels, len(dataset.classes), dataset.classes)
-    launch = Launch(planner, dataset, executor, write_report)
-    if not executor.on_cluster:
-        launch.policy()
-    return launch
 
 
 def run_into(
@@ -67,54 +52,77 @@ def run_into(
             held.enter_context(folder.locked())
             with suppress(LostManifest):
                 old = folder.read()
-        datasets = factory_datasets(study) if datasets is None else datasets
-        launch = _prepare(study, executor, write_report, datasets, study.has_resized_crops)
-        planner, manifest = launch.planner, new_manifest(launch.planner.study, launch.dataset)
-        manifest = manifest.model_copy(update={"plain_images": gives_plain_images(datasets, study.spec.data)})
+        if old and (study.space.of_data.factors or old.manifest.datasets):
+            old = with_dataset_ids(old)
+        data = open_data(
+            study, _opened, datasets, old.records if old else list(filter(None, folder.records().values()))
+        )
+        launch, planners = Launch(data, executor, write_report), [each.planner for each in data]
+        if not executor.on_cluster:
+            launch.policy()
 
-        old = rebuilt(folder, manifest) if exists and not old else old
-        records = stored_trials(folder, old, manifest, planner, retry_failed) if old else []
-        test = None
+        views = {each.id: new_manifest(each) for each in data}
+        manifest = with_views(views, None)
+        if exists and not old:
+            old = rebuilt(folder, manifest)
+            old = with_dataset_ids(old) if manifest.datasets else old
+        records = stored_trials(folder, old, manifest, planners, retry_failed) if old else []
         if old and records:
-            shown, test = confirming.present_test(old, planner.study, launch.dataset, datasets)
-            manifest = manifest.model_copy(update=shown | {"looks": looks_taken(old)})
-        labels = confirming.labels_of(manifest, launch.dataset.val, test)
-        to_train = with_lost_reopened(folder, manifest, records, labels)
+            for at, each in enumerate(data := list(data)):  # a copy, as no trial of this launch may see a test set
+                views[each.id], data[at] = confirming.present_tests(old, views[each.id], each)
+            manifest = with_views(views, old.manifest).model_copy(update={"looks": looks_taken(old)})
+        labels = confirming.labels_of(views, data)
+        to_train = with_folds_joined(manifest, with_lost_reopened(folder, manifest, records, labels))
 
-        planner.load_all_weights()
+        for planner in planners:
+            planner.load_all_weights()
         stopwatch = None
         if study.spec.search:
-            scheduler, stopwatch = _search(to_train, planner, manifest.metric, old.latencies if old else [])
-            in_use = scheduler.trials()
+            design, stopwatch = _search(to_train, planners[0], manifest.metric, old.latencies if old else [])
+            in_use = design.trials()
         else:
-            arms = plan_arms(planner)
-            scheduler = AblationScheduler(to_train, planner, arms, manifest, folder.predictions)
-            in_use = _of_arms(records, planner, arms, old)
+            arms = plan_arms(*planners)
+            design = AblationScheduler(to_train, arms, manifest, folder.predictions)
+            in_use = [record for planner in planners for record in _of_arms(records, planner, arms, old)]
         if old and any(record.has_result for record in records):
-            changes = resuming.weights_changes(old.manifest, planner)
-            resuming.refuse(folder, changes or code_changes.network_changes(planner, in_use))
-            old = replace(old, manifest=code_changes.accept_edits(folder, old.manifest, planner, in_use, same_model))
+            old = replace(old, manifest=_with_code_checked(folder, old.manifest, planners, in_use, same_model))
 
+        scheduler = over_folds(design, manifest)
         if not old:
             if not executor.on_cluster:
                 launch.policy(scheduler)
             held.enter_context(folder.locked(new=True))
-        store = write_run(folder, old, manifest.model_copy(update=scheduler.plan()), records, planner)
+        store = write_run(folder, old, manifest.model_copy(update=scheduler.plan()), records, planners)
         if stopwatch:
             stopwatch.save = store.save_latency
             store.save_latency(stopwatch.latency)
             store.amend_manifest(timed_on=stopwatch.latency.conditions)
         folder.predictions.write_all_labels(labels)
         launch.train(store, scheduler)
-    _conclude(store, scheduler, study.spec.search)
+    _conclude(store, design, study.spec.search)
+
+
+def _opened(study: Study, datasets: UserDatasets | None) -> Dataset:
+    return open_dataset(study.spec.data, notify, datasets=datasets, cropped=study.has_resized_crops)
+
+
+def _with_code_checked(
+    folder: RunFolder, manifest: Manifest, planners: list[Planner], in_use: list[TrialRecord], same_model: bool
+) -> Manifest:
+    """With the edits that the user vouches for. Raises if these trials had other weights or code than there is now."""
+    for planner in planners:
+        changes = resuming.weights_changes(manifest, planner)
+        resuming.refuse(folder, changes or code_changes.network_changes(planner, in_use))
+        manifest = code_changes.accept_edits(folder, manifest, planner, in_use, same_model)
+    return manifest
 
 
 def _conclude(store: RunWriter, scheduler: Scheduler, search: SearchSpec | None) -> None:
     if search and not scheduler.has_work():
         _say_why_it_ended(search, scheduler.trials())
     if not (scheduler.has_work() and any(record.status == "paused" for record in scheduler.trials())):  # out of time
-        _require_result(store, in_study(store.snapshot()), scheduler)
-    _require_comparison(store, arm_results)
+        require_result(store, in_study(store.snapshot()), scheduler)
+    require_comparison(store, arm_results)
 
 
 def _say_why_it_ended(search: SearchSpec, trials: list[TrialRecord]) -> None:
@@ -149,94 +157,24 @@ def _of_arms(
     records: list[TrialRecord], planner: Planner, arms: list[PlannedArm], old: Snapshot | None
 ) -> list[TrialRecord]:
     """The trials of these arms' networks, under the arms' names."""
-    names = {arm.candidate.architecture: arm.name for arm in reversed(arms)}
+    names = {arm.candidate.architecture: arm.name for arm in reversed(arms) if arm.planner is planner}
     # An edit to its code can give a matched arm another size, and so another architecture.
     settings = {arm.name: arm.candidate.factors for arm in arms}
     unchanged = {a.key: a.name for a in old.manifest.arms if settings.get(a.name) == a.factors} if old else {}
-    named = ((r, names.get(a) if (a := planner.architecture_of(r)) else None) for r in records)
-    return [r.model_copy(update={"arm": arm}) for r, name in named if (arm := name or unchanged.get(r.key))]
+    named = (
+        (r, names.get(a) if (a := planner.architecture_of(r)) else None)
+        for r in records
+        if r.dataset == planner.dataset
+    )
+    return [r.model_copy(update={"arm": arm}) for r, name in named if (arm := unchanged.get(r.key) or name)]
 
 
-def confirm_run(
-    folder: RunFolder,
-    seeds: int,
-    assignments: Sequence[str],
-    executor: Executor,
-    write_report: WriteReport,
-    trials: Sequence[int] = (),
-    same_model: bool = False,
-) -> None:
-    """Retrain `trials`, or the front or the arms, on fresh seeds. They are chosen before the test split is opened."""
-    folder.manifest()
-    with folder.locked():
-        snapshot = folder.read()
-        manifest, chosen = snapshot.manifest, _chosen(folder, snapshot, trials)
-        study = study_to_confirm(folder, assignments)
-        if changes := confirming.setting_changes(manifest, study):
-            raise InputError(f"{changes[0]}. {SETTABLE}: change it in the study, and run that again first.")
-
-        datasets, cropped = factory_datasets(study), any(record.train["crop"] == "resized" for record in chosen)
-        launch = _prepare(study, executor, write_report, datasets, cropped)
-        _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], launch.dataset.fingerprint))
-        _require_as_trained(confirming.group_changes(folder, manifest, launch.dataset))
-        records = code_changes.with_signatures(folder, snapshot, launch.planner)
-        models = _checked(chosen, launch.planner, manifest)
-        vouched = code_changes.accept_edits(folder, manifest, launch.planner, chosen, same_model).vouched
-
-        if (test := open_test(study.spec.data, launch.dataset, notify, datasets=datasets)) is None:
-            notify("The data has no test split, so the fresh seeds are scored on validation alone.")
-        confirming.require_own_test(folder, manifest, study, launch.dataset, test)
-        manifest = confirming.with_test_split(manifest, test, study.spec.data)
-        labels = confirming.labels_of(manifest, launch.dataset.val, test)
-        fresh = with_lost_reopened(folder, manifest, [reopened(r) for r in records if r.phase == "confirm"], labels)
-        records = [*(record for record in records if record.phase != "confirm"), *fresh]
-        scheduler = ConfirmationScheduler(manifest, records, models, seeds)
-        if not executor.on_cluster:
-            launch.policy(scheduler)
-
-        store = RunWriter(folder)
-        shown = confirming.shown_test(manifest) | scheduler.plan()
-        store.amend_manifest(**shown, looks=looks_taken(snapshot), vouched=vouched)
-        folder.predictions.write_all_labels(labels)
-        replace(launch, test=test).train(store, scheduler)
-    _require_result(store, scheduler.trials(), scheduler)
-    if test is not None:
-        _require_comparison(store, results_on_test)
-
-
-def _chosen(folder: RunFolder, snapshot: Snapshot, trials: Sequence[int]) -> list[TrialRecord]:
-    if trials:
-        return [complete_trial(snapshot, trial) for trial in trials]
-    complete = {record.key: record for record in in_study(snapshot) if record.status == "complete"}
-    if chosen := [complete[arm.key] for arm in snapshot.manifest.arms if arm.key in complete] or front_trials(snapshot):
-        return chosen
-    raise InputError(f"{folder.path} has no complete trial to confirm")
-
-
-def _checked(chosen: list[TrialRecord], planner: Planner, manifest: Manifest) -> list[tuple[Candidate, str | None]]:
-    """Each trial's model and arm. Raises unless it is as it was, and would still train."""
-    planner.adopt(chosen, manifest.weights)
-    models = [(planner.recorded(record), record.arm) for record in chosen]
-    _require_as_trained([*resuming.weights_changes(manifest, planner), *code_changes.network_changes(planner, chosen)])
-    for record, (candidate, _) in zip(chosen, models, strict=True):
-        try:
-            candidate.architecture.dry_run()
-        except InvalidSettings as error:
-            raise InputError(f"trial {record.trial} cannot be trained again: {error}") from None
-    return models
-
-
-def _require_comparison(store: RunWriter, results: Callable[[Snapshot], list[ArmResult]]) -> None:
+def require_comparison(store: RunWriter, results: Callable[[Snapshot], list[ArmResult]]) -> None:
     if store.manifest.arms and (reasons := why_nothing_compares(results(store.snapshot()), store.manifest)):
         raise RunFailed("\n  ".join([f"no comparison was possible; see {store.folder.report_file}", *reasons[:5]]))
 
 
-def _require_as_trained(changes: list[str]) -> None:
-    if changes:
-        raise InputError("\n  ".join(["this is no longer what the run was trained on:", *changes]))
-
-
-def _require_result(store: RunWriter, records: list[TrialRecord], scheduler: Scheduler) -> None:
+def require_result(store: RunWriter, records: list[TrialRecord], scheduler: Scheduler) -> None:
     if not any(record.status == "complete" for record in records):
         reasons = dict.fromkeys(f"{record.status}: {record.reason}" for record in scheduler.trials() if record.reason)
         raise RunFailed("\n  ".join([f"no trial completed; see {store.folder.report_file}", *list(reasons)[:3]]))

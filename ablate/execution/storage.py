@@ -26,15 +26,15 @@ class DamagedFile(Exception):
 
 
 def checkpoint_name(record: TrialRecord) -> str:
-    return f"{record.key}-{record.seed}.checkpoint"
+    return f"{record.identity}.checkpoint"
 
 
 def weights_name(record: TrialRecord) -> str:
-    return f"{record.key}-{record.seed}.weights"
+    return f"{record.identity}.weights"
 
 
 def predictions_name(record: TrialRecord) -> str:
-    return f"{record.key}-{record.seed}.predictions"
+    return f"{record.identity}.predictions"
 
 
 def _can_go_on(record: TrialRecord) -> bool:

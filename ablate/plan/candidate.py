@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ablate.models.family import Architecture, Counts
-from ablate.plan.identity import trial_key
+from ablate.plan.identity import on_dataset, trial_key
 from ablate.store.records import Phase, TrialRecord
 from ablate.study.model import ModelSpec
 from ablate.study.train import TrainSpec
@@ -24,6 +24,8 @@ class Candidate:
     counts: Counts
     weights_digest: str | None
     stored_keys: Mapping[str, str]  # see `Planner.adopt`
+    teacher_digest: str | None = None
+    dataset: str | None = None  # as in its records
 
     @cached_property
     def key(self) -> str:
@@ -35,7 +37,8 @@ class Candidate:
         return self._key_of(self.architecture.function())
 
     def _key_of(self, architecture: Architecture) -> str:
-        key = trial_key(architecture, self.train, self.weights_digest, self.model.normalise)
+        key = trial_key(architecture, self.train, self.weights_digest, self.model.normalise, self.teacher_digest)
+        key = on_dataset(key, self.dataset)
         return self.stored_keys.get(key, key)
 
     @property
@@ -59,6 +62,7 @@ class Candidate:
             key=self.key,
             function_key=self.function_key,
             seed=seed,
+            dataset=self.dataset,
             factors=self.factors,
             model=self.architecture.settings(self.model),
             train=self.train.model_dump(mode="json"),

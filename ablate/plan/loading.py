@@ -7,17 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ablate.errors import InputError
+from ablate.errors import InputError, closest, suggest
+from ablate.models.export.config import read_config
 from ablate.models.families import file_problems, name_problems
 from ablate.store.files import require_writable
 from ablate.store.folder import LostManifest, RunFolder
 from ablate.store.records import Manifest
 from ablate.study.building import build_study
 from ablate.study.defaults import BEFORE_IT_EXISTED, defaults_to_record
+from ablate.study.problems import Problems
 from ablate.study.reading import Document, StudyInput, read_document, value_at
-from ablate.study.study import Study
+from ablate.study.study import REFERENCE_KEYS, Study, absolute_path
+from ablate.study.train import OPTIMIZERS
 from ablate.usercode.plugins import Plugin, find_plugin
-from ablate.usercode.references import find_references
+from ablate.usercode.references import find_references, is_reference
 
 SETTABLE = "A confirmation can change only `resources`, `logging`, and where the data lies"
 KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
@@ -67,19 +70,23 @@ def study_of_run(
     assignments: Sequence[str] = (),
     sections: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
+    dataset: str | None = None,
 ) -> Study:
     """A run's data, resources, loggers and own copies of its plugins, with any other `sections`."""
-    manifest = folder.manifest()
+    manifest = folder.manifest().on(dataset)
     content = {key: part for key, part in manifest.study.items() if key in KEPT}
     content |= {"metric": manifest.metric, "plugins": folder.plugin_sources(manifest), **(sections or {})}
     document, paths_from = _read(content, assignments), Path(manifest.study_folder)
-    return build_study(document, paths_from, [folder.plugins], defaults, file_problems, manifest.factories)
+    code_folders = [folder.plugins]
+    if document.overridden & set(REFERENCE_KEYS):  # a path given with --set starts from the working directory
+        code_folders.append(Path.cwd())
+    return build_study(document, paths_from, code_folders, defaults, file_problems, manifest.factories)
 
 
-def study_to_confirm(folder: RunFolder, assignments: Sequence[str]) -> Study:
+def study_to_confirm(folder: RunFolder, assignments: Sequence[str], dataset: str | None = None) -> Study:
     if others := [text for text in assignments if not text.startswith(("data.", "resources.", "logging"))]:
         raise InputError(f"--set {others[0]}. {SETTABLE}.")
-    return study_of_run(folder, assignments)
+    return study_of_run(folder, assignments, dataset=dataset)
 
 
 def own_plugins(folder: RunFolder, manifest: Manifest) -> list[Plugin]:
@@ -109,9 +116,36 @@ def _build(document: Document, defaults: Mapping[str, Any] | None) -> Study:
         study = build_study(document, paths_from, [here, run.plugins], defaults, file_problems, factories)
     else:
         study = build_study(document, here, [here], defaults, file_problems)
-    if problems := name_problems(study):
+    if problems := _teacher_problems(study) or name_problems(study) + _optimizer_problems(study):
         raise document.error(problems)
     return study
+
+
+def _teacher_problems(study: Study) -> Problems:
+    problems = []
+    for place, name in study.values_of("train.teacher"):
+        try:
+            read_config(absolute_path(study.folder, name))
+        except InputError as error:
+            problems.append((place, str(error)))
+    return problems
+
+
+def _optimizer_problems(study: Study) -> Problems:
+    named = study.values_of("train.optimizer")
+    for factor in study.space.factors:
+        wanted = (name for condition in factor.when if condition.key == "train.optimizer" for name in condition.values)
+        named += [(f"space.{factor.key}.when", name) for name in wanted]
+    if not (others := [(place, name) for place, name in named if name not in OPTIMIZERS and not is_reference(name)]):
+        return []
+    from timm.optim import list_optimizers
+
+    known = list(map(str, list_optimizers()))
+    return [
+        (place, f"unknown value {name!r}; {suggest(name, OPTIMIZERS if closest(name, OPTIMIZERS) else known)}")
+        for place, name in others
+        if name not in known
+    ]
 
 
 def _other_owner(folder: RunFolder, document: Document) -> Path | None:

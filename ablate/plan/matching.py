@@ -54,12 +54,14 @@ def _scaled(start: Any, size: int, unit: int) -> Any:
     return max(round(start * size / unit), 1) if isinstance(start, int) else float(f"{start * size / unit:.6g}")
 
 
-def closest_size(planner: Planner, changes: Mapping[str, Any], excess: Callable[[Candidate], float]) -> dict[str, Any]:
+def closest_size(
+    planner: Planner, changes: Mapping[str, Any], condition: Mapping[str, Any], excess: Callable[[Candidate], float]
+) -> dict[str, Any]:
     """The change that brings an arm closest to the baseline, if any does. Cost is taken to rise with size."""
     study, own = planner.study, planner.candidate(changes)
     if not (key := _key_to_resize(study, own)):
         return {}
-    if key in changes and not (study.arms and study.names_a_model(changes)):
+    if key in changes.keys() - condition.keys() and not (study.arms and study.names_a_model(changes)):
         raise study.document.error([("ablation.match", f"matching resizes {key}, so it cannot also be a factor")])
     start, growing = _value(own, key), excess(own) < 0
     first = start[0] if isinstance(start, list) else start

@@ -1,5 +1,6 @@
 """What `metric: auto` and `train.class_weights: auto` mean for a study's data."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,14 +15,19 @@ WORTH_WEIGHING = 1.1
 WEIGHED_FOR = ("balanced_accuracy", "macro_f1")  # AUC judges a ranking, which the classes' weights hardly move
 
 
-def with_scoring(study: Study, dataset: Dataset) -> Study:
+def _imbalance(dataset: Dataset) -> float:
     counts = np.bincount(dataset.train.labels)
-    ratio, spec = counts.max() / counts.min(), study.spec
-    auto_metric = "balanced_accuracy" if ratio > UNEVEN else "accuracy"
+    return float(counts.max() / counts.min())
+
+
+def with_scoring(study: Study, dataset: Dataset, among: Sequence[Dataset] = ()) -> Study:
+    """The data sets that it is `among` share one metric, so that the most uneven decides."""
+    ratio, spec, deciding = _imbalance(dataset), study.spec, max(among or [dataset], key=_imbalance)
+    auto_metric = "balanced_accuracy" if _imbalance(deciding) > UNEVEN else "accuracy"
     metric = auto_metric if spec.metric == "auto" else spec.metric
     auto_weights = "balanced" if metric in WEIGHED_FOR and ratio > WORTH_WEIGHING else "none"
     weights = auto_weights if spec.train.class_weights == "auto" else spec.train.class_weights
-    if spec.metric == "auto":
+    if spec.metric == "auto" and dataset is deciding:
         why = f"the largest class has {ratio:.3g} times the training images of the smallest"
         choice = f"balanced accuracy, as {why}" if ratio > UNEVEN else "top-1 accuracy, as the classes are roughly even"
         weighing = " Training weighs the classes to match." if weights == "balanced" else ""

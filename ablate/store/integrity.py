@@ -51,4 +51,6 @@ def has_lost_files(
     if "weights" in record.files and _weights_fault(folder.weights_file(record.trial), record.files["weights"]):
         return True
     predictions = PredictionFiles(folder.predictions.folder, labels)
-    return "predictions" in record.files and not predictions.is_whole(record, manifest.data.fingerprint)
+    return "predictions" in record.files and not predictions.is_whole(
+        record, manifest.on(record.dataset).data.val_fingerprint(record.fold)
+    )

@@ -13,26 +13,33 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter, ValidationError
 
 from ablate.errors import closest, suggest
-from ablate.registry import declared_options
+from ablate.registry import declared_options, spelt_as
+from ablate.study.data import DataSpec
 from ablate.study.model import PER_STAGE, ModelSpec
 from ablate.study.problems import Problems, message_of
 from ablate.study.reading import OPEN_SECTIONS, flatten, value_at
-from ablate.study.space import Choice, Condition, Dimension, Factor, Range, Space, encode
+from ablate.study.sections import MATCHES
+from ablate.study.space import Choice, Dimension, Factor, Range, Space, WhenClause, encode
 from ablate.study.train import TrainSpec
+from ablate.study.values import Section
 
 Arms = dict[str, dict[str, Any]]  # by name, the dotted keys that each changes
+SECTIONS: dict[str, type[Section]] = {"data": DataSpec, "model": ModelSpec, "train": TrainSpec}
+# They say where or how images are read, or hold settings of their own.
+FIXED_DATA_KEYS = ("root", "cache_bytes", "train_on_val", "tests", "columns")
 RANGE_KEYS = ("low", "high", "step", "log")
 
 
 def variable_keys() -> list[str]:
     options = sorted(declared_options())
     keys = [f"model.{key}" for key in ModelSpec.model_fields if f"model.{key}" not in (*OPEN_SECTIONS, "model.ema")]
-    return keys + [f"model.options.{name}" for name in options] + [f"train.{key}" for key in TrainSpec.model_fields]
+    recipe = [f"train.{key}" for key in TrainSpec.model_fields if f"train.{key}" not in OPEN_SECTIONS]
+    return keys + [f"model.options.{name}" for name in options] + recipe
 
 
 @cache
 def _adapter(section: str, name: str) -> TypeAdapter[Any]:
-    field = (ModelSpec if section == "model" else TrainSpec).model_fields[name]
+    field = SECTIONS[section].model_fields[name]
     kind: Any = Annotated[field.annotation, field]
     return TypeAdapter(kind)
 
@@ -52,10 +59,16 @@ def checked_value(key: str, value: Any) -> Any:
 def require_variable(key: str) -> None:
     if key == "model.ema":
         raise ValueError("cannot vary; to compare a checkpoint's parts, vary model.weights, as in last.pth#state_dict")
-    if key in (known := variable_keys()) or re.fullmatch(r"model\.args(\.\w+)+", key):
+    if key in (known := variable_keys()) or re.fullmatch(r"(model\.args|train\.optimizer_args)(\.\w+)+", key):
         return
-    if key.startswith(("data.", "search.", "resources.")):
-        raise ValueError("only keys of `model` and `train` can vary")
+    if key.startswith(("search.", "resources.")):
+        raise ValueError("only keys of `model`, `train` and `data` can vary")
+    if key.startswith("data."):
+        if (name := key.split(".")[1]) in FIXED_DATA_KEYS:
+            raise ValueError(f"data.{name} is the same for the whole study")
+        if key.removeprefix("data.") not in DataSpec.model_fields:
+            raise ValueError(f"unknown key; {suggest(name, DataSpec.model_fields)}")
+        return
     # Names are compared without their section, which would make any two look alike.
     section, _, name = key.rpartition(".")
     names = {other.rpartition(".")[2]: other for other in sorted(known, key=lambda k: k.startswith(section))}
@@ -72,10 +85,18 @@ def parse_arms(section: Any, problems: Problems) -> Arms:
         arms[name] = {}
         for key, value in flatten(changes) if isinstance(changes, dict) else ():
             try:
-                arms[name][key] = checked_value(key, value)
+                if key == "match":  # which changes no setting, and is read by `AblationSpec.match_of`
+                    _check_match(value)
+                else:
+                    arms[name][key] = checked_value(key, value)
             except ValueError as error:
                 problems.append((f"ablation.arms.{name}.{key}", str(error)))
     return arms
+
+
+def _check_match(value: Any) -> None:
+    if value is not None and not spelt_as(str(value), MATCHES):
+        raise ValueError(f"unknown value {value!r}; {suggest(value, MATCHES)}")
 
 
 def values_of(key: str, content: Mapping[str, Any], space: Space, arms: Arms) -> list[tuple[str, Any]]:
@@ -106,7 +127,7 @@ def parse_space(section: Any, problems: Problems) -> Space:
     return space
 
 
-def _conditions(section: Any) -> Iterator[Condition]:
+def _when_clauses(section: Any) -> Iterator[WhenClause]:
     if not isinstance(section, dict) or not section:
         raise ValueError("`when` takes keys and their values, such as {model.block: attention}")
     for key, wanted in flatten(section):
@@ -118,14 +139,14 @@ def _conditions(section: Any) -> Iterator[Condition]:
         if isinstance(wanted, list) and (key in ("model.depths", "model.widths") or key.startswith(OPEN_SECTIONS)):
             with suppress(ValueError):  # the list may be one value
                 values.append(checked_value(key, wanted))
-        yield Condition(key, tuple(values))
+        yield WhenClause(key, tuple(values))
 
 
 def _factor(key: str, entry: Any) -> Factor:
     require_variable(key)
     if isinstance(entry, dict) and "when" in entry:
         levels = {name: value for name, value in entry.items() if name != "when"}
-        return replace(_factor(key, levels), when=tuple(_conditions(entry["when"])))
+        return replace(_factor(key, levels), when=tuple(_when_clauses(entry["when"])))
     if isinstance(entry, dict):
         return Factor(key, (_dimension(key, key, entry),))
     section, _, name = key.partition(".")

@@ -25,7 +25,7 @@ ALTERNATIVES = {
     **{"model.heads": "model.head_dim", "model.head_dim": "model.heads", "train.warmup": "train.warmup_epochs"},
     **{"model.embed_dim": "model.widths", "model.widths": "model.embed_dim"},
 }
-OPEN_SECTIONS = ("model.options", "model.args")  # the user's code says which keys they have
+OPEN_SECTIONS = ("model.options", "model.args", "train.optimizer_args")  # other code says which keys they have
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Document:
 def flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """`model: {heads: ...}` means the same as `model.heads: ...`."""
     for key, value in entries.items():
-        if f"{prefix}{key}" in ("model", "train", *OPEN_SECTIONS) and isinstance(value, dict):
+        if f"{prefix}{key}" in ("data", "model", "train", *OPEN_SECTIONS) and isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

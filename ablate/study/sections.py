@@ -32,6 +32,7 @@ SAMPLERS = {
     "random": "Optuna's random sampler.",
 }
 LOGGERS = ("tensorboard", "mlflow", "wandb")
+MATCHES = ("flops", "params", "none")
 MAX_SEEDS = 1000
 USUAL_TRIALS, MAX_TRIALS = 16, 100_000
 MOST_TRIALS_PER_WORKER = 32  # torch has no more CUDA streams to give
@@ -123,7 +124,8 @@ class AblationSpec(Section):
     compared with the previous arm."""
     arms: dict[str, dict[str, Any] | None] = Field({})
     """Each arm's name, and the dotted keys that it changes. An arm that changes nothing names the baseline.
-    Beside them, `space` may list values of `train.epochs`: every arm is then compared at each length."""
+    An arm may have its own `match`. Beside them, the factors of `space` are conditions, within each of which every arm
+    is compared."""
     seeds: Annotated[Any, of_type(word("auto", otherwise=whole(1, MAX_SEEDS)))] = 5
     """Every arm is trained with seeds 0, 1 and so on. `auto` starts with 3, and adds more while a verdict is open."""
     max_seeds: Annotated[int, of_type(whole(3, MAX_SEEDS))] = 20
@@ -147,6 +149,12 @@ class AblationSpec(Section):
         if isinstance(section, dict) and str(section.get("match")).lower() == "none":
             section = section | {"match": None}
         return {"design": "arms"} | section if isinstance(section, dict) and section.get("arms") else section
+
+    def match_of(self, arm: str | None) -> str | None:
+        """The cost that a named arm is matched on, if any."""
+        own = (self.arms.get(arm or "") or {}).get("match")
+        measure = spelt_as(str(own), MATCHES) if own else self.match
+        return None if measure == "none" else measure
 
     def first_rates(self, own: float) -> tuple[float, ...]:
         """What tuning starts with, for an arm whose own learning rate is `own`."""

@@ -97,7 +97,7 @@ Dimension = Choice | Range
 
 
 @dataclass(frozen=True)
-class Condition:
+class WhenClause:
     """One entry of a `when`: the key has one of these values, in some stage if it has one for each."""
 
     key: str
@@ -118,7 +118,7 @@ class Factor:
     key: str
     parts: tuple[Any, ...]  # one Dimension; or by stage, each a Dimension or a fixed value
     by_stage: bool = False
-    when: tuple[Condition, ...] = ()  # it applies only where all of these hold
+    when: tuple[WhenClause, ...] = ()  # it applies only where all of these hold
 
     @property
     def dimensions(self) -> list[Dimension]:
@@ -151,6 +151,10 @@ class Space:
     @cached_property
     def dimensions(self) -> list[Dimension]:
         return [dimension for factor in self.factors for dimension in factor.dimensions]
+
+    @cached_property
+    def of_data(self) -> "Space":
+        return Space(tuple(factor for factor in self.factors if factor.key.startswith("data.")))
 
     @cached_property
     def mixes_families(self) -> bool:

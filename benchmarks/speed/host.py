@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ablate.data.dataset import Dataset, Split
 from ablate.data.images.preparation import Preparation
-from ablate.execution.executor import LaunchContext
+from ablate.execution.executor import LaunchContext, TrialData
 from ablate.execution.resources import Resources
 from ablate.execution.storage import CheckpointStorage
 from ablate.execution.workers.worker import Worker
@@ -104,7 +104,9 @@ def epoch_ms(dataset: Dataset, train: dict[str, object]) -> float:
         patch("ablate.execution.workers.worker.new_lane", lambda _: IdleLane()),
         closing(
             Worker(
-                LaunchContext(dataset, None, {}, CheckpointStorage.at(scratch, "s"), "accuracy", study.spec.resources)
+                LaunchContext(
+                    {None: TrialData(dataset)}, {}, CheckpointStorage.at(scratch, "s"), "accuracy", study.spec.resources
+                )
             )
         ) as worker,
     ):

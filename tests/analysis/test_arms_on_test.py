@@ -12,7 +12,7 @@ from scipy import stats
 import ablate
 from ablate.analysis.metrics import predictions_from
 from ablate.errors import RunFailed
-from ablate.execution.run import confirm_run
+from ablate.execution.confirm import confirm_run
 from ablate.report.page.document import report_html
 from ablate.report.tables.formats import table_csv, table_markdown
 from ablate.report.tables.latex import table_latex

@@ -21,7 +21,7 @@ def reserved(machine, streamed=False, content=None, pixel_bytes=0, **resources):
     train, val = (Split(labels, labels, labels, streamed) for _ in range(2))
     shape = Preparation(image_size=(1, 10**12 if streamed else pixel_bytes // 2), channels=1, fit="stretch")
     dataset = Dataset([], shape, [0], [1], "", train, val)
-    given = ResourcePolicy(ResourcesSpec(**resources), [machine], dataset, [candidate]).resources_for(candidate)
+    given = ResourcePolicy(ResourcesSpec(**resources), [machine], [dataset], [candidate]).resources_for(candidate)
     return given, slots(given, [machine])
 
 

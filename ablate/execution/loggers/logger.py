@@ -35,8 +35,9 @@ class Logger(ABC):
 
     def settings(self, record: TrialRecord) -> dict[str, Any]:
         """By dotted key, as numbers, truth values and text."""
-        facts = record.model_dump(include={"trial", "phase", "seed", "arm", "flops", "params"})
-        facts |= {"study": self.manifest.name, "data.source": self.manifest.data.source}
+        facts = record.model_dump(include={"trial", "phase", "seed", "fold", "arm", "flops", "params"})
+        facts |= {"study": self.manifest.name, "data.source": self.manifest.on(record.dataset).data.source}
+        facts |= {key: level for key, level in record.factors.items() if key.startswith("data.")}
         facts |= dict(flatten({"model": record.model, "train": record.train}))
         return {k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in facts.items() if v is not None}
 

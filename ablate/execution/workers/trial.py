@@ -1,11 +1,14 @@
 """One task, in whichever process trains it: from the trial's checkpoint to its weights."""
 
 import io
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import safetensors.torch
@@ -22,9 +25,10 @@ from ablate.models.families import resolve
 from ablate.models.family import DataShape
 from ablate.schedulers.scheduler import Task
 from ablate.store.migrations import upgraded_curve
-from ablate.store.predictions import Predictions, encode
-from ablate.store.records import FORMAT_VERSION, Epoch, Scores, Signature
+from ablate.store.predictions import Predictions, encode, other_test_split
+from ablate.store.records import FORMAT_VERSION, Epoch, Scores, Signature, TrialRecord
 from ablate.study.model import recorded_model
+from ablate.study.study import references_in
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from ablate.training.device import device_name
@@ -32,6 +36,7 @@ from ablate.training.lanes import Lane, Ready, Result, Work
 from ablate.training.signature import difference, signature_of
 from ablate.training.trainer import Diverged, Execution, Trainer
 
+IDLE_DATA_BYTES = 4_000_000_000  # of data sets and folds, that a worker keeps ready for later trials
 Events = Generator[Event | Ready | None, None, None]
 
 
@@ -40,12 +45,27 @@ class WorkerState:
 
     def __init__(self, context: LaunchContext, rank: int, clock: Callable[[], float]) -> None:
         self.context, self.rank, self.clock = context, rank, clock
-        self._batches = lru_cache(maxsize=1)(partial(Batches, context.dataset, rank=rank, test=context.test))
+        self._batches: WeakValueDictionary[object, Batches] = WeakValueDictionary()  # while any trial uses them
+        datasets = [each.dataset for each in context.data.values()]
+        largest = max(len(each.train) * each.channels * math.prod(each.image_size) for each in datasets)
+        self._recent: deque[Batches] = deque(maxlen=max(IDLE_DATA_BYTES // largest, 1))
         self.signature = lru_cache(maxsize=256)(signature_of)
         self.helpers = ThreadPoolExecutor(thread_name_prefix="ablate")
 
-    def batches(self, device: torch.device, given: Resources) -> Batches:
-        return self._batches(device, workers=given.loaders, world_size=given.processes, keeps_pixels=given.keeps_pixels)
+    def batches(self, record: TrialRecord, device: torch.device, given: Resources) -> Batches:
+        options = {"workers": given.loaders, "world_size": given.processes}
+        key = record.dataset, record.fold, device, given.keeps_pixels, *options.values()
+        if (batches := self._batches.get(key)) is None:
+            if not given.keeps_pixels:  # after running out of memory
+                self._recent.clear()
+            data = self.context.data[record.dataset]
+            dataset = data.dataset.fold(record.fold)
+            batches = Batches(
+                dataset, device, rank=self.rank, test=data.test, keeps_pixels=given.keeps_pixels, **options
+            )
+            self._batches[key] = batches
+            self._recent.append(batches)
+        return batches
 
     def aside(self, job: Callable[..., Result], *arguments: Any) -> Work[Result]:
         """In a thread, while the other trials go on. It must not touch the device, or any global generator."""
@@ -58,12 +78,13 @@ class Trial:
     def __init__(self, task: Task, resources: Resources, device: torch.device, lane: Lane, shared: WorkerState) -> None:
         self._task, self._record, self._resources = task, task.record, resources
         self._device, self._lane, self._shared, self._context = device, lane, shared, shared.context
+        self._batches = shared.batches(task.record, device, resources)
         self._signature: Signature | None = None
         self._curve: list[Epoch] = []
 
     def events(self) -> Events:
         """The last is its outcome."""
-        record, dataset = self._record, self._context.dataset
+        record, dataset = self._record, self._batches.dataset
         yield Event(record.trial, "started", device=device_name(self._device))
         shape = DataShape(dataset.image_size, dataset.channels, len(dataset.classes))
         architecture = resolve(recorded_model(record.model), shape)
@@ -72,7 +93,10 @@ class Trial:
             yield Event(record.trial, "built", signature=self._signature)
         pretrained = self._context.pretrained[name] if (name := record.model["weights"]) else None
         recipe = TrainSpec(**record.train)
-        trainer = Trainer(architecture, recipe, record.seed, self._batches(), self._execution(), pretrained)
+        teacher = self._context.teachers[recipe.teacher] if recipe.teacher else None
+        trainer = Trainer(
+            architecture, recipe, record.seed, self._normalised_batches(), self._execution(), pretrained, teacher
+        )
         yield from self._restore(trainer)
         if len(self._curve) > len(record.curve):  # saved just before a crash, and never reported
             yield Event(record.trial, "epoch", self._curve)
@@ -81,8 +105,8 @@ class Trial:
         except Diverged as error:
             yield Event(record.trial, "diverged", self._curve, str(error))
 
-    def _batches(self) -> Batches:
-        batches, statistics = self._shared.batches(self._device, self._resources), self._record.model["normalise"]
+    def _normalised_batches(self) -> Batches:
+        batches, statistics = self._batches, self._record.model["normalise"]
         return batches if statistics == "data" else batches.normalised_by(**statistics)
 
     def _execution(self) -> Execution:
@@ -104,7 +128,7 @@ class Trial:
             started = clock()
             loss = yield from trainer.training()
             with_auc = trainer.epoch == last or context.metric == "auc"
-            predictions["val"], scores = yield from self._score(trainer, context.dataset.val, with_auc)
+            predictions["val"], scores = yield from self._score(trainer, self._batches.dataset.val, with_auc)
             self._curve = [
                 *self._curve,
                 Epoch(epoch=trainer.epoch, loss=loss, scores=scores, seconds=clock() - started),
@@ -117,14 +141,17 @@ class Trial:
         if trainer.epoch < last:
             yield Event(self._record.trial, "paused", self._curve)
             return
-        test_scores: Scores = {}
         if not predictions:  # after a crash past the last epoch
-            predictions["val"], _ = yield from self._score(trainer, context.dataset.val, with_auc=True)
-        if context.test is not None:
-            predictions["test"], test_scores = yield from self._score(trainer, context.test, with_auc=True)
+            predictions["val"], _ = yield from self._score(trainer, self._batches.dataset.val, with_auc=True)
+        data, test_scores, others = context.data[self._record.dataset], Scores(), {}
+        if data.test is not None:
+            predictions["test"], test_scores = yield from self._score(trainer, data.test, with_auc=True)
+        for split in data.other_tests:
+            found, others[split.fingerprint] = yield from self._score(trainer, split, with_auc=True)
+            predictions[other_test_split(split.fingerprint)] = found
         if self._shared.rank == 0:
             yield from self._shared.aside(self._write_results, trainer.weights(), predictions)
-        yield Event(self._record.trial, "complete", self._curve, test_scores=test_scores)
+        yield Event(self._record.trial, "complete", self._curve, test_scores=test_scores, other_test_scores=others)
 
     def _score(self, trainer: Trainer, split: Split, with_auc: bool) -> Work[tuple[Predictions, Scores]]:
         logits = yield from trainer.predicting(split)
@@ -142,11 +169,12 @@ class Trial:
         # A worker does not wait for the driver's verdict on its network, so one that was refused may have left this.
         if self._signature and state.get("signature") and difference(Signature(**state["signature"]), self._signature):
             return notify(f"Trial {self._record.trial} has a checkpoint of another network, so it starts again.")
-        if self._signature and not self._record.curve:  # no record says which code wrote it
+        has_outside_code = self._signature or references_in({}, self._record.train)
+        if has_outside_code and not self._record.curve:  # no record says which code wrote it
             return
         if not trainer.can_restore(state):
             return notify(
-                f"Trial {self._record.trial} starts again, as no checkpoint holds the objects that its model changes. "
+                f"Trial {self._record.trial} starts again, as no checkpoint holds the objects that its code changes. "
                 "Keep such state in buffers, or in plain attributes of a layer."
             )
         trainer.restore(state)

@@ -71,7 +71,7 @@ class Worker:
         on_gpu = resources.gpus and torch.cuda.is_available()  # Ray's GPUs may be only logical
         device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         configure_process(resources.threads)
-        self._shared.batches(device, resources)
+        self._shared.batches(task.record, device, resources)  # before a lane is taken, in case it fails
         lane = self._free_lanes.pop() if self._free_lanes else new_lane(device)
         events, record = Trial(task, resources, device, lane, self._shared).events(), task.record
         least = min((active.host_seconds for active in self._active.values()), default=0.0)

@@ -179,3 +179,9 @@ def table_latex(table: Table, label: str, width: float | None = None) -> str:
             rf"\end{{{environment}}}",
         ]
     return "\n".join(lines) + "\n"
+
+
+def listing_latex(text: str) -> str:
+    """Lines of a file, with their indents. `verbatim` would let the text end it."""
+    lines = (r"\mbox{}" + "~" * (len(line) - len(line.lstrip())) + _escaped(line.strip()) for line in text.splitlines())
+    return "\\begin{flushleft}\\ttfamily\\footnotesize\n" + "\\\\\n".join(lines) + "\n\\end{flushleft}\n"

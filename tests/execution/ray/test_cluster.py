@@ -18,7 +18,7 @@ from ablate.data.dataset import Split
 from ablate.data.loading import open_dataset
 from ablate.errors import InputError
 from ablate.execution.environment import environment
-from ablate.execution.executor import LaunchContext
+from ablate.execution.executor import LaunchContext, TrialData
 from ablate.execution.ray.cluster import inspect_nodes
 from ablate.execution.ray.local import kept_local
 from ablate.execution.ray.session import ray_session
@@ -119,4 +119,4 @@ def test_a_node_that_lacks_the_data_says_so(cluster, images, tmp_path):
     dataset = replace(open_dataset(DataSpec(source=str(images))), train=gone)
     storage = CheckpointStorage.at(str(tmp_path), "checkpoints")
     with ray_session(cluster[0].address, Machine(1)), pytest.raises(InputError, match=r"lacks the data.*gone\.png"):
-        inspect_nodes(ray.put(LaunchContext(dataset, None, {}, storage, "accuracy", None)), storage, ())
+        inspect_nodes(ray.put(LaunchContext({None: TrialData(dataset)}, {}, storage, "accuracy", None)), storage, ())
