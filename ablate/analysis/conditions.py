@@ -55,7 +55,8 @@ def lines_along(key: str, arms: Iterable[Arm]) -> list[list[Arm]]:
 
 
 def _baseline_lines(manifest: Manifest, key: str) -> list[list[Arm]]:
-    return [line for line in lines_along(key, next(iter(variants(manifest).values()))) if len(line) > 1]
+    baselines = (arm for arm in manifest.arms if arm.against == arm.name)
+    return [line for line in lines_along(key, baselines) if len(line) > 1]
 
 
 def _changes_flops(lines: list[list[Arm]]) -> bool:

@@ -77,7 +77,7 @@ def flops_to_match(arm: Sample, sizes: Sequence[tuple[int, Sample]], alpha: floa
 
 def matches(manifest: Manifest, results: Sequence[ArmResult]) -> dict[str, FlopsToMatch]:
     """By name, for each arm with an interval whose reference is whole at several sizes, all else being equal."""
-    if not variants(manifest) or not (key := size_key(manifest)):
+    if not (key := size_key(manifest)):
         return {}
     by_name, found = {result.arm.name: result for result in results}, {}
     for line in (line for arms in variants(manifest).values() for line in lines_along(key, arms)):

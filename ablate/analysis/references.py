@@ -66,6 +66,8 @@ def with_baseline(manifest: Manifest, name: str) -> Manifest:
     named = variants(manifest) or {arm.name: [arm] for arm in manifest.arms}
     if name not in named:
         raise InputError(f"--baseline {name}: {manifest.name} has no such arm; {suggest(name, named)}")
+    if len(named[name]) < len({hashable(arm.condition) for arm in manifest.arms}):
+        raise InputError(f"--baseline {name}: in some conditions another arm is the same model, and stands for it")
     arms = []
     for baseline in named[name]:
         others = [arm for arm in manifest.arms if arm.condition == baseline.condition and arm is not baseline]

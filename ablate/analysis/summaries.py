@@ -39,15 +39,17 @@ def _trend_weights(key: str, order: list[Any], arms: list[Arm]) -> dict[str, flo
         ranks = [order.index(level_of(arm, key)) for arm in line]
         centred |= {arm.name: rank - fmean(ranks) for arm, rank in zip(line, ranks, strict=True)}
     spread = sum(rank**2 for rank in centred.values())
-    return {name: (len(order) - 1) * rank / spread for name, rank in centred.items()}
+    return {name: (len(order) - 1) * rank / spread for name, rank in centred.items() if spread}
 
 
 def _questions(manifest: Manifest) -> Iterator[tuple[Question, dict[str, float]]]:
     """Each with the weight of every condition's gap, by its arm's name."""
     if not (manifest.study.get("ablation") or {}).get("summaries", True):
         return
-    orders = ordered_keys(manifest) if variants(manifest) else {}
-    for variant, arms in list(variants(manifest).items())[1:]:
+    orders = ordered_keys(manifest)
+    for variant, arms in variants(manifest).items():
+        if all(arm.against == arm.name for arm in arms):  # an arm can also stand for the baseline in only some
+            continue
         yield Question(variant, None), {arm.name: 1 / len(arms) for arm in arms}
         for key, order in orders.items():
             yield Question(variant, key), _trend_weights(key, order, arms)

@@ -13,6 +13,7 @@ from ablate.analysis.arms import arm_contrasts, arm_results, looks_taken, result
 from ablate.analysis.conditions import Namer, ordered_keys, size_key
 from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.verdicts import holm, more_seeds
+from ablate.errors import InputError
 from ablate.report.tables.result import result_table
 from ablate.store.folder import RunFolder
 from ablate.store.predictions import SplitLabels
@@ -142,6 +143,22 @@ def test_an_arm_that_ignores_the_condition_is_counted_once():
     results = arm_results(fake.crossed(arms, WIDTHS, lambda name, width: scores[name](width)))
     mean, one = results[1].summary.mean, results[1].comparison
     assert mean.high - mean.low == pytest.approx(one.high - one.low)
+
+
+def test_an_arm_that_stands_for_the_baseline_in_one_condition_has_no_gap_there():
+    snapshot = fake.crossed(ARMS, WIDTHS, fake.around(lambda name, _: 0.7 + 0.03 * (name == "mlp")))
+    _, first, *others = snapshot.manifest.arms
+    snapshot = fake.changed(
+        snapshot, arms=[first.model_copy(update={"baseline": True, "against": first.name}), *others]
+    )
+    assert result_table(snapshot).values[-1]["pooled_difference"] == pytest.approx(0.02)
+    with pytest.raises(InputError, match="stands for it"):
+        result_table(snapshot, baseline="attention")
+
+
+def test_one_arm_alone_has_its_conditions_and_no_summary():
+    table = result_table(fake.crossed({"mlp": {}}, WIDTHS, fake.around(lambda *_: 0.7)))
+    assert [row[:2] for row in table.rows] == [["mlp", "16"], ["mlp", "32"], ["mlp", "64"]]
 
 
 def test_each_step_of_a_cumulative_design_is_summed_up_against_the_one_before():
