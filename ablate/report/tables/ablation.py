@@ -201,7 +201,6 @@ def _values(result: ArmResult) -> dict[str, Any]:
         "tuned_to_an_edge": _tuned_to_an_edge(arm),
         **arm.factors,
         **arm.condition,
-        **({"variant": arm.variant} if arm.variant else {}),
     }
 
 
@@ -238,4 +237,7 @@ def arms_table(snapshot: Snapshot, latency: Cost | None, family: int = 0) -> Tab
 
     on_tests = _add_confirmation(table, snapshot, [result.arm for result in results], family)
     add_summary_rows(table, manifest, {"": results} | on_tests)
+    for row, result in zip(table.values, results, strict=True):
+        if result.arm.variant:
+            row["variant"] = result.arm.variant
     return table
