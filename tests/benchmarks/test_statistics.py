@@ -10,7 +10,8 @@ def test_conditions_that_share_luck_give_few_false_verdicts(case):
     rates = conditions.rates(lambda seed: conditions.made_up(seed, *conditions.CASES[case]), 3, 120)
     any_false, _, with_every_baseline, misses, if_independent = rates
     assert any_false <= with_every_baseline <= 0.07
-    assert misses <= 0.08 and if_independent > 0.15
+    assert misses <= 0.05 + 3 * (0.05 * 0.95 / 240) ** 0.5  # of 240 intervals
+    assert if_independent > 0.15
 
 
 @pytest.mark.slow
