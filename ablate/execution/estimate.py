@@ -43,9 +43,8 @@ def _epoch_seconds(
     recipe, val, given = candidate.train, batches.dataset.val, policy.resources_for(candidate)
     execution = Execution(given.processes * given.micro_batches, "never", given.graphs, given.scoring_batch, lane)
     with lane.entered(), kernels_allowed(policy.spec.kernels == "auto"):
-        trainer = Trainer(
-            candidate.architecture, recipe, 0, batches, execution, teacher=planner.teachers.get(recipe.teacher or "")
-        )
+        teacher = planner.teachers.get(recipe.teacher or "")
+        trainer = Trainer(candidate.architecture, recipe, 0, batches, execution, None, teacher)
         steps = (step for _ in count() for step in trainer.steps())
         if given.gpus and given.graphs:
             deque(islice(steps, EAGER_STEPS), maxlen=0)

@@ -16,7 +16,7 @@ from ablate.training.batches.symmetries import Symmetries
 # Augmentation repays its cost once a model starts to learn its images by heart, and more images take more passes.
 FLIP_FROM, CROP_FROM, MIXING_FROM = 4, 6, 50  # epochs
 FEW_IMAGES = 2000  # beyond these, the last two grow with the fourth root of the number
-ALIGNED_FACTOR = 4  # and they are this much later for aligned images
+ALIGNED_CROP_FROM = 20  # for aligned images, which are never mixed
 
 
 def automatic_augmentation(dataset: Dataset, epochs: int, may_mix: bool = True) -> tuple[dict[str, Any], list[str]]:
@@ -29,15 +29,15 @@ def automatic_augmentation(dataset: Dataset, epochs: int, may_mix: bool = True) 
     else:
         chosen["flip"] = True
     passes = epochs / max(len(dataset.train) / FEW_IMAGES, 1) ** 0.25
-    if passes >= CROP_FROM and found.is_aligned:
-        passes /= ALIGNED_FACTOR
-        if passes < CROP_FROM:
-            reasons.append("They are aligned, so shifting them would pay only in a longer run.")
-    if passes >= CROP_FROM and found.position_decides:
-        reasons.append("The class depends on position, so none is shifted.")
-    elif passes >= CROP_FROM:
+    if passes < CROP_FROM:
+        return chosen, reasons
+    if epochs < ALIGNED_CROP_FROM and found.is_aligned:
+        reasons.append("The images are aligned, so shifting them would pay only in a longer run.")
+    elif found.position_decides:
+        reasons.append("The class depends on position, so no image is shifted.")
+    else:
         chosen["crop"] = "pad"
-        if passes >= MIXING_FROM and may_mix:
+        if passes >= MIXING_FROM and may_mix and not found.is_aligned:
             chosen |= MIXING
     return chosen, reasons
 

@@ -52,7 +52,7 @@ def photos(tmp_path_factory):
         ("arrows", 40, CROP),
         ("places", 100, FLIP),
         ("digits", 12, {}),
-        ("digits", 40, CROP),
+        ("digits", 100, CROP),
     ],
 )
 def test_auto_keeps_what_decides_the_class(tmp_path, kind, epochs, expected):

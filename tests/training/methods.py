@@ -78,11 +78,14 @@ class Rebinding(torch.optim.SGD):
 
 
 class Fatal(SignMomentum):
-    """Kills its process, once, in the middle of a trial."""
+    """Kills its process, once, in the middle of a trial, and notes at which step the next process begins."""
 
     def step(self):
-        if self.steps == 10 and (fuse := Path(os.environ["FUSE"])).exists():
-            fuse.unlink()
+        fuse = Path(os.environ["FUSE"])
+        if (note := fuse.with_name("killed.txt")).exists():
+            note.rename(fuse.with_name("resumed")).write_text(str(self.steps))
+        if self.steps == 10 and fuse.exists():
+            fuse.rename(note)
             os.kill(os.getpid(), signal.SIGKILL)
         super().step()
 

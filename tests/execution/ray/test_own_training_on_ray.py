@@ -25,7 +25,7 @@ def test_a_users_whole_recipe_survives_a_kill_with_the_records_of_an_undisturbed
     fuse.touch()
     killed = ablate.run_study(content, tmp_path / "killed").path
     said = capsys.readouterr().err
-    assert not fuse.exists() and "goes on from its checkpoint" in said and "starts again" not in said
+    assert not fuse.exists() and "starts again" not in said and (tmp_path / "resumed").read_text() == "8"
     assert (
         without_timings(killed) == without_timings(steady) and [r.status for r in records(killed)] == ["complete"] * 4
     )
