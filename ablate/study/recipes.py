@@ -41,7 +41,7 @@ RECIPES = {"from_scratch": FROM_SCRATCH, "fine_tuning": FINE_TUNING}
 AUGMENTATION_KEYS = ("crop", "flip", "randaugment", "mixup", "cutmix", "erasing")
 # A study names these, so they never change.
 LIGHT, MIXING = {"crop": "pad", "flip": True}, {"mixup": 0.8, "cutmix": 1.0}
-AUGMENTATIONS: dict[str | None, dict[str, Any]] = {
+AUGMENTATIONS: dict[str, dict[str, Any]] = {
     "light": LIGHT,
     "medium": LIGHT | MIXING,
     "strong": LIGHT | MIXING | {"randaugment": 9.0, "erasing": 0.25},
@@ -55,7 +55,7 @@ def tuned_as(optimizer: str) -> str | None:
 
 def recipe_defaults(recipes: Mapping[str, Any], model: Mapping[str, Any], train: Mapping[str, Any]) -> dict[str, Any]:
     """For sections as a file has them. `recipes` is today's `RECIPES`, or those that a run began with."""
-    level = AUGMENTATIONS.get(spelt_as(str(train.get("augment")), LEVELS), {})
+    level = AUGMENTATIONS.get(spelt_as(str(train.get("augment")), LEVELS) or "none", {})
     recipe = recipes.get("fine_tuning" if model.get("weights") or model.get("pretrained") else "from_scratch")
     if not recipe:
         return dict(level)

@@ -51,7 +51,7 @@ def digits() -> Batches:
 def trial(
     data: Batches, model: Section, train: Section, seed: int, build: Callable[[], nn.Module] | None = None
 ) -> Result:
-    """Train as a study with these sections would. `build` makes another library's network in place of `model`'s."""
+    """Train as a study would, but with no `auto`. `build` makes another library's network in place of `model`'s."""
     dataset, recipe = data.dataset, TrainSpec(**recipe_defaults(RECIPES, model, train) | dict(train))
     architecture: Any = SimpleNamespace(uses_outside_code=True, build=lambda _: build())
     if not build:

@@ -15,6 +15,7 @@ from ablate.plan.survey import survey
 from ablate.study.recipes import FROM_SCRATCH
 from ablate.study.train import OPTIMIZERS
 from ablate.training.batches.batches import Batches
+from benchmarks.recipe.regularising import augmentation, distillation
 from benchmarks.recipe.runs import Section, digits, header, images, mean, row, trial
 
 BLOCKS = ("attention", "spatial_mlp")
@@ -108,5 +109,16 @@ def cnn(folder: str) -> None:
 
 TABLES = {
     table.__name__: table
-    for table in (accuracy, small_data, widths, random_models, long_run, optimizers, fine_tuning, cnn)
+    for table in (
+        accuracy,
+        small_data,
+        widths,
+        random_models,
+        long_run,
+        optimizers,
+        fine_tuning,
+        cnn,
+        augmentation,
+        distillation,
+    )
 }

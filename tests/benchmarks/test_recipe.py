@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.recipe import __main__ as recipe
+from benchmarks.recipe import regularising
 from benchmarks.recipe import runs as recipe_runs
 from benchmarks.recipe.runs import Result
 
@@ -47,3 +48,12 @@ def test_the_default_recipe_beats_the_old_one_on_data_that_chose_no_constant():
     new = recipe_runs.trial(recipe_runs.digits(), model, train, 0)
     old = recipe_runs.trial(recipe_runs.digits(), model | {"init": "conv_default"}, train | {"optimizer": "adamw"}, 0)
     assert new.accuracy > old.accuracy + 20
+
+
+def test_each_level_and_auto_get_their_own_keys(capsys, monkeypatch):
+    monkeypatch.setattr(regularising, "trial", lambda data, model, train, seed: Result(10 * len(train) + seed, 0))
+    regularising.compare_levels("Digits", recipe_runs.digits(), 40)
+    assert (
+        capsys.readouterr().out
+        == "| Digits | 40 | 21.0 ± 1.0 | 41.0 ± 1.0 | 61.0 ± 1.0 | 81.0 ± 1.0 | 31.0 ± 1.0 | crop |\n"
+    )
