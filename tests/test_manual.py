@@ -58,6 +58,14 @@ def test_the_example_of_your_own_model(images, tmp_path, capsys, monkeypatch):
     assert list(ablate.load_run("runs/kernel").table.n) == [5, 5]
 
 
+def test_the_example_of_your_own_training(images, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / "docs" / "training.md").read_text("utf-8")
+    Path("page.md").write_text(text.partition("## Distillation")[0])
+    follow(Path("page.md"), capsys, images)
+    assert list(ablate.load_run("runs/methods").table.n) == [3] * 4
+
+
 def test_the_tutorial(images, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow(ROOT / "docs" / "tutorial.md", capsys, images)
