@@ -1,8 +1,10 @@
 """Running and reading studies from Python."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +12,8 @@ from ablate.errors import InputError
 from ablate.plan.loading import study_for_run
 from ablate.store.folder import RunFolder
 from ablate.study.data import GIVEN_IN_PYTHON, DataSpec
-from ablate.study.reading import StudyInput
+from ablate.study.reading import Overrides, StudyInput, as_assignments
+from ablate.study.sections import MAX_SEEDS
 
 if TYPE_CHECKING:
     import optuna
@@ -19,11 +22,14 @@ if TYPE_CHECKING:
 
     from ablate.execution.executor import Executor
 
+DATA_FROM_PYTHON = (f"data.source={DataSpec().source}", f"data.factory={GIVEN_IN_PYTHON}")
+
 
 class Run:
     """The results in a run folder, as they were when it was loaded. Reading them needs neither Ray nor torch.
 
-    `load_run` and `run_study` return one. To see trials that have ended since, load the run again.
+    `load_run` and `run_study` return one. To see trials that have ended since, load the run again. Its methods
+    do what the commands of their names do. They raise `AblateError` where those fail, and print nothing on stdout.
 
     Args:
         path: The run folder.
@@ -39,6 +45,24 @@ class Run:
     def __init__(self, path: str | Path) -> None:
         folder = RunFolder(path)
         self.path, self.snapshot = folder.path, folder.read()
+        self._datasets: Mapping[str, Any] | None = None  # those that `run_study` was given
+
+    def _reload(self) -> None:
+        for name, member in vars(Run).items():
+            if isinstance(member, cached_property):
+                vars(self).pop(name, None)
+        self.snapshot = RunFolder(self.path).read()
+
+    def _with_data(
+        self, overrides: Overrides, datasets: Mapping[str, Any] | None
+    ) -> tuple[list[str], Mapping[str, Any] | None]:
+        """The assignments and the data sets for training again."""
+        assignments = as_assignments(overrides)
+        if datasets is None:
+            return assignments, self._datasets
+        if self.snapshot.manifest.study["data"].get("factory") != GIVEN_IN_PYTHON:
+            assignments += DATA_FROM_PYTHON
+        return assignments, datasets
 
     def __repr__(self) -> str:
         return f"<Run {self.snapshot.manifest.name!r} with {len(self.trials)} trials in {self.path}>"
@@ -96,13 +120,16 @@ class Run:
 
         return predictions_frame(self.snapshot, trial, split)
 
-    def evaluate(self, source: str | Path, trials: Sequence[int] = (), device: str | None = None) -> "pd.DataFrame":
+    def evaluate(
+        self, source: str | Path, trials: Sequence[int] = (), device: str | None = None, *, overrides: Overrides = ()
+    ) -> "pd.DataFrame":
         """Score the stored weights on other labelled images, as `ablate evaluate` does. The run is not changed.
 
         Args:
             source: The images, as for `data.source`.
             trials: The trials to score. By default a search's front, or every arm of an ablation.
             device: `cpu`, `cuda` or `cuda:N`. By default a GPU if there is one.
+            overrides: Keys of `data` that say how to read the source, as for `run_study`.
 
         Returns:
             One row per model or arm, with its score and interval.
@@ -111,7 +138,153 @@ class Run:
 
         from ablate.commands.evaluate import evaluation
 
-        return pd.DataFrame(evaluation(self.path, str(source), trials, (), device, trust_code=True).values)
+        table = evaluation(self.path, str(source), _trials(trials), as_assignments(overrides), device, trust_code=True)
+        return pd.DataFrame(table.values)
+
+    def confirm(
+        self,
+        *,
+        seeds: int = 5,
+        trials: Sequence[int] = (),
+        overrides: Overrides = (),
+        address: str | None = None,
+        in_process: bool = False,
+        datasets: Mapping[str, Any] | None = None,
+        same_model: bool = False,
+    ) -> "Run":
+        """Retrain the front, or an ablation's arms, on fresh seeds, and score the test split.
+
+        >>> run.confirm(seeds=3).table
+
+        Args:
+            seeds: Fresh seeds for each model.
+            trials: Only these trials, or their arms.
+            overrides: Changes to `resources`, `logging` or where the data lies, as for `run_study`.
+            address: A Ray cluster to join, as `HOST:PORT` or `auto`.
+            in_process: Train in this process, with no Ray.
+            datasets: Those that were given to `run_study`. The run that it returned has them already.
+            same_model: Vouch that your edits to the model's code since its trials leave it as it was.
+
+        Returns:
+            This run, read again, so that its table has the confirmation.
+        """
+        from ablate.commands.confirm import confirm_run
+
+        seeds, make_executor = _whole("seeds", seeds, 1, MAX_SEEDS), executor_maker(address, in_process)
+        assignments, datasets = self._with_data(overrides, datasets)
+        confirm_run(self.path, seeds, _trials(trials), assignments, make_executor, write_report, same_model, datasets)
+        self._reload()
+        return self
+
+    def latency(
+        self, *, batch_size: int = 1, threads: int = 1, device: str | None = None, runtime: str | None = None
+    ) -> "pd.DataFrame":
+        """Time each complete model on this machine, and add the result to the run, which is then read again.
+
+        Args:
+            batch_size: Images in each call.
+            threads: CPU threads.
+            device: `cpu`, `cuda` or `cuda:N`. By default a GPU if there is one and the runtime is `torch`.
+            runtime: `torch`, or `onnx` for the exported file in onnxruntime. By default the search's, or else `torch`.
+
+        Returns:
+            One row per model, with its `trial`, `median_ms`, `p95_ms` and `images_per_second`, and the conditions.
+        """
+        import pandas as pd
+
+        from ablate.commands.latency import measure_run
+
+        batch_size, threads = _whole("batch_size", batch_size, 1, 65_536), _whole("threads", threads, 1, 1024)
+        rows = measure_run(self.path, batch_size, threads, device, runtime).rows
+        self._reload()
+        return pd.DataFrame(rows)
+
+    def export(
+        self,
+        out: str | Path,
+        *,
+        trial: int | None = None,
+        max_flops: str | float | None = None,
+        max_params: str | float | None = None,
+        max_latency: str | float | None = None,
+        onnx: bool = False,
+        same_model: bool = False,
+    ) -> Path:
+        """Write out the best complete model that fits.
+
+        >>> load_model(run.export("model", max_flops="3M"))
+
+        Args:
+            out: A new or empty folder.
+            trial: This trial, and not the best. A run of several data sets needs it.
+            max_flops: A budget, as a number or as in `"3M"`.
+            max_params: A budget, as a number or as in `"50k"`.
+            max_latency: A budget in milliseconds, or as in `"800us"`, by the search's latency or else the newest.
+            onnx: Add `model.onnx`, checked in onnxruntime.
+            same_model: Vouch that your edits to the model's code since its trials leave it as it was.
+
+        Returns:
+            The folder, as an absolute path.
+        """
+        from ablate.commands.export import export_run
+
+        budgets = {"flops": max_flops, "params": max_params, "latency": max_latency}
+        return export_run(self.path, Path(out), _trial(trial), budgets, onnx, same_model).absolute()
+
+    def retrain(
+        self,
+        out: str | Path,
+        *,
+        trial: int | None = None,
+        max_flops: str | float | None = None,
+        max_params: str | float | None = None,
+        max_latency: str | float | None = None,
+        overrides: Overrides = (),
+        all_data: bool = False,
+        onnx: bool = False,
+        address: str | None = None,
+        in_process: bool = False,
+        datasets: Mapping[str, Any] | None = None,
+        same_model: bool = False,
+    ) -> "Run":
+        """Train the model that `export` would choose for three times as long, and export it.
+
+        >>> load_model(run.retrain("final", overrides={"train.epochs": 40}).path)
+
+        Args:
+            out: The folder for the new run and its export. Given again, it resumes.
+            trial: This trial, and not the best. A run of several data sets needs it.
+            max_flops: A budget, as a number or as in `"3M"`.
+            max_params: A budget, as a number or as in `"50k"`.
+            max_latency: A budget in milliseconds, or as in `"800us"`, by the search's latency or else the newest.
+            overrides: Changes to the trial's settings, as for `run_study`.
+            all_data: Train on the validation split too.
+            onnx: Add `model.onnx`. A model that cannot be written so is refused before it trains.
+            address: A Ray cluster to join, as `HOST:PORT` or `auto`.
+            in_process: Train in this process, with no Ray.
+            datasets: Those that were given to `run_study`. The run that it returned has them already.
+            same_model: Vouch that your edits to the model's code since its trials leave it as it was.
+
+        Returns:
+            The new run, of one trial. Its `path` is also the export.
+        """
+        from ablate.commands.retrain import retrain
+
+        assignments, datasets = self._with_data(overrides, datasets)
+        folder = retrain(
+            self.path,
+            Path(out),
+            trial=_trial(trial),
+            budgets={"flops": max_flops, "params": max_params, "latency": max_latency},
+            assignments=assignments,
+            all_data=all_data,
+            onnx=onnx,
+            make_executor=executor_maker(address, in_process),
+            write_report=write_report,
+            same_model=same_model,
+            datasets=datasets,
+        )
+        return _run_with(folder, datasets)
 
     @cached_property
     def figures(self) -> "dict[str, go.Figure]":
@@ -137,6 +310,28 @@ class Run:
         return optuna_study(self.snapshot)
 
 
+def _whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    """What the command line checks of an option. NumPy's integers pass, as a table gives them."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+        bounds = f"from {least} to {most:,}" if most < math.inf else f"of at least {least}"
+        raise InputError(f"{name}={value!r}: expected a whole number {bounds}")
+    return int(value)
+
+
+def _trial(trial: int | None) -> int | None:
+    return None if trial is None else _whole("trial", trial, 0)
+
+
+def _trials(trials: Sequence[int]) -> list[int]:
+    return [_whole("trials", trial, 0) for trial in (trials if isinstance(trials, Iterable) else [trials])]
+
+
+def _run_with(path: Path, datasets: Mapping[str, Any] | None) -> Run:
+    run = Run(path)
+    run._datasets = datasets
+    return run
+
+
 def load_run(path: str | Path) -> Run:
     """Read a run folder, finished or not.
 
@@ -158,7 +353,7 @@ def run_study(
     study: StudyInput,
     out: str | Path | None = None,
     *,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     address: str | None = None,
     retry_failed: bool = False,
     in_process: bool = False,
@@ -167,12 +362,12 @@ def run_study(
 ) -> Run:
     """Run, resume or extend a study, as `ablate run` does.
 
-    >>> run_study("study.yaml", overrides=["train.epochs=8"]).table
+    >>> run_study("study.yaml", overrides={"train.epochs": 8}).table
 
     Args:
         study: The path of a study file, or its sections as a mapping.
         out: The run folder. By default `runs/<name>`.
-        overrides: Strings of the form `KEY=VALUE`, as for `--set`.
+        overrides: Values by dotted key, or strings of the form `KEY=VALUE`, as for `--set`.
         address: A Ray cluster to join, as `HOST:PORT` or `auto`.
         retry_failed: Try failed trials again.
         in_process: Train in this process, by default one trial at a time, with no Ray: for a debugger or a profiler.
@@ -186,8 +381,7 @@ def run_study(
         InputError: The study is invalid, or its trials could not be compared with those already in `out`.
         AblateError: The run started and gave no result, as when no trial completed.
     """
-    if datasets is not None:
-        overrides = [*overrides, f"data.source={DataSpec().source}", f"data.factory={GIVEN_IN_PYTHON}"]
+    overrides = [*as_assignments(overrides), *(() if datasets is None else DATA_FROM_PYTHON)]
     loaded, folder = study_for_run(study, overrides, out)  # first, so that a bad file is refused before torch loads
     executor = executor_maker(address, in_process)()
     # A run that exists may be done already, and need no Ray. Latencies must be measured on a quiet machine.
@@ -196,7 +390,7 @@ def run_study(
         from ablate.execution.run import run_into  # torch loads while Ray starts
 
         run_into(loaded, folder, executor, write_report, retry_failed, datasets, same_model)
-    return Run(folder.path)
+    return _run_with(folder.path, datasets)
 
 
 def executor_maker(address: str | None, in_process: bool) -> "Callable[[], Executor]":

@@ -50,6 +50,11 @@ class FigureKind(StrEnum):
     scaling = "scaling"
 
 
+class Runtime(StrEnum):
+    torch = "torch"
+    onnx = "onnx"
+
+
 class SplitName(StrEnum):
     val = "val"
     test = "test"
@@ -247,10 +252,12 @@ def confirm(
     """Retrain the front, or an ablation's arms, on fresh seeds, and score the test split."""
     from ablate.api import executor_maker, write_report
     from ablate.commands.confirm import confirm_run
+    from ablate.commands.results import show_result
 
     confirm_run(
         run, seeds, trials or (), overrides or (), executor_maker(address, in_process), write_report, same_model
     )
+    show_result(run)
 
 
 @app.command()
@@ -259,11 +266,15 @@ def latency(
     batch_size: Annotated[int, typer.Option(min=1, max=65536)] = 1,
     threads: Annotated[int, typer.Option(min=1, max=1024, help="CPU threads.")] = 1,
     device: Device = None,
+    runtime: Annotated[
+        Runtime | None,
+        typer.Option(case_sensitive=False, help="onnx times the exported file.  [default: the search's, or torch]"),
+    ] = None,
 ) -> None:
     """Time each complete model on this device, and add the result to the run."""
-    from ablate.commands.latency import measure_run
+    from ablate.commands.latency import measure_run, show_measurement
 
-    measure_run(run, batch_size, threads, device)
+    show_measurement(measure_run(run, batch_size, threads, device, runtime))
 
 
 @app.command()
@@ -280,7 +291,8 @@ def export(
     """Write out the best complete model that fits."""
     from ablate.commands.export import export_run
 
-    export_run(run, out, trial, {"flops": max_flops, "params": max_params, "latency": max_latency}, onnx, same_model)
+    budgets = {"flops": max_flops, "params": max_params, "latency": max_latency}
+    show(str(export_run(run, out, trial, budgets, onnx, same_model)))
 
 
 @app.command()
@@ -302,7 +314,7 @@ def retrain(
     from ablate.api import executor_maker, write_report
     from ablate.commands.retrain import retrain
 
-    retrain(
+    folder = retrain(
         run,
         out,
         trial=trial,
@@ -314,11 +326,14 @@ def retrain(
         write_report=write_report,
         same_model=same_model,
     )
+    show(str(folder))
 
 
 @app.command()
 def predict(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that `export` or `retrain` wrote.")],
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A folder that `export` or `retrain` wrote, or its model.onnx.")
+    ],
     images: Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Files, or folders to look through.")],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="It gets the columns path, label and probability.")],
     device: Device = None,
@@ -328,11 +343,12 @@ def predict(
     transform: Annotated[
         str | None, typer.Option(metavar="FILE.py:NAME", help="What your own Dataset did to each image, or none.")
     ] = None,
+    all_classes: Annotated[bool, typer.Option("--all-classes", help="Add each class's probability.")] = False,
 ) -> None:
     """Label images with an exported model."""
     from ablate.commands.predict import predict
 
-    predict(model, images, out, device, trust_code, transform)
+    predict(model, images, out, device, trust_code, transform, all_classes)
 
 
 @app.command()

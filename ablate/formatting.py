@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 SEEN_IN_TRAINING = "The validation images were trained on, so their score says nothing of new images."
+RUNTIME_NAMES = {"torch": "PyTorch", "onnx": "onnxruntime"}
 FLOPS_MEANING = "FLOPs are multiply-accumulates of matrix products and convolutions for one image."
 MISSING = "–"
 NUMBER = re.compile(r" *[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?%? *")

@@ -7,6 +7,7 @@ from ablate.registry import KINDS
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are so small that more threads only wait on each other
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline"}
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import onnxruntime themselves
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # here, so that it also holds in fixtures of a wider scope
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

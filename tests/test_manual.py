@@ -115,7 +115,8 @@ def test_no_folder_of_the_package_is_a_heap():
 @pytest.mark.parametrize("name", [name for name in ablate.__all__ if not name.endswith("Error")] + ["check_block"])
 def test_public_functions_document_their_arguments(name):
     public = getattr(ablate.testing if name == "check_block" else ablate, name)
-    functions = [public, *[ablate.Run.predictions] * (name == "Run")]
+    methods = [each for key, each in inspect.getmembers(public, inspect.isfunction) if not key.startswith("_")]
+    functions = [public, *(methods if name == "Run" else ())]
     for function in functions:
         arguments = set(inspect.signature(function).parameters) - {"self"}
         assert arguments <= set(re.findall(r"^\s+\**(\w+): ", inspect.getdoc(function), re.MULTILINE))

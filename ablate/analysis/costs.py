@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from ablate.errors import InputError, suggest
-from ablate.formatting import FLOPS_MEANING, counted, quantity
+from ablate.formatting import FLOPS_MEANING, RUNTIME_NAMES, counted, quantity
 from ablate.store.folder import Snapshot
 from ablate.store.records import Latency
 
@@ -47,12 +47,14 @@ PARAMS = Cost("params", "Parameters", "parameter count", "Parameters", PARAMS_ME
 
 def _latency_cost(latency: Latency) -> Cost:
     conditions = f"batch {latency.batch_size} on {latency.device}, {counted(latency.threads, 'thread')}"
+    runtime = RUNTIME_NAMES[latency.runtime]
+    key = f"latency {conditions}" if latency.runtime == "torch" else f"latency {conditions} {latency.runtime}"
     return Cost(
-        re.sub(r"\W+", "-", f"latency {conditions}".lower()),
-        f"Latency, {conditions}",
+        re.sub(r"\W+", "-", key.lower()),
+        f"Latency, {conditions}, in {runtime}",
         "latency",
-        f"Median latency in ms, batch {latency.batch_size}",
-        f"Latency is the median time for one {conditions}. Models that were not timed are left out.",
+        f"Median latency in ms, batch {latency.batch_size}, {runtime}",
+        f"Latency is the median time for one {conditions}, in {runtime}. Models that were not timed are left out.",
         lambda model: timing.median_ms if (timing := latency.timings.get(model.key)) else None,
         is_latency=True,
     )
@@ -65,7 +67,8 @@ def costs(snapshot: Snapshot) -> list[Cost]:
 
 def study_latency(snapshot: Snapshot) -> Cost | None:
     """As a search with `cost: latency` or `max_latency` measures it."""
-    found = (latency for latency in snapshot.latencies if latency.conditions == snapshot.manifest.timed_on)
+    conditions = snapshot.manifest.timed_on, snapshot.manifest.latency_runtime
+    found = (latency for latency in snapshot.latencies if latency.conditions == conditions)
     return next(map(_latency_cost, found), None)
 
 

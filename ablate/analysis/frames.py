@@ -32,6 +32,7 @@ def _columns_and_rows(snapshot: Snapshot) -> tuple[list[str], list[list[Any]]]:
     others: dict[str, Callable[[TrialRecord], Any]] = {}
     if latency:
         others["latency_ms"] = latency.of
+        others["latency_runtime"] = lambda record: manifest.latency_runtime
     if manifest.kind == "ablation":
         others["arm"] = lambda record: record.arm
     if any(record.fold is not None for record in records):

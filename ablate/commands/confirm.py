@@ -1,12 +1,11 @@
 """`ablate confirm`: what can be refused before torch and Ray load, and then the confirmation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ablate.analysis.trials import complete_trial
 from ablate.commands.export import complete_trials
-from ablate.commands.results import show_result
 from ablate.plan.loading import study_to_confirm
 from ablate.store.folder import RunFolder
 
@@ -23,6 +22,7 @@ def confirm_run(
     make_executor: "Callable[[], Executor]",
     write_report: "WriteReport",
     same_model: bool,
+    datasets: Mapping[str, Any] | None = None,
 ) -> None:
     folder = RunFolder(path)
     folder.manifest()  # first, or locking would make the folder
@@ -34,5 +34,4 @@ def confirm_run(
     study_to_confirm(folder, assignments)
     from ablate.execution.confirm import confirm_run
 
-    confirm_run(folder, seeds, assignments, make_executor(), write_report, trials, same_model)
-    show_result(path)
+    confirm_run(folder, seeds, assignments, make_executor(), write_report, trials, same_model, datasets)

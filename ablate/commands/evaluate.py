@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ablate.analysis.trials import complete_trial
 from ablate.commands.export import complete_trials
 from ablate.commands.latency import chosen_device
-from ablate.commands.predict import needs_its_code, untrusted
+from ablate.commands.predict import require_code, untrusted
 from ablate.commands.results import read_run
 from ablate.console import notify
 from ablate.data.dataset import Split
@@ -24,7 +24,7 @@ from ablate.data.sources.source import LabelledImages, silent
 from ablate.data.splits import relabelled
 from ablate.errors import InputError
 from ablate.formatting import listed
-from ablate.models.export.config import CONFIG, OF_THE_PROGRAM, Config, Preprocessing, read_config
+from ablate.models.export.config import CONFIG, Config, Preprocessing, read_config
 from ablate.plan.loading import load_study
 from ablate.report.tables.formats import table_csv, table_markdown
 from ablate.report.tables.latex import label_for, table_latex
@@ -32,7 +32,6 @@ from ablate.report.tables.table import Table
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.integrity import checked_weights
 from ablate.store.records import DataSummary, Manifest, TrialRecord
-from ablate.usercode.plugins import PROGRAM
 from ablate.usercode.references import is_reference
 
 if TYPE_CHECKING:
@@ -116,10 +115,7 @@ def _export(path: Path, trials: Sequence[int], trust_code: bool) -> Subject:
     config = read_config(path)
     if trials:
         raise InputError(f"--trial is for a run, and {path} is an export of one model")
-    if PROGRAM in config.factories.values():
-        raise InputError(f"this model's class {OF_THE_PROGRAM}")
-    if not trust_code and needs_its_code(config):
-        raise untrusted(config)
+    require_code(config, trust_code)
 
     def load() -> tuple["torch.nn.Module", Config]:
         from ablate.training.predictor import load_model

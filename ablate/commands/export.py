@@ -7,17 +7,19 @@ from pathlib import Path
 from ablate.analysis.trials import complete_trial, in_study
 from ablate.commands.results import read_run
 from ablate.errors import InputError
-from ablate.models.export.config import require_onnx
-from ablate.store.files import require_writable
+from ablate.models.export.runtime import require_onnx
+from ablate.store.files import PARTIAL_SUFFIX, require_writable
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import TrialRecord
 from ablate.study.values import parse_milliseconds, parse_quantity
 
+Budgets = Mapping[str, str | float | None]  # by cost
 
-def _limit(measure: str, text: str) -> float:
+
+def _limit(measure: str, text: str | float) -> float:
     try:
         limit = float(parse_milliseconds(text) if measure == "latency" else parse_quantity(text))
-    except ValueError:
+    except (ValueError, TypeError):
         limit = math.nan
     if not limit > 0:
         example = "milliseconds, such as 2.5" if measure == "latency" else "a number such as 3000000, 3M or 4.5G"
@@ -31,9 +33,7 @@ def complete_trials(folder: RunFolder, snapshot: Snapshot) -> list[TrialRecord]:
     return records
 
 
-def chosen_trial(
-    folder: RunFolder, trial: int | None, budgets: Mapping[str, str | None]
-) -> tuple[Snapshot, TrialRecord]:
+def chosen_trial(folder: RunFolder, trial: int | None, budgets: Budgets) -> tuple[Snapshot, TrialRecord]:
     """The trial that is named, or else the best within the budgets."""
     limits = {measure: _limit(measure, text) for measure, text in budgets.items() if text is not None}
     if trial is not None and limits:
@@ -48,10 +48,10 @@ def chosen_trial(
 
 
 def export_run(
-    path: Path, out: Path, trial: int | None, budgets: Mapping[str, str | None], onnx: bool, same_model: bool = False
-) -> None:
+    path: Path, out: Path, trial: int | None, budgets: Budgets, onnx: bool, same_model: bool = False
+) -> Path:
     require_writable(out := out.expanduser())
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(file.suffix != PARTIAL_SUFFIX for file in out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder, so it is left alone")
     if onnx:
         require_onnx()
@@ -60,3 +60,4 @@ def export_run(
 
     require_same_code(folder, snapshot.manifest, record, same_model)
     write_export(folder, snapshot, record, out, onnx)
+    return out

@@ -1,21 +1,23 @@
 """`ablate predict`: an exported model's answer for each image."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ablate.commands.latency import chosen_device
+from ablate.commands.latency import chosen_device, require_cpu
 from ablate.console import notify, show
 from ablate.data.images.decoding import is_image
 from ablate.data.names import tidy
 from ablate.data.sources.listing import files_under
 from ablate.errors import InputError, RunFailed, blamed_on
 from ablate.formatting import counted, listed, percent, to_csv
-from ablate.models.export.config import NEEDS_TRANSFORM, OF_THE_PROGRAM, Config, read_config
+from ablate.models.export.config import NEEDS_TRANSFORM, OF_THE_PROGRAM, ONNX, Config, read_config
+from ablate.models.export.runtime import INPUT, open_model
 from ablate.store.files import require_writable, write_atomically
+from ablate.training.preprocessing import logits_of
 from ablate.usercode.local import LocalCode
 from ablate.usercode.plugins import PROGRAM
 from ablate.usercode.references import is_reference
@@ -75,42 +77,71 @@ def _show_scores(truth: np.ndarray, logits: np.ndarray, config: Config) -> None:
     notify(f"By the names of their folders, on {counted(len(truth), 'image')}: {words}.")
 
 
-def predict(
-    model: Path, paths: Sequence[Path], out: Path, device: str | None, trust_code: bool, transform: str | None = None
-) -> None:
-    require_writable(out := out.expanduser())
-    if out.suffix.lower() != ".csv" or out.is_dir():
-        raise InputError(f"--out {out}: expected a file that ends in .csv")
-    config, files = read_config(model), _image_files(paths)
-    if config.preprocessing.needs_transform and not transform:
-        raise InputError(NEEDS_TRANSFORM.format("add --transform file.py:name", "add --transform none"))
-    if PROGRAM in config.factories.values():
-        raise InputError(f"this model's class {OF_THE_PROGRAM}")
-    if not trust_code and needs_its_code(config):
-        raise untrusted(config)
-    steps, on = _transform_named(transform), chosen_device(device)
-    from scipy.special import softmax  # only now, so that bad input is refused at once
-
-    from ablate.training.predictor import load_model, logits_of
+def _torch_forward(
+    folder: Path, config: Config, device: str | None, trust_code: bool
+) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
+    on = chosen_device(device)
+    from ablate.training.predictor import forward_of, load_model
 
     try:
-        net = load_model(model, trust_code=trust_code, transform=steps)
+        return forward_of(load_model(folder, trust_code=trust_code), on, config)
     except InputError as error:
         if config.plugins and not trust_code:
             raise untrusted(config) from error
         raise
+
+
+def require_code(config: Config, trust_code: bool) -> None:
+    if PROGRAM in config.factories.values():
+        raise InputError(f"this model's class {OF_THE_PROGRAM} Its {ONNX}, from --onnx, needs no code.")
+    if not trust_code and needs_its_code(config):
+        raise untrusted(config)
+
+
+def predict(
+    model: Path,
+    paths: Sequence[Path],
+    out: Path,
+    device: str | None,
+    trust_code: bool,
+    transform: str | None = None,
+    all_classes: bool = False,
+) -> None:
+    """`model` is an export's folder, or an ONNX file."""
+    require_writable(out := out.expanduser())
+    if out.suffix.lower() != ".csv" or out.is_dir():
+        raise InputError(f"--out {out}: expected a file that ends in .csv")
+    session, model = None, model.expanduser()
+    if model.suffix.lower() == ".onnx" and not model.is_dir():
+        require_cpu(device)
+        session, config = open_model(model)
+    else:
+        config = read_config(model)
+    files = _image_files(paths)
+    if config.preprocessing.needs_transform and not transform:
+        raise InputError(NEEDS_TRANSFORM.format("add --transform file.py:name", "add --transform none"))
+    if not session:
+        require_code(config, trust_code)
+    steps = _transform_named(transform)
+    from scipy.special import softmax  # only now, so that bad input is refused at once
+
+    if session:
+        forward, size = lambda images: session.run(None, {INPUT: images})[0], config.batch_size
+    else:
+        forward, size = _torch_forward(model, config, device, trust_code)
+    each_class = [f"probability_{name}" for name in config.classes] if all_classes else []
     rows: list[list[str | float | None]] = []
     labels, faults, read = _labels(files, config.classes), [], {}
-    for at, logits in enumerate(logits_of(net, files, on, config)):
+    for at, logits in enumerate(logits_of(files, config.preprocessing, steps, forward, size)):
         if isinstance(logits, InputError):
             faults.append(str(logits))
-            rows.append([files[at], None, None])
+            rows.append([files[at], None, None, *(None for _ in each_class)])
         else:
-            probability = round(float(softmax(logits.astype(float)).max()), 6)
-            rows.append([files[at], config.classes[logits.argmax()], probability])
+            best, shares = logits.argmax(), softmax(logits.astype(float)).round(6).tolist()
+            rows.append([files[at], config.classes[best], shares[best], *(shares if all_classes else ())])
             if labels:
                 read[at] = logits
-    write_atomically(out, to_csv(["path", "label", "probability"], rows).encode(errors="surrogateescape"))
+    write_atomically(out, to_csv(["path", "label", "probability", *each_class], rows).encode(errors="surrogateescape"))
     if labels and read:
         _show_scores(np.array(labels)[list(read)], np.array(list(read.values())), config)
     show(str(out))

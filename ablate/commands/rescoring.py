@@ -41,7 +41,7 @@ def _predictions(
 ) -> Predictions:
     """Batch size and precision are validation's: both affect rounding."""
     recipe, steps = config.origin.get("train", {}), config.preprocessing
-    size, dtype = 2 * recipe.get("batch_size", 32), use_precision(device, recipe.get("precision", "fp32"))
+    size, dtype = config.batch_size, use_precision(device, recipe.get("precision", "fp32"))
     if device.type == "cuda":
         size = max(size, config.architecture().count().gpu_scoring_batch)
     dataset = Dataset(model.classes, model.preparation, steps.mean, steps.std, "", train=replace(split), val=split)

@@ -1,22 +1,21 @@
 """`ablate retrain`: train the chosen model for shipping, as a run of one trial, and export it beside that run."""
 
 import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ablate.commands.export import chosen_trial, complete_trials
+from ablate.commands.export import Budgets, chosen_trial, complete_trials
 from ablate.console import notify
 from ablate.errors import InputError
 from ablate.formatting import counted
-from ablate.models.export.config import require_onnx
+from ablate.models.export.runtime import require_onnx
 from ablate.plan.loading import study_of_run
 from ablate.registry import spelt_as
 from ablate.store.files import require_writable
-from ablate.store.folder import RunFolder
+from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, TrialRecord
+from ablate.study.data import GIVEN_IN_PYTHON
 from ablate.study.model import FAMILY_KEYS
 from ablate.study.presets import preset_of
 from ablate.study.reading import flatten, read_document, value_at
@@ -90,18 +89,20 @@ def _derived_anew(sections: Mapping[str, Any], assignments: Sequence[str], sourc
     return (followers & old.keys() | arguments) - document.overridden
 
 
-def _with_best_as_teacher(source: RunFolder, assignments: Sequence[str], same_model: bool) -> list[str]:
-    """`train.teacher=best` becomes an export of the run's best model, which is kept in the run's folder."""
-    others = [text for text in assignments if "".join(text.split()) != "train.teacher=best"]
+def _with_best_as_teacher(
+    source: RunFolder, snapshot: Snapshot, student: TrialRecord, assignments: Sequence[str], same_model: bool
+) -> list[str]:
+    """`train.teacher=best` becomes an export of the best model on the student's data, kept in the run's folder."""
+    others = [text for text in assignments if "".join(text.split()).replace('"', "") != "train.teacher=best"]
     if len(others) == len(assignments):
         return others
-    snapshot, record = chosen_trial(source, None, {})
+    from ablate.commands.choosing import choose
     from ablate.commands.trained import require_same_code, write_export
 
+    record = choose(snapshot, {}, like=student)
     require_same_code(source, snapshot.manifest, record, same_model)
     notify(f"The teacher is trial {record.trial}.")
-    with redirect_stdout(sys.stderr):  # its path is not this command's result
-        write_export(source, snapshot, record, folder := source.path / f"teacher-{record.trial:03d}", onnx=False)
+    write_export(source, snapshot, record, folder := source.path / f"teacher-{record.trial:03d}", onnx=False)
     settings = {"train.teacher": str(folder), "train.teacher_factory": record.model.get("factory")}
     return [*others, *(f"{key}={json.dumps(value)}" for key, value in settings.items())]
 
@@ -111,14 +112,15 @@ def retrain(
     out: Path,
     *,
     trial: int | None,
-    budgets: Mapping[str, str | None],
+    budgets: Budgets,
     assignments: Sequence[str],
     all_data: bool,
     onnx: bool,
     make_executor: "Callable[[], Executor]",
     write_report: "WriteReport",
     same_model: bool,
-) -> None:
+    datasets: Mapping[str, Any] | None = None,
+) -> Path:
     if others := [text for text in assignments if not text.strip().startswith(SETTABLE)]:
         raise InputError(f"--set {others[0]}: retraining can set {', '.join(key.rstrip('.') for key in SETTABLE)}")
     if others := [text for text in assignments if text.partition("=")[0].strip().removeprefix("model.") in FAMILY_KEYS]:
@@ -137,12 +139,13 @@ def retrain(
         assignments = ["data.folds=null", *assignments]
     if all_data or had_folds:
         assignments = [*assignments, "data.train_on_val=true"]
-    assignments = _with_best_as_teacher(source, assignments, same_model)
+    assignments = _with_best_as_teacher(source, snapshot, record, assignments, same_model)
     anew = _derived_anew(sections, assignments, source)
     for part in ("model", "train"):
         sections[part] = {key: value for key, value in sections[part].items() if f"{part}.{key}" not in anew}
     study = study_of_run(source, assignments, sections, old.defaults if old else None, record.dataset)
     from ablate.commands.trained import (  # only now, so that bad input is refused at once
+        require_exportable,
         require_same_code,
         write_export,
     )
@@ -157,6 +160,16 @@ def retrain(
     data = "training and validation together" if study.spec.data.train_on_val else "the training split"
     length = f"{counted(study.spec.train.epochs, 'epoch')} (it had {record.train['epochs']})"
     notify(f"Retraining trial {record.trial} ({record.name}) for {length}, on {data}.")
-    run_into(study, folder, make_executor(), write_report, retry_failed=True, same_model=same_model)
+    run_into(
+        study,
+        folder,
+        make_executor(),
+        write_report,
+        retry_failed=True,
+        datasets=datasets if study.spec.data.factory == GIVEN_IN_PYTHON else None,
+        same_model=same_model,
+        check=require_exportable if onnx else None,
+    )
     result = folder.read()
     write_export(folder, result, complete_trials(folder, result)[0], folder.path, onnx)
+    return folder.path

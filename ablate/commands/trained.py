@@ -1,6 +1,5 @@
 """A run's trained models, rebuilt from its folder and written out as exports."""
 
-import filecmp
 import tempfile
 from pathlib import Path, PurePath
 
@@ -8,30 +7,38 @@ import safetensors.torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ablate.analysis.costs import study_latency
 from ablate.analysis.metrics import metric_of
-from ablate.console import notify, show
+from ablate.console import notify
 from ablate.errors import InputError, RunFailed
 from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, listed, percent, quantity
 from ablate.models.export.config import CONFIG, FORMAT_VERSION, OF_THE_PROGRAM, ONNX, WEIGHTS, Config, Preprocessing
 from ablate.models.export.folder import rebuild
-from ablate.models.export.onnx import write_onnx
+from ablate.models.export.onnx import as_if_trained, temporary_onnx, write_onnx
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
+from ablate.plan.candidate import Candidate
 from ablate.plan.code_changes import accepted, code_behind, network_change
 from ablate.plan.loading import own_plugins
 from ablate.report.privacy import HIDDEN, IS_PATH
-from ablate.store.files import write_atomically
+from ablate.store.files import write_together
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.integrity import checked_weights
 from ablate.store.records import Manifest, TrialRecord
 from ablate.study.model import recorded_model
 from ablate.study.study import references_in
 from ablate.usercode.plugins import PROGRAM, load_plugins
+from ablate.usercode.references import register_from_program
+
+
+def shape_of(manifest: Manifest, record: TrialRecord) -> DataShape:
+    data = manifest.on(record.dataset).data
+    return DataShape(data.image_size, data.channels, len(data.classes))
 
 
 def _architecture(manifest: Manifest, record: TrialRecord) -> Architecture:
-    data = manifest.on(record.dataset).data
-    return resolve(recorded_model(record.model), DataShape(data.image_size, data.channels, len(data.classes)))
+    register_from_program(references_in(record.model, {}).values())
+    return resolve(recorded_model(record.model), shape_of(manifest, record))
 
 
 def config_of(manifest: Manifest, record: TrialRecord) -> Config:
@@ -100,28 +107,41 @@ def _last_part(text: str) -> str:
     return HIDDEN + PurePath(text).name if IS_PATH.fullmatch(text) else text
 
 
+def require_exportable(candidate: Candidate) -> None:
+    """Before any time is spent on training it."""
+    architecture = candidate.architecture
+    with as_if_trained(architecture) as net, temporary_onnx(net, architecture.shape, architecture.describe().label):
+        pass
+
+
+def _onnx_files(net: nn.Module, shape: DataShape, description: str) -> dict[str, bytes]:
+    """By name. A very large model has its weights in a second file."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            difference = write_onnx(net, shape, Path(scratch) / ONNX, description)
+            notify(f"onnxruntime agrees with PyTorch within {difference:.1e}.")
+            return {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
+    except OSError as error:
+        raise RunFailed(f"cannot write a temporary file: {error.strerror}") from error
+
+
 def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out: Path, onnx: bool) -> None:
     """Of a seed's folds it ships the one whose number `record` has."""
     whole, record = record, next(part for part in record.parts if part.trial == record.trial)
     config, net = config_of(snapshot.manifest, record), trained_model(folder, snapshot.manifest, record)
-    with tempfile.TemporaryDirectory() as scratch:  # so that a failed check leaves nothing in `out`
-        files, description = Path(scratch), _without_folders(config).model_dump_json(indent=1)
-        state = {name: tensor.contiguous().clone() for name, tensor in net.state_dict().items()}
-        (files / WEIGHTS).write_bytes(safetensors.torch.save(state))
-        if onnx:
-            notify(f"onnxruntime agrees with PyTorch within {write_onnx(net, config.preprocessing, files / ONNX):.1e}.")
-        for plugin in own_plugins(folder, snapshot.manifest):
-            if plugin.name in (*config.plugins, *config.factories):
-                for name, code in plugin.files.items():
-                    write_atomically(files / name, code)
-        try:
-            if (out / ONNX).exists() and not filecmp.cmp(out / WEIGHTS, files / WEIGHTS, shallow=False):
-                (out / ONNX).unlink()  # of an earlier retraining into this folder
-            for file in filter(Path.is_file, files.rglob("*")):
-                write_atomically(out / file.relative_to(files), file.read_bytes())
-            write_atomically(out / CONFIG, description)
-        except OSError as error:
-            raise RunFailed(f"cannot write {out}: {error.strerror}") from error
+    description = _without_folders(config).model_dump_json(indent=1)
+    state = {name: tensor.contiguous().clone() for name, tensor in net.state_dict().items()}
+    files = {WEIGHTS: safetensors.torch.save(state)}
+    if onnx:
+        files |= _onnx_files(net, shape_of(snapshot.manifest, record), description)
+    for plugin in own_plugins(folder, snapshot.manifest):
+        if plugin.name in (*config.plugins, *config.factories):
+            files |= plugin.files
+    files[CONFIG] = description.encode()  # last, as it marks the folder as an export
+    has_same_weights = (out / WEIGHTS).is_file() and (out / WEIGHTS).read_bytes() == files[WEIGHTS]
+    write_together({out / name: content for name, content in files.items()})
+    if not onnx and not has_same_weights:
+        (out / ONNX).unlink(missing_ok=True)  # of an earlier retraining into this folder
     arguments = tree_leaves(config.model.get("args"))
     if paths := [argument for argument in arguments if isinstance(argument, str) and IS_PATH.fullmatch(argument)]:
         notify(f"{CONFIG} shows {listed(paths)}, as the model is built with that under `model.args`.")
@@ -132,6 +152,10 @@ def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out
     size = f"{quantity(record.flops)} FLOPs, {quantity(record.params)} parameters"
     score = f"{percent(config.origin['score'], 2)} {metric_of(snapshot.manifest).noun} on validation"
     notify(f"Trial {record.trial} ({record.name}): {score}, {size}.")
+    if (latency := study_latency(snapshot)) and (milliseconds := latency.of(record)):
+        notify(f"{latency.name}: {latency.text(milliseconds)}.")
+        if onnx != (snapshot.manifest.latency_runtime == "onnx"):
+            notify(f"That does not hold for {ONNX}." if onnx else "For the file that was timed, add --onnx.")
     if whole.folds:
         mean = percent(whole.scores[snapshot.manifest.metric], 2)
         notify(
@@ -143,4 +167,3 @@ def write_export(folder: RunFolder, snapshot: Snapshot, record: TrialRecord, out
     if snapshot.manifest.trained_on_val:
         notify(SEEN_IN_TRAINING)
     notify(FLOPS_MEANING)
-    show(str(out))

@@ -1,7 +1,8 @@
 """Confirming a finished study: its chosen models again, on fresh seeds, scored on the test splits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ablate.analysis.arms import looks_taken, results_on_test
 from ablate.analysis.front import front_trials
@@ -27,6 +28,8 @@ from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.folds import with_folds_joined
 from ablate.store.records import Manifest, TrialRecord
 from ablate.store.writer import RunWriter
+from ablate.study.study import references_in
+from ablate.usercode.references import register_from_program
 
 
 def confirm_run(
@@ -37,13 +40,17 @@ def confirm_run(
     write_report: WriteReport,
     trials: Sequence[int] = (),
     same_model: bool = False,
+    datasets: Mapping[str, Any] | None = None,
 ) -> None:
     """Retrain `trials`, or the front or the arms, on fresh seeds. They are chosen before the test split is opened."""
     folder.manifest()
     with folder.locked():
         snapshot = folder.read()
         manifest, chosen = snapshot.manifest, _chosen(folder, snapshot, trials)
-        data = [_opened(folder, manifest, id, chosen, assignments) for id in dict.fromkeys(r.dataset for r in chosen)]
+        for record in chosen:
+            register_from_program(references_in(record.model, record.train).values())
+        ids = dict.fromkeys(record.dataset for record in chosen)
+        data = [_opened(folder, manifest, id, chosen, assignments, datasets) for id in ids]
         models: list[tuple[Candidate, str | None]] = []
         for each in data:
             snapshot = replace(snapshot, records=code_changes.with_signatures(folder, snapshot, each.planner))
@@ -83,13 +90,19 @@ def _chosen(folder: RunFolder, snapshot: Snapshot, trials: Sequence[int]) -> lis
 
 
 def _opened(
-    folder: RunFolder, manifest: Manifest, id: str | None, chosen: list[TrialRecord], assignments: Sequence[str]
+    folder: RunFolder,
+    manifest: Manifest,
+    id: str | None,
+    chosen: list[TrialRecord],
+    assignments: Sequence[str],
+    datasets: Mapping[str, Any] | None,
 ) -> OpenData:
     """Raises unless it is the data that the run was trained on."""
     study, manifest = replace(study_to_confirm(folder, assignments, id), metric=manifest.metric), manifest.on(id)
     if changes := confirming.setting_changes(manifest, study):
         raise InputError(f"{changes[0]}. {SETTABLE}: change it in the study, and run that again first.")
-    user_datasets, cropped = factory_datasets(study), any(record.train["crop"] == "resized" for record in chosen)
+    user_datasets = factory_datasets(study, datasets)
+    cropped = any(record.train["crop"] == "resized" for record in chosen)
     dataset = open_dataset(study.spec.data, notify, datasets=user_datasets, cropped=cropped)
     _require_as_trained(resuming.data_changes(manifest, study.filled_in()["data"], dataset.fingerprint))
     _require_as_trained(confirming.group_changes(folder, manifest, dataset))

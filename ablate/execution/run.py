@@ -18,6 +18,7 @@ from ablate.execution.stopwatch import Stopwatch
 from ablate.formatting import counted, duration
 from ablate.plan import code_changes, confirming, resuming
 from ablate.plan.arms import PlannedArm, plan_arms
+from ablate.plan.candidate import Candidate
 from ablate.plan.datasets import open_data, with_dataset_ids, with_views
 from ablate.plan.opening import new_manifest, rebuilt, stored_trials, with_lost_reopened, write_run
 from ablate.plan.planner import Planner
@@ -43,8 +44,9 @@ def run_into(
     retry_failed: bool,
     datasets: UserDatasets | None = None,
     same_model: bool = False,
+    check: Callable[[Candidate], None] | None = None,
 ) -> None:
-    """Nothing is written until the whole study is planned, and known to fit the run."""
+    """Nothing is written until the whole study is planned, known to fit the run, and its models have passed `check`."""
     folder.refuse_foreign()
     with ExitStack() as held:
         old = None
@@ -86,6 +88,9 @@ def run_into(
             in_use = [record for planner in planners for record in _of_arms(records, planner, arms, old)]
         if old and any(record.has_result for record in records):
             old = replace(old, manifest=_with_code_checked(folder, old.manifest, planners, in_use, same_model))
+        if check:
+            for candidate in design.expected:
+                check(candidate)
 
         scheduler = over_folds(design, manifest)
         if not old:
@@ -96,7 +101,7 @@ def run_into(
         if stopwatch:
             stopwatch.save = store.save_latency
             store.save_latency(stopwatch.latency)
-            store.amend_manifest(timed_on=stopwatch.latency.conditions)
+            store.amend_manifest(timed_on=stopwatch.latency.timed_on)
         folder.predictions.write_all_labels(labels)
         launch.train(store, scheduler)
     _conclude(store, design, study.spec.search)

@@ -4,6 +4,8 @@ import hashlib
 import os
 import tempfile
 import uuid
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ablate.errors import InputError, RunFailed
@@ -16,18 +18,38 @@ def digest_of(content: bytes) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    _write_all({path: content})
+
+
+def write_together(contents: Mapping[Path, str | bytes]) -> None:
+    """All of the files or none: on a fault, the folders that were made for them go too."""
+    places = {place for path in contents for place in (path, *path.parents)}
+    new = sorted((place for place in places if not os.path.lexists(place)), reverse=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        _write_all(contents)
+    except BaseException:
+        for place in new:
+            with suppress(OSError):
+                place.rmdir() if place.is_dir() else place.unlink()
+        raise
+
+
+def _write_all(contents: Mapping[Path, str | bytes]) -> None:
+    """No file is replaced until all are on the disk."""
+    partials = {path: path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}") for path in contents}
+    try:
+        for path, content in contents.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partials[path].open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, partial in partials.items():
+            partial.replace(path)
     except OSError as error:
         raise RunFailed(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        if partial.exists():
+        for partial in filter(Path.exists, partials.values()):
             partial.unlink()
 
 

@@ -119,7 +119,8 @@ class RunFolder:
 
     def write_latency(self, latency: Latency) -> None:
         setting = hashlib.sha256(f"{latency.device} {latency.threads}".encode()).hexdigest()[:8]
-        name = f"batch-{latency.batch_size}-{setting}.json"
+        runtime = "" if latency.runtime == "torch" else f"-{latency.runtime}"
+        name = f"batch-{latency.batch_size}-{setting}{runtime}.json"
         write_atomically(self.path / "latency" / name, latency.model_dump_json(indent=1))
 
     def refuse_foreign(self) -> None:

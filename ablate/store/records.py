@@ -241,7 +241,7 @@ class Manifest(Stored):
     other_tests: dict[str, str] = {}  # the fingerprint of each of `data.tests`, by name
     looks: list[Look] = []  # before the last launch, oldest first
     confirm_seeds: dict[str, list[int]] = {}  # by key: those that the last confirmation of each model asked for
-    timed_on: tuple[str, int, int] | None = None  # the `conditions` of the latency that a search goes by
+    timed_on: tuple[str, int, int] | None = None  # the device, batch size and threads of a search's latency
     launches: list[LaunchRecord] = []
 
     def on(self, dataset: str | None) -> "Manifest":
@@ -255,6 +255,10 @@ class Manifest(Stored):
     def data_part(self) -> DataPart:
         names = DataPart.model_fields.keys() - {"settings"}
         return DataPart(settings=self.study["data"], **{name: getattr(self, name) for name in names})
+
+    @property
+    def latency_runtime(self) -> str:
+        return (self.study.get("search") or {}).get("latency_runtime", "torch")
 
     @property
     def trained_on_val(self) -> bool:
@@ -274,11 +278,16 @@ class Latency(Stored):
     device: str
     batch_size: int
     threads: int
+    runtime: Literal["torch", "onnx"] = "torch"
     measured: float  # Unix time
     timings: dict[str, Timing]  # by the trials' `key`
 
     @property
-    def conditions(self) -> tuple[str, int, int]:
+    def conditions(self) -> tuple[tuple[str, int, int], str]:
+        return self.timed_on, self.runtime
+
+    @property
+    def timed_on(self) -> tuple[str, int, int]:
         return self.device, self.batch_size, self.threads
 
     def with_timings(self, timings: dict[str, Timing], measured: float) -> "Latency":

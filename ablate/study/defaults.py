@@ -29,7 +29,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"model.ema": False, "train.head_lr_factor": 1.0},
     **{"model.keep_head": True, "model.output": "logits", "model.roles": "declared"},
     **{"search.budget": None, "search.cost": "flops", "search.max_latency": None, "search.latency_device": None},
-    **{"search.latency_batch_size": 1, "search.latency_threads": 1},
+    **{"search.latency_batch_size": 1, "search.latency_threads": 1, "search.latency_runtime": "torch"},
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
     **{"data.group_paths": "all", "data.duplicates": "exact", "data.labels": "classes"},
     **{"data.parquet_splits": "pooled", "data.shards": "any"},

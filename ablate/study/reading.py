@@ -1,6 +1,7 @@
 """A study file's text as plain values, with the line of every key."""
 
 import io
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from ablate.study.problems import Problems
 from ablate.usercode.references import reference_to
 
 StudyInput = str | Path | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
 MAX_BYTES = 100_000
 MAX_NESTING = 12
 MAX_VALUES = 20_000  # with aliases expanded
@@ -75,6 +77,19 @@ class Document:
                     self.content["space"] = {name: entry for name, entry in factors.items() if name not in pinned}
                 self.content = with_value(self.content, key, value)
             self.overridden.add(key)
+
+
+def as_assignments(overrides: Overrides) -> list[str]:
+    """As `--set` takes them. In a mapping, `{"train": {"epochs": 8}}` means the same as `{"train.epochs": 8}`."""
+    if not isinstance(overrides, Mapping):
+        return [overrides] if isinstance(overrides, str) else list(overrides)
+    values: dict[str, Any] = {}
+    for key, value in _plain(overrides, [MAX_VALUES]).items():
+        if key in (*SECTIONS, "space") and isinstance(value, dict) and value:
+            values |= dict(flatten(value, f"{key}."))
+        else:
+            values[key] = value
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
 
 
 def flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

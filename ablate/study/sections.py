@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
+from ablate.formatting import RUNTIME_NAMES
 from ablate.registry import METRICS, spelt_as
 from ablate.study.data import DataSpec
 from ablate.study.model import ModelSpec
@@ -62,6 +63,8 @@ class SearchSpec(Section):
     """Models with more parameters are skipped."""
     max_latency: Milliseconds | None = None
     """Slower models are skipped. Write `2.5ms` or `800us`; a bare number is in milliseconds."""
+    latency_runtime: Annotated[str, of_type(word(*RUNTIME_NAMES))] = "torch"
+    """What is timed: `torch` (eager PyTorch), or `onnx` (the exported file, in onnxruntime on the CPU)."""
     latency_device: str | None = None
     """Where latency is measured: `cpu`, `cuda` or `cuda:N` of the launching machine. By default a GPU if it has one."""
     latency_batch_size: Annotated[int, of_type(whole(1, 65_536))] = 1
@@ -88,9 +91,11 @@ class SearchSpec(Section):
         return bool(self.early_stopping)
 
     @model_validator(mode="after")
-    def _ordered(self) -> "SearchSpec":
+    def _consistent(self) -> "SearchSpec":
         if self.min_flops and self.max_flops and self.min_flops > self.max_flops:
             raise ValueError(f"min_flops ({self.min_flops:,}) is above max_flops ({self.max_flops:,})")
+        if self.latency_runtime == "onnx" and (self.latency_device or "cpu").lower() != "cpu":
+            raise ValueError(f"latency_runtime: onnx is timed on the CPU, and latency_device is {self.latency_device}")
         return self
 
 

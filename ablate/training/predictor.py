@@ -1,54 +1,33 @@
-"""An exported model at work, on images that are prepared by the code that prepared validation's."""
+"""An exported model at work in PyTorch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ablate.data.images.decoding import FORMATS, decode
-from ablate.data.images.preparation import Preparation, prepare
-from ablate.data.sources.torch_datasets import as_image
-from ablate.errors import InputError, cause_of
-from ablate.models.export.config import NEEDS_TRANSFORM, Config, Preprocessing, read_config
+from ablate.errors import InputError
+from ablate.models.export.config import Config, Preprocessing, read_config
 from ablate.models.export.folder import load_network
 from ablate.store.records import Signature
-from ablate.training.batches.augment import normalised
-from ablate.training.batches.batches import per_channel
 from ablate.training.device import use_precision
+from ablate.training.preprocessing import Transform, model_input
 from ablate.training.signature import difference, signature_of
 from ablate.usercode.plugins import PROGRAM
 
-Transform = Callable[[Image.Image], Any] | Literal["none"]
 
-
+@dataclass(frozen=True, eq=False)
 class Preprocess:
-    def __init__(self, steps: Preprocessing, transform: Transform | None = None) -> None:
-        self._preparation = Preparation(**steps.model_dump(include=set(Preparation.model_fields)))
-        self._mean, self._std = (per_channel(values, torch.device("cpu")) for values in (steps.mean, steps.std))
-        self._transform, self._needs_transform = transform, steps.needs_transform
+    steps: Preprocessing
+    transform: Transform | None = None
 
     def __call__(self, image: str | Path | Image.Image) -> Tensor:
         """A path or a Pillow image to the float32 [C, H, W] that validation would have given, on the CPU."""
-        if callable(self._transform):
-            image = _transformed(image, self._transform)
-        elif self._needs_transform and self._transform != "none":
-            raise InputError(NEEDS_TRANSFORM.format("pass it to load_model as transform=", 'pass transform="none"'))
-        return normalised(torch.tensor(prepare(image, self._preparation)), self._mean, self._std)
-
-
-def _transformed(image: str | Path | Image.Image, transform: Callable[[Image.Image], Any]) -> Any:
-    name = "the image" if isinstance(image, Image.Image) else image
-    try:
-        with nullcontext(image) if isinstance(image, Image.Image) else Image.open(image, formats=FORMATS) as opened:
-            return decode(as_image(transform(opened)))
-    except Exception as error:  # the user's code may raise anything
-        raise InputError(f"cannot transform {name}: {cause_of(error)}") from error
+        return torch.from_numpy(model_input(image, self.steps, self.transform))
 
 
 def has_same_outputs(config: Config) -> bool:
@@ -93,26 +72,15 @@ def load_model(folder: str | Path, *, trust_code: bool = False, transform: Trans
     return net
 
 
-def logits_of(
-    net: Any, files: Sequence[str], device: torch.device, config: Config
-) -> Iterator[np.ndarray | InputError]:
-    """Each file's logits, or why it cannot be read. Batch size and precision are validation's: both affect rounding."""
-    recipe = config.origin.get("train", {})
-    size, dtype = 2 * recipe.get("batch_size", 32), use_precision(device, recipe.get("precision", "fp32"))
+def forward_of(net: nn.Module, device: torch.device, config: Config) -> tuple[Callable[[np.ndarray], np.ndarray], int]:
+    """From images to logits, and a batch size. That and the precision are validation's: both affect rounding."""
+    size, dtype = config.batch_size, use_precision(device, config.origin.get("train", {}).get("precision", "fp32"))
     if device.type == "cuda":
         size = max(size, config.architecture().count().gpu_scoring_batch)
     net.to(device)
 
-    def read(file: str) -> Tensor | InputError:
-        try:
-            return net.preprocess(file)
-        except InputError as error:
-            return error
+    def forward(images: np.ndarray) -> np.ndarray:
+        with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            return net(torch.from_numpy(images).to(device)).float().cpu().numpy()
 
-    with ThreadPoolExecutor() as readers:
-        for start in range(0, len(files), size):
-            batch = list(readers.map(read, files[start : start + size]))
-            images = [image for image in batch if isinstance(image, Tensor)]
-            with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                logits = iter(net(torch.stack(images).to(device)).float().cpu().numpy() if images else ())
-            yield from (next(logits) if isinstance(image, Tensor) else image for image in batch)
+    return forward, size

@@ -49,6 +49,20 @@ def registered_reference(factory: Callable[..., Any]) -> str:
     return ":".join(origin)
 
 
+def register_from_program(references: Iterable[str]) -> None:
+    """Those that name a part of the running script or notebook, as it is now. No run holds a copy of these."""
+    for reference in references:
+        place, _, name = reference.rpartition(":")
+        if place != PROGRAM:
+            continue
+        if not hasattr(sys.modules[PROGRAM], name.partition(".")[0]):
+            raise InputError(
+                f"{name} belongs to a script or notebook, and is not defined here. "
+                "Define it in Python, and go on from there, as with ablate.load_run(RUN).export(DIR)."
+            )
+        register_reference(reference, sys.modules[PROGRAM])
+
+
 def find_references(
     references: Iterable[str], folders: Sequence[Path], modules: Mapping[str, str] | None = None
 ) -> list[Plugin]:
@@ -57,7 +71,7 @@ def find_references(
     for reference in references:
         place = (modules or {}).get(reference, reference.rpartition(":")[0])
         if place == PROGRAM:
-            register_reference(reference, sys.modules[PROGRAM])
+            register_from_program([reference])
         elif not place.endswith(".py") and place.partition(".")[0] in sys.stdlib_module_names:
             raise InputError(f"{place} has the name of one of Python's own modules; rename it")
         else:

@@ -83,8 +83,8 @@ def test_the_front_follows_one_latency_measurement_at_a_time():
     fake.timed(snapshot, lambda r: {0: 9, 1: 5}.get(r.trial), batch_size=64)
     fronts = {c.name: [m.id for _, m in front_by(c, results_of(snapshot))] for c in costs(snapshot)[2:]}
     assert fronts == {
-        "Latency, batch 64 on Test CPU, 1 thread": [1],
-        "Latency, batch 1 on Test CPU, 1 thread": [0, 1, 2],
+        "Latency, batch 64 on Test CPU, 1 thread, in PyTorch": [1],
+        "Latency, batch 1 on Test CPU, 1 thread, in PyTorch": [0, 1, 2],
     }
 
 

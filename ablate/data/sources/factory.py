@@ -1,5 +1,6 @@
 """Calling `data.factory`. Only the launching process does: workers get pixels."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,15 @@ class FactoryResult:
     home: LocalCode
 
 
-def factory_datasets(study: Study) -> FactoryResult | None:
-    """A module is first looked for beside the study file."""
+def factory_datasets(study: Study, given: Mapping[str, Any] | None = None) -> FactoryResult | Mapping[str, Any] | None:
+    """A module is first looked for beside the study file. `given` are for a study whose data came from Python."""
     if not (reference := study.spec.data.factory):
         return None
     if reference == GIVEN_IN_PYTHON:
+        if given is not None:
+            return given
         raise InputError(
-            "this run's data sets came from run_study(datasets=...); "
+            "this run's data sets came from run_study(datasets=...); in Python pass them again as datasets=, or "
             "name a function that returns them, as in --set data.factory=my_data.py:make"
         )
     folder = (study.folder if study.folder.is_dir() else Path()).absolute()  # a run may have left its study behind

@@ -1,6 +1,5 @@
 """An export's config.json, and what using an export needs. It loads no torch, so a refusal is quick."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +48,11 @@ class Config(Versioned):
     signature: dict[str, Any] | None = None  # what the network computes, where it uses code that is not ours
     origin: dict[str, Any] = {}
 
+    @property
+    def batch_size(self) -> int:
+        """Validation's, as it affects rounding."""
+        return 2 * self.origin.get("train", {}).get("batch_size", 32)
+
     def architecture(self) -> Architecture:
         steps = self.preprocessing
         return architecture_of(completed("model", self.model), steps.image_size, steps.channels, len(self.classes))
@@ -56,19 +60,18 @@ class Config(Versioned):
 
 def read_config(folder: str | Path) -> Config:
     path = Path(folder).expanduser() / CONFIG
+    fault = f"{path.parent} is not an export: {CONFIG} is missing or damaged"
     try:
-        text = path.read_bytes()
-        version = Versioned.model_validate_json(text).format_version
-        config = Config.model_validate_json(text) if version <= FORMAT_VERSION else None
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path.parent} is not an export: {CONFIG} is missing or damaged") from error
-    if config is None:
-        raise InputError(
-            f"{path} has format version {version}, and this ablate reads up to {FORMAT_VERSION}. Upgrade it."
-        )
-    return config
+        return parse_config(path.read_bytes(), path, fault)
+    except OSError as error:
+        raise InputError(fault) from error
 
 
-def require_onnx() -> None:
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise InputError(f"--onnx needs the `onnx` extra: pip install {' '.join(missing)}")
+def parse_config(text: str | bytes, path: Path, fault: str) -> Config:
+    """`path` is where it was read, and `fault` the message if it is damaged."""
+    try:
+        if (version := Versioned.model_validate_json(text).format_version) <= FORMAT_VERSION:
+            return Config.model_validate_json(text)
+    except ValueError as error:
+        raise InputError(fault) from error
+    raise InputError(f"{path} has format version {version}, and this ablate reads up to {FORMAT_VERSION}. Upgrade it.")

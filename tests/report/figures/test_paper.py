@@ -62,7 +62,7 @@ def test_a_front_has_labelled_points_and_legible_text_at_its_printed_size(runs, 
     )
     assert width == pytest.approx(6.3 * 72) and {"_a", "b", *ARMS} <= texts.keys()
     texts = svg_of(capsys, tmp_path, runs / "search", "--cost", "latency", "--label", "depths", "--width", "12cm")[1]
-    assert {"[2, 6]", "Median latency in ms, batch 1"} <= texts.keys()
+    assert {"[2, 6]", "Median latency in ms, batch 1, PyTorch"} <= texts.keys()
 
 
 def test_a_forest_has_the_verdicts_of_the_table_and_no_advice(runs, capsys, tmp_path):
