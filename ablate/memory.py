@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from ablate.batch_job import memory_grants
+
 MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller, of cgroups v2 and v1
 
@@ -23,7 +25,7 @@ def _limits() -> Iterator[int]:
 
 
 def total_bytes() -> int:
-    return min([psutil.virtual_memory().total, *_limits()])
+    return min([psutil.virtual_memory().total, *_limits(), *memory_grants()])
 
 
 def free_bytes() -> int:

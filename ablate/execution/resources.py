@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import joblib
 
+from ablate.batch_job import cpu_grants
 from ablate.data.dataset import resident_bytes, resident_splits
 from ablate.errors import InvalidSettings
 from ablate.execution.memory_use import THIN_TRIAL_BYTES, WORKER_BYTES, cpu_bytes, too_large, training_bytes
@@ -57,8 +58,8 @@ class Machine:
 
 
 def usable_cpus() -> int:
-    """It heeds a container's limit, and what Slurm or taskset left to this process."""
-    return int(joblib.cpu_count())
+    """It heeds a container's limit, what taskset left to this process, and what a batch system granted."""
+    return min([int(joblib.cpu_count()), *cpu_grants()])
 
 
 def this_machine() -> Machine:

@@ -17,6 +17,7 @@ from unittest import mock
 import psutil
 import ray
 from ray._private.node import Node
+from ray._private.utils import resolve_object_store_memory
 
 from ablate.console import notify
 from ablate.errors import InputError, Interrupted, RunFailed
@@ -25,6 +26,7 @@ from ablate.execution.ray.local import kept_local
 from ablate.execution.ray.remote import STOP_SIGNALS
 from ablate.execution.ray.scratch import keep_logs, scratch_folder
 from ablate.execution.resources import Machine, usable_cpus
+from ablate.memory import free_bytes
 
 STARTS = 3  # Ray gives each of its parts 30 seconds, which a loaded machine can miss
 QUIET = {
@@ -114,6 +116,13 @@ def _end_ray(parts: list[psutil.Process]) -> None:
                 process.kill()
 
 
+def _memory() -> dict[str, int]:
+    """Shared out as Ray does it. Ray itself sees a container's limit, and not a batch job's."""
+    free = free_bytes()
+    objects = resolve_object_store_memory(free)
+    return {"object_store_memory": objects, "_memory": free - objects}
+
+
 def _start_local(parts: list[psutil.Process], **options: object) -> str | None:
     for attempt in range(1, STARTS + 1):
         try:
@@ -135,7 +144,7 @@ def starting_ray(machine: Machine | None, then: Callable[[], None] = lambda: Non
         # Ray's processes inherit the mask, and so outlive a signal to the whole job, as from Slurm or a terminal.
         # With Ray gone first, the driver would wait a minute for it and die without a report.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        session.dashboard = _start_local(parts, num_cpus=cpus, num_gpus=gpus, _temp_dir=str(scratch))
+        session.dashboard = _start_local(parts, num_cpus=cpus, num_gpus=gpus, _temp_dir=str(scratch), **_memory())
         session.token_command = _token_command()
         then()
 
