@@ -8,17 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import filelock
-
 from ablate.errors import InputError
 from ablate.store.files import PARTIAL_SUFFIX, write_atomically
+from ablate.store.lock import LOCK, RunLock
 from ablate.store.migrations import upgraded_manifest, upgraded_record
 from ablate.store.predictions import PredictionFiles
 from ablate.store.records import FORMAT_VERSION, Latency, Location, Manifest, Stored, TrialRecord
 
 Kind = TypeVar("Kind", bound=Stored)
 Reader = Callable[[Path, Any], Any]  # as `read_versioned`
-LOCK = ".lock"
 UPGRADES = {Manifest: upgraded_manifest, TrialRecord: upgraded_record}
 
 
@@ -60,6 +58,7 @@ class RunFolder:
         self.report_file = self.path / "report.html"
         self.plugins = self.path / "plugins"
         self.logs = self.path / "logs"
+        self._lock: RunLock | None = None
 
     @property
     def predictions(self) -> PredictionFiles:
@@ -109,18 +108,23 @@ class RunFolder:
             self.predictions,
         )
 
+    def _write(self, path: Path, content: str) -> None:
+        if self._lock:
+            self._lock.require_held()
+        write_atomically(path, content)
+
     def write_manifest(self, manifest: Manifest) -> None:
         content = manifest.model_dump_json(indent=1)
         for path in (self.manifest_file, self.manifest_copy):
-            write_atomically(path, content)
+            self._write(path, content)
 
     def write_record(self, record: TrialRecord) -> None:
-        write_atomically(self.record_file(record.trial), record.model_dump_json(indent=1))
+        self._write(self.record_file(record.trial), record.model_dump_json(indent=1))
 
     def write_latency(self, latency: Latency) -> None:
         setting = hashlib.sha256(f"{latency.device} {latency.threads}".encode()).hexdigest()[:8]
         name = f"batch-{latency.batch_size}-{setting}.json"
-        write_atomically(self.path / "latency" / name, latency.model_dump_json(indent=1))
+        self._write(self.path / "latency" / name, latency.model_dump_json(indent=1))
 
     def refuse_foreign(self) -> None:
         """Raise unless this is a run, an empty folder or nothing yet."""
@@ -129,25 +133,15 @@ class RunFolder:
                 self.manifest()
         elif self.path.exists() and (
             not self.path.is_dir()
-            or any(path.name != LOCK and path.suffix != PARTIAL_SUFFIX for path in self.path.iterdir())
+            or any(not path.name.startswith(LOCK) and path.suffix != PARTIAL_SUFFIX for path in self.path.iterdir())
         ):
             raise InputError(f"{self.path} exists and is not a run, so it is left alone. Choose another --out.")
 
     @contextmanager
     def locked(self, new: bool = False) -> Iterator[None]:
-        """Hold the folder for one driver. The system lets go of the lock when the process dies."""
+        """Hold the folder for one driver."""
         self.refuse_foreign()
-        lock = filelock.FileLock(self.path / LOCK, blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(f"another ablate process is working on {self.path}") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
-        try:
+        with RunLock(self.path) as self._lock:
             if new and self.is_run():
                 raise InputError(f"another ablate process has just started a run in {self.path}")
             yield
-        finally:
-            lock.release()
