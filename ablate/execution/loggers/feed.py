@@ -4,12 +4,13 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib import import_module
 
 from pydantic import BaseModel
 
 from ablate.console import notify
-from ablate.errors import Interrupted
+from ablate.errors import InputError, Interrupted
 from ablate.execution.loggers.logger import Logger
 from ablate.store.files import write_atomically
 from ablate.store.records import TrialRecord
@@ -29,17 +30,18 @@ class SentTrial(BaseModel):
 class SentLog(BaseModel):
     """What a logger has been sent, so that a later launch sends the rest and nothing twice."""
 
-    destination: str
+    by_address: dict[str, dict[str, SentTrial]] = {}
+    # The older form: one destination, without W&B's host and entity, or MLflow's experiment.
+    destination: str = ""
     trials: dict[str, SentTrial] = {}
 
 
 class LoggerFeed:
     def __init__(self, name: str, logger: Logger) -> None:
         self._name, self._logger, self._file = name, logger, logger.folder / "sent.json"
-        self._sent = SentLog(destination=logger.external_destination)
+        self._log = SentLog()
         with suppress(OSError, ValueError):
-            if (stored := SentLog.model_validate_json(self._file.read_bytes())).destination == self._sent.destination:
-                self._sent = stored
+            self._log = SentLog.model_validate_json(self._file.read_bytes())
         self._waiting: queue.SimpleQueue[TrialRecord | None] = queue.SimpleQueue()
         self._sends, self._has_failed, self._is_given_up = 0, False, False
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -56,14 +58,33 @@ class LoggerFeed:
         with self._failure_reported():
             self._logger.close()
 
+    @cached_property
+    def _sent(self) -> dict[str, SentTrial]:
+        """To the present destination. A new one gets every trial."""
+        log, address = self._log, self._logger.address()
+        if log.trials:
+            earlier = self._logger.address_of(log.destination, next(iter(log.trials.values())).run)
+            if earlier is not None:
+                log.by_address[earlier] = log.trials | log.by_address.get(earlier, {})
+                log.destination, log.trials = "", {}
+                self._save()
+        return log.by_address.setdefault(address, {})
+
+    def _save(self) -> None:
+        write_atomically(self._file, self._log.model_dump_json())
+
+    def _new_run(self, identity: str, record: TrialRecord) -> str:
+        elsewhere = [sent[identity].run for sent in self._log.by_address.values() if identity in sent]
+        return elsewhere[0] if elsewhere and self._logger.shares_run_ids else self._logger.create(record)
+
     def _send(self, record: TrialRecord) -> None:
         identity = f"{record.phase}-{record.identity}"
-        if not (sent := self._sent.trials.get(identity)):
-            sent = self._sent.trials[identity] = SentTrial(run=self._logger.create(record))
+        if not (sent := self._sent.get(identity)):
+            sent = self._sent[identity] = SentTrial(run=self._new_run(identity, record))
         if record.curve[sent.epochs :] or record.status != sent.status:
             self._logger.send(sent.run, record, record.curve[sent.epochs :])
             sent.epochs, sent.status = max(sent.epochs, len(record.curve)), record.status
-            write_atomically(self._file, self._sent.model_dump_json())
+            self._save()
 
     @contextmanager
     def _failure_reported(self) -> Iterator[None]:
@@ -71,7 +92,7 @@ class LoggerFeed:
             yield
         except Exception as error:
             if not self._has_failed:
-                _tell_failure(self._name, f"{type(error).__name__}: {error}")
+                _tell_failure(self._name, error)
             self._has_failed = True
 
     def close(self, patience: float) -> None:
@@ -83,11 +104,15 @@ class LoggerFeed:
             self._thread.join(patience)
         self._is_given_up = True  # or it would go on beside the next launch of a notebook, and both would send
         if self._thread.is_alive():
-            _tell_failure(self._name, "it did not answer")
+            _tell_failure(self._name, TimeoutError("it did not answer"))
 
 
-def _tell_failure(name: str, why: str) -> None:
-    notify(f"Logging to {name} failed ({why[:300]}). No trial is lost, and the same command sends what is missing.")
+def _tell_failure(name: str, error: Exception) -> None:
+    if isinstance(error, InputError):  # trying again is of no use
+        notify(f"Logging to {name} failed: {error}. No trial is lost: after that, the same command sends them.")
+    else:
+        why = f"{type(error).__name__}: {error}"[:300]
+        notify(f"Logging to {name} failed ({why}). No trial is lost, and the same command sends what is missing.")
 
 
 @contextmanager
@@ -100,7 +125,10 @@ def logging_to(names: Sequence[str], store: RunWriter) -> Iterator[None]:
             module = import_module(f"ablate.execution.loggers.to_{name}")
             logger = getattr(module, CLASSES[name])(folder, store.manifest)
         except Exception as error:
-            _tell_failure(name, f"{type(error).__name__}: {error}")
+            _tell_failure(name, error)
+            continue
+        if logger.is_disabled:
+            notify(f"Not logging to {name}: its own settings disable it.")
             continue
         notify(f"Logging to {name}: {logger.destination}")
         feeds.append(feed := LoggerFeed(name, logger))

@@ -16,11 +16,19 @@ class Logger(ABC):
     """
 
     destination: str  # for the user
-    # Empty where the destination is in the run folder, and so moves with it. A new one gets every trial again.
-    external_destination = ""
+    is_disabled = False  # by its library's own settings
+    shares_run_ids = False  # whether a trial keeps its run's id from one destination to the next
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
+
+    def address(self) -> str:
+        """All that tells the destination from another. Empty for one in the run folder, which moves with it."""
+        return ""
+
+    def address_of(self, destination: str, run: str) -> str | None:
+        """Where a run lies whose log names its destination only in part. None unless that can be told from here."""
+        return destination
 
     @abstractmethod
     def create(self, record: TrialRecord) -> str:

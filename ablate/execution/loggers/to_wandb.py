@@ -13,24 +13,42 @@ QUIET = {"silent": True, "console": "off", "save_code": False, "disable_git": Tr
 QUIET |= {"x_disable_stats": True, "x_disable_meta": True, "x_save_requirements": False}
 
 
+def _is_logged_in(host: str) -> bool:
+    from wandb.sdk.lib.wbauth import authenticate_session  # `wandb.login` would also ask the server
+
+    found = authenticate_session(host=host, source="ablate", prompt=False)
+    return bool(found and found.host.is_same_url(host))  # with none for this host, it gives the last that it used
+
+
 class WandbLogger(Logger):
+    shares_run_ids = True  # so a run that `wandb sync` has uploaded is resumed, and not made a second time
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(folder, manifest)
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
-        from requests.utils import get_netrc_auth
 
-        address = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-        has_key = (
-            os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or get_netrc_auth(address)
-        )
-        # With no key it would stop to ask for one. With a key, W&B's own settings decide.
-        self._mode = os.environ.get("WANDB_MODE") or (None if has_key else "offline")
+        chosen = wandb.setup().settings.model_copy()
+        chosen.update_from_env_vars(dict(os.environ))  # W&B reads them once, and a notebook may have changed them
+        self._host, self._entity, self._project = chosen.base_url, chosen.entity, chosen.project or "ablate"
+        self.is_disabled = chosen.mode == "disabled"
+        self._mode: str = chosen.mode
+        # With no key it would stop to ask for one.
+        if chosen.mode in ("offline", "dryrun", "disabled") or not _is_logged_in(self._host):
+            self._mode, self._address = "offline", ""
+        else:
+            self._address = "/".join(filter(None, [self._host, self._entity, self._project]))
+        self.destination = self._address or f"{folder} (offline)"
         self._wandb: Any = wandb
-        self._project = os.environ.get("WANDB_PROJECT") or "ablate"
-        self.external_destination = "" if self._mode == "offline" else f"the project {self._project}"
-        self.destination = self.external_destination or f"{folder} (offline)"
         self._runs: dict[str, Any] = {}
+
+    def address(self) -> str:
+        return self._address
+
+    def address_of(self, destination: str, run: str) -> str | None:
+        if not destination or any(self.folder.glob(f"wandb/offline-run-*-{run}")):
+            return ""
+        return self._address if self._address and destination == f"the project {self._project}" else None
 
     def _run(self, run: str, record: TrialRecord) -> Any:
         if run not in self._runs:
@@ -40,12 +58,13 @@ class WandbLogger(Logger):
                 reinit="create_new",
                 mode=self._mode,
                 dir=self.folder,
+                entity=self._entity,
                 project=self._project,
                 group=self.manifest.name[:128],
                 job_type=record.phase,
                 name=record.name,
                 config=self.settings(record),
-                settings=self._wandb.Settings(**QUIET),
+                settings=self._wandb.Settings(base_url=self._host, **QUIET),
             )
         return self._runs[run]
 
