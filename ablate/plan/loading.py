@@ -24,7 +24,9 @@ from ablate.usercode.references import find_references, is_reference
 
 SETTABLE = "A confirmation can change only `resources`, `logging`, and where the data lies"
 KEPT = ("name", "data", "resources", "logging")  # of a run's study; its models and recipes are in its records
-CAME_WITH_DIGESTS = {f"data.{key}" for key in ("group_paths", "duplicates", "labels", "parquet_splits", "shards")}
+CAME_WITH_DIGESTS = {
+    f"data.{key}" for key in ("group_paths", "duplicates", "labels", "parquet_splits", "shards", "hub_splits")
+}
 
 
 def load_study(source: StudyInput, assignments: Sequence[str] = ()) -> Study:

@@ -144,6 +144,8 @@ class DataSpec(Section):
     """`checked` rejects labels that look like lists of tags or like measurements. With `classes`, each is a class."""
     parquet_splits: Annotated[str, of_type(word("checked", "pooled"))] = "checked"
     """`pooled` goes by a Parquet file's name before its folder's, and joins all that mention the same split."""
+    hub_splits: bool = True
+    """In Parquet, `dev` and `eval` also name splits."""
     shards: Annotated[str, of_type(word("all", "any"))] = "all"
     """`all` rejects a Parquet split that lacks some of its numbered files. `any` reads those that are there."""
     layout: Annotated[str, of_type(word("checked", "literal"))] = "checked"

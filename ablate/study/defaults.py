@@ -32,7 +32,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"search.latency_batch_size": 1, "search.latency_threads": 1},
     **{"metric": "accuracy", "train.class_weights": "none", "ablation.max_seeds": 20},
     **{"data.group_paths": "all", "data.duplicates": "exact", "data.labels": "classes"},
-    **{"data.parquet_splits": "pooled", "data.shards": "any"},
+    **{"data.parquet_splits": "pooled", "data.shards": "any", "data.hub_splits": False},
     **{"train.augment": "none", "train.loss": "cross_entropy", "train.optimizer_args": {}, "train.ema": 0.0},
     **{"train.freeze": "none", "train.layer_decay": 1.0, "train.teacher": None, "train.teacher_factory": None},
     **{"train.teacher_weight": 0.5, "train.teacher_temperature": 2.0},

@@ -16,7 +16,7 @@ def serving(root):
     files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
     tree = [{"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files.items()]
     pages = {f"/datasets/owner/pets/resolve/{COMMIT}/{name}": data for name, data in files.items()}
-    for revision in ("main", "v2", COMMIT):
+    for revision in ("main", "v2", "refs/convert/parquet", COMMIT):
         pages[f"/api/datasets/owner/pets/revision/{revision}"] = json.dumps(
             {"id": "owner/pets", "sha": COMMIT}
         ).encode()

@@ -1,15 +1,24 @@
 """The Parquet files of a data set on the Hugging Face hub: `hf://owner/name[@revision][/folder]`."""
 
-import re
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
 
 from ablate.data.sources.parquet_shards import files_by_split
 from ablate.data.sources.source import Notify
 from ablate.errors import InputError
 from ablate.study.data import HUB_PREFIX, DataSpec
 
-ADDRESS = re.compile(rf"{HUB_PREFIX}(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?((?:/(?!\.\.)[^/]+)*)/?")
+
+def _parsed(source: str) -> tuple[str, str, str]:
+    """The data set's name, its revision, and the folder or file in it."""
+    from huggingface_hub import errors, parse_hf_uri
+
+    # With no kind of repository in it, the hub takes an address for a model's.
+    with suppress(errors.HfUriError):
+        uri = parse_hf_uri(f"{HUB_PREFIX}datasets/{source.removeprefix(HUB_PREFIX).removeprefix('datasets/')}")
+        if ".." not in uri.path_in_repo.split("/"):
+            return uri.id, uri.revision or "main", uri.path_in_repo
+    raise InputError(f"data.source: expected hf://owner/name, then perhaps @revision and /folder, not {source}")
 
 
 def download(spec: DataSpec, notify: Notify) -> Path:
@@ -17,9 +26,7 @@ def download(spec: DataSpec, notify: Notify) -> Path:
     import huggingface_hub
 
     source = spec.source
-    if not (address := ADDRESS.fullmatch(source)):
-        raise InputError(f"data.source: expected hf://owner/name, then perhaps @revision and /folder, not {source}")
-    name, revision, inside = address[1], unquote(address[2] or "main"), address[3].strip("/")
+    name, revision, inside = _parsed(source)
     # With telemetry on, the library makes a request of its own and describes this machine in each of ours.
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     try:

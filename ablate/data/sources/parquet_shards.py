@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from ablate.data.names import split_in
+from ablate.data.names import split_in, words
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
@@ -16,6 +16,8 @@ OF_TOTAL = re.compile(r"(.*?)[-_.]?(\d+)[-_]of[-_](\d+)(?:[-_.].*)?")  # train-0
 COUNTED = re.compile(r"(\D*?)[-_.]?(\d+)")  # train-0, or 0000
 NUMBERING = re.compile(r"([-_.][0-9a-f]*\d[0-9a-f]*|[-_.][a-f]{4}(?=-)|\d)+(\.[a-z]+)?$")
 FIRST_YEAR = 1900  # train_2019 and train_2021 are no shards
+# The hub's further names, each with the splits that it can stand for. The hub itself takes the first.
+HUB_NAMES = {"dev": ("val",), "eval": ("test", "val"), "evaluation": ("test", "val")}
 
 
 def files_by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None, list[PurePath]]:
@@ -28,10 +30,13 @@ def files_by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None
     # A split that is saved by itself gets the name train, whatever it is. Then only its folder can tell.
     by_folder = disputed and len(innermost) == 1
     splits, subsets = defaultdict(list), set()
-    for file in files:
-        split = _first_split(file.parts[shared:] if by_folder else reversed(file.parts))
+    found = {file: _first_split(file.parts[shared:] if by_folder else reversed(file.parts)) for file in files}
+    by_hub_name = _by_hub_names(found, shared) if spec.hub_splits and any(found.values()) else {}
+    for file, split in (found | by_hub_name).items():
         splits[split].append(file)
-        if split:
+        if file in by_hub_name:
+            subsets.add("/".join(part for part in file.parent.parts if not _names_a_split(part)))
+        elif split:
             subsets.add(
                 "/".join(part for part in file.parent.parts if not split_in(part) or (disputed and not by_folder))
             )
@@ -42,6 +47,21 @@ def files_by_split(files: Sequence[PurePath], spec: DataSpec) -> dict[str | None
             f"Choose one, as in `source: {source}/{folders[0]}`"
         )
     return splits
+
+
+def _by_hub_names(found: dict[PurePath, str | None], shared: int) -> dict[PurePath, str]:
+    """Of the files that have no split yet. Such a name takes only a split that has no files under another."""
+    named: dict[PurePath, str] = {}
+    left = {file: words("/".join(file.parts[shared:])) for file, split in found.items() if not split}
+    for name, meanings in HUB_NAMES.items():
+        taken = {*found.values(), *named.values()}
+        if split := next((each for each in meanings if each not in taken), None):
+            named = {file: split for file in left if name in left[file]} | named
+    return named
+
+
+def _names_a_split(name: str) -> bool:
+    return bool(split_in(name) or HUB_NAMES.keys() & words(name))
 
 
 def _first_split(names: Iterable[str]) -> str | None:
@@ -56,7 +76,7 @@ def require_one_whole_split(files: Sequence[PurePath], split: str, spec: DataSpe
 
 
 def _refuse_look_alikes(files: Sequence[PurePath], split: str, source: str) -> None:
-    kinds = {tuple(filter(split_in, [*file.parent.parts, _series(file) + "*"])) for file in files}
+    kinds = {tuple(filter(_names_a_split, [*file.parent.parts, _series(file) + "*"])) for file in files}
     if len(kinds) > 1:
         kept, *others = sorted(kinds, key=lambda kind: (len("".join(kind)), kind))
         left_out = list(dict.fromkeys(next((part for part in kind if part not in kept), kind[-1]) for kind in others))

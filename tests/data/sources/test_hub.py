@@ -54,6 +54,7 @@ def test_a_wrong_address_is_refused_before_any_download(photos, folder_outcome, 
         "owner/pets/x": "no Parquet",
         "owner/x": "cannot download",
         "x": "expected",
+        "owner/pets/../x": "expected",
     }
     with hub(tmp_path / "repo") as asked:
         for address, cause in causes.items():
@@ -62,3 +63,12 @@ def test_a_wrong_address_is_refused_before_any_download(photos, folder_outcome, 
         assert not any("/resolve/" in path for path in asked)
         assert opened("hf://owner/pets@v2/small").fingerprint == folder_outcome[1]
         assert not any("large" in path for path in asked)
+
+
+@pytest.mark.parametrize(
+    "address", ["refs/convert/parquet", "refs/convert/parquet/default", "refs%2Fconvert%2Fparquet"]
+)
+def test_the_hubs_own_conversion_is_one_revision(photos, folder_outcome, tmp_path, hub, address):
+    with hub(as_parquet(photos, tmp_path / "repo", "default/{}/000{}.parquet")) as asked:
+        assert opened(f"hf://owner/pets@{address}").fingerprint == folder_outcome[1]
+    assert "/api/datasets/owner/pets/revision/refs/convert/parquet" in asked

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ablate.data.loading import describe
 from ablate.data.sources.parquet_shards import require_one_whole_split
 from ablate.errors import InputError
+from ablate.study.defaults import defaults_to_record, with_run_defaults
 from tests.data.made_up import NAMES, noise, opened, save, spec, write_parquet
 
 ONLY = "-00000-of-00001"
@@ -108,3 +109,33 @@ def test_shards_pass_only_if_all_are_there(present, first):
     else:
         with pytest.raises(InputError, match=f"lack {present.count(False)} of"):
             require_one_whole_split(files, "train", spec("data"))
+
+
+@pytest.mark.parametrize("name", ["data/{}" + ONLY, "default/{}/0000"])
+@pytest.mark.parametrize(
+    ("splits", "expected"),
+    [
+        (["train", "dev", "eval"], [12, 15, 18]),
+        (["train", "dev", "test"], [12, 15, 18]),
+        (["train", "eval", "test"], [12, 15, 18]),
+        (["train", "eval"], [9, 3, 15]),
+        (["train", "dev", "eval", "validation", "test"], [12, 21, 24]),
+    ],
+)
+def test_dev_and_eval_name_the_splits_that_have_no_other_name(tmp_path, name, splits, expected):
+    assert sizes(written(tmp_path, map(name.format, splits))) == expected
+
+
+def test_a_run_from_before_that_still_leaves_dev_out(tmp_path):
+    recorded = {key: value for key, value in defaults_to_record().items() if key != "data.hub_splits"}
+    kept = with_run_defaults({}, recorded)["data"]
+    assert sizes(written(tmp_path, ["train", "dev"]), **kept) == [9, 3]
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [(["train", "dev_easy", "dev_hard"], "several val splits"), (["a/train", "b/dev"], "several data sets")],
+)
+def test_dev_is_checked_as_any_split_is(tmp_path, names, cause):
+    with pytest.raises(InputError, match=cause):
+        opened(written(tmp_path, names))

@@ -22,6 +22,8 @@ BOOLEANS = dict.fromkeys(["1", "true", "t", "yes", "y", "x"], True) | dict.fromk
     ["0", "false", "f", "no", "n"], False
 )
 ROWS_PROBED = 30
+LAST_LABEL_HEADERS = ("classid", "labelid", "categoryid", "choice")  # they yield to a column of the classes' names
+LABEL_STUDIO_HEADERS = {"annotationid", "annotator", "createdat", "updatedat", "leadtime"}  # in all of its exports
 
 
 class NoLabelColumn(InputError):
@@ -65,7 +67,7 @@ class ColumnRoles:
         self.label = self._named_label() or self._one_hot(self._unused())
         if splits:
             self._find_split()
-        self.label = self.label or self._label_by_content(classes)
+        self.label = self.label or self._other_label(classes)
         self.groups = [at for at in self._unused() if may_group(self.header[at], spec.group)]
         self.ignored = [self.header[at] for at in self._unused() if at not in self.groups]
 
@@ -153,8 +155,18 @@ class ColumnRoles:
         repeated = 1 < len(values) <= len(self.table.rows) / 2 and not self._is_measurement(at)
         return repeated and not values <= SPLIT_CELLS.keys() and not self._is_identifier(at)
 
-    def _label_by_content(self, classes: Sequence[str]) -> list[int]:
+    def _other_label(self, classes: Sequence[str]) -> list[int]:
         left = [at for at in self._unused() if any(self.values(at))]
+        if set(self.keys) >= LABEL_STUDIO_HEADERS:  # its column of labels has whatever name the project gave it
+            left = [at for at in left if self.keys[at] not in {*LABEL_STUDIO_HEADERS, "id", "agreement"}]
+        try:
+            return self._label_by_content(left, classes)
+        except NoLabelColumn:
+            if len(named := [at for at in left if self.keys[at] in LAST_LABEL_HEADERS]) == 1:
+                return named
+            raise
+
+    def _label_by_content(self, left: list[int], classes: Sequence[str]) -> list[int]:
         if classes and len(found := [at for at in left if set(map(plain_cell, self.values(at))) <= set(classes)]) == 1:
             return found
         if len(self.table.class_columns) == 1:

@@ -1,20 +1,30 @@
 """From a label file's path, bare name or id to the image file."""
 
+import math
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from functools import cache, cached_property
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
+from urllib.parse import unquote
 
 from ablate.data.images.decoding import is_image
 from ablate.data.names import plain_cell, split_in, tidy
 from ablate.data.sources.listing import entries, files_under
 from ablate.errors import InputError
+from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 FOLDER_DEPTH = 3  # of the folders searched below the label file
+# Label Studio writes the address at which it serves a file. It gives each upload a name of its own.
+LABEL_STUDIO_URL = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/\d+/|local-files/\?d=)(.+)")
+
+
+def _without_zeros(number: str) -> str:
+    return number.lstrip("0") or "0"
 
 
 class ImageFinder:
@@ -32,6 +42,39 @@ class ImageFinder:
 
     def locate(self, cells: list[str], labels: list[str], split: str) -> list[list[Path]]:
         """For each cell the files that it could mean: one, if all is well."""
+        found = self._located(cells, labels, split)
+        if not all(found) and (names := self._file_names(cells, found)) != cells:
+            return self._located(names, labels, split)
+        return found
+
+    def _file_names(self, cells: list[str], found: list[list[Path]]) -> list[str]:
+        """The cells that name no file as they stand, with what Label Studio or a spreadsheet did to them undone."""
+        missing = [cell for cell, files in zip(cells, found, strict=True) if not files]
+        names = {cell: unquote(url[1]) for cell in missing if (url := LABEL_STUDIO_URL.fullmatch(cell))}
+        names |= self._with_lost_zeros(cells, missing)
+        return [names.get(cell, cell) for cell in cells]
+
+    def _with_lost_zeros(self, cells: list[str], missing: list[str]) -> dict[str, str]:
+        """A spreadsheet reads 00001 as the number 1. It does so in all rows, so one that has its zeros rules it out."""
+        numbers = {cell: number for cell in cells if (number := plain_cell(cell)).isdecimal()}
+        if not numbers or any(number != _without_zeros(number) for number in numbers.values()):
+            return {}
+        padded = defaultdict(list)
+        for name in self._by_name:
+            if name.isdecimal() and name != _without_zeros(name):
+                padded[_without_zeros(name)].append(name)
+        names = {cell: padded[numbers[cell]] for cell in missing if numbers.get(cell) in padded}
+        for cell, spellings in names.items():
+            if len(spellings) > 1:
+                raise InputError(
+                    f"the id {cell} has lost its leading zeros, and could be {listed(spellings)} in {self.base}. "
+                    "Save that column as text, or choose one folder with `images: FOLDER` under `data`"
+                )
+        # Where 2 names 2.jpg, the files have no zeros to lose, and 01.jpg is another image than the missing 1.jpg.
+        shortest = min((len(numbers[cell]) for cell in numbers.keys() - set(missing)), default=math.inf)
+        return {cell: name for cell, (name,) in names.items() if len(name) <= shortest}
+
+    def _located(self, cells: list[str], labels: list[str], split: str) -> list[list[Path]]:
         found = list(map(self._direct, cells))
         # All or none: else a missing image would silently be replaced by its namesake in another folder.
         if any(found):

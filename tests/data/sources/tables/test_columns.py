@@ -84,7 +84,7 @@ def test_rows_that_a_column_holds_out_are_never_trained_on(root, header, cells, 
     [
         ("id,species,family", "{0},{1},{3}", r"which column holds the labels.*`columns: \{label: species\}`"),
         ("id,kind,young,adult,old", "{0},{1},{2}", r"label: kind\}`, or `columns: \{label: \[young, adult, old\]"),
-        ("path,width,height,ClassId", "{0}.png,2{0},8,{3}", r"`columns: \{label: ClassId\}`"),
+        ("path,width,height,ClassId,label_id", "{0}.png,2{0},8,{3},{3}", r"`columns: \{label: ClassId\}`"),
         ("id,age", "{0},{0}.5", "age holds .* different numbers"),
         ("left,right,label", "{0}.png,{0}.png,{1}", r"`columns: \{path: left\}`"),
         ("id,label", "x{0},{1}", r"(?s)`images: FOLDER`.*line 2: no file 'x0'"),
@@ -171,3 +171,41 @@ def test_of_several_label_files_the_user_chooses(root):
     with pytest.raises(InputError, match=r"a\.csv, b\.csv. Give one"):
         opened(root)
     assert opened(root, exclude=["b.csv"]).classes == NAMES
+
+
+def test_a_class_id_is_the_label_unless_a_column_names_the_classes(root):
+    assert list(opened(table(root, "Width,Height,ClassId,Path", "2{0},3{0},{3},train/{0}.png")).classes) == list("012")
+    assert list(opened(table(root, "ClassId,kind,Path", "{3},{1},train/{0}.png")).classes) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("label", "url", "place"),
+    [
+        ("choice", "/data/upload/4/", "media/upload/4"),
+        ("vehicle", "http://localhost:8080/data/upload/4/", "images"),
+        ("choice", "/data/local-files/?d=my%20photos/", "my photos"),
+    ],
+)
+def test_label_studios_export_needs_no_hint(tmp_path, label, url, place):
+    folder(tmp_path, {place: 12})
+    expected = opened(table(tmp_path, "path,label", place + "/{0}.png,{1}", "plain.csv"))
+    header = f"annotation_id,annotator,{label},created_at,id,image,lead_time,updated_at"
+    export = table(tmp_path, header, "{0},1,{1},2024-03-01T10:{0}Z,10{0}," + url + "{0}.png,2.{0},2024-03-01T10:{0}Z")
+    assert opened(export).fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize(("place", "digits"), [(".", 5), ("train", 5), (".", 2)])
+def test_ids_that_have_lost_their_zeros_find_their_files(tmp_path, place, digits):
+    for at in range(12):
+        save(tmp_path / place / f"{at:0{digits}}.png", noise(at))
+    expected = opened(table(tmp_path, "id,label", f"{{0:0{digits}}},{{1}}", "plain.csv"))
+    assert opened(table(tmp_path, "id,label", "{0},{1}")).fingerprint == expected.fingerprint
+    save(tmp_path / place / "0001.png", noise(99))
+    with pytest.raises(InputError, match="the id 1 has lost its leading zeros"):
+        opened(tmp_path / "a.csv")
+
+
+def test_a_missing_image_is_not_replaced_by_a_namesake_with_zeros(root):
+    (root / "train/1.png").rename(root / "train/01.png")
+    with pytest.raises(InputError, match="line 3: no file '1'"):
+        opened(table(root, "id,label", "{0},{1}"), images="train")
