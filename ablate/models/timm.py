@@ -19,10 +19,19 @@ from ablate.models.family import DataShape, Description
 from ablate.models.pretrained.config import PretrainedWeights, heads_of
 from ablate.models.pretrained.weights import StateDict, for_input_channels, without_prefix
 from ablate.study.model import ModelSpec
+from ablate.study.study import OFF_HUB
 from ablate.usercode.references import GIVEN
 
 # With these, timm would read a file or the network. So would any other argument that starts with `pretrained`.
 LOADING = ("pretrained", "checkpoint_path", "cache_dir")
+
+
+def _current(name: str) -> str:
+    """timm still builds a model under a name that it has given up, but lists its weights only under the new one."""
+    architecture, _, tag = name.partition(".")
+    if not (renamed := timm.models.get_deprecated_models().get(architecture)):
+        return name
+    return f"{renamed.partition('.')[0]}.{tag}" if tag else renamed
 
 
 def name_problem(name: str) -> str | None:
@@ -33,14 +42,15 @@ def name_problem(name: str) -> str | None:
             f"did you mean {close}?" if close else "see timm.list_models()"
         )
     try:
-        timm.get_pretrained_cfg(name)
+        _config(name)
     except RuntimeError:
+        architecture = _current(name).partition(".")[0]
         return f"timm has no weights {name!r}; it has: {', '.join(timm.list_pretrained(f'{architecture}.*')) or 'none'}"
     return None
 
 
 def _config(name: str) -> PretrainedCfg:
-    return timm.get_pretrained_cfg(name) or PretrainedCfg()
+    return timm.get_pretrained_cfg(_current(name)) or PretrainedCfg()
 
 
 def _has_head_for(name: str, classes: int) -> bool:
@@ -82,7 +92,7 @@ class Timm(ExternalModel):
 
     def _create(self) -> nn.Module:
         sized: dict[str, Any] = {} if _config(self.name).fixed_input_size else {"img_size": None}  # timm drops a None
-        return timm.create_model(self.name, **self.from_data | sized | self.args)
+        return timm.create_model(_current(self.name), **self.from_data | sized | self.args)
 
     def _tried(self, action: Callable[[nn.Module], Result], verb: str, weights: bool = True) -> Result:
         """From shapes alone where that works, as some of timm's models take many gigabytes."""
@@ -94,6 +104,8 @@ class Timm(ExternalModel):
         if not self.pretrained:
             return None
         config = _config(self.name)
+        if config.url and not config.hf_hub_id:
+            return OFF_HUB + _current(self.name)
         if not config.hf_hub_id or config.hf_hub_filename:
             advice = "choose another tag, or give a checkpoint as `weights`"
             raise InvalidSettings([("model.pretrained", f"the hub has no timm weights for {self.name}; {advice}")])
@@ -102,7 +114,7 @@ class Timm(ExternalModel):
     def _adapted(self, net: nn.Module, state: StateDict) -> StateDict:
         """As timm's own loading, which is not used because it lets tensors go missing once the head is new."""
         config, state = _config(self.name), without_prefix(net, state)
-        homes = (timm.models.model_entrypoint(self.name).__module__, type(net).__module__)
+        homes = (timm.models.model_entrypoint(_current(self.name)).__module__, type(net).__module__)
         filters = [getattr(sys.modules[home], "checkpoint_filter_fn", None) for home in homes]
         if adapt := next(filter(None, filters), None):  # it resizes position tables
             try:

@@ -23,6 +23,7 @@ from ablate.usercode.plugins import Plugin
 from ablate.usercode.references import default_arguments, is_reference
 
 HUB_NAME = re.compile(r"(?:hf[-_]hub:|(?=timm/))([\w.-]+/[\w.-]+)")
+OFF_HUB = "timm:"  # before the name of one of the few models for which timm gives a URL and no place on the hub
 # Where a value of the form `file.py:name` is the user's code, to be loaded, sent to workers and kept with the run.
 REFERENCE_KEYS = ("model.factory", "train.loss", "train.optimizer", "train.augment", "train.teacher_factory")
 NAMING_THE_BACKBONE = ("model.preset", "model.block")  # so an arm that sets one leaves a timm or factory baseline
@@ -153,7 +154,8 @@ class Study:
     def weights_source(self, weights: str) -> str:
         """A hub name as it is, or a file's absolute path."""
         path = absolute_path(self.folder, weights)
-        return weights if HUB_NAME.fullmatch(weights) and not Path(path).exists() else path
+        is_published = HUB_NAME.fullmatch(weights) or weights.startswith(OFF_HUB)
+        return weights if is_published and not Path(path).exists() else path
 
 
 def _varies_in(family: str, key: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -13,8 +14,11 @@ from torch import nn
 import ablate
 from ablate.models.counting import count
 from ablate.models.families import architecture_of
+from ablate.models.family import DataShape
+from ablate.models.timm import Timm
 from ablate.plan.loading import load_study
 from ablate.plan.survey import survey
+from ablate.study.model import ModelSpec
 from ablate.usercode.references import registered_reference
 from tests.execution.made_up import pretend_run
 from tests.studies import planner_for, study
@@ -253,3 +257,42 @@ def test_pretrained_is_timms_own_network_with_its_normalisation():
     assert torch.equal(ablate.build_model(section, 64).eval()(images), theirs(images))
     planned = planner_for({"model": section}, channels=3).candidate({}).model
     assert planned.normalise == {part: list(theirs.pretrained_cfg[part]) for part in ("mean", "std")}
+
+
+def test_a_checkpoint_without_batch_norms_counters_loads_as_in_torch(tmp_path):
+    source, theirs, ours = (timm.create_model("test_resnet", num_classes=3) for _ in range(3))
+    source(images := torch.randn(4, 3, 32, 32))
+    state = {name: tensor for name, tensor in source.state_dict().items() if "num_batches_tracked" not in name}
+    torch.save(state, file := tmp_path / "old.pth")
+    theirs.load_state_dict(state)
+    torch.testing.assert_close(ablate.load_weights(ours, file).state_dict(), theirs.state_dict())
+    tuned = ablate.build_model({"timm": "test_resnet", "weights": str(file)}, 32, 3, 3)
+    torch.testing.assert_close(tuned.eval().forward_features(images), theirs.eval().forward_features(images))
+    del state["bn1.running_mean"]
+    with pytest.raises(ablate.InputError, match=r"missing from the checkpoint: bn1\.running_mean$"):
+        ablate.load_weights(ours, state)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        ("xception", "timm:legacy_xception"),
+        ("xception.tf_in1k", "timm:legacy_xception"),
+        ("ssl_resnet18", "timm/resnet18.fb_ssl_yfcc100m_ft_in1k"),
+    ],
+)
+def test_a_model_that_timm_has_renamed_has_its_weights_and_keeps_its_name(name, weights):
+    architecture = Timm.resolve(ModelSpec(timm=name, pretrained=True), DataShape((64, 64), 3, 5))
+    assert (architecture.name, architecture.published_weights()) == (name.partition(".")[0], weights)
+
+
+def test_weights_that_timm_keeps_off_the_hub_come_from_its_url(tmp_path, monkeypatch):
+    theirs = timm.create_model("test_resnet", num_classes=1000).eval()
+    torch.save(theirs.state_dict(), file := tmp_path / "published.pth")
+    config = replace(timm.get_pretrained_cfg("test_resnet"), hf_hub_id=None, url=file.as_uri(), mean=(0.1, 0.2, 0.3))
+    monkeypatch.setitem(timm.models._registry._model_pretrained_cfgs, "test_resnet", config)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    section, images = {"timm": "test_resnet", "pretrained": True}, torch.randn(1, 3, 32, 32)
+    assert torch.equal(ablate.build_model(section, 32).eval()(images), theirs(images))
+    file.unlink()
+    assert planner_for({"model": section}, channels=3).candidate({}).model.normalise["mean"] == [0.1, 0.2, 0.3]

@@ -15,7 +15,7 @@ from torch import nn
 from ablate.errors import InputError
 from ablate.models.pretrained.weights import FILE_NAMES, StateDict, read_weights, weights_digest, weights_file
 from ablate.study.normalisation import Statistics, checked_normalisation
-from ablate.study.study import HUB_NAME
+from ablate.study.study import HUB_NAME, OFF_HUB
 
 CONFIGS = ("config.json", "preprocessor_config.json")  # as timm, transformers and `ablate export` write them
 
@@ -35,6 +35,8 @@ class PretrainedWeights:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
+        if self.source.startswith(OFF_HUB):
+            return _timm_config(self.source.removeprefix(OFF_HUB))
         if not Path(self.source).exists() and (hub := HUB_NAME.match(self.source)):
             return _hub_config(hub[1])
         # A config describes the weights of its folder, and not any other file that happens to lie there.
@@ -105,15 +107,20 @@ def _configured_heads(config: dict[str, Any]) -> Any:
         return heads_of(timm.create_model(config["architecture"]))
 
 
+def _timm_config(name: str) -> dict[str, Any]:
+    import timm
+
+    with suppress(RuntimeError):  # a tag that is newer than this timm
+        if known := timm.get_pretrained_cfg(name):
+            return {"architecture": known.architecture, "pretrained_cfg": known.to_dict()}
+    return {}
+
+
 def _hub_config(name: str) -> dict[str, Any]:
     from huggingface_hub import errors, hf_hub_download
 
-    if name.startswith("timm/"):
-        import timm
-
-        with suppress(RuntimeError):  # a tag that is newer than this timm
-            if known := timm.get_pretrained_cfg(name.removeprefix("timm/")):
-                return {"architecture": known.architecture, "pretrained_cfg": known.to_dict()}
+    if name.startswith("timm/") and (known := _timm_config(name.removeprefix("timm/"))):
+        return known
     files = []
     for file in CONFIGS:
         with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):

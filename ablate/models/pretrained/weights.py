@@ -15,11 +15,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch._weights_only_unpickler import get_globals_in_pkl
+from torch.nn.modules.batchnorm import _NormBase
 
 from ablate import console
 from ablate.errors import InputError
 from ablate.formatting import listed
-from ablate.study.study import HUB_NAME
+from ablate.study.study import HUB_NAME, OFF_HUB
 
 StateDict = dict[str, Tensor]
 Notify = Callable[[str], None]
@@ -58,8 +59,10 @@ class _BlankMapping:
 
 
 def weights_file(source: str | Path) -> Path:
-    """The file itself, or the downloaded file of a model on the Hugging Face hub."""
+    """The file itself, or the downloaded file of a published model."""
     source, _ = _file_and_part(source)
+    if source.startswith(OFF_HUB):
+        return _downloaded_by_timm(source.removeprefix(OFF_HUB))
     path = Path(source).expanduser()
     if path.is_dir():
         return next((path / name for name in FILE_NAMES if (path / name).exists()), path / FILE_NAMES[0])
@@ -74,6 +77,16 @@ def weights_file(source: str | Path) -> Path:
             return Path(hf_hub_download(name[1], FILE_NAMES[1]))
     except Exception as error:
         raise InputError(f"cannot download {name[1]} from the Hugging Face hub: {error}") from error
+
+
+def _downloaded_by_timm(name: str) -> Path:
+    from timm.models import get_pretrained_cfg_value
+    from timm.models._hub import download_cached_file
+
+    try:
+        return Path(download_cached_file(get_pretrained_cfg_value(name, "url")))
+    except Exception as error:
+        raise InputError(f"cannot download timm's weights for {name}: {error}") from error
 
 
 def weights_digest(source: str | Path) -> str:
@@ -240,8 +253,11 @@ def for_input_channels(net: nn.Module, state: StateDict, layers: Collection[str]
 def require_match(net: nn.Module, state: StateDict) -> None:
     """Raises InputError, naming the tensors, unless `state` has exactly the names and shapes of `net`."""
     wanted = net.state_dict()
+    # Old checkpoints, and those converted from other libraries, lack these. torch loads them all the same.
+    norms = [name for name, layer in net.named_modules(remove_duplicate=False) if isinstance(layer, _NormBase)]
+    counters = {f"{name}.num_batches_tracked".lstrip(".") for name in norms}
     faults = {
-        "missing from the checkpoint": [name for name in wanted if name not in state],
+        "missing from the checkpoint": [name for name in wanted if name not in state and name not in counters],
         "not in the model": [name for name in state if name not in wanted],
         "of another shape": [
             f"{name} ({list(state[name].shape)} in the checkpoint, {list(tensor.shape)} in the model)"
