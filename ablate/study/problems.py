@@ -43,6 +43,9 @@ def message_of(detail: Any) -> str:
 def explain(error: ValidationError, root: type[BaseModel], prefix: str = "") -> Problems:
     problems = []
     for detail in error.errors():
+        # pydantic measures a list once its faulty items are dropped.
+        if detail["type"] == "too_short" and len(detail["input"]) >= detail["ctx"]["min_length"]:
+            continue
         path = [part for part in detail["loc"] if isinstance(part, str)]
         unknown = detail["type"] == "extra_forbidden"
         key = ".".join(filter(None, [prefix, *path]))

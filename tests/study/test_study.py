@@ -197,3 +197,10 @@ def test_the_reference_page_has_every_key_with_its_default_and_meaning():
 
     page = (ROOT / "docs" / "study-reference.md").read_text().splitlines()
     assert sorted(line for line in page if line.startswith("| `")) == sorted(rows(StudySpec))
+
+
+@pytest.mark.parametrize(("depths", "cause"), [("[257]", "equal to 256"), ("[]", "at least 1 item")])
+def test_a_list_is_called_empty_only_if_it_is(load, depths, cause):
+    with pytest.raises(InputError, match=cause) as raised:
+        load(CLEAN.replace("[2, 2]", depths))
+    assert str(raised.value).count("model.depths") == 1
