@@ -20,7 +20,7 @@ from optuna.samplers import BaseSampler, GPSampler, NSGAIISampler, RandomSampler
 from optuna.trial import TrialState, create_trial
 
 import ablate
-from benchmarks.tables import SYNTHETIC, TabularBenchmark, load_or_exit
+from benchmarks.search.tables import SYNTHETIC, TabularBenchmark, load_or_exit
 
 DIRECTIONS = ["maximize", "minimize"]
 REPORTED_TRIALS = (20, 25, 30, 50, 100)

@@ -46,6 +46,9 @@ class Scheduler(ABC):
         """A task is over: its trial has ended, or is paused."""
         self.records[record.trial] = record
 
+    def hear_epoch(self, record: TrialRecord) -> None:  # noqa: B027 - most schedulers need only the end
+        """A running task has finished an epoch."""
+
     def has_work(self) -> bool:
         """Asked while no task runs."""
         return sum(record.ended for record in self.trials()) < self.total

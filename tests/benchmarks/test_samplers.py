@@ -5,7 +5,7 @@ import optuna
 import pytest
 
 from benchmarks.samplers import main, median_regret, replay, suggestion_seconds
-from benchmarks.tables import load_table
+from benchmarks.search.tables import load_table
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from benchmarks import replay, search
-from benchmarks.tables import load_table
+from benchmarks.search.tables import load_table
 
 
 @pytest.fixture(scope="module")

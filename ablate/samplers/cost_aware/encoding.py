@@ -21,11 +21,15 @@ _RANGE = 2.0  # how far apart the ends of an ordered parameter lie, where two un
 _UNORDERED_SHARE = 0.3  # numbers given as choices may be mere labels, so each also gets a direction of its own
 
 
+def vectors(points: np.ndarray) -> list[Vector]:
+    return list(map(tuple, points.tolist()))
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-class _Choice:
+class _Categorical:
     """A categorical parameter. Choices that are all numbers keep their order."""
 
     def __init__(self, distribution: CategoricalDistribution) -> None:
@@ -35,12 +39,15 @@ class _Choice:
         indices = sorted({int(distribution.to_internal_repr(choice)) for choice in choices})
         self.size: float = len(indices)
         codes = np.eye(len(choices)) / math.sqrt(2)
-        if len(indices) > 2 and all(map(_is_number, choices)):
+        self.is_ordered = len(indices) > 2 and all(map(_is_number, choices))
+        if self.is_ordered:
             indices.sort(key=choices.__getitem__)
             order = np.zeros(len(choices))
             order[indices] = np.linspace(0, _RANGE, len(indices))
             codes = np.column_stack([order, _UNORDERED_SHARE * codes])
         self._indices = np.array(indices, dtype=float)
+        self._numbers = np.array([choice if _is_number(choice) else 0 for choice in choices], dtype=float)
+        self.is_positive = bool((self._numbers > 0).all())
         self._codes = codes - codes[indices].mean(axis=0)
 
     def encode(self, value: Any) -> float:
@@ -65,16 +72,20 @@ class _Choice:
         others = self._indices[rng.integers(len(self._indices) - 1, size=len(values))]
         return np.where(others == values, self._indices[-1], others)
 
+    def numbers(self, values: np.ndarray) -> np.ndarray:
+        return self._numbers[values.astype(int)]
+
     def features(self, values: np.ndarray) -> np.ndarray:
         return self._codes[np.nan_to_num(values).astype(int)] * ~np.isnan(values)[:, None]
 
 
-class _Range:
+class _Numeric:
     """An integer or float parameter, linear or logarithmic, with or without a step."""
 
     def __init__(self, distribution: IntDistribution | FloatDistribution) -> None:
         self.distribution = distribution
         low, high, self._step = distribution.low, distribution.high, distribution.step
+        self.is_ordered, self.is_positive = True, low > 0
         steps = round((high - low) / self._step) if self._step else math.inf
         self.size: float = 1 if distribution.single() else steps + 1
         # Half a step beyond each end gives the end values their full share of the draws.
@@ -122,6 +133,9 @@ class _Range:
         moved = self.quantile(self._share(values) + jumps)
         return np.where(moved == values, self._snap(values + np.sign(jumps) * (self._step or 0)), moved)
 
+    def numbers(self, values: np.ndarray) -> np.ndarray:
+        return values
+
     def features(self, values: np.ndarray) -> np.ndarray:
         return _RANGE * np.nan_to_num(self._share(values) - 0.5)[:, None]
 
@@ -130,21 +144,25 @@ class Encoding:
     """The points of a search space."""
 
     def __init__(self, distributions: Mapping[str, BaseDistribution]) -> None:
-        self._axes: dict[str, _Choice | _Range] = {}
+        self._axes: dict[str, _Categorical | _Numeric] = {}
         for name, distribution in distributions.items():
             if isinstance(distribution, CategoricalDistribution):
-                self._axes[name] = _Choice(distribution)
+                self._axes[name] = _Categorical(distribution)
             elif isinstance(distribution, IntDistribution | FloatDistribution):
-                self._axes[name] = _Range(distribution)
+                self._axes[name] = _Numeric(distribution)
             else:
                 raise InputError(f"{name}: expected an Optuna distribution, got {distribution!r}")
         self.size = math.prod(float(axis.size) for axis in self._axes.values())
         self._varied = {column: axis for column, axis in enumerate(self._axes.values()) if axis.size > 1}
         families: dict[str, list[int]] = {}
         for column, axis in self._varied.items():
-            if isinstance(axis, _Choice):
+            if isinstance(axis, _Categorical):
                 families.setdefault(repr(axis.distribution.choices), []).append(column)
         self._families = [columns for columns in families.values() if len(columns) > 1]
+        self.free = self.point({})
+        widths = [block.shape[1] for block in self._blocks(np.array([self.free]))]
+        self.groups = np.repeat(np.arange(len(widths)), widths)  # the block of each feature
+        self.most_choices = max((axis.size for axis in self._varied.values() if not axis.is_ordered), default=0)
 
     def point(self, params: Mapping[str, Any]) -> Vector:
         """A parameter that has one value may be left out."""
@@ -185,7 +203,15 @@ class Encoding:
                 moved[rows, column] = axis.move(moved[rows, column], rng)
         return moved
 
-    def features(self, points: np.ndarray) -> list[np.ndarray]:
+    def features(self, points: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.zeros((len(points), 0)), *self._blocks(points)])
+
+    def logarithms(self, points: np.ndarray) -> np.ndarray:
+        """Of the parameters that are positive numbers. A log count is often linear in them."""
+        numbers = [axis.numbers(points[:, column]) for column, axis in self._varied.items() if axis.is_positive]
+        return np.log(np.column_stack([np.ones(len(points)), *numbers]))
+
+    def _blocks(self, points: np.ndarray) -> list[np.ndarray]:
         """One block [points, width] per varied parameter: two unordered choices lie 1 apart, and NaN in the middle.
 
         Parameters with the same choices, such as the block of each stage, get one more block for their sum. What is

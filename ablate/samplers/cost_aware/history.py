@@ -1,18 +1,20 @@
-"""What a study's trials say about the points of the space."""
+"""What a search's trials have shown, as arrays of a bounded size."""
 
 import enum
-import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
-from optuna import Study
-from optuna.trial import FrozenTrial, TrialState
+import numpy as np
 
-from ablate.samplers.cost_aware.encoding import Encoding, Vector
-from ablate.samplers.cost_aware.pool import Pool
+from ablate.samplers.cost_aware.front import Front
+
+# Bounds on the trials that a pick learns from, which keep its time level as a study grows.
+_MOST_SCORED = 160
+_MOST_UNSCORED = 64  # of each state
 
 
-class Outcome(enum.Enum):
+class TrialState(enum.IntEnum):
     SCORED = enum.auto()
     PENDING = enum.auto()
     PAUSED = enum.auto()
@@ -20,60 +22,56 @@ class Outcome(enum.Enum):
     FAILED = enum.auto()  # or diverged, or pruned for another reason
 
 
-class Tried(NamedTuple):
-    point: Vector
-    outcome: Outcome
-    accuracies: tuple[float, ...]  # at each rung that it has reached; if scored, the last is the final one
-    log_cost: float  # NaN if unknown
-    inside: bool  # a feasible point of today's space
-    identity: Hashable  # None unless inside
+@dataclass(frozen=True)
+class Batch:
+    """Some models, one to a row of each array."""
+
+    points: np.ndarray  # [models, parameters]
+    log_counts: np.ndarray  # [models, counts]: FLOPs, then whatever else the cost and the training time depend on
+    log_costs: np.ndarray  # what the front is over
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return type(self)(*(array[rows] for array in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Trials(Batch):
+    numbers: np.ndarray
+    states: np.ndarray
+    curves: np.ndarray  # [trials, milestones]: the accuracy after some shares of the training, or NaN until then
 
 
 class History:
-    """Reads trials, each finished one only once."""
+    """Every trial's latest state. Nothing here loops over the trials in Python."""
 
-    def __init__(self, encoding: Encoding, pool: Pool) -> None:
-        self._encoding = encoding
-        self._pool = pool
-        self._proposed: dict[tuple[str, int], Vector] = {}
-        self._finished: dict[Hashable, Tried] = {}
+    def __init__(self, parameters: int, counts: int, milestones: int) -> None:
+        self._rows: dict[Hashable, int] = {}
+        shapes = [(0, parameters), (0, counts), 0]
+        self.trials = Trials(*map(np.zeros, shapes), np.zeros(0, int), np.zeros(0, int), np.zeros((0, milestones)))
 
-    def record_proposal(self, study: Study, trial: FrozenTrial, point: Vector) -> None:
-        """A study learns a trial's parameters one `suggest` at a time, and another trial may start in between."""
-        self._proposed[study.study_name, trial.number] = point
+    def note(self, number: int, model: Batch, state: TrialState, accuracies: list[float]) -> None:
+        """`model` has one row, and a cost of NaN if that is unknown."""
+        curve = np.full((1, self.trials.curves.shape[1]), np.nan)
+        curve[0, : len(accuracies)] = accuracies
+        pairs = zip(vars(self.trials).values(), [*vars(model).values(), [number], [state], curve], strict=True)
+        if number in self._rows:
+            for array, (value,) in pairs:
+                array[self._rows[number]] = value
+        else:
+            self._rows[number] = len(self._rows)
+            self.trials = Trials(*map(np.concatenate, pairs))
 
-    def read(self, study: Study, current: FrozenTrial) -> list[Tried]:
-        history = []
-        for trial in study.get_trials(deepcopy=False):
-            if trial.number == current.number:
-                continue
-            key = (study.study_name, trial.number, trial.datetime_complete)
-            tried = self._finished.get(key) or self._read_trial(study, trial)
-            if trial.state.is_finished():
-                self._finished[key] = tried
-            history.append(tried)
-        return history
-
-    def _read_trial(self, study: Study, trial: FrozenTrial) -> Tried:
-        proposed = self._proposed.get((study.study_name, trial.number))
-        params = self._encoding.params(proposed) if proposed else {}
-        point = self._encoding.point(params | trial.system_attrs.get("fixed_params", {}) | trial.params)
-        # The user's functions may know nothing of a point from an earlier version of the space.
-        log_cost = self._pool.log_cost(point) if self._encoding.contains(point) else math.nan
-        inside = not math.isnan(log_cost)
-        outcome = _outcome(trial)
-        accuracy, cost = trial.values if outcome is Outcome.SCORED else (math.nan, math.nan)
-        if not inside and 0 < cost < math.inf:
-            log_cost = math.log(cost)
-        accuracies = (accuracy,) if outcome is Outcome.SCORED else ()
-        return Tried(point, outcome, accuracies, log_cost, inside, self._pool.identity(point) if inside else None)
-
-
-def _outcome(trial: FrozenTrial) -> Outcome:
-    if not trial.state.is_finished():
-        return Outcome.PENDING
-    if trial.user_attrs.get("stopped"):
-        return Outcome.STOPPED
-    if trial.state == TrialState.COMPLETE and math.isfinite(trial.values[0]):
-        return Outcome.SCORED
-    return Outcome.FAILED
+    def most_telling(self, rng: np.random.Generator) -> Trials:
+        """The trials of known cost, oldest first. Of many results, in turn the nearest to the front, the newest and any."""
+        trials = self.trials
+        rows = {state: np.flatnonzero((trials.states == state) & ~np.isnan(trials.log_costs)) for state in TrialState}
+        scored, paused = rows.pop(TrialState.SCORED), rows.pop(TrialState.PAUSED)
+        if len(scored) > _MOST_SCORED:
+            log_costs, accuracies = trials.log_costs[scored], trials.curves[scored, -1]
+            gaps = Front(log_costs, accuracies, -np.inf).at(log_costs) - accuracies
+            turns = np.column_stack([scored[np.argsort(gaps, kind="stable")], scored[::-1], rng.permutation(scored)])
+            scored = np.array(list(dict.fromkeys(turns[:_MOST_SCORED].ravel().tolist()))[:_MOST_SCORED])
+        return trials[np.sort(np.concatenate([scored, paused, *(each[-_MOST_UNSCORED:] for each in rows.values())]))]

@@ -1,12 +1,14 @@
 """The Optuna sampler."""
 
+import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
+import optuna
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
@@ -15,10 +17,10 @@ from optuna.trial import FrozenTrial
 from threadpoolctl import ThreadpoolController
 
 from ablate.errors import InputError
-from ablate.samplers.cost_aware.chooser import Chooser
-from ablate.samplers.cost_aware.encoding import Encoding
-from ablate.samplers.cost_aware.history import History
-from ablate.samplers.cost_aware.pool import CostFunction, Identity, Pool
+from ablate.samplers.cost_aware.acquisition import Acquisition
+from ablate.samplers.cost_aware.candidates import DRAWS, LISTED, CandidatePool, Identified
+from ablate.samplers.cost_aware.encoding import Encoding, Vector, vectors
+from ablate.samplers.cost_aware.history import Batch, History, TrialState
 
 # One for the process, because the limit on BLAS threads is too. It also keeps the sampler fit for pickling.
 _LOCK = threading.RLock()
@@ -58,17 +60,51 @@ class CostAwareSampler(BaseSampler):
     def __init__(
         self,
         distributions: Mapping[str, BaseDistribution],
-        cost: CostFunction,
+        cost: Callable[[dict[str, Any]], float | None],
         seed: int | None = None,
         *,
-        identity: Identity | None = None,
+        identity: Callable[[dict[str, Any]], Hashable] | None = None,
     ) -> None:
-        self._distributions = dict(distributions)
+        self._distributions, self._cost, self._identity = dict(distributions), cost, identity
         self._seed = np.random.SeedSequence(seed).entropy
         self._encoding = Encoding(distributions)
-        self._pool = Pool(self._encoding, cost, identity)
-        self._history = History(self._encoding, self._pool)
-        self._chooser = Chooser(self._encoding, self._pool)
+        self._study_name: str | None = None
+
+    def _begin(self, study: Study, rng: np.random.Generator) -> None:
+        """Count the whole of a small space, or else a sample to predict the costs from."""
+        encoding, self._pool = self._encoding, CandidatePool(self._encoding, self._count, _first_count, counts=1)
+        self._pool.is_complete = encoding.size <= LISTED
+        for point in vectors(
+            rng.permutation(encoding.grid()) if self._pool.is_complete else encoding.random(DRAWS, rng)
+        ):
+            self._pool.count(point)
+        self._history = History(len(encoding.free), counts=1, milestones=1)
+        self._acquisition = Acquisition(encoding, self._pool)
+        self._finished: set[int] = set()
+        # A study learns a trial's parameters one `suggest` at a time, and another trial may start in between.
+        self._proposed: dict[int, dict[str, Any]] = {}
+        self._study_name = study.study_name
+
+    def _count(self, point: Vector) -> Identified | None:
+        params = self._encoding.params(point)
+        if (cost := self._cost(params)) is None:
+            return None
+        if not 0 < cost < math.inf:
+            raise InputError(f"cost must return a positive number or None, but gave {cost!r} for {params}")
+        return Identified(self._identity(params) if self._identity else point, [cost])
+
+    def _read(self, trial: FrozenTrial) -> None:
+        params = self._proposed.get(trial.number, {}) | trial.system_attrs.get("fixed_params", {}) | trial.params
+        point, state = self._encoding.point(params), _state(trial)
+        accuracy, cost = trial.values if state is TrialState.SCORED else (math.nan, math.nan)
+        # The user's functions may know nothing of a point from an earlier version of the space.
+        if counted := self._encoding.contains(point) and self._pool.count(point):
+            self._pool.take(counted.identity)
+            (cost,) = counted.counts
+        log_cost = np.log([cost if 0 < cost < math.inf else math.nan])
+        self._history.note(trial.number, Batch(np.array([point]), log_cost[:, None], log_cost), state, [accuracy])
+        if state is not TrialState.PENDING:
+            self._finished.add(trial.number)
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
         if study.directions != [StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE]:
@@ -87,10 +123,21 @@ class CostAwareSampler(BaseSampler):
         rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=[trial.number]))
         fixed = self._encoding.point(trial.system_attrs.get("fixed_params", {}) | trial.params)
         with one_thread():
-            self._chooser.learn(self._history.read(study, trial), rng)
-            point = self._chooser.new_points(fixed).best()
-            self._history.record_proposal(study, trial, point)
+            if study.study_name != self._study_name:
+                self._begin(study, rng)
+            for other in study.get_trials(deepcopy=False):
+                if other.number != trial.number and other.number not in self._finished:
+                    self._read(other)
+            self._acquisition.update(self._history.most_telling(rng))
+            point = next(iter(self._acquisition.new_models(fixed, rng)), None) or self._repeat(fixed, rng)
+            self._proposed[trial.number] = self._encoding.params(point)
         return self._encoding.params(point)
+
+    def _repeat(self, fixed: Vector, rng: np.random.Generator) -> Vector:
+        """A feasible point that has been tried or, failing that, any point."""
+        tried = filter(self._encoding.contains, vectors(rng.permutation(self._history.trials.points)))
+        points = vectors(np.where(np.isnan(fixed), [*tried, *self._encoding.random(1, rng)], fixed))
+        return next(filter(self._pool.count, points), points[-1])
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -98,4 +145,18 @@ class CostAwareSampler(BaseSampler):
         """Draws uniformly a parameter that is not in `distributions`."""
         encoding = Encoding({param_name: param_distribution})
         rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=[trial.number, *param_name.encode()]))
-        return encoding.params(tuple(encoding.random(1, rng)[0].tolist()))[param_name]
+        return encoding.params(vectors(encoding.random(1, rng))[0])[param_name]
+
+
+def _first_count(points: np.ndarray, log_counts: np.ndarray) -> np.ndarray:
+    return log_counts[:, 0]
+
+
+def _state(trial: FrozenTrial) -> TrialState:
+    if not trial.state.is_finished():
+        return TrialState.PENDING
+    if trial.user_attrs.get("stopped"):
+        return TrialState.STOPPED
+    if trial.state == optuna.trial.TrialState.COMPLETE and math.isfinite(trial.values[0]):
+        return TrialState.SCORED
+    return TrialState.FAILED

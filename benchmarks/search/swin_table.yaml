@@ -1,5 +1,5 @@
 # The grid behind swin_table.csv: 160 Swin and Swin-MLP models, each trained once.
-#   ablate run benchmarks/swin_table.yaml && python -m benchmarks.record_table runs/swin_table
+#   ablate run benchmarks/search/swin_table.yaml && python -m benchmarks.search.record_table runs/swin_table
 data: {source: fashion_mnist_sample, image_size: 32, fraction: 0.4}
 model: {shift: mask, heads: [2, 4]}
 train: {epochs: 6, batch_size: 64}

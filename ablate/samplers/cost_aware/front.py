@@ -29,6 +29,10 @@ class CostSpan:
         # The margin gives the costliest models, or all if the cost is constant, some area to gain.
         return cls(common, highest + (0.03 * (highest - common) or 1))
 
+    def position(self, log_costs: np.ndarray) -> np.ndarray:
+        """From 0 at `common` to 1 at `highest`."""
+        return (log_costs - self.common) / (self.highest - self.common)
+
     def weight_above(self, log_costs: np.ndarray) -> np.ndarray:
         """The weighted length of the part of the span that lies above each cost."""
         common_part = np.maximum(self.highest - np.maximum(log_costs, self.common), 0.01 * (self.highest - self.common))
@@ -48,14 +52,14 @@ class Front:
         return self.levels[np.searchsorted(self.log_costs, log_costs, side="right")]
 
     def expected_gain(
-        self, log_costs: np.ndarray, mean: np.ndarray, std: np.ndarray, span: CostSpan, worth: np.ndarray
+        self, log_costs: np.ndarray, mean: np.ndarray, std: np.ndarray, span: CostSpan, slopes: np.ndarray
     ) -> np.ndarray:
         """The area that each model, of normally distributed accuracy, is expected to add above the staircase.
 
-        `worth` gives the value of a unit of accuracy at each of `levels`.
+        `slopes` gives the area's own unit for each unit of accuracy, at each of `levels`.
         """
         edges = np.r_[np.inf, span.weight_above(self.log_costs), 0]
         widths = -np.diff(np.minimum(edges, span.weight_above(log_costs)[:, None]), axis=1)  # [models, steps]
         lead = (mean[:, None] - self.levels) / std[:, None]
         improvement = lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi)
-        return std * ((improvement * widths) @ worth)
+        return std * ((improvement * widths) @ slopes)

@@ -1,4 +1,4 @@
-"""Turn a run of swin_table.yaml into swin_table.csv: `python -m benchmarks.record_table RUN`."""
+"""Turn a run of swin_table.yaml into swin_table.csv: `python -m benchmarks.search.record_table RUN`."""
 
 import sys
 from pathlib import Path

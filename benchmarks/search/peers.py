@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.replay import Trained, recorded_runs
-from benchmarks.tables import TabularBenchmark
+from benchmarks.search.tables import TabularBenchmark
 
 FIRST_RANDOM = 5
 SCORED = 500  # random untried models, and as many nearest the front, that qLogNEHVI chooses among

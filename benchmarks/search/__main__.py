@@ -15,19 +15,19 @@ from typing import Any
 import numpy as np
 
 from ablate.study.sections import MAX_TRIALS
-from benchmarks import search_peers
 from benchmarks.replay import Trained, finished, replay, tasks
-from benchmarks.tables import TabularBenchmark, load_or_exit
+from benchmarks.search import peers
+from benchmarks.search.tables import TabularBenchmark, load_or_exit
 
 
 @cache
 def _botorch_rows(table: TabularBenchmark, seed: int) -> Iterator[int]:
     """It knows nothing of the limit, so copies of one slow search serve for all."""
-    return tee(search_peers.qlognehvi(table, seed), 1)[0]
+    return tee(peers.qlognehvi(table, seed), 1)[0]
 
 
 def _botorch(table: TabularBenchmark, seed: int, trials: int | None, budget: float | None, **_: Any) -> Trained:
-    return search_peers.whole_trials(table, copy(_botorch_rows(table, seed)), trials, budget)
+    return peers.whole_trials(table, copy(_botorch_rows(table, seed)), trials, budget)
 
 
 def _ours(**settings: Any) -> Callable[..., Trained]:
@@ -37,7 +37,7 @@ def _ours(**settings: Any) -> Callable[..., Trained]:
 def _by_trials(table: TabularBenchmark, seed: int, budget: float, **_: Any) -> Trained:
     """The search as it goes without a budget, cut off when that much is spent."""
     rows = (row for row, _ in tasks(table, seed, trials=min(len(table.models), MAX_TRIALS)))
-    return search_peers.whole_trials(table, rows, None, budget)
+    return peers.whole_trials(table, rows, None, budget)
 
 
 METHODS: dict[str, Callable[..., Trained]] = {
@@ -47,8 +47,8 @@ METHODS: dict[str, Callable[..., Trained]] = {
     "by_trials_twice": lambda table, seed, budget, **_: _by_trials(table, seed, 2 * budget),
     "by_flops": _ours(latency=None),
     "qlognehvi": _botorch,
-    "mo_asha": lambda table, seed, budget, **_: search_peers.mo_asha(table, seed, budget),
-    "one_epoch": lambda table, seed, budget, **_: search_peers.one_epoch_then_the_best(table, seed, budget),
+    "mo_asha": lambda table, seed, budget, **_: peers.mo_asha(table, seed, budget),
+    "one_epoch": lambda table, seed, budget, **_: peers.one_epoch_then_the_best(table, seed, budget),
     "tpe": _ours(sampler="tpe"),
     "random": _ours(sampler="random"),
 }

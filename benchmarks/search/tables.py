@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,25 @@ def load_table(source: str | Path) -> TabularBenchmark:
         return SYNTHETIC[kind](str(source), np.random.default_rng(int(seed or 0)))
     path = Path(source)
     return _read_nas_bench_macro(path) if path.suffix == ".json" else _read_curves(path)
+
+
+def _with_noise(curves: np.ndarray) -> np.ndarray:
+    """Each model moves by its own amount, the same in all runs and epochs: a tenth of the spread among models."""
+    return curves + np.random.default_rng(0).normal(0, curves[:, :, -1].std() / 10, (len(curves), 1, 1))
+
+
+# The same models as another data set might score them. Each maps curves to curves.
+VARIANTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "plain": lambda curves: curves,
+    "doubled": lambda curves: np.maximum(2 * curves - curves.max(), 0),  # each shortfall from the best, down to 0
+    "cubed": lambda curves: curves.max() * (curves / curves.max()) ** 3,  # as on a harder data set
+    "noisy": _with_noise,
+}
+
+
+def variant(table: TabularBenchmark, kind: str) -> TabularBenchmark:
+    name = table.name if kind == "plain" else f"{table.name}, {kind}"
+    return replace(table, name=name, curves=VARIANTS[kind](table.curves))
 
 
 def load_or_exit(source: str, latency: str | None = None) -> TabularBenchmark:
