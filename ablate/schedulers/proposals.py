@@ -1,7 +1,7 @@
 """New models from one of Optuna's own samplers: ask and tell, over a study that is rebuilt from the records."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import optuna
 from optuna.trial import TrialState
@@ -22,7 +22,7 @@ class Proposals:
         self._asked: dict[str, optuna.Trial] = {}  # by key
         self._results = 0
 
-    def propose(self, taken: set[str], admits: Callable[[Point], bool]) -> Point | None:
+    def propose(self, taken: set[Hashable], admits: Callable[[Point], bool]) -> Point | None:
         """A model that is neither `taken` nor proposed already."""
         search, models = self._search, self._models
 
@@ -32,7 +32,7 @@ class Proposals:
                 return found.key
             return None
 
-        count = len(taken | self._asked.keys())
+        count = len(taken) + sum(key not in taken for key in self._asked)
         self._study.sampler = make_sampler(search, count, self._results)
         for _ in range(ATTEMPTS[search.sampler]):
             trial = self._study.ask(models.distributions)

@@ -29,13 +29,6 @@ MOST_PAUSED = 64  # each keeps a checkpoint
 FIRST_TIMED, TIMED_TOGETHER = 24, 8  # models whose latency is measured at the start, and in each later batch
 GOOD_ENOUGH = 0.7  # of the best value: a model that is timed already spares the wait for all running trials to end
 
-STATES = {
-    "complete": TrialState.SCORED,
-    "running": TrialState.PENDING,
-    "paused": TrialState.PAUSED,
-    "stopped": TrialState.STOPPED,
-}
-
 
 class SearchScheduler(Scheduler):
     """Each task starts a new model or continues a paused trial, whichever has the highest value.
@@ -58,7 +51,6 @@ class SearchScheduler(Scheduler):
         self._search, self._models, self._metric = search, models, metric
         self._encoding = encoding = Encoding(models.distributions)
         self._axis = CostAxis(search, encoding, self._at, meter)
-        self._taken = {record.key for record in self.records.values() if record.phase == "main"}
         self._points = {trial: encoding.point(placed.point) for trial, placed in models.placed.items()}
         # A stored trial stays in the study when an edit to its code takes it out of the limits.
         self._stored = {self._points[trial]: placed.candidate for trial, placed in models.placed.items()}
@@ -67,25 +59,20 @@ class SearchScheduler(Scheduler):
         self.expected = [placed.candidate for placed in models.known]
         outside = [t for t, record in self.records.items() if record.phase == "main" and t not in self._points]
         factors = {trial: placed.candidate.factors for trial, placed in models.placed.items()}
-        self._plan = {
-            "outside": sorted(outside),
-            "moved": {t: f for t, f in factors.items() if f != self.records[t].factors},
-        }
+        moved = {trial: now for trial, now in factors.items() if now != self.records[trial].factors}
+        self._plan = {"outside": sorted(outside), "moved": moved}
 
-        untaken = sum(candidate.key not in self._taken for candidate in self.expected)
+        self._pool = CandidatePool(encoding, self._count, self._axis.log_costs, len(COUNTS), models.all_known)
+        self._pool.taken |= {record.key for record in self.records.values() if record.phase == "main"}
+        for placed in reversed(models.known):  # the pool prefers the latest, and the first are timed
+            self._pool.enter(encoding.point(placed.point), _identified(placed.candidate))
+        untaken = sum(candidate.key not in self._pool.taken for candidate in self.expected)
         available = len(self._points) + untaken if models.all_known else math.inf
         self._most_trials = min(search.most_trials, available)
         longest = max(candidate.train.epochs for candidate in self.expected)
         shares = {max(round(share * longest), 1): share for share in RUNGS} if search.pauses else {}
         self._shares = [share for epochs, share in shares.items() if epochs < longest]
         self._milestones = self._shares or MILESTONES
-
-        self._pool = CandidatePool(encoding, self._count, self._axis.log_costs, len(COUNTS))
-        self._pool.is_complete = models.all_known
-        for key in self._taken:
-            self._pool.take(key)
-        for placed in reversed(models.known):  # the pool prefers the latest, and the first are timed
-            self._pool.enter(encoding.point(placed.point), _identified(placed.candidate))
         self._acquisition = Acquisition(encoding, self._pool, len(self._shares) + 1)
         self._proposals = None if search.sampler == "cost_aware" else Proposals(search, models)
         self._proposed: deque[Vector] = deque()
@@ -134,7 +121,6 @@ class SearchScheduler(Scheduler):
         if isinstance(choice, int):
             return self._hand_out(self.records[choice])
         record = self._new_record(self._at(choice), self._search.seed)
-        self._taken.add(record.key)
         self._pool.take(record.key)
         self._points[record.trial] = choice
         if self._proposed:
@@ -171,7 +157,7 @@ class SearchScheduler(Scheduler):
         return [(self.records[t], f"{MOST_PAUSED} paused trials were likelier to reach the front") for t in hopeless]
 
     def _in_state(self, *states: TrialState) -> list[int]:
-        return self._history.trials.numbers[np.isin(self._history.trials.states, states)].tolist()
+        return self._history.trials.numbers[self._history.trials.rows(*states)].tolist()
 
     def _note(self, record: TrialRecord) -> None:
         """Take in a trial's new state, which puts the last choice out of date."""
@@ -184,11 +170,11 @@ class SearchScheduler(Scheduler):
             self._proposals.tell(record, self._encoding.params(self._points[record.trial]), values)
 
     def _enter_in_history(self, record: TrialRecord) -> None:
-        state, epochs = STATES.get(record.status, TrialState.FAILED), record.train["epochs"]
+        state, epochs = TrialState.__members__.get(record.status.upper(), TrialState.FAILED), record.train["epochs"]
         scores = [epoch.scores[self._metric] for epoch in record.curve if self._metric in epoch.scores]
         milestones = _epochs_at(self._milestones, epochs)[:-1]
         accuracies = [scores[epoch - 1] for epoch in milestones if epoch <= len(scores) and state != TrialState.FAILED]
-        if state is TrialState.SCORED:
+        if state is TrialState.COMPLETE:
             accuracies += [record.scores[self._metric]] * (len(milestones) + 1 - len(accuracies))
         log_counts = np.log([[max(record.flops, 1), max(record.params, 1), epochs]])
         model = Batch(np.array([self._points[record.trial]]), log_counts, np.log([self._axis.cost(record)]))
@@ -226,7 +212,7 @@ class SearchScheduler(Scheduler):
         self._is_up_to_date, self._budget = True, self._present_budget()
         if not self._proposals or self._shares or self._in_state(TrialState.PAUSED):
             seen = np.isfinite(self._history.trials.curves).sum()
-            self._rng = np.random.default_rng([self._search.seed, len(self._taken), seen])
+            self._rng = np.random.default_rng([self._search.seed, len(self._pool.taken), seen])
             self._acquisition.update(self._history.most_telling(self._rng), self._budget)
 
     def _next_choice(self) -> int | Vector | None:
@@ -266,15 +252,15 @@ class SearchScheduler(Scheduler):
     def _last_resort(self) -> dict[Any, float]:
         """A search that would end with no model finishes its quickest, even beyond the budget."""
         paused = [self.records[trial] for trial in self._in_state(TrialState.PAUSED)]
-        if not paused or self._in_state(TrialState.SCORED, TrialState.PENDING):
+        if not paused or self._in_state(TrialState.COMPLETE, TrialState.RUNNING):
             return {}
         return {min(paused, key=lambda r: epoch_seconds(r) * (r.train["epochs"] - len(r.curve))).trial: math.inf}
 
     def _paused_values(self) -> dict[Any, float]:
         """Of the trials that may go on. Where it cannot be weighed against a new model's, a likely one comes first."""
         paused = self._acquisition.paused() if self._in_state(TrialState.PAUSED) else {}
-        self._chances = {trial: prospect.chance for trial, prospect in paused.items()}
-        values = {trial: prospect.value for trial, prospect in paused.items() if not math.isnan(prospect.value)}
+        self._chances = {trial: chance for trial, (_, chance) in paused.items()}
+        values = {trial: value for trial, (value, _) in paused.items() if not math.isnan(value)}
         if self._budget and not self._proposals:
             return values
         likely = [trial for trial in values if self._chances[trial] >= LEAST_CHANCE or not self._shares]
@@ -287,11 +273,11 @@ class SearchScheduler(Scheduler):
     def _proposal(self, proposals: Proposals) -> dict[Any, float]:
         """The next point of one of Optuna's samplers. They are asked for in batches, to be timed together."""
         while self._proposed and not self._admits(self._proposed[0]):
-            self._taken.add(key := self._at(self._proposed.popleft()).key)
+            self._pool.take(key := self._at(self._proposed.popleft()).key)
             proposals.reject(key)
         batch = TIMED_TOGETHER if self._search.is_timed else 1
         for _ in range(0 if self._proposed else batch):
-            if (params := proposals.propose(self._taken, lambda p: self._admits(self._encoding.point(p)))) is None:
+            if (params := proposals.propose(self._pool.taken, lambda p: self._admits(self._encoding.point(p)))) is None:
                 break
             self._proposed.append(self._encoding.point(params))
         return {self._proposed[0]: 1.0} if self._proposed else {}

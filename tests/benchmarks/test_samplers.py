@@ -74,10 +74,12 @@ def test_cost_aware_beats_tpe(kind):
 
 
 def test_the_command_prints_a_table_and_writes_the_plot(curves_file, tmp_path, capsys):
-    main(["regret", str(curves_file), "--trials", "6", "--seeds", "1", "--plot", str(tmp_path / "regret.html")])
-    assert capsys.readouterr().out.splitlines()[2:] == [
-        f"| ours | {sampler} | 0.000 |" for sampler in ("random", "nsga2", "tpe", "cost_aware")
-    ]
+    main(["regret", str(curves_file), "--trials", "1", "--seeds", "1", "--plot", str(tmp_path / "regret.html")])
+    # We start with the cheapest, at 19 points. The best within 16, 24, 32 and 48 FLOPs have 29, 35, 37 and 45.
+    budgets = np.geomspace(np.percentile([8, 16, 16, 24, 32, 48], 1), 48, 200)
+    regret = np.array([19, 29, 35, 37, 45])[np.searchsorted([16, 24, 32, 48], budgets, side="right")].mean() - 19
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 2 + 4 and lines[-1] == f"| ours | cost_aware | {regret:.3f} |"
     assert '"name":"cost_aware"' in (tmp_path / "regret.html").read_text()
 
 

@@ -1,11 +1,15 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import spearmanr
 
-from benchmarks import replay, search
-from benchmarks.search.tables import load_table
+from benchmarks import replay
+from benchmarks.search import methods, tune
+from benchmarks.search.__main__ import main
+from benchmarks.search.tables import VARIANTS, TabularBenchmark, load_table, variant
 
 
 @pytest.fixture(scope="module")
@@ -33,21 +37,70 @@ def test_the_replay_names_rows_of_the_file_and_keeps_its_budget(file, capsys):
 
 def test_where_early_epochs_tell_pausing_beats_whole_trials(file):
     table = load_table(file)
-    ours, whole = (search.regrets(table, method, range(2), budget=4).mean() for method in ("ours", "whole"))
+    ours, whole = (methods.regrets(table, method, range(2), budget=4).mean() for method in ("ours", "whole"))
     assert ours < whole
 
 
 def test_a_latency_search_beats_a_flops_search_by_latency(file):
     table = load_table(file)
-    ours, by_flops = (search.regrets(table, m, range(2), trials=12, latency="ms").mean() for m in ("ours", "by_flops"))
+    ours, by_flops = (methods.regrets(table, m, range(2), trials=12, latency="ms").mean() for m in ("ours", "by_flops"))
     assert ours < by_flops
 
 
 def test_the_naive_peer_keeps_its_budget_and_the_command_prints_it(file, capsys):
     table = load_table(file)
-    assert 3.5 < replay.training(table, search.METHODS["one_epoch"](table, 0, budget=4)) <= 4
-    search.main([str(file), "--budgets", "500", "--methods", "one_epoch", "--seeds", "2"])
-    assert capsys.readouterr().out.splitlines()[-1] == "| t, 500 | 0.00 ± 0.00 |"
+    assert 3.5 < replay.training(table, methods.METHODS["one_epoch"](table, 0, budget=4)) <= 4
+    main([str(file), "--budgets", "4", "--methods", "one_epoch", "--seeds", "2", "--worst-tenth"])
+    found = [table.regret(replay.finished(table, methods.METHODS["one_epoch"](table, s, budget=4))) for s in (0, 1)]
+    mean, error = sum(found) / 2, abs(found[0] - found[1]) / 2
+    assert error > 0.01
+    assert capsys.readouterr().out.splitlines()[-1] == f"| t, 4 | {mean:.2f} ± {error:.2f} ({max(found):.2f}) |"
+
+
+def test_a_crowd_starts_blind_and_keeps_its_limits(file):
+    table = load_table(file)
+    upside_down = replace(table, curves=100 - table.curves)
+    first, second = (list(replay.replay(each, 0, trials=16, parallel=8)) for each in (table, upside_down))
+    assert len(first) == 16 and first[:8] == second[:8] and first != second
+    assert 3 < replay.training(table, replay.replay(table, 0, budget=4, parallel=8)) <= 4
+
+
+def test_running_trials_curves_steer_a_crowd():
+    """Each `fast` model is poor, and each slow one good at its own `x`. Only the former end before the picks do."""
+    models = [(speed, x, y) for speed in ("fast", "slow") for x in range(8) for y in range(8)]
+    flops = np.array([(1 if speed == "fast" else 9) * (1 + y / 100) for speed, _, y in models])
+
+    def mean_x_of_late_picks(sign):
+        final = np.array([50 + y + (speed == "slow") * (20 + sign * 4 * (x - 3.5)) for speed, x, y in models])
+        curves = final[:, None, None] * np.linspace(0.8, 1, 10)
+        rows = list(
+            replay.replay(TabularBenchmark("t", ["speed", "x", "y"], models, flops, curves), 0, trials=26, parallel=16)
+        )
+        return np.mean([models[row][1] for row in rows[16:] if models[row][0] == "slow"])
+
+    assert mean_x_of_late_picks(+1) > mean_x_of_late_picks(-1) + 2
+
+
+def test_a_pick_asks_for_only_a_few_models(monkeypatch):
+    asked, at = [], replay.TableModels.at
+    monkeypatch.setattr(replay.TableModels, "at", lambda models, point: asked.append(point) or at(models, point))
+    totals = [len(asked) for _ in replay.tasks(load_table("scaled"), 0, trials=12)]
+    assert len(totals) == 12 and 1 < np.diff([0, *totals]).max() <= 5
+
+
+@pytest.mark.parametrize("kind", [kind for kind in VARIANTS if kind != "plain"])
+def test_a_variant_changes_the_accuracies_and_roughly_keeps_their_order(kind):
+    table = load_table("scaled")
+    changed = variant(table, kind).mean_accuracy
+    assert np.abs(changed - table.mean_accuracy).mean() > 0.5 and spearmanr(changed, table.mean_accuracy)[0] > 0.9
+
+
+def test_a_constant_is_chosen_without_the_table_that_judges_it(capsys):
+    ratios = pd.DataFrame({"a": [0.1, 1], "b": [1.2, 1], "c": [1.1, 1]}, index=[0.5, 1.0])
+    assert tune.left_out(ratios).to_numpy().tolist() == [[1.0, 0.5, 0.5], [1, 1.2, 1.1]]
+    tune.main(["flat", "scaled", "--constants", "TREND", "--variants", "plain", "--trials", "6", "--seeds", "1"])
+    lower, present, higher = (line.split()[1:] for line in capsys.readouterr().out.splitlines()[2:5])
+    assert list(map(float, present)) == [1, 1] and lower != higher
 
 
 @pytest.mark.parametrize(

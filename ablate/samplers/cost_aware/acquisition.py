@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from ablate.samplers.cost_aware.surrogate import Forecast, Surrogate
 SCOUTING = 0.2  # the most of the time that goes to short trainings before any is finished
 SCOUTED = 32  # and the most such trainings
 FINALISTS = 4  # feasible models that a pick counts
-COST_WEIGHT = 0.5
 _LEAST_SCORED = 3  # before the surrogate takes over
 _LONGEST_DESIGN = 8  # trials that go to showing every choice once
 _CLIMB_ROUNDS, _DESCENT_ROUNDS = 2, 8
@@ -38,11 +36,6 @@ class Budget:
         return np.maximum(seconds - spent[:, None], 1e-12)
 
 
-class Prospect(NamedTuple):
-    value: float  # on the scale of `new_models`; NaN if there is no time to finish it
-    chance: float  # of ending on the front
-
-
 class Acquisition:
     """Call `update` before each pick. A model's value is the expected gain of the front, per second under a budget.
 
@@ -60,15 +53,14 @@ class Acquisition:
         self._trials, self._budget = trials, budget
         self._reached = np.isfinite(trials.curves[:, -self._rungs :]).sum(axis=1)
         has_covered = len(trials) >= min(self._encoding.most_choices, _LONGEST_DESIGN)
-        self._in_design = (trials.states == TrialState.SCORED).sum() < _LEAST_SCORED or not has_covered
+        self._in_design = len(trials.rows(TrialState.COMPLETE)) < _LEAST_SCORED or not has_covered
         self._is_scouting, self._front = False, np.arange(len(trials))
         if self._scout and budget and self._in_design:
-            states = np.where(self._reached > 0, TrialState.SCORED, trials.states)
+            states = np.where(self._reached > 0, TrialState.COMPLETE, trials.states)
             self._scout.update(replace(trials, states=states, curves=trials.curves[:, :1]), budget)
             spent = budget.seconds(trials)[:, 0].sum()
-            self._is_scouting = (spent < SCOUTING * budget.total and len(trials) < SCOUTED) or len(
-                trials
-            ) < _LEAST_SCORED
+            has_room = spent < SCOUTING * budget.total and len(trials) < SCOUTED
+            self._is_scouting = has_room or len(trials) < _LEAST_SCORED
             self._front = self._scout._front
         typical = self._pool.typical()
         if len(trials):
@@ -90,17 +82,17 @@ class Acquisition:
         rounds = _CLIMB_ROUNDS if len(self._trials) else _DESCENT_ROUNDS
         return self._pool.best(self._value_of_new, starts, rounds, fixed, finalists, rng)
 
-    def paused(self) -> dict[int, Prospect]:
-        """By the trial's number."""
-        if not len(rows := np.flatnonzero(self._trials.states == TrialState.PAUSED)):
+    def paused(self) -> dict[int, tuple[float, float]]:
+        """By trial: its value (NaN if there is no time to finish it), and its chance of ending on the front."""
+        if not len(rows := self._trials.rows(TrialState.PAUSED)):
             return {}
         if self._in_design:
             return self._first_to_finish(rows)
         forecast = self._surrogate.of_trials(rows)
-        prospects = map(Prospect, self._value(forecast, self._reached[rows]), self._surrogate.chance(forecast))
+        prospects = zip(self._value(forecast, self._reached[rows]), self._surrogate.chance(forecast), strict=True)
         return dict(zip(self._trials.numbers[rows].tolist(), prospects, strict=True))
 
-    def _first_to_finish(self, rows: np.ndarray) -> dict[int, Prospect]:
+    def _first_to_finish(self, rows: np.ndarray) -> dict[int, tuple[float, float]]:
         """One of the scout's leaders, the most unlike those that are finished. While it scouts, new models go first."""
         trials, budget = self._trials, self._budget
         if budget:
@@ -108,11 +100,11 @@ class Acquisition:
         if not len(rows):
             return {}
         leaders = trials[np.intersect1d(rows, self._front) if np.isin(rows, self._front).any() else rows]
-        if len(whole := trials[np.isin(trials.states, [TrialState.SCORED, TrialState.PENDING])]):
+        if len(whole := trials[trials.rows(TrialState.COMPLETE, TrialState.RUNNING)]):
             merits = self._novelty(leaders, whole) / (budget.seconds(leaders)[:, -1] if budget else 1)
         else:
             merits = -np.abs(leaders.log_costs - np.median(leaders.log_costs))
-        return {int(leaders.numbers[merits.argmax()]): Prospect(-1 if self._is_scouting else math.inf, 1.0)}
+        return {int(leaders.numbers[merits.argmax()]): (-1 if self._is_scouting else math.inf, 1.0)}
 
     def _value_of_new(self, models: Batch) -> np.ndarray:
         if not self._in_design:
@@ -141,4 +133,4 @@ class Acquisition:
         membership = encoding.groups[:, None] == np.unique(encoding.groups)
         same_level = np.exp(-4 * squares @ membership).sum(axis=2) / max(membership.shape[1], 1)
         like_cost = np.exp(-np.square(4 * np.subtract.outer(position, self._span.position(others.log_costs))))
-        return np.where(position < -1e-3, 0, np.exp(-(same_level + COST_WEIGHT * like_cost).sum(axis=1)))
+        return np.where(position < -1e-3, 0, np.exp(-(same_level + like_cost / 2).sum(axis=1)))

@@ -12,6 +12,7 @@ from ablate.samplers.cost_aware.encoding import Encoding, Vector, vectors
 from ablate.samplers.cost_aware.history import Batch
 
 Score = Callable[[Batch], np.ndarray]  # not negative, and higher is better; NaN rules a model out
+Count = Callable[[Vector], "Identified | None"]  # None if the point is infeasible
 LogCost = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of points and their log counts; NaN beyond a limit
 
 LISTED = 400  # so many counted models are scored whole
@@ -28,18 +29,15 @@ class Identified(NamedTuple):
 
 
 class CandidatePool:
-    def __init__(
-        self, encoding: Encoding, count: Callable[[Vector], Identified | None], log_cost: LogCost, counts: int
-    ) -> None:
-        """`count` gives None for an infeasible point."""
-        self._encoding, self._count, self._log_cost = encoding, count, log_cost
+    def __init__(self, encoding: Encoding, count: Count, log_cost: LogCost, counts: int, is_complete: bool) -> None:
+        """It `is_complete` if every feasible model will be counted or entered before the first pick."""
+        self._encoding, self._count, self._log_cost, self._is_complete = encoding, count, log_cost, is_complete
         self._counted: dict[Vector, Identified | None] = {}
         self._untried: dict[Hashable, Vector] = {}  # the counted models, by identity
-        self._taken: set[Hashable] = set()
+        self.taken: set[Hashable] = set()
         self._model = CountModel(encoding, counts)
         self._draws = encoding.random(_TYPICAL, np.random.default_rng(0))
         self._typical: tuple[np.ndarray, np.ndarray] | None = None
-        self.is_complete = False  # whether every feasible model has been counted
 
     def count(self, point: Vector) -> Identified | None:
         if point not in self._counted:
@@ -49,28 +47,26 @@ class CandidatePool:
     def enter(self, point: Vector, counted: Identified | None) -> None:
         self._counted[point] = counted
         self._model.add(point, counted and counted.counts)
-        if counted and counted.identity not in self._taken:
+        if counted and counted.identity not in self.taken:
             self._untried.setdefault(counted.identity, point)
 
     def take(self, identity: Hashable) -> None:
         """This model is never offered again."""
-        self._taken.add(identity)
+        self.taken.add(identity)
         self._untried.pop(identity, None)
 
     def batch(self, points: Sequence[Vector]) -> Batch:
         """With true counts where they are known, and predicted ones elsewhere."""
         array = np.array(points).reshape(len(points), self._draws.shape[1])
         known = {row: counted.counts for row, point in enumerate(points) if (counted := self._counted.get(point))}
-        log_counts = (
-            self._model.log_counts(array) if len(known) < len(points) else np.zeros((len(points), self._model.width))
-        )
+        log_counts = self._model.log_counts(array)
         log_counts[list(known)] = np.log(list(known.values())).reshape(len(known), self._model.width)
         return Batch(array, log_counts, self._log_cost(array, log_counts))
 
     def typical(self) -> Batch:
         """A fair sample of the models within the limits. It may be empty."""
         if self._model.refresh() or not self._typical:
-            if self.is_complete:
+            if self._is_complete:
                 sample = self.batch(list(islice((p for p, counted in self._counted.items() if counted), _TYPICAL)))
                 self._typical = sample.points, sample.log_counts
             else:
@@ -93,27 +89,28 @@ class CandidatePool:
             pinned = dict.fromkeys(vectors(np.where(np.isnan(fixed), points, fixed)))
             scores.update(self._scores(score, [point for point in pinned if point not in scores]))
 
-        if untried := list(islice(reversed(self._untried.values()), LISTED if self.is_complete else DRAWS // 2)):
+        if untried := list(islice(reversed(self._untried.values()), LISTED if self._is_complete else DRAWS // 2)):
             rate(np.array(untried))
-        if not self.is_complete or len(self._untried) > LISTED:
+        if not self._is_complete or len(self._untried) > LISTED:
             near = [self._encoding.neighbours(starts, _LEADERS * _NEIGHBOURS, rng)] if len(starts) else []
             rate(np.concatenate([self._encoding.random(DRAWS, rng), *near]))
-            for _ in range(rounds if _ranked(scores) else 0):
-                rate(self._encoding.neighbours(np.array(_ranked(scores)[:_LEADERS]), _NEIGHBOURS, rng))
+            for _ in range(rounds):
+                if leaders := self._most_hopeful(scores)[:_LEADERS]:
+                    rate(self._encoding.neighbours(np.array(leaders), _NEIGHBOURS, rng))
         self._count_leaders(score, scores, finalists, _ROUNDS)
         # A counted model that is ruled out shows that the search is over for another reason, such as its budget.
-        if not self.is_complete and not any(map(self._counted.get, scores)):
+        if not self._is_complete and not any(map(self._counted.get, scores)):
             for points in self._scan(rng):
                 rate(points)
                 self._count_leaders(score, scores, finalists, rounds=0)
                 if any(map(self._counted.get, scores)):
                     break
-        return {point: scores[point] for point in _ranked(scores) if point in self._counted}
+        return {point: scores[point] for point in self._most_hopeful(self._of_counted(scores))}
 
     def _is_open(self, point: Vector) -> bool:
         """Whether it may be an untried, feasible model."""
         counted = self._counted.get(point)
-        return counted.identity not in self._taken if counted else point not in self._counted
+        return counted.identity not in self.taken if counted else point not in self._counted
 
     def _scores(self, score: Score, points: list[Vector]) -> dict[Vector, float]:
         points = list(filter(self._is_open, points))
@@ -122,22 +119,28 @@ class CandidatePool:
             scores[within_limits] = score(batch[within_limits])
         return dict(zip(points, scores.tolist(), strict=True))
 
+    def _of_counted(self, scores: dict[Vector, float]) -> dict[Vector, float]:
+        return {point: value for point, value in scores.items() if value >= 0 and point in self._counted}
+
+    def _most_hopeful(self, scores: dict[Vector, float]) -> list[Vector]:
+        """Those that are not ruled out, by their score times their chance of being feasible."""
+        if not (points := list(scores)):
+            return []
+        hopes = np.array(list(scores.values())) * self._model.chance_feasible(np.array(points))
+        return [points[row] for row in np.argsort(-hopes, kind="stable")[: np.isfinite(hopes).sum()]]
+
     def _count_leaders(self, score: Score, scores: dict[Vector, float], finalists: int, rounds: int) -> None:
         """Count the points that may beat the best counted one, and correct their `scores`.
 
         After so many `rounds` it goes on only while it has no counted one at all.
         """
         for done in range(len(scores)):
-            ranked = _ranked(scores)
-            bar = next((scores[point] for point in ranked if point in self._counted), -math.inf)
-            rivals = [point for point in ranked if point not in self._counted and scores[point] > bar]
+            bar = max(self._of_counted(scores).values(), default=-math.inf)
+            rivals = {point: value for point, value in scores.items() if value > bar}
             if not rivals or (bar > -math.inf and (done >= rounds or finalists <= 0)):
                 return
-            hopes = np.array([scores[point] for point in rivals]) * self._model.chance_feasible(np.array(rivals))
             found: list[Vector] = []
-            for point in (
-                rivals[row] for row in np.argsort(-hopes, kind="stable")[: _TRIES if done < rounds else None]
-            ):
+            for point in self._most_hopeful(rivals)[: _TRIES if done < rounds else None]:
                 del scores[point]
                 if self.count(point) and self._is_open(point):
                     found.append(point)
@@ -154,7 +157,3 @@ class CandidatePool:
             # A limit on cost leaves a corner of the space, where uniform draws seldom land.
             points = self._encoding.random(_SCAN, rng, power=rng.choice([1, 1, 4, 16, 1 / 4], (_SCAN, 1)))
         yield from np.array_split(points, math.ceil(len(points) / DRAWS))
-
-
-def _ranked(scores: dict[Vector, float]) -> list[Vector]:
-    return sorted((point for point, score in scores.items() if score >= 0), key=scores.__getitem__, reverse=True)

@@ -18,6 +18,7 @@ from ablate.errors import InputError
 Vector = tuple[float, ...]
 
 _RANGE = 2.0  # how far apart the ends of an ordered parameter lie, where two unordered choices lie 1 apart
+_BINS = 12
 _UNORDERED_SHARE = 0.3  # numbers given as choices may be mere labels, so each also gets a direction of its own
 
 
@@ -46,9 +47,7 @@ class _Categorical:
             order[indices] = np.linspace(0, _RANGE, len(indices))
             codes = np.column_stack([order, _UNORDERED_SHARE * codes])
         self._indices = np.array(indices, dtype=float)
-        self._numbers = np.array([choice if _is_number(choice) else 0 for choice in choices], dtype=float)
-        self.is_positive = bool((self._numbers > 0).all())
-        self._codes = codes - codes[indices].mean(axis=0)
+        self._codes = np.r_[codes - codes[indices].mean(axis=0), np.zeros_like(codes[:1])]  # the last is for NaN
 
     def encode(self, value: Any) -> float:
         try:
@@ -72,20 +71,21 @@ class _Categorical:
         others = self._indices[rng.integers(len(self._indices) - 1, size=len(values))]
         return np.where(others == values, self._indices[-1], others)
 
-    def numbers(self, values: np.ndarray) -> np.ndarray:
-        return self._numbers[values.astype(int)]
+    def one_hot(self, values: np.ndarray) -> np.ndarray:
+        return values[:, None] == self._indices
 
     def features(self, values: np.ndarray) -> np.ndarray:
-        return self._codes[np.nan_to_num(values).astype(int)] * ~np.isnan(values)[:, None]
+        return self._codes[np.where(np.isnan(values), -1, values).astype(int)]
 
 
 class _Numeric:
     """An integer or float parameter, linear or logarithmic, with or without a step."""
 
+    is_ordered = True
+
     def __init__(self, distribution: IntDistribution | FloatDistribution) -> None:
         self.distribution = distribution
         low, high, self._step = distribution.low, distribution.high, distribution.step
-        self.is_ordered, self.is_positive = True, low > 0
         steps = round((high - low) / self._step) if self._step else math.inf
         self.size: float = 1 if distribution.single() else steps + 1
         # Half a step beyond each end gives the end values their full share of the draws.
@@ -133,11 +133,12 @@ class _Numeric:
         moved = self.quantile(self._share(values) + jumps)
         return np.where(moved == values, self._snap(values + np.sign(jumps) * (self._step or 0)), moved)
 
-    def numbers(self, values: np.ndarray) -> np.ndarray:
-        return values
+    def one_hot(self, values: np.ndarray) -> np.ndarray:
+        bins = min(self.size, _BINS)
+        return np.minimum(self._share(values) * bins // 1, bins - 1)[:, None] == np.arange(bins)
 
     def features(self, values: np.ndarray) -> np.ndarray:
-        return _RANGE * np.nan_to_num(self._share(values) - 0.5)[:, None]
+        return _RANGE * np.where(np.isnan(values), 0, self._share(values) - 0.5)[:, None]
 
 
 class Encoding:
@@ -154,14 +155,9 @@ class Encoding:
                 raise InputError(f"{name}: expected an Optuna distribution, got {distribution!r}")
         self.size = math.prod(float(axis.size) for axis in self._axes.values())
         self._varied = {column: axis for column, axis in enumerate(self._axes.values()) if axis.size > 1}
-        families: dict[str, list[int]] = {}
-        for column, axis in self._varied.items():
-            if isinstance(axis, _Categorical):
-                families.setdefault(repr(axis.distribution.choices), []).append(column)
-        self._families = [columns for columns in families.values() if len(columns) > 1]
-        self.free = self.point({})
-        widths = [block.shape[1] for block in self._blocks(np.array([self.free]))]
-        self.groups = np.repeat(np.arange(len(widths)), widths)  # the block of each feature
+        self.free = self.point({})  # no parameter is fixed
+        widths = [axis.features(np.array([np.nan])).shape[1] for axis in self._varied.values()]
+        self.groups = np.repeat(np.arange(len(widths)), widths)  # the parameter of each feature
         self.most_choices = max((axis.size for axis in self._varied.values() if not axis.is_ordered), default=0)
 
     def point(self, params: Mapping[str, Any]) -> Vector:
@@ -204,19 +200,16 @@ class Encoding:
         return moved
 
     def features(self, points: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.zeros((len(points), 0)), *self._blocks(points)])
+        """Some columns for each varied parameter: two unordered choices lie 1 apart, and NaN in the middle."""
+        blocks = [axis.features(points[:, column]) for column, axis in self._varied.items()]
+        return np.concatenate([np.zeros((len(points), 0)), *blocks], axis=1)
+
+    def one_hot(self, points: np.ndarray) -> np.ndarray:
+        """A column for each level of each varied parameter. A long range is cut into bins."""
+        blocks = [axis.one_hot(points[:, column]) for column, axis in self._varied.items()]
+        return np.concatenate([np.zeros((len(points), 0)), *blocks], axis=1)
 
     def logarithms(self, points: np.ndarray) -> np.ndarray:
-        """Of the parameters that are positive numbers. A log count is often linear in them."""
-        numbers = [axis.numbers(points[:, column]) for column, axis in self._varied.items() if axis.is_positive]
-        return np.log(np.column_stack([np.ones(len(points)), *numbers]))
-
-    def _blocks(self, points: np.ndarray) -> list[np.ndarray]:
-        """One block [points, width] per varied parameter: two unordered choices lie 1 apart, and NaN in the middle.
-
-        Parameters with the same choices, such as the block of each stage, get one more block for their sum. What is
-        learnt about a choice in one place then says something about it in the others.
-        """
-        blocks = {column: axis.features(points[:, column]) for column, axis in self._varied.items()}
-        totals = [np.sum([blocks[column] for column in kin], axis=0) / math.sqrt(len(kin)) for kin in self._families]
-        return [*blocks.values(), *totals]
+        """Of the positive ranges. A log count is often linear in them."""
+        ranges = {column: axis for column, axis in self._varied.items() if isinstance(axis, _Numeric)}
+        return np.log(points[:, [column for column, axis in ranges.items() if axis.distribution.low > 0]])

@@ -5,8 +5,8 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import minimize
 
 # Prior medians, for scores of variance 1: the three terms of the kernel, then the noise.
-VARIANCES = [0.3, 0.3, 0.7, 0.03]
-PRIOR_STD = 1.2  # of the logarithm of each hyperparameter
+VARIANCES = [0.3, 0.8, 0.5, 0.03]
+PRIOR_STD = 1.0  # of the logarithm of each hyperparameter
 SLOPE_VARIANCE = 0.1  # the prior's, of a score's slope on the score at the rung before
 
 

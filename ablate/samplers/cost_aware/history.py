@@ -15,8 +15,8 @@ _MOST_UNSCORED = 64  # of each state
 
 
 class TrialState(enum.IntEnum):
-    SCORED = enum.auto()
-    PENDING = enum.auto()
+    COMPLETE = enum.auto()
+    RUNNING = enum.auto()
     PAUSED = enum.auto()
     STOPPED = enum.auto()  # early, for being no better than the front at its cost
     FAILED = enum.auto()  # or diverged, or pruned for another reason
@@ -43,6 +43,9 @@ class Trials(Batch):
     states: np.ndarray
     curves: np.ndarray  # [trials, milestones]: the accuracy after some shares of the training, or NaN until then
 
+    def rows(self, *states: TrialState) -> np.ndarray:
+        return np.flatnonzero((self.states[:, None] == states).any(axis=1))
+
 
 class History:
     """Every trial's latest state. Nothing here loops over the trials in Python."""
@@ -65,10 +68,10 @@ class History:
             self.trials = Trials(*map(np.concatenate, pairs))
 
     def most_telling(self, rng: np.random.Generator) -> Trials:
-        """The trials of known cost, oldest first. Of many results, in turn the nearest to the front, the newest and any."""
+        """Those of known cost, oldest first. Of many results, in turn the nearest the front, the newest and any."""
         trials = self.trials
         rows = {state: np.flatnonzero((trials.states == state) & ~np.isnan(trials.log_costs)) for state in TrialState}
-        scored, paused = rows.pop(TrialState.SCORED), rows.pop(TrialState.PAUSED)
+        scored, paused = rows.pop(TrialState.COMPLETE), rows.pop(TrialState.PAUSED)
         if len(scored) > _MOST_SCORED:
             log_costs, accuracies = trials.log_costs[scored], trials.curves[scored, -1]
             gaps = Front(log_costs, accuracies, -np.inf).at(log_costs) - accuracies

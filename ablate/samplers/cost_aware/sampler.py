@@ -72,11 +72,9 @@ class CostAwareSampler(BaseSampler):
 
     def _begin(self, study: Study, rng: np.random.Generator) -> None:
         """Count the whole of a small space, or else a sample to predict the costs from."""
-        encoding, self._pool = self._encoding, CandidatePool(self._encoding, self._count, _first_count, counts=1)
-        self._pool.is_complete = encoding.size <= LISTED
-        for point in vectors(
-            rng.permutation(encoding.grid()) if self._pool.is_complete else encoding.random(DRAWS, rng)
-        ):
+        encoding, is_small = self._encoding, self._encoding.size <= LISTED
+        self._pool = CandidatePool(encoding, self._count, _first_count, counts=1, is_complete=is_small)
+        for point in vectors(rng.permutation(encoding.grid()) if is_small else encoding.random(DRAWS, rng)):
             self._pool.count(point)
         self._history = History(len(encoding.free), counts=1, milestones=1)
         self._acquisition = Acquisition(encoding, self._pool)
@@ -96,14 +94,14 @@ class CostAwareSampler(BaseSampler):
     def _read(self, trial: FrozenTrial) -> None:
         params = self._proposed.get(trial.number, {}) | trial.system_attrs.get("fixed_params", {}) | trial.params
         point, state = self._encoding.point(params), _state(trial)
-        accuracy, cost = trial.values if state is TrialState.SCORED else (math.nan, math.nan)
+        accuracy, cost = trial.values if state is TrialState.COMPLETE else (math.nan, math.nan)
         # The user's functions may know nothing of a point from an earlier version of the space.
         if counted := self._encoding.contains(point) and self._pool.count(point):
             self._pool.take(counted.identity)
             (cost,) = counted.counts
         log_cost = np.log([cost if 0 < cost < math.inf else math.nan])
         self._history.note(trial.number, Batch(np.array([point]), log_cost[:, None], log_cost), state, [accuracy])
-        if state is not TrialState.PENDING:
+        if state is not TrialState.RUNNING:
             self._finished.add(trial.number)
 
     def before_trial(self, study: Study, trial: FrozenTrial) -> None:
@@ -154,9 +152,9 @@ def _first_count(points: np.ndarray, log_counts: np.ndarray) -> np.ndarray:
 
 def _state(trial: FrozenTrial) -> TrialState:
     if not trial.state.is_finished():
-        return TrialState.PENDING
+        return TrialState.RUNNING
     if trial.user_attrs.get("stopped"):
         return TrialState.STOPPED
     if trial.state == optuna.trial.TrialState.COMPLETE and math.isfinite(trial.values[0]):
-        return TrialState.SCORED
+        return TrialState.COMPLETE
     return TrialState.FAILED

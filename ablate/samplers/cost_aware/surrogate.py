@@ -10,13 +10,9 @@ from ablate.samplers.cost_aware.encoding import Encoding
 from ablate.samplers.cost_aware.front import CostSpan, Front
 from ablate.samplers.cost_aware.gaussian_process import GaussianProcess
 from ablate.samplers.cost_aware.history import Batch, Trials, TrialState
-from ablate.samplers.cost_aware.rung import RungModel, Warp
+from ablate.samplers.cost_aware.rung import RungModel, warp
 
 COST_RANGE = 3.0  # how far apart the cheapest and the costliest models lie, where two unordered choices lie 1 apart
-QUIRKS = 0.5
-MIX = 0.5
-_NEAR_COPY = 0.5  # on the same scale
-_INCOMPLETE_NOISE = 0.3  # added for a trial that lacks a parameter
 _FAILURE_NOISE = 0.2  # some failures, such as a lost machine, say nothing about the model
 
 # What a rung may show, as the mean of each slice of a normal distribution, the best first.
@@ -53,30 +49,33 @@ class Surrogate:
         curves, final = trials.curves[:, -len(self._rungs) :], self._rungs[-1]
         self._reached = np.isfinite(curves).sum(axis=1)
         self._latest = np.zeros(len(trials))  # each trial's score at the last rung that it has reached
-        features, noise = self._features(trials), _INCOMPLETE_NOISE * np.isnan(trials.points).any(axis=1)
+        features = self._features(trials)
         self._fit_failures(features)
         unseen = trials.numbers.max() + 1 - len(trials)
         for index, rung in enumerate(self._rungs):
             rows = np.flatnonzero(self._reached > index)
             before = self._latest[rows]
-            self._latest[rows] = rung.fit(features[rows], before, curves[rows, index], noise[rows], unseen)
+            self._latest[rows] = rung.fit(features[rows], before, curves[rows, index], unseen)
         # `rows` and `before` are now those of the last rung: the finished trials.
         self._learn_from_running(features, rows)
         # A lucky seed would set a level that no model can be expected to beat, so predictions set the levels.
-        levels = (1 - MIX) * final.predict(features[rows], before)[0] + MIX * self._latest[rows]
+        levels = final.predict(features[rows], before)[0]
         self._front = Front(trials.log_costs[rows], levels, final.floor)
 
-        stopped, pending = (np.flatnonzero(trials.states == s) for s in (TrialState.STOPPED, TrialState.PENDING))
-        if len(self._rungs) == 1 and len(stopped):  # else its curve tells
-            final.believe(features[stopped], self._latest[stopped], self._mean_below_front(self.of_trials(stopped)))
-        if len(pending):
+        if len(self._rungs) == 1 and len(stopped := trials.rows(TrialState.STOPPED)):  # else its curve tells
+            # All that is known is that it was no better than the front. This is the mean of a truncated normal.
+            forecast = self.of_trials(stopped)
+            lead = (forecast.mean - self._front.at(forecast.log_costs)) / forecast.std
+            means = forecast.mean - forecast.std * np.sqrt(2 / np.pi) / erfcx(lead / np.sqrt(2))
+            final.believe(features[stopped], self._latest[stopped], means)
+        if len(running := trials.rows(TrialState.RUNNING)):
             # Believing the prediction for a running trial leaves little to gain beside it.
-            rows, levels = np.r_[rows, pending], np.r_[levels, self.of_trials(pending).mean]
+            rows, levels = np.r_[rows, running], np.r_[levels, self.of_trials(running).mean]
             self._front = Front(trials.log_costs[rows], levels, final.floor)
-            for index, rung in enumerate(self._rungs):
-                if len(next_up := pending[self._reached[pending] == index]):
-                    known = features[next_up], self._latest[next_up]
-                    rung.believe(*known, rung.predict(*known)[0])
+        for index, rung in enumerate(self._rungs):
+            if len(next_up := running[self._reached[running] == index]):
+                known = features[next_up], self._latest[next_up]
+                rung.believe(*known, rung.predict(*known)[0])
         return rows[self._front.members]
 
     def _learn_from_running(self, features: np.ndarray, finished: np.ndarray) -> None:
@@ -84,23 +83,22 @@ class Surrogate:
         curves, final = self._trials.curves, self._latest[finished]
         passed = np.isfinite(curves).sum(axis=1)
         for milestone in range(curves.shape[1] - len(self._rungs)):
-            if len(rows := np.flatnonzero((passed == milestone + 1) & (self._trials.states == TrialState.PENDING))):
-                early, running = np.split(Warp(curves[np.r_[finished, rows], milestone]).scores, [len(finished)])
-                slope = np.cov(early, final)[0, 1] / (early.var(ddof=1) + 1 / len(final))
-                errors = final - final.mean() - slope * (early - early.mean())
-                expected = final.mean() + slope * (running - early.mean())
-                self._rungs[-1].believe(
-                    features[rows], self._latest[rows], expected, (errors @ errors + 1) / len(final)
-                )
+            if len(rows := np.flatnonzero((passed == milestone + 1) & (self._trials.states == TrialState.RUNNING))):
+                early, so_far = np.split(warp(curves[np.r_[finished, rows], milestone])[0], [len(finished)])
+                early, so_far = early - early.mean(), so_far - early.mean()
+                slope = early @ final / (early @ early + 1)
+                noise = final.var() + (1 - slope * early @ final) / len(final)
+                self._rungs[-1].believe(features[rows], self._latest[rows], final.mean() + slope * so_far, noise)
 
     def _fit_failures(self, features: np.ndarray) -> None:
-        failed, ran = self._trials.states == TrialState.FAILED, self._trials.states != TrialState.PENDING
+        failed, ran = self._trials.states == TrialState.FAILED, self._trials.states != TrialState.RUNNING
         self._failures = None
         if failed.any():
             # A repeat that was pruned, or a failure that was run again, adds nothing to the model's own trial.
             rows = ran & ~(failed & (cdist(features, features[~failed]).min(axis=1) == 0))
             self._failures = GaussianProcess(self._encoding.groups)
-            self._failures.fit(_first_rung(features[rows]), 1.0 * failed[rows], np.full(rows.sum(), _FAILURE_NOISE))
+            inputs = np.insert(features[rows], 0, 0, axis=1)  # with no rung before
+            self._failures.fit(inputs, failed[rows].astype(float), np.full(len(inputs), _FAILURE_NOISE))
 
     def of_models(self, models: Batch) -> Forecast:
         return self._forecast(models, np.zeros(len(models), int), np.zeros(len(models)))
@@ -116,14 +114,9 @@ class Surrogate:
             if len(rows := np.flatnonzero(reached <= index)):
                 variances[rows] *= rung.slope**2
                 mean[rows], variances[rows, index] = rung.predict(features[rows], mean[rows])
-                # With one run a model, the noise holds the seed's luck and the model's own quirks (what its
-                # parameters do not predict): half of each. Quirks are gains, but a near copy of a tried model has
-                # none of its own.
-                novelty = np.minimum(cdist(features[rows], rung.process.inputs[:, 1:]).min(axis=1) / _NEAR_COPY, 1)
-                variances[rows, index] += rung.process.noise * QUIRKS * novelty**2
         if self._failures:
             # A region that always fails stays unknown, so its gain stays high: the plain chance is too mild.
-            success = np.clip(1 - self._failures.predict(_first_rung(features))[0], 0.01, 1) ** 4
+            success = np.clip(1 - self._failures.predict(np.insert(features, 0, 0, axis=1))[0], 0.01, 1) ** 4
         return Forecast(models.points, models.log_counts, models.log_costs, mean, variances, success)
 
     def gain(self, forecast: Forecast) -> np.ndarray:
@@ -154,21 +147,11 @@ class Surrogate:
         """For [models, cases] of means."""
         # Accuracy is steep at the rare, lowest costs, which would undo their low weight.
         lowest = max(self._front.levels[1], self._front.at(np.array([self._span.common]))[0])
-        slopes, cases = self._rungs[-1].warp.slope(np.maximum(self._front.levels, lowest)), means.shape[1]
-        log_costs = forecast.log_costs.repeat(cases)
-        gain = self._front.expected_gain(log_costs, means.ravel(), std.repeat(cases), self._span, slopes)
+        slopes = np.exp(-self._rungs[-1].unit * np.maximum(self._front.levels, lowest))  # accuracy per unit of score
+        log_costs, std = forecast.log_costs.repeat(means.shape[1]), std.repeat(means.shape[1])
+        gain = self._front.expected_gain(log_costs, means.ravel(), std, self._span, slopes)
         return gain.reshape(means.shape) * forecast.success[:, None]
-
-    def _mean_below_front(self, forecast: Forecast) -> np.ndarray:
-        """What to expect of models that are known only to be no better than the front: a truncated normal's mean."""
-        lead = (forecast.mean - self._front.at(forecast.log_costs)) / forecast.std
-        return forecast.mean - forecast.std * np.sqrt(2 / np.pi) / erfcx(lead / np.sqrt(2))
 
     def _features(self, models: Batch) -> np.ndarray:
         position = self._scale.position(models.log_counts[:, 0])
         return np.column_stack([self._encoding.features(models.points), COST_RANGE * (position - 0.5)])
-
-
-def _first_rung(features: np.ndarray) -> np.ndarray:
-    """As a process's inputs, with no score before."""
-    return np.column_stack([np.zeros(len(features)), features])

@@ -28,7 +28,7 @@ def test_draws_and_their_neighbours_are_valid_for_optuna_and_read_back_unchanged
 
 def test_numeric_choices_keep_their_order_and_others_have_none():
     def distances_from_first(choices):
-        (features,) = Encoding({"x": CategoricalDistribution(choices)}).features(np.arange(4.0)[:, None])
+        features = Encoding({"x": CategoricalDistribution(choices)}).features(np.arange(4.0)[:, None])
         return np.linalg.norm(features - features[0], axis=1)
 
     assert np.argsort(distances_from_first([1, 8, 2, 4])).tolist() == [0, 2, 3, 1]

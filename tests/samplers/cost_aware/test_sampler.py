@@ -244,13 +244,21 @@ def test_odd_distributions():
     assert {params["step"] for params in asked} == {0.1, 0.2, 0.3, 0.4}
 
 
-def test_cost_is_asked_once_a_point_and_a_few_hundred_times_a_suggestion():
+def test_the_first_trials_show_every_choice():
+    space = {name: CategoricalDistribution(list("abcde")) for name in "wxyz"}
+    asked = run(new_study(space, lambda params: 1), 5, space, lambda params: ord(params["x"]), lambda params: 1)
+    assert sum(len({params[name] for params in asked}) for name in space) >= 19  # uniform draws: 13.4
+
+
+def test_cost_is_asked_once_a_point_and_after_the_first_suggestion_only_a_few_times():
     priced = []
     study = new_study(cost=lambda params: priced.append(params) or cost(params))
+    run(study, 1)
+    assert len(priced) < 300
     for _ in range(8):
         before = len(priced)
         run(study, 1)
-        assert len(priced) - before < 700
+        assert len(priced) - before <= 4
     assert distinct(priced) == len(priced)
 
 

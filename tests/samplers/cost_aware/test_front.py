@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from ablate.samplers.cost_aware.gain import CostSpan, Front
+from ablate.samplers.cost_aware.front import CostSpan, Front
 
 
 @pytest.mark.parametrize("seed", range(3))
