@@ -83,13 +83,11 @@ class SearchScheduler(Scheduler):
         self._unfinished = deque(record for record in self.trials() if record.status == "running")
         self._chances: dict[int, float] = {}  # of paused trials
         self._choice: list[int | Vector | None] = []  # holds the next one, once it is made
-        self._is_up_to_date = False
+        self._is_up_to_date, self.total = False, self._expected_total()
         for record in self.trials():
             self._note(record)
-        self.total = self._expected_total()
 
     def _at(self, point: Vector) -> Candidate:
-        """At a point that is known to be feasible."""
         return self._models.at(self._encoding.params(point)) or self._stored[point]
 
     def _count(self, point: Vector) -> Identified | None:
@@ -136,7 +134,6 @@ class SearchScheduler(Scheduler):
             until = min((epoch for epoch in rungs if epoch > len(record.curve)), default=until)
         self._running[record.trial] = until
         self._note(record.model_copy(update={"status": "running"}))
-        self.total = self._expected_total()
         return Task(record, until)
 
     def hear_epoch(self, record: TrialRecord) -> None:
@@ -149,7 +146,6 @@ class SearchScheduler(Scheduler):
         super().observe(record)
         self._running.pop(record.trial, None)
         self._note(record)
-        self.total = self._expected_total()
 
     def given_up(self) -> list[tuple[TrialRecord, str]]:
         paused = self._in_state(TrialState.PAUSED)
@@ -162,7 +158,7 @@ class SearchScheduler(Scheduler):
     def _note(self, record: TrialRecord) -> None:
         """Take in a trial's new state, which puts the last choice out of date."""
         self._enter_in_history(record)
-        self._choice, self._is_up_to_date = [], False
+        self._choice, self._is_up_to_date, self.total = [], False, self._expected_total()
         if record.curve:
             self._epoch_times.note(self._points[record.trial], record)
         if self._proposals and record.ended:
@@ -230,7 +226,7 @@ class SearchScheduler(Scheduler):
         self._update()
         options: dict[int | Vector, float] = self._paused_values()
         if len(self._points) < self._most_trials and math.inf not in options.values() and not self._keeps_failing():
-            options.update(self._proposal(self._proposals) if self._proposals else self._best_models())
+            options |= self._new_values()
         options = options or self._last_resort()
         ranked = sorted(options, key=options.__getitem__, reverse=True)
         untimed = [point for point in ranked if isinstance(point, tuple) and self._axis.needs_timing(point)]
@@ -266,7 +262,9 @@ class SearchScheduler(Scheduler):
         likely = [trial for trial in values if self._chances[trial] >= LEAST_CHANCE or not self._shares]
         return {max(likely, key=values.__getitem__): math.inf} if likely else {}
 
-    def _best_models(self) -> dict[Any, float]:
+    def _new_values(self) -> dict[Any, float]:
+        if self._proposals:
+            return self._proposal(self._proposals)
         finalists = TIMED_TOGETHER if self._search.is_timed else FINALISTS
         return self._acquisition.new_models(self._encoding.free, self._rng, finalists)
 

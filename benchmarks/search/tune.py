@@ -19,7 +19,7 @@ from ablate.samplers.cost_aware import gaussian_process, rung, surrogate
 from benchmarks.replay import replay
 from benchmarks.search.tables import VARIANTS, TabularBenchmark, load_or_exit, variant
 
-CONSTANTS = {"PRIOR_STD": gaussian_process, "TREND": rung, "DISTRUST": rung, "COST_RANGE": surrogate}
+CONSTANTS = {"PRIOR_STD": gaussian_process, "TREND": rung, "DISTRUST": rung, "KNEE": rung, "COST_RANGE": surrogate}
 FACTORS = (0.5, 2)
 FIRST_SEED = 1000  # published figures use lower ones
 

@@ -15,9 +15,9 @@ from ablate.samplers.cost_aware.surrogate import Forecast, Surrogate
 SCOUTING = 0.2  # the most of the time that goes to short trainings before any is finished
 SCOUTED = 32  # and the most such trainings
 FINALISTS = 4  # feasible models that a pick counts
-_LEAST_SCORED = 3  # before the surrogate takes over
+_LEAST_COMPLETE = 3  # trials, before the surrogate takes over
 _LONGEST_DESIGN = 8  # trials that go to showing every choice once
-_CLIMB_ROUNDS, _DESCENT_ROUNDS = 2, 8
+_CLIMB_ROUNDS, _DESCENT_ROUNDS = 2, 8  # of local search: for any pick, and for the cheapest model
 _RATED = 48  # only so many of a batch, the best by plain gain per second, get the slower `gain_rate`
 
 
@@ -28,6 +28,9 @@ class Budget:
     left: float
     total: float
     seconds: Callable[[Batch], np.ndarray]  # [models, rungs]: to reach each rung
+
+    def rates(self, values: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+        return np.where(seconds <= self.left, values / seconds, np.nan)
 
     def still_needed(self, models: Batch, reached: np.ndarray) -> np.ndarray:
         """As `seconds`, for models that have `reached` so many rungs."""
@@ -53,14 +56,14 @@ class Acquisition:
         self._trials, self._budget = trials, budget
         self._reached = np.isfinite(trials.curves[:, -self._rungs :]).sum(axis=1)
         has_covered = len(trials) >= min(self._encoding.most_choices, _LONGEST_DESIGN)
-        self._in_design = len(trials.rows(TrialState.COMPLETE)) < _LEAST_SCORED or not has_covered
+        self._in_design = len(trials.rows(TrialState.COMPLETE)) < _LEAST_COMPLETE or not has_covered
         self._is_scouting, self._front = False, np.arange(len(trials))
         if self._scout and budget and self._in_design:
             states = np.where(self._reached > 0, TrialState.COMPLETE, trials.states)
             self._scout.update(replace(trials, states=states, curves=trials.curves[:, :1]), budget)
             spent = budget.seconds(trials)[:, 0].sum()
             has_room = spent < SCOUTING * budget.total and len(trials) < SCOUTED
-            self._is_scouting = has_room or len(trials) < _LEAST_SCORED
+            self._is_scouting = has_room or len(trials) < _LEAST_COMPLETE
             self._front = self._scout._front
         typical = self._pool.typical()
         if len(trials):
@@ -111,17 +114,14 @@ class Acquisition:
             return self._value(self._surrogate.of_models(models), np.zeros(len(models), int))
         # The cheapest model is on every front, and gives each cost a level to improve on.
         values = self._novelty(models, self._trials) if len(self._trials) else np.exp(-models.log_costs)
-        if not self._budget:
-            return values
-        seconds = self._budget.seconds(models)[:, -1]
-        return np.where(seconds <= self._budget.left, values / seconds, np.nan)
+        return self._budget.rates(values, self._budget.seconds(models)[:, -1]) if self._budget else values
 
     def _value(self, forecast: Forecast, reached: np.ndarray) -> np.ndarray:
         gain = self._surrogate.gain(forecast)
         if not self._budget:
             return gain
         seconds = self._budget.still_needed(forecast, reached)[:, -self._rungs :]  # a scout has one rung
-        rates = np.where(seconds[:, -1] <= self._budget.left, gain / seconds[:, -1], np.nan)
+        rates = self._budget.rates(gain, seconds[:, -1])
         if len(best := np.argsort(-rates)[: min(_RATED, np.isfinite(rates).sum())]):
             rates[best] = self._surrogate.gain_rate(forecast[best], seconds[best])
         return rates

@@ -57,9 +57,8 @@ class CandidatePool:
 
     def batch(self, points: Sequence[Vector]) -> Batch:
         """With true counts where they are known, and predicted ones elsewhere."""
-        array = np.array(points).reshape(len(points), self._draws.shape[1])
         known = {row: counted.counts for row, point in enumerate(points) if (counted := self._counted.get(point))}
-        log_counts = self._model.log_counts(array)
+        log_counts = self._model.log_counts(array := self._encoding.array(points))
         log_counts[list(known)] = np.log(list(known.values())).reshape(len(known), self._model.width)
         return Batch(array, log_counts, self._log_cost(array, log_counts))
 
@@ -109,8 +108,7 @@ class CandidatePool:
 
     def _is_open(self, point: Vector) -> bool:
         """Whether it may be an untried, feasible model."""
-        counted = self._counted.get(point)
-        return counted.identity not in self.taken if counted else point not in self._counted
+        return found.identity not in self.taken if (found := self._counted.get(point)) else point not in self._counted
 
     def _scores(self, score: Score, points: list[Vector]) -> dict[Vector, float]:
         points = list(filter(self._is_open, points))
@@ -124,9 +122,8 @@ class CandidatePool:
 
     def _most_hopeful(self, scores: dict[Vector, float]) -> list[Vector]:
         """Those that are not ruled out, by their score times their chance of being feasible."""
-        if not (points := list(scores)):
-            return []
-        hopes = np.array(list(scores.values())) * self._model.chance_feasible(np.array(points))
+        points = list(scores)
+        hopes = np.array(list(scores.values())) * self._model.chance_feasible(self._encoding.array(points))
         return [points[row] for row in np.argsort(-hopes, kind="stable")[: np.isfinite(hopes).sum()]]
 
     def _count_leaders(self, score: Score, scores: dict[Vector, float], finalists: int, rounds: int) -> None:

@@ -5,7 +5,7 @@ lacks or that has no place on this parameter's scale.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -46,7 +46,7 @@ class _Categorical:
             order = np.zeros(len(choices))
             order[indices] = np.linspace(0, _RANGE, len(indices))
             codes = np.column_stack([order, _UNORDERED_SHARE * codes])
-        self._indices = np.array(indices, dtype=float)
+        self.levels = np.array(indices, dtype=float)
         self._codes = np.r_[codes - codes[indices].mean(axis=0), np.zeros_like(codes[:1])]  # the last is for NaN
 
     def encode(self, value: Any) -> float:
@@ -61,18 +61,15 @@ class _Categorical:
     def contains(self, value: float) -> bool:
         return not math.isnan(value)
 
-    def levels(self) -> np.ndarray:
-        return self._indices
-
     def quantile(self, share: np.ndarray) -> np.ndarray:
-        return self._indices[np.minimum(share * self.size, self.size - 1).astype(int)]
+        return self.levels[np.minimum(share * self.size, self.size - 1).astype(int)]
 
     def move(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        others = self._indices[rng.integers(len(self._indices) - 1, size=len(values))]
-        return np.where(others == values, self._indices[-1], others)
+        others = self.levels[rng.integers(len(self.levels) - 1, size=len(values))]
+        return np.where(others == values, self.levels[-1], others)
 
     def one_hot(self, values: np.ndarray) -> np.ndarray:
-        return values[:, None] == self._indices
+        return values[:, None] == self.levels
 
     def features(self, values: np.ndarray) -> np.ndarray:
         return self._codes[np.where(np.isnan(values), -1, values).astype(int)]
@@ -121,6 +118,7 @@ class _Numeric:
     def contains(self, value: float) -> bool:
         return not math.isnan(value) and self.distribution._contains(value)
 
+    @property
     def levels(self) -> np.ndarray:
         return self._snap(self.distribution.low + np.arange(self.size, dtype=float) * (self._step or 0))
 
@@ -163,9 +161,12 @@ class Encoding:
     def point(self, params: Mapping[str, Any]) -> Vector:
         """A parameter that has one value may be left out."""
         return tuple(
-            axis.encode(params[name]) if name in params else float(axis.levels()[0]) if axis.size == 1 else math.nan
+            axis.encode(params[name]) if name in params else float(axis.levels[0]) if axis.size == 1 else math.nan
             for name, axis in self._axes.items()
         )
+
+    def array(self, points: Sequence[Vector]) -> np.ndarray:
+        return np.reshape(points, (len(points), len(self._axes)))
 
     def params(self, point: Vector) -> dict[str, Any]:
         return {name: axis.decode(value) for (name, axis), value in zip(self._axes.items(), point, strict=True)}
@@ -177,8 +178,7 @@ class Encoding:
         """Every point of a finite space."""
         points = np.zeros((1, 0))
         for axis in self._axes.values():
-            levels = axis.levels()
-            points = np.column_stack([points.repeat(len(levels), axis=0), np.tile(levels, len(points))])
+            points = np.column_stack([points.repeat(len(axis.levels), axis=0), np.tile(axis.levels, len(points))])
         return points
 
     def random(self, count: int, rng: np.random.Generator, power: Any = 1) -> np.ndarray:

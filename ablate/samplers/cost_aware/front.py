@@ -8,8 +8,7 @@ from scipy.special import ndtr
 
 # A few degenerate models can stretch the cost range far to the left, where accuracy falls steeply. At full weight that
 # stretch would draw most of the trials.
-_RARE_PERCENTILE = 1
-_RARE_WEIGHT = 0.002
+_RARE_PERCENTILE, _RARE_WEIGHT = 1, 0.002
 _FAIR_SAMPLE = 50
 
 

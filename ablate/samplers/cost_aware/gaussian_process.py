@@ -46,7 +46,7 @@ class GaussianProcess:
         return terms, -5 / 6 * decay * (1 + distance)
 
     def covariance(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return np.add.reduce(self._terms(left, right)[0])
+        return sum(self._terms(left, right)[0], start=np.zeros(1))
 
     def fit(self, inputs: np.ndarray, targets: np.ndarray, noise: np.ndarray) -> None:
         """`noise` is each target's own, on top of the kernel's."""

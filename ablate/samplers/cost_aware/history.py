@@ -10,16 +10,14 @@ import numpy as np
 from ablate.samplers.cost_aware.front import Front
 
 # Bounds on the trials that a pick learns from, which keep its time level as a study grows.
-_MOST_SCORED = 160
-_MOST_UNSCORED = 64  # of each state
+_MOST_COMPLETE = 160
+_MOST_OTHERS = 64  # of each state, except that all paused trials are rated
 
 
 class TrialState(enum.IntEnum):
-    COMPLETE = enum.auto()
-    RUNNING = enum.auto()
-    PAUSED = enum.auto()
-    STOPPED = enum.auto()  # early, for being no better than the front at its cost
-    FAILED = enum.auto()  # or diverged, or pruned for another reason
+    """`STOPPED` is early, for being no better than the front. `FAILED` is also diverged, or otherwise pruned."""
+
+    COMPLETE, RUNNING, PAUSED, STOPPED, FAILED = range(5)
 
 
 @dataclass(frozen=True)
@@ -71,10 +69,10 @@ class History:
         """Those of known cost, oldest first. Of many results, in turn the nearest the front, the newest and any."""
         trials = self.trials
         rows = {state: np.flatnonzero((trials.states == state) & ~np.isnan(trials.log_costs)) for state in TrialState}
-        scored, paused = rows.pop(TrialState.COMPLETE), rows.pop(TrialState.PAUSED)
-        if len(scored) > _MOST_SCORED:
-            log_costs, accuracies = trials.log_costs[scored], trials.curves[scored, -1]
+        done, paused = rows.pop(TrialState.COMPLETE), rows.pop(TrialState.PAUSED)
+        if len(done) > _MOST_COMPLETE:
+            log_costs, accuracies = trials.log_costs[done], trials.curves[done, -1]
             gaps = Front(log_costs, accuracies, -np.inf).at(log_costs) - accuracies
-            turns = np.column_stack([scored[np.argsort(gaps, kind="stable")], scored[::-1], rng.permutation(scored)])
-            scored = np.array(list(dict.fromkeys(turns[:_MOST_SCORED].ravel().tolist()))[:_MOST_SCORED])
-        return trials[np.sort(np.concatenate([scored, paused, *(each[-_MOST_UNSCORED:] for each in rows.values())]))]
+            turns = np.column_stack([done[np.argsort(gaps, kind="stable")], done[::-1], rng.permutation(done)])
+            done = np.array(list(dict.fromkeys(turns[:_MOST_COMPLETE].ravel().tolist()))[:_MOST_COMPLETE])
+        return trials[np.sort(np.concatenate([done, paused, *(each[-_MOST_OTHERS:] for each in rows.values())]))]

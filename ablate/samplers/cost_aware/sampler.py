@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import optuna
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
@@ -73,7 +72,7 @@ class CostAwareSampler(BaseSampler):
     def _begin(self, study: Study, rng: np.random.Generator) -> None:
         """Count the whole of a small space, or else a sample to predict the costs from."""
         encoding, is_small = self._encoding, self._encoding.size <= LISTED
-        self._pool = CandidatePool(encoding, self._count, _first_count, counts=1, is_complete=is_small)
+        self._pool = CandidatePool(encoding, self._count, self._log_cost, counts=1, is_complete=is_small)
         for point in vectors(rng.permutation(encoding.grid()) if is_small else encoding.random(DRAWS, rng)):
             self._pool.count(point)
         self._history = History(len(encoding.free), counts=1, milestones=1)
@@ -90,6 +89,9 @@ class CostAwareSampler(BaseSampler):
         if not 0 < cost < math.inf:
             raise InputError(f"cost must return a positive number or None, but gave {cost!r} for {params}")
         return Identified(self._identity(params) if self._identity else point, [cost])
+
+    def _log_cost(self, points: np.ndarray, log_counts: np.ndarray) -> np.ndarray:
+        return log_counts[:, 0]
 
     def _read(self, trial: FrozenTrial) -> None:
         params = self._proposed.get(trial.number, {}) | trial.system_attrs.get("fixed_params", {}) | trial.params
@@ -146,15 +148,11 @@ class CostAwareSampler(BaseSampler):
         return encoding.params(vectors(encoding.random(1, rng))[0])[param_name]
 
 
-def _first_count(points: np.ndarray, log_counts: np.ndarray) -> np.ndarray:
-    return log_counts[:, 0]
-
-
 def _state(trial: FrozenTrial) -> TrialState:
     if not trial.state.is_finished():
         return TrialState.RUNNING
     if trial.user_attrs.get("stopped"):
         return TrialState.STOPPED
-    if trial.state == optuna.trial.TrialState.COMPLETE and math.isfinite(trial.values[0]):
+    if trial.state.name == "COMPLETE" and math.isfinite(trial.values[0]):
         return TrialState.COMPLETE
     return TrialState.FAILED

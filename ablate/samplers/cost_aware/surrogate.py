@@ -41,7 +41,7 @@ class Surrogate:
         self._rungs = [RungModel(encoding.groups) for _ in range(rungs)]
 
     def fit(self, trials: Trials, scale: CostSpan, span: CostSpan) -> np.ndarray:
-        """Learn from trials of which at least one is scored. Returns the rows of those on the front.
+        """Learn from trials of which some are complete. Returns the rows of those on the front.
 
         `scale` spans the FLOPs, which are a feature, and `span` the costs that the front is over.
         """
@@ -49,9 +49,8 @@ class Surrogate:
         curves, final = trials.curves[:, -len(self._rungs) :], self._rungs[-1]
         self._reached = np.isfinite(curves).sum(axis=1)
         self._latest = np.zeros(len(trials))  # each trial's score at the last rung that it has reached
-        features = self._features(trials)
+        features, unseen = self._features(trials), trials.numbers.max() + 1 - len(trials)
         self._fit_failures(features)
-        unseen = trials.numbers.max() + 1 - len(trials)
         for index, rung in enumerate(self._rungs):
             rows = np.flatnonzero(self._reached > index)
             before = self._latest[rows]
