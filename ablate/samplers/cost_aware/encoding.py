@@ -5,7 +5,7 @@ lacks or that has no place on this parameter's scale.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -18,14 +18,19 @@ from ablate.errors import InputError
 Vector = tuple[float, ...]
 
 _RANGE = 2.0  # how far apart the ends of an ordered parameter lie, where two unordered choices lie 1 apart
+_BINS = 12
 _UNORDERED_SHARE = 0.3  # numbers given as choices may be mere labels, so each also gets a direction of its own
+
+
+def vectors(points: np.ndarray) -> list[Vector]:
+    return list(map(tuple, points.tolist()))
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-class _Choice:
+class _Categorical:
     """A categorical parameter. Choices that are all numbers keep their order."""
 
     def __init__(self, distribution: CategoricalDistribution) -> None:
@@ -35,13 +40,14 @@ class _Choice:
         indices = sorted({int(distribution.to_internal_repr(choice)) for choice in choices})
         self.size: float = len(indices)
         codes = np.eye(len(choices)) / math.sqrt(2)
-        if len(indices) > 2 and all(map(_is_number, choices)):
+        self.is_ordered = len(indices) > 2 and all(map(_is_number, choices))
+        if self.is_ordered:
             indices.sort(key=choices.__getitem__)
             order = np.zeros(len(choices))
             order[indices] = np.linspace(0, _RANGE, len(indices))
             codes = np.column_stack([order, _UNORDERED_SHARE * codes])
-        self._indices = np.array(indices, dtype=float)
-        self._codes = codes - codes[indices].mean(axis=0)
+        self.levels = np.array(indices, dtype=float)
+        self._codes = np.r_[codes - codes[indices].mean(axis=0), np.zeros_like(codes[:1])]  # the last is for NaN
 
     def encode(self, value: Any) -> float:
         try:
@@ -55,22 +61,24 @@ class _Choice:
     def contains(self, value: float) -> bool:
         return not math.isnan(value)
 
-    def levels(self) -> np.ndarray:
-        return self._indices
-
     def quantile(self, share: np.ndarray) -> np.ndarray:
-        return self._indices[np.minimum(share * self.size, self.size - 1).astype(int)]
+        return self.levels[np.minimum(share * self.size, self.size - 1).astype(int)]
 
     def move(self, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        others = self._indices[rng.integers(len(self._indices) - 1, size=len(values))]
-        return np.where(others == values, self._indices[-1], others)
+        others = self.levels[rng.integers(len(self.levels) - 1, size=len(values))]
+        return np.where(others == values, self.levels[-1], others)
+
+    def one_hot(self, values: np.ndarray) -> np.ndarray:
+        return values[:, None] == self.levels
 
     def features(self, values: np.ndarray) -> np.ndarray:
-        return self._codes[np.nan_to_num(values).astype(int)] * ~np.isnan(values)[:, None]
+        return self._codes[np.where(np.isnan(values), -1, values).astype(int)]
 
 
-class _Range:
+class _Numeric:
     """An integer or float parameter, linear or logarithmic, with or without a step."""
+
+    is_ordered = True
 
     def __init__(self, distribution: IntDistribution | FloatDistribution) -> None:
         self.distribution = distribution
@@ -110,6 +118,7 @@ class _Range:
     def contains(self, value: float) -> bool:
         return not math.isnan(value) and self.distribution._contains(value)
 
+    @property
     def levels(self) -> np.ndarray:
         return self._snap(self.distribution.low + np.arange(self.size, dtype=float) * (self._step or 0))
 
@@ -122,36 +131,42 @@ class _Range:
         moved = self.quantile(self._share(values) + jumps)
         return np.where(moved == values, self._snap(values + np.sign(jumps) * (self._step or 0)), moved)
 
+    def one_hot(self, values: np.ndarray) -> np.ndarray:
+        bins = min(self.size, _BINS)
+        return np.minimum(self._share(values) * bins // 1, bins - 1)[:, None] == np.arange(bins)
+
     def features(self, values: np.ndarray) -> np.ndarray:
-        return _RANGE * np.nan_to_num(self._share(values) - 0.5)[:, None]
+        return _RANGE * np.where(np.isnan(values), 0, self._share(values) - 0.5)[:, None]
 
 
 class Encoding:
     """The points of a search space."""
 
     def __init__(self, distributions: Mapping[str, BaseDistribution]) -> None:
-        self._axes: dict[str, _Choice | _Range] = {}
+        self._axes: dict[str, _Categorical | _Numeric] = {}
         for name, distribution in distributions.items():
             if isinstance(distribution, CategoricalDistribution):
-                self._axes[name] = _Choice(distribution)
+                self._axes[name] = _Categorical(distribution)
             elif isinstance(distribution, IntDistribution | FloatDistribution):
-                self._axes[name] = _Range(distribution)
+                self._axes[name] = _Numeric(distribution)
             else:
                 raise InputError(f"{name}: expected an Optuna distribution, got {distribution!r}")
         self.size = math.prod(float(axis.size) for axis in self._axes.values())
         self._varied = {column: axis for column, axis in enumerate(self._axes.values()) if axis.size > 1}
-        families: dict[str, list[int]] = {}
-        for column, axis in self._varied.items():
-            if isinstance(axis, _Choice):
-                families.setdefault(repr(axis.distribution.choices), []).append(column)
-        self._families = [columns for columns in families.values() if len(columns) > 1]
+        self.free = self.point({})  # no parameter is fixed
+        widths = [axis.features(np.array([np.nan])).shape[1] for axis in self._varied.values()]
+        self.groups = np.repeat(np.arange(len(widths)), widths)  # the parameter of each feature
+        self.most_choices = max((axis.size for axis in self._varied.values() if not axis.is_ordered), default=0)
 
     def point(self, params: Mapping[str, Any]) -> Vector:
         """A parameter that has one value may be left out."""
         return tuple(
-            axis.encode(params[name]) if name in params else float(axis.levels()[0]) if axis.size == 1 else math.nan
+            axis.encode(params[name]) if name in params else float(axis.levels[0]) if axis.size == 1 else math.nan
             for name, axis in self._axes.items()
         )
+
+    def array(self, points: Sequence[Vector]) -> np.ndarray:
+        return np.reshape(points, (len(points), len(self._axes)))
 
     def params(self, point: Vector) -> dict[str, Any]:
         return {name: axis.decode(value) for (name, axis), value in zip(self._axes.items(), point, strict=True)}
@@ -163,8 +178,7 @@ class Encoding:
         """Every point of a finite space."""
         points = np.zeros((1, 0))
         for axis in self._axes.values():
-            levels = axis.levels()
-            points = np.column_stack([points.repeat(len(levels), axis=0), np.tile(levels, len(points))])
+            points = np.column_stack([points.repeat(len(axis.levels), axis=0), np.tile(axis.levels, len(points))])
         return points
 
     def random(self, count: int, rng: np.random.Generator, power: Any = 1) -> np.ndarray:
@@ -185,12 +199,17 @@ class Encoding:
                 moved[rows, column] = axis.move(moved[rows, column], rng)
         return moved
 
-    def features(self, points: np.ndarray) -> list[np.ndarray]:
-        """One block [points, width] per varied parameter: two unordered choices lie 1 apart, and NaN in the middle.
+    def features(self, points: np.ndarray) -> np.ndarray:
+        """Some columns for each varied parameter: two unordered choices lie 1 apart, and NaN in the middle."""
+        blocks = [axis.features(points[:, column]) for column, axis in self._varied.items()]
+        return np.concatenate([np.zeros((len(points), 0)), *blocks], axis=1)
 
-        Parameters with the same choices, such as the block of each stage, get one more block for their sum. What is
-        learnt about a choice in one place then says something about it in the others.
-        """
-        blocks = {column: axis.features(points[:, column]) for column, axis in self._varied.items()}
-        totals = [np.sum([blocks[column] for column in kin], axis=0) / math.sqrt(len(kin)) for kin in self._families]
-        return [*blocks.values(), *totals]
+    def one_hot(self, points: np.ndarray) -> np.ndarray:
+        """A column for each level of each varied parameter. A long range is cut into bins."""
+        blocks = [axis.one_hot(points[:, column]) for column, axis in self._varied.items()]
+        return np.concatenate([np.zeros((len(points), 0)), *blocks], axis=1)
+
+    def logarithms(self, points: np.ndarray) -> np.ndarray:
+        """Of the positive ranges. A log count is often linear in them."""
+        ranges = {column: axis for column, axis in self._varied.items() if isinstance(axis, _Numeric)}
+        return np.log(points[:, [column for column, axis in ranges.items() if axis.distribution.low > 0]])
