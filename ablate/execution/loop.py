@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +57,8 @@ class _Reaction:
 
 
 class Loop:
-    """While trials train elsewhere, the scheduler and the planner have a thread of their own. Only `_pick` and `_tell`
-    touch them, so a slow pick holds up no record."""
+    """While trials train elsewhere, the scheduler and the planner have a thread of their own. Only what goes
+    through `_ask` touches them, so a slow pick holds up no record."""
 
     def __init__(
         self,
@@ -202,7 +202,7 @@ class Loop:
                 self._notify_once(event.message)
             case "epoch" if len(curve) > len(record.curve):  # or else it is catching up from an earlier checkpoint
                 attempt.crashes = attempt.losses = 0
-                self._update(attempt, curve=curve)
+                self._ask(partial(self._scheduler.hear_epoch, self._update(attempt, curve=curve)), lambda _: None)
             case "paused":
                 self._task_is_over(self._update(attempt, status="paused", curve=curve))
                 return True

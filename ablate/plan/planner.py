@@ -17,12 +17,12 @@ from ablate.plan.candidate import Candidate
 from ablate.plan.identity import on_dataset, trial_key
 from ablate.store.records import TrialRecord
 from ablate.study.model import WINDOWED, ModelSpec, recorded_model
-from ablate.study.normalisation import IMAGENET, for_channels
 from ablate.study.reading import value_at
 from ablate.study.recipes import tuned_as
 from ablate.study.space import Point
 from ablate.study.study import Study, absolute_path, all_settings
 from ablate.study.train import TrainSpec
+from ablate.study.values import IMAGENET, for_channels
 from ablate.training.dry_run import dry_run, unusual_parts
 from ablate.training.loss.teacher import Teacher
 

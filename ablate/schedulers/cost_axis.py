@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from sklearn.linear_model import BayesianRidge
 
-from ablate.analysis.costs import Counted
+from ablate.analysis.costs import HasCosts
 from ablate.plan.candidate import Candidate
 from ablate.samplers.cost_aware.encoding import Encoding, Vector, vectors
 from ablate.study.sections import SearchSpec
@@ -35,16 +35,16 @@ class CostAxis:
         self._log_flops: list[float] = []  # of the same models
         self._regression = BayesianRidge()
 
-    def cost(self, model: Counted) -> float:
+    def cost(self, model: HasCosts) -> float:
         return self.latency(model) if self._search.cost == "latency" else max(getattr(model, self._search.cost), 1)
 
-    def latency(self, model: Counted) -> float:
+    def latency(self, model: HasCosts) -> float:
         return (self._meter and self._meter.milliseconds(model.key)) or math.nan
 
     def needs_timing(self, point: Vector) -> bool:
         return self._meter is not None and point not in self._timed
 
-    def fits(self, model: Counted, margin: float = MARGIN) -> bool:
+    def fits(self, model: HasCosts, margin: float = MARGIN) -> bool:
         return not self._search.max_latency or self.latency(model) <= margin * self._search.max_latency
 
     def time(self, points: Iterable[Vector]) -> None:

@@ -37,6 +37,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     **{"train.freeze": "none", "train.layer_decay": 1.0, "train.teacher": None, "train.teacher_factory": None},
     **{"train.teacher_weight": 0.5, "train.teacher_temperature": 2.0},
     **{"data.folds": None, "data.test_fraction": None, "data.tests": {}},
+    "ablation.summaries": False,
     "data.crop_from": "copy",  # of cached images; `store.migrations` gives a streamed run its own
 }
 

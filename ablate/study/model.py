@@ -18,11 +18,11 @@ from pydantic import (
 from ablate.errors import suggest
 from ablate.registry import ACTS, BLOCKS, DOWNSAMPLES, MLPS, NORMS, SHIFTS, STEMS, declared_options, normalise
 from ablate.study.data import ImageSize
-from ablate.study.normalisation import Normalise
 from ablate.study.presets import PRESETS, preset_of
 from ablate.study.problems import validated
 from ablate.study.values import (
     Arguments,
+    Normalise,
     Reference,
     Section,
     Share,

@@ -147,6 +147,9 @@ class AblationSpec(Section):
     """Arms are `equivalent` within this difference in score; 0.005 is half a percentage point."""
     alpha: Annotated[float, of_type(real(gt=0, lt=0.5))] = 0.05
     """The allowed chance of any false verdict in the study."""
+    summaries: bool = True
+    """With conditions, also test each named arm's mean difference and its trends, under the same correction, with the
+    heavier tails that so large a family needs."""
 
     @model_validator(mode="before")
     @classmethod

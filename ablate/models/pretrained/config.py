@@ -14,8 +14,8 @@ from torch import nn
 
 from ablate.errors import InputError
 from ablate.models.pretrained.weights import FILE_NAMES, StateDict, read_weights, weights_digest, weights_file
-from ablate.study.normalisation import Statistics, checked_normalisation
 from ablate.study.study import HUB_NAME, OFF_HUB
+from ablate.study.values import Statistics, checked_normalisation
 
 CONFIGS = ("config.json", "preprocessor_config.json")  # as timm, transformers and `ablate export` write them
 

@@ -30,6 +30,7 @@ from ablate.report.tables.notes import coverage, guessers, level, mark, names_by
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
 from ablate.store.records import Arm, Manifest
+from ablate.study.sections import AblationSpec
 
 
 def _mean_and_deviation(sample: Sample) -> str:
@@ -128,9 +129,10 @@ def _add_controls(table: Table, manifest: Manifest, results: list[ArmResult], is
         table.add_note("Each arm is compared with the baseline's settings at the same training length.")
     elif table.naming > 1:
         table.add_note(f"Each arm is compared with {arms.reference_words(results)} in its own condition.")
-    if section.get("match"):
+    if any(arm.mismatch is not None for arm in compared):
         table.add_column("Mismatch", [MISSING if a.mismatch is None else f"{signed(a.mismatch, 1)}%" for a in compared])
-        matched = "FLOPs" if section["match"] == "flops" else "parameters"
+        measures = map(AblationSpec(**section).match_of, (arm.variant or arm.name for arm in compared))
+        matched = " or ".join(dict.fromkeys("FLOPs" if each == "flops" else "parameters" for each in measures if each))
         whose = "the study's own baseline's" if is_rebased else "the baseline's"
         table.add_note(f"Arms were resized toward {whose} {matched}; Mismatch is what remains.")
     if any(arm.tuned_lr is not None for arm in compared):
