@@ -58,6 +58,7 @@ def test_the_example_of_your_own_model(images, tmp_path, capsys, monkeypatch):
     assert list(ablate.load_run("runs/kernel").table.n) == [5, 5]
 
 
+@pytest.mark.slow
 def test_the_example_of_your_own_training(images, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / "training.md").read_text("utf-8")

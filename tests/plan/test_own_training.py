@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import ablate
-from tests.execution.made_up import pretend_run
+from ablate.execution.workers.inline import InlineExecutor
+from tests.execution.made_up import confirm_on, pretend_run
 from tests.studies import ROOT, TINY, command, planner_for, records, study, write_study
 
 FAULTY = """\
@@ -129,8 +130,9 @@ def test_a_runs_best_model_teaches_and_its_export_runs_no_code_unasked(project, 
     (tmp_path / "exported" / "mine.py").write_text("raise SystemExit('it was run')")
     with pytest.raises(ablate.InputError, match=r"no code is run unasked; name that code in train.teacher_factory"):
         pretend_run(project(train={"teacher": "exported"}), tmp_path / "taught")
-    content = project(train={"teacher": "exported", "teacher_factory": "mine.py:TwoHeads"})
-    pretend_run(content, tmp_path / "taught")
+    train = {"teacher": "exported", "teacher_factory": "mine.py:TwoHeads", "augment": "mine.py:noise", "epochs": 1}
+    pretend_run(content := project(train=train), tmp_path / "taught")
+    assert [r.status for r in confirm_on(InlineExecutor(), tmp_path / "taught", 2).records] == ["complete"] * 3
     other = next(r for r in records("run") if r.arm == "big" and r.trial != best.trial)
     shutil.rmtree("exported")
     command(capsys, "export", "run", "--trial", other.trial, "--out", "exported")
