@@ -1,4 +1,4 @@
-"""The driver's own time per trial, early and late in a study of 1,000 trivial trials."""
+"""The driver's own time per trial, early and late in a study of 2,100 trivial trials."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ import psutil
 
 from ablate.study.reading import to_yaml
 
-TRIALS, WINDOW = 1000, 80
+TRIALS, WINDOW = 2100, 100
 STUDY = {
     "data": {"source": "noise.npz", "image_size": 4},
     "model": {"block": "identity", "depths": [1]},
@@ -34,6 +34,6 @@ def main() -> None:
                 memory = max(memory, driver.memory_info().rss)
         if driver.wait():
             sys.exit(line)
-    early, late = (1000 * (spent[end] - spent[end - WINDOW]) / WINDOW for end in (100, TRIALS))
-    print(f"\nDriver CPU time a trial: {early:.0f} ms up to trial 100, {late:.0f} ms up to trial {TRIALS:,}", end=" ")
-    print(f"(ratio {late / early:.2f}); at most {memory / 1e9:.2f} GB resident")
+    early, late = (1000 * (spent[end] - spent[end - WINDOW]) / WINDOW for end in (WINDOW + 10, TRIALS))
+    print(f"\nDriver CPU time a trial: {early:.0f} ms at the start, {late:.0f} ms after {TRIALS - WINDOW:,}.", end=" ")
+    print(f"One core would sustain {1000 / early:.0f} and {1000 / late:.0f} a second. At most {memory / 1e9:.2f} GB.")

@@ -79,8 +79,8 @@ def test_frozen_weights_are_counted_apart():
 def test_an_estimate_times_scoring_as_a_trial_does_it(images, tmp_path, capsys, monkeypatch):
     calls, build = set(), Trainer.__init__
 
-    def watched(trainer, *arguments):
-        build(trainer, *arguments)
+    def watched(trainer, *arguments, **options):
+        build(trainer, *arguments, **options)
         trainer.step.dtype = torch.bfloat16
         trainer.net.register_forward_hook(lambda net, _, logits: calls.add((net.training, len(logits), logits.dtype)))
 

@@ -88,7 +88,8 @@ def test_a_run_stays_local_and_the_dashboard_follows_it(images, proxy, chromium,
     assert list(home.iterdir()) == []
     assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
     assert output.lstrip().startswith("Pareto front") and output.endswith(f"Report: {out / 'report.html'}\n")
-    expected = r"The metric is |For 2 epochs|Training on |Ray dashboard: |  for its token|\[\d/2\] 00\d-|The space is"
+    expected = r"The metric is |For 2 epochs|Training on |Ray dashboard: |  for its token"
+    expected += r"|\[\d/2\] 00\d-|The space is"
     assert [line for line in log.read_text().splitlines() if not re.match(expected, line)] == []
     assert [record.status for record in records(out)] == ["complete"] * 2
 
