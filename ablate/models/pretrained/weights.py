@@ -84,7 +84,7 @@ def _downloaded_by_timm(name: str) -> Path:
     from timm.models._hub import download_cached_file
 
     try:
-        return Path(download_cached_file(get_pretrained_cfg_value(name, "url")))
+        return Path(download_cached_file(str(get_pretrained_cfg_value(name, "url"))))
     except Exception as error:
         raise InputError(f"cannot download timm's weights for {name}: {error}") from error
 
