@@ -50,6 +50,7 @@ def confirm_run(
         for record in chosen:
             register_from_program(references_in(record.model, record.train).values())
         ids = dict.fromkeys(record.dataset for record in chosen)
+        _require_one_place([manifest.on(id) for id in ids], assignments)
         data = [_opened(folder, manifest, id, chosen, assignments, datasets) for id in ids]
         models: list[tuple[Candidate, str | None]] = []
         for each in data:
@@ -87,6 +88,15 @@ def _chosen(folder: RunFolder, snapshot: Snapshot, trials: Sequence[int]) -> lis
     if chosen := [complete[arm.key] for arm in snapshot.manifest.arms if arm.key in complete] or front_trials(snapshot):
         return chosen
     raise InputError(f"{folder.path} has no complete trial to confirm")
+
+
+def _require_one_place(views: list[Manifest], assignments: Sequence[str]) -> None:
+    moves = [text for text in assignments if text.startswith(("data.source", "data.factory"))]
+    if moves and len({view.data.source for view in views}) > 1:
+        raise InputError(
+            f"--set {moves[0]}: this run has several sources. Give their new places in the study, and run that again "
+            "first, which trains nothing."
+        )
 
 
 def _opened(

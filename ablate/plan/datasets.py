@@ -1,6 +1,6 @@
 """A study's data sets, each with its own planner. It has one, unless keys of `data` are conditions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -74,28 +74,39 @@ def open_data(
     for each, dataset in zip(studies, datasets, strict=True):
         id = dataset_id(dataset.fingerprint, each.filled_in()["data"]) if has_several else None
         if id in found:
-            key, levels = next(iter(each.data_level)), (_in_words(found[id].study), _in_words(each))
-            raise study.document.error([(f"space.{key}", f"{levels[0]} and {levels[1]} give the same images")])
+            level, twin = each.data_level, found[id].study.data_level
+            key = next(key for key in level if level[key] != twin[key])
+            why = f"{_in_words(twin)} and {_in_words(level)} give the same images"
+            raise study.document.error([(f"space.{key}", why)])
         each = with_scoring(each, dataset, datasets)
         each = with_augmentation(each, dataset, [record for record in stored if record.dataset == id])
         found[id] = planned(each, dataset, made[each.spec.data.factory], id)
-        if study.factors and not stored:
-            _warn_if_too_small(each, dataset)
+    if study.factors:
+        _warn_if_too_small(list(found.values()), {record.dataset for record in stored})
     return list(found.values())
 
 
-def _in_words(study: Study) -> str:
-    return ", ".join(f"{key}: {setting(value)}" for key, value in study.data_level.items())
+def _in_words(level: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}: {setting(value)}" for key, value in level.items())
 
 
-def _warn_if_too_small(study: Study, dataset: Dataset) -> None:
+def _size_if_too_small(dataset: Dataset) -> str | None:
     images, groups = len(dataset.val), dataset.val.groups
     units = images if groups is None else len(np.unique(groups))
-    if not dataset.folds and (images < FEW_IMAGES or units < FEW_GROUPS):
-        of_groups = f" of {units:,} values of {dataset.group}" if units < images else ""
-        where = f" with {_in_words(study)}" if study.data_level else ""
+    if dataset.folds or (images >= FEW_IMAGES and units >= FEW_GROUPS):
+        return None
+    return counted(images, "image") + (f" of {units:,} values of {dataset.group}" if units < images else "")
+
+
+def _warn_if_too_small(data: list[OpenData], begun: Container[str | None]) -> None:
+    """Once for the data sets that have as few validation images, by the levels that these have in common."""
+    sizes = {each: _size_if_too_small(each.dataset) for each in data if each.id not in begun}
+    for size in dict.fromkeys(filter(None, sizes.values())):
+        levels = [each.study.data_level for each in sizes if sizes[each] == size]
+        shared = {key: value for key, value in levels[0].items() if all(level[key] == value for level in levels)}
+        where = f" with {_in_words(shared)}" if shared else ""
         notify(
-            f"Validation has only {counted(images, 'image')}{of_groups}{where}, which is too few to tell models apart. "
+            f"Validation has only {size}{where}, which is too few to tell models apart. "
             "To validate on every image, add `folds: 5` under `data`."
         )
 

@@ -42,6 +42,7 @@ def new_manifest(opened: OpenData) -> Manifest:
         kind="search" if study.spec.search else "ablation",
         id=uuid.uuid4().hex[:12],
         study=study.filled_in(),
+        study_as_given={key: part for key, part in study.document.content.items() if key != "plugins"},
         study_file=str(path.resolve()) if (path := study.document.path) else None,
         study_folder=str(study.folder),
         defaults=dict(defaults_to_record() if study.run_defaults is None else study.run_defaults),
@@ -75,9 +76,8 @@ def with_lost_reopened(
 
 def rebuilt(folder: RunFolder, new: Manifest) -> Snapshot:
     """A run that has lost its manifest, with the study's in its place. Its labels show which data it was trained on."""
-    if not any(
-        folder.predictions.has_labels(part.data.fingerprint) for part in (new.data_part, *new.datasets.values())
-    ):
+    views = [new, *map(new.on, new.datasets)]
+    if not (known := next((view for view in views if folder.predictions.has_labels(view.data.fingerprint)), None)):
         raise InputError(
             f"{folder.manifest_file} is damaged, and nothing in {folder.predictions.folder} shows that the trials "
             "were trained on this study's data. Give the data that they had, or start afresh with --out."
@@ -89,7 +89,7 @@ def rebuilt(folder: RunFolder, new: Manifest) -> Snapshot:
         field: {name: code_digest(copies[name].read_bytes()) if name in copies else now for name, now in held.items()}
         for field, held in (("plugins", new.plugins), ("helpers", new.helpers))
     }
-    return folder.read(manifest=new.model_copy(update=code))
+    return folder.read(manifest=known.model_copy(update=code))  # a record that names no data set is of this one
 
 
 def stored_trials(

@@ -14,6 +14,8 @@ from ablate.study.defaults import present_defaults
 from ablate.study.reading import ALTERNATIVES, OPEN_SECTIONS, flatten
 from ablate.study.study import Study
 
+BESIDE_THE_IMAGES = ("root", "cache_bytes", "tests")  # keys of `data` that explain no change to what is trained on
+
 
 def refuse(folder: RunFolder, changes: Iterable[str]) -> None:
     if lines := [f"  {change}" for change in changes]:
@@ -61,7 +63,7 @@ def _deciding_epochs(record: TrialRecord, study: Study) -> list[Epoch]:
 def data_changes(old: Manifest, section: dict[str, Any], fingerprint: str, cropped: bool = True) -> list[str]:
     """`crop_from` changes no image of the fingerprint, and counts only for trials that are `cropped`."""
     before = old.study["data"]
-    keys = [key for key in section if key in before and before[key] != section[key]]
+    keys = [key for key in section if key in before and before[key] != section[key] and key not in BESIDE_THE_IMAGES]
     if old.data.fingerprint == fingerprint and not (keys := [key for key in keys if cropped and key == "crop_from"]):
         return []
     named = [f"data.{key}: was {setting(before[key])}, now {setting(section[key])}" for key in keys]

@@ -89,7 +89,7 @@ class TrialRecord(Scored):
 
     @property
     def seconds(self) -> float:
-        return sum(epoch.seconds for epoch in self.curve)
+        return sum(epoch.seconds for part in self.parts for epoch in part.curve)  # folds may have ended unevenly
 
     @property
     def ended(self) -> bool:
@@ -219,6 +219,7 @@ class Manifest(Stored):
     id: str = ""  # names this run's folder on shared storage
     location: Location | None = None
     study: dict[str, Any]  # the study file as last launched, with defaults filled in
+    study_as_given: dict[str, Any] = {}  # with `--set` and no defaults, as the run's copy may be edited; no `plugins`
     study_file: str | None = None  # None for a mapping
     study_folder: str = ""  # what relative paths in `model.weights` start from
     defaults: dict[str, Any]  # by dotted key, as they were when the run began

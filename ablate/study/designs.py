@@ -19,7 +19,8 @@ def design_problems(spec: StudySpec, space: Space, arms: Arms) -> Problems:
     if not (ablation := spec.ablation):
         trials = (spec.search.trials or 0) * _most_folds(spec, space) if spec.search else 0
         return _too_many_trials("search.trials", trials)
-    return _shape_problems(spec, ablation, space) or _conflicts(ablation, space, arms) or _size_problems(spec, space)
+    problems = _shape_problems(spec, ablation, space) or _conflicts(ablation, space, arms)
+    return problems or _size_problems(spec, ablation, space, arms)
 
 
 def _misplaced_data_keys(space: Space, arms: Arms) -> Problems:
@@ -68,11 +69,9 @@ def _most_folds(spec: StudySpec, space: Space) -> int:
     return max(level or 1 for level in levels)
 
 
-def _size_problems(spec: StudySpec, space: Space) -> Problems:
-    ablation = spec.ablation
-    assert ablation
-    if ablation.arms:
-        count = len(ablation.arms) * space.size
+def _size_problems(spec: StudySpec, ablation: AblationSpec, space: Space, arms: Arms) -> Problems:
+    if arms:
+        count = (1 + sum(1 for changes in arms.values() if changes)) * space.size  # the baseline need not be named
     else:
         count = space.size if ablation.design == "grid" else sum(Space((factor,)).size for factor in space.factors)
     if count > MAX_ARMS:

@@ -73,7 +73,8 @@ class Document:
             else:
                 # A value given by hand holds, also where the file lets that key vary.
                 pinned = factors.keys() & {key, ALTERNATIVES.get(key)}
-                if pinned and self.content.get("ablation") is None:
+                sets_baseline = self.content.get("ablation") is not None and not value_at(self.content, "ablation.arms")
+                if pinned and not sets_baseline:
                     self.content["space"] = {name: entry for name, entry in factors.items() if name not in pinned}
                 self.content = with_value(self.content, key, value)
             self.overridden.add(key)

@@ -89,7 +89,7 @@ class Study:
     def configure(self, changes: Mapping[str, Any]) -> tuple[ModelSpec, TrainSpec]:
         """The model and recipe with dotted keys overridden. Raises InvalidSettings."""
         sections = {key: self.document.content.get(key, {}) for key in ("model", "train")}
-        if "model.pool" in changes and not self.arms:  # so that this factor changes the pooling and nothing else
+        if "model.pool" in changes and not self._is_set_by_arms("model.pool"):  # a factor changes nothing else
             sections["model"] = sections["model"] | self.spec.model.model_dump(include={"embed_norm", "norm_eps"})
         sections["model"] = self._inherited(sections["model"], changes)
         optimizer = self.spec.train.optimizer
@@ -105,6 +105,10 @@ class Study:
         if train.augment == "auto":
             train = train.model_copy(update=self.auto_augment)
         return model, train
+
+    def _is_set_by_arms(self, key: str) -> bool:
+        """Beside named arms, a key of the space is a condition, which acts as any factor does."""
+        return bool(self.arms) and all(factor.key != key for factor in self.space.factors)
 
     def names_a_model(self, changes: Mapping[str, Any]) -> bool:
         """Whether changes choose the model itself, and not only its settings."""
@@ -123,7 +127,7 @@ class Study:
         selected, model = self._selected(changes), self.spec.model
         if all(getattr(model, family) == name for family, name in selected.items()):
             return section
-        if self.arms:
+        if any(key in changes and self._is_set_by_arms(key) for key in (*SELECTORS, *NAMING_THE_BACKBONE)):
             return {}
         kept = section.keys() - {"weights"} if family_of(selected) == model.family else {"input_size"}
         return {key: value for key, value in section.items() if key in kept}

@@ -182,11 +182,11 @@ SOMETIMES = {"train.epochs": {"choice": [1, 2], "when": {"train.flip": True}}}
         ({"arms": {"a": {"train.epochs": 3}}}, LENGTHS, "gives every arm its train.epochs"),
         ({"arms": {"a": {"train.warmup_epochs": 1}}}, LENGTHS, r"fewer than epochs.*arm a, epochs=1"),
         ({"arms": {"a": {"train.flip": True}}, "design": "grid"}, LENGTHS, "take the place of `design: grid`"),
-        ({"arms": {f"a{n}": {"train.lr": n + 1} for n in range(1500)}}, {}, "1,500 arms; the limit is 1,000"),
+        ({"arms": {f"a{n}": {"train.lr": n + 1} for n in range(1500)}}, {}, "1,501 arms; the limit is 1,000"),
         (
             {"arms": {f"a{n}": {"train.lr": n + 1} for n in range(501)}},
             LENGTHS,
-            "1,002 arms over all conditions; the limit is 1,000",
+            "1,004 arms over all conditions; the limit is 1,000",
         ),
     ],
 )

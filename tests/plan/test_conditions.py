@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import ablate
+from ablate.analysis.trials import in_study
 from ablate.errors import InputError
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.plan.loading import load_study
 from ablate.store.folder import RunFolder
 from tests.execution.made_up import MadeUp, confirm_on, pretend_run, run_on
-from tests.studies import command, study, write_study
+from tests.studies import ROOT, command, records, study, write_study
 
 ARMS = {"mlp": {}, "pooling": {"model.block": "pooling"}}
 
@@ -143,6 +144,11 @@ def test_a_lost_manifest_of_several_data_sets_is_rebuilt(images, tmp_path):
         ({"space": {"data.seed": {"low": 1, "high": 65}}, "ablation": {"arms": ARMS}}, "65 data sets; the limit"),
         ({"ablation": {"arms": {"a": {"model.block": "conv", "match": "flop"}}}}, "did you mean flops"),
         ({"space": {"train.epochs": {"low": 1, "high": 900}}, "ablation": {"seeds": 1000}}, "900,000 trials"),
+        (
+            {"space": {"train.epochs": {"low": 1, "high": 100}}}
+            | {"ablation": {"arms": {"pooling": ARMS["pooling"]}, "seeds": 1000}},
+            "200,000 trials",
+        ),
         ({"data": {"folds": 10}, "search": {"trials": 10_001}}, "100,010 trials"),
         (
             {"data": {"folds": 5}, "space": {"train.epochs": {"low": 1, "high": 11}}}
@@ -176,6 +182,15 @@ def test_too_small_a_validation_split_names_folds(other_images, tmp_path, capsys
     assert "`folds: 5`" not in capsys.readouterr().err
 
 
+def test_too_small_a_split_is_told_once_and_also_of_a_later_level(images, other_images, tmp_path, capsys):
+    pretend_run(conditions(images), tmp_path / "run")
+    content = conditions(images, data__source=[str(images), str(other_images)], data__fraction=[0.5, 1])
+    for expected in ([f"Validation has only 26 images with data.source: {other_images}"], []):
+        pretend_run(content, tmp_path / "run")
+        lines = capsys.readouterr().err.splitlines()
+        assert [line.partition(", which")[0] for line in lines if "Validation has" in line] == expected
+
+
 def test_real_trials_in_conditions_equal_those_of_separate_runs(images, other_images, tmp_path, capsys):
     def scores(snapshot, phase, source):
         records = (r for r in snapshot.records if snapshot.manifest.on(r.dataset).data.source == source)
@@ -205,3 +220,59 @@ def test_a_new_level_is_confirmed_without_the_old_ones_again(images, tmp_path):
     second = confirm_on(MadeUp(), tmp_path, 2).records
     assert second[:8] == first and len(second) == 16
     assert RunFolder(tmp_path).manifest().confirm_seeds
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_ablation_takes_conditions_and_is_confirmed(images, tmp_path, version):
+    out = shutil.copytree(ROOT / "tests" / "fixtures" / f"format-{version}" / "ablation", tmp_path / "run")
+    old = [record for record in records(out) if record.phase != "confirm"]
+    changes = ["space.model.block=null", "space.data.fraction={choice: [0.5, 1]}", f"data.source={images}"]
+    changes.append("ablation.arms={mlp: {}, gated: {model.block: gated}}")
+    snapshot = pretend_run(out / "study.yaml", out, overrides=changes)
+    sizes = {
+        r.trial: snapshot.manifest.on(r.dataset).data.train_images for r in snapshot.records if r.phase != "confirm"
+    }
+    assert {trial for trial in sizes if sizes[trial] == 400} == {r.trial for r in old} and len(sizes) == 2 * len(old)
+    assert len({record.key for record in in_study(confirm_on(MadeUp(), out, 1), "confirm")}) == 4
+
+
+def test_each_model_of_a_condition_keeps_the_files_settings(images, tmp_path):
+    code = "def {}(num_classes, width=4): return nn.Sequential(nn.Flatten(), nn.Linear(256, width), {})\n"
+    nets = code.format("a", "nn.Linear(width, num_classes)") + code.format("b", "nn.Linear(width, num_classes, False)")
+    (tmp_path / "net.py").write_text("from torch import nn\n" + nets)
+    content = conditions(images, 1, {"flip": {"train.flip": True}}, model__factory=["net.py:a", "net.py:b"])
+    file = write_study(tmp_path / "s.yaml", content | {"model": {"args": {"width": 9}}})
+    assert [record.model["args"] for record in pretend_run(file, tmp_path / "run").records] == [{"width": 9}] * 4
+
+
+def test_pooling_as_a_condition_changes_nothing_else(images):
+    content = conditions(images, arms={"flip": {"train.flip": True}}, model__pool=["avg", "token"])
+    avg, token = (load_study(content).configure({"model.pool": pool})[0].model_dump() for pool in ("avg", "token"))
+    assert token == avg | {"pool": "token"}
+
+
+def test_a_condition_that_is_set_by_hand_has_that_level_alone(images, tmp_path):
+    content = conditions(images, 1, data__fraction=[0.5, 1], model__embed_dim=[8, 12])
+    snapshot = pretend_run(content, tmp_path, overrides=["data.fraction=0.25"])
+    assert (len(snapshot.records), snapshot.manifest.data.train_images) == (4, 100)
+
+
+def test_a_lost_manifest_leaves_the_trials_with_their_own_data_when_a_level_is_added(images, tmp_path):
+    pretend_run(conditions(images, 1), tmp_path)
+    for name in ("run.json", "run.copy.json"):
+        (tmp_path / name).write_text("{")
+    snapshot = pretend_run(conditions(images, 1, data__fraction=[0.5, 1]), tmp_path)
+    assert [snapshot.manifest.on(r.dataset).data.train_images for r in snapshot.records] == [400, 400, 200, 200]
+
+
+def test_several_sources_that_have_moved_are_confirmed_after_a_run(images, other_images, tmp_path):
+    pretend_run(conditions(images, 1, data__source=[str(images), str(other_images)]), out := tmp_path / "run")
+    moved = other_images.rename(tmp_path / "moved.npz")
+    with pytest.raises(InputError, match="several sources"):
+        confirm_on(MadeUp(), out, 1, [f"data.source={moved}"])
+    assert len(pretend_run(conditions(images, 1, data__source=[str(images), str(moved)]), out).records) == 4
+    assert len(confirm_on(MadeUp(), out, 1).records) == 8
+
+    np.savez(moved, **{name: array[1:] for name, array in np.load(moved).items()})
+    with pytest.raises(InputError, match=r"moved\.npz have changed"):
+        confirm_on(MadeUp(), out, 1)

@@ -86,7 +86,7 @@ def test_a_file_as_people_type_it_reads_as_the_clean_one(load, text):
         ("{choice: [1, 2]}", "{choice: [1, -2]}", r":10: .*greater than 0"),
         ("{choice: [1, 2]}", "{low: 4, high: 1}", r":10: .*low \(4\) is above"),
         ("model.mlp_ratio", "mlp_ratio", r":10: .*did you mean model.mlp_ratio"),
-        ("model.mlp_ratio", "data.image_size", r":10: .*only keys of `model` and `train`"),
+        ("model.mlp_ratio", "data.image_size", r":10: .*only in `space` beside named arms"),
         ("3000000", "3,000", r":12: search.max_flops: .*comma"),
         ("block: ", "block:\xa0", r":3: not valid YAML.*line 2 has a no-break space"),
         ("  lr", "\tlr", r":7: not valid YAML.*spaces, not tabs"),
