@@ -30,6 +30,7 @@ class Split:
     names: np.ndarray | None = None  # UTF-8 [N], of images that are scored: the path from the source, or else the row
     group_names: np.ndarray | None = None  # likewise: the user's own ids
     made_from: np.ndarray | None = None  # of a function's images: the `digests` of those that it was given
+    fitted_by: str = ""  # of one of `data.tests`: the `data.fit`, where that changes any of its images
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -37,7 +38,7 @@ class Split:
     @property
     def fingerprint(self) -> str:
         """Of its images and their labels."""
-        return hashlib.sha256(self.content()).hexdigest()[:16]
+        return hashlib.sha256(self.content() + self.fitted_by.encode()).hexdigest()[:16]
 
     def content(self) -> bytes:
         """What a fingerprint hashes, the same on every machine."""

@@ -72,7 +72,8 @@ def images_to_score(source: Source, spec: DataSpec) -> LabelledImages:
 def _from_source(spec: DataSpec, dataset: Dataset, notify: Notify) -> Split:
     with open_source(spec, notify, None) as source:
         part = as_test_of(dataset, images_to_score(source, spec), notify)
-        return decoded_test(part, spec, dataset, notify)[0]
+        split = decoded_test(part, spec, dataset, notify)[0]
+    return replace(split, fitted_by=spec.fit) if split.fit_matters else split
 
 
 def _from_function(code: LocalCode, test: Split, preparation: Preparation, seed: int) -> Split:

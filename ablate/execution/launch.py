@@ -59,7 +59,9 @@ class Launch:
                         f"All {len(done):,} trials are done already." if len(done) > 1 else "It is done already."
                     )
                 if lost := sum(record.was_complete and not record.ended for record in scheduler.trials()):
-                    notify(f"Training {counted(lost, 'trial')} again, for weights or predictions that were lost.")
+                    has_tests = any(each.other_tests for each in self.data)
+                    why = "a new test set, or lost files" if has_tests else "weights or predictions that were lost"
+                    notify(f"Training {counted(lost, 'trial')} again, for {why}.")
                 if done:
                     notify(f"Resuming: {len(done)} of {scheduler.total} trials are done.")
                 self._run_loop(store, scheduler, storage, outputs, heartbeat, done)

@@ -23,9 +23,11 @@ from ablate.usercode.references import is_reference
 
 MAX_IMAGE_SIZE = 4096
 MAX_FOLDS = MAX_TESTS = 20
-# A test set's name begins its columns in a table, as in `noisy_mean` and `noisy_difference_low`.
+# A test set's name heads a column of a table, and begins others, as in `noisy_mean` and `noisy_drop_low`.
 TAKEN_NAMES = re.compile(
-    r"train(ing)?|val(id(ation)?)?|test(ing)?|score|latency|confirm|(.*_)?difference", re.IGNORECASE
+    r"train(ing)?|val(id(ation)?)?|test(ing)?|score|latency|confirm|arm|verdict"
+    r"|(.*_)?(difference|pooled|flops_to_match|trend_.*)",
+    re.IGNORECASE,
 )
 HUB_PREFIX = "hf://"
 GIVEN_IN_PYTHON = "run_study:datasets"  # stands for `factory` where a program hands its data sets over
@@ -85,7 +87,7 @@ def _test_names(tests: dict[str, str]) -> dict[str, str]:
     for name, origin in tests.items():
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,29}", name):
             raise ValueError(f"{name!r} cannot name a test set; use a letter, then up to 29 letters, digits or _")
-        if TAKEN_NAMES.fullmatch(name) or name.lower() in METRICS:
+        if TAKEN_NAMES.fullmatch(name) or name.lower() in METRICS or name in (f"{other}_drop" for other in tests):
             raise ValueError(f"{name!r} already names a split or a column of the table; give the test set another name")
         if not origin.strip() or origin.endswith(".py"):
             raise ValueError(f"{name}: expected a source, or a function as in {origin.strip() or 'shifts.py'}:{name}")

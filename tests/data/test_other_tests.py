@@ -115,3 +115,21 @@ def test_another_source_loses_the_groups_of_training_and_need_not_have_any(tmp_p
     )
     found = open_other_tests(asked, open_dataset(asked), None)
     assert {name: len(split) for name, split in found.items()} == {"grouped": 6, "ungrouped": 8, "plain": 2}
+
+
+def test_another_fit_makes_another_test_set_only_of_images_that_it_changes(images, tmp_path):
+    for name, width in (("square", 16), ("wide", 32)):
+        pixels = np.random.default_rng(0).integers(256, size=(6, 16, width), dtype=np.uint8)
+        np.savez(tmp_path / f"{name}.npz", train_images=pixels, train_labels=np.arange(6) % 2)
+    tests = {name: str(tmp_path / f"{name}.npz") for name in ("square", "wide")}
+    pad, crop = (
+        open_other_tests(asked, open_dataset(asked), None)
+        for asked in (spec(images, tests=tests, fit=fit) for fit in ("pad", "crop"))
+    )
+    assert [pad[name].fingerprint == crop[name].fingerprint for name in tests] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["pooled", "noisy_pooled", "trend_fraction", "noisy_drop", "flops_to_match", "Arm"])
+def test_a_name_that_would_overwrite_a_column_is_refused(name):
+    with pytest.raises(InputError, match="already names"):
+        load_study({"data": {"tests": {"noisy": "mnist", name: "mnist"}}})
