@@ -104,7 +104,7 @@ def run_into(
             store.amend_manifest(timed_on=stopwatch.latency.timed_on)
         folder.predictions.write_all_labels(labels)
         launch.train(store, scheduler)
-    _conclude(store, design, study.spec.search)
+    _conclude(store, design, scheduler, study.spec.search)
 
 
 def _opened(study: Study, datasets: UserDatasets | None) -> Dataset:
@@ -122,11 +122,13 @@ def _with_code_checked(
     return manifest
 
 
-def _conclude(store: RunWriter, scheduler: Scheduler, search: SearchSpec | None) -> None:
-    if search and not scheduler.has_work():
-        _say_why_it_ended(search, scheduler.trials())
-    if not (scheduler.has_work() and any(record.status == "paused" for record in scheduler.trials())):  # out of time
-        require_result(store, in_study(store.snapshot()), scheduler)
+def _conclude(store: RunWriter, design: Scheduler, scheduler: Scheduler, search: SearchSpec | None) -> None:
+    """`design` sees a model's folds as one trial, and `scheduler` each on its own."""
+    is_out_of_time = scheduler.has_work()
+    if search and not is_out_of_time:
+        _say_why_it_ended(search, design.trials())
+    if not (is_out_of_time and any(record.status in ("paused", "complete") for record in scheduler.trials())):
+        require_result(store, in_study(store.snapshot()), design)
     require_comparison(store, arm_results)
 
 

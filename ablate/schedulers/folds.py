@@ -32,7 +32,7 @@ class FoldScheduler(Scheduler):
         return [self.records[part] for whole in self._inner.trials() for part in self._parts[whole.trial]]
 
     def has_work(self) -> bool:
-        return bool(self._waiting) or self._inner.has_work()
+        return any(self._open.values()) or self._inner.has_work()
 
     def next_task(self) -> Task | None:
         while not self._waiting and (task := self._inner.next_task()):

@@ -11,6 +11,7 @@ import pytest
 import ablate
 from ablate.analysis.trials import in_study
 from ablate.errors import RunFailed
+from ablate.execution.events import Event
 from ablate.execution.workers.inline import InlineExecutor
 from tests.execution.made_up import confirm_on, ends, learning, pretend_run, run_on
 from tests.studies import command, study, without_timings, write_study
@@ -53,7 +54,7 @@ def test_halts_lose_no_fold_and_train_no_epoch_twice(images, tmp_path, design):
             if rng.random() < 0.2:
                 raise RunFailed("halted")
 
-    rng, trained, halts, snapshot = random.Random(0), Counter(), 0, None
+    rng, trained, halts, snapshot = random.Random(1), Counter(), 0, None
     while not snapshot:
         try:
             snapshot = pretend_run(study(images, data={"folds": 3}, **design), tmp_path, halting)
@@ -63,7 +64,8 @@ def test_halts_lose_no_fold_and_train_no_epoch_twice(images, tmp_path, design):
     assert len({record.identity for record in snapshot.records}) == len(snapshot.records)
     for record in in_study(snapshot):
         assert [part.fold for part in record.parts] == [0, 1, 2]
-        assert {part.status for part in record.parts} in ({"complete"}, {"paused"})
+        statuses = {part.status for part in record.parts}  # after a halt, a paused model may have a complete fold
+        assert statuses == {"complete"} or (statuses - {"complete"} == {"paused"} and record.status == "paused")
 
 
 def test_one_failed_fold_fails_its_seed_and_is_the_only_one_retried(images, tmp_path):
@@ -78,6 +80,22 @@ def test_one_failed_fold_fails_its_seed_and_is_the_only_one_retried(images, tmp_
     started, is_broken = [], False
     snapshot = pretend_run(content, tmp_path, flaky, retry_failed=True)
     assert started == [4] and [record.status for record in in_study(snapshot)] == ["complete"] * 4
+
+
+@pytest.mark.parametrize(("folds", "at_once"), [(3, 1), (2, 2)])
+def test_a_time_limit_between_the_first_models_folds_is_no_failure(images, tmp_path, capsys, folds, at_once):
+    content = study(images, data={"folds": folds}, space=WIDTHS, search={"trials": 1})
+    assert len(pretend_run(content, tmp_path, at_once=at_once, overrides=["search.time_limit=1e-9"]).records) == 1
+    assert "The time limit is reached" in capsys.readouterr().err
+    assert [record.status for record in pretend_run(content, tmp_path).records] == ["complete"] * folds
+
+
+def test_a_model_with_a_diverged_fold_has_spent_the_time_of_the_others(images, tmp_path):
+    def unstable(record, resources):
+        return [Event(record.trial, "diverged", [], "NaN")] if record.trial == 1 else by_fold(record, resources)
+
+    content = study(images, data={"folds": 3}, space=WIDTHS, search={"trials": 2, "early_stopping": False})
+    assert [record.seconds for record in in_study(pretend_run(content, tmp_path, unstable))] == [4, 6]
 
 
 def test_folds_are_stopped_together(images, tmp_path, monkeypatch):
