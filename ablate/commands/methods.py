@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ablate.commands.export import complete_trials
 from ablate.commands.results import read_run
@@ -10,10 +11,27 @@ from ablate.report.privacy import without_paths
 from ablate.report.tables.formats import table_markdown
 from ablate.report.tables.latex import label_for, listing_latex, table_latex
 from ablate.store.folder import RunFolder
-from ablate.study.reading import read_document, to_yaml
+from ablate.store.records import Manifest
+from ablate.study.defaults import present_defaults, with_run_defaults
+from ablate.study.reading import read_document, to_yaml, value_at, with_value
 
 OF_THE_MACHINE = ("resources", "logging")
 REPEATING = "To repeat the study, give this file to ablate run. The tables say what its defaults came to."
+
+
+def _study_file(folder: RunFolder, manifest: Manifest) -> dict[str, Any]:
+    """As it was last launched, with those of the run's defaults that a new run would not get."""
+    given = manifest.study_as_given or read_document(folder.study_file).content
+    file = {key: part for key, part in given.items() if key not in OF_THE_MACHINE}
+    if manifest.plugins:  # as they lie beside the study, and not in the run folder
+        file["plugins"] = list(manifest.plugins)
+    file["data"] = {key: value for key, value in file.get("data", {}).items() if key != "root"}
+    then, now = (with_run_defaults(file, defaults) for defaults in (manifest.defaults, None))
+    for key, present in present_defaults().items():
+        was = value_at(then, key)
+        if was not in (None, value_at(now, key)) and (was != present or value_at(now, key) is not None):
+            file = with_value(file, key, was)
+    return file
 
 
 def methods_text(path: Path, format: str) -> str:
@@ -21,10 +39,7 @@ def methods_text(path: Path, format: str) -> str:
     complete_trials(folder, snapshot)
     from ablate.report.methods import methods_tables
 
-    file = {key: part for key, part in read_document(folder.study_file).content.items() if key not in OF_THE_MACHINE}
-    manifest = snapshot.manifest
-    if "plugins" in file:  # as they lie beside the study, and not in the run folder
-        file["plugins"] = list(manifest.plugins)
+    manifest, file = snapshot.manifest, _study_file(folder, snapshot.manifest)
     # Among the settings, so that its paths are hidden as theirs are.
     manifest = manifest.model_copy(update={"study": manifest.study | {"file": file}})
     snapshot = without_paths(replace(snapshot, manifest=manifest))

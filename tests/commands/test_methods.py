@@ -6,9 +6,9 @@ import pytest
 
 import ablate
 from ablate.execution.workers.inline import InlineExecutor
-from ablate.study.reading import flatten
+from ablate.study.reading import flatten, read_document
 from tests.execution.made_up import confirm_on, pretend_run, run_on
-from tests.studies import command, study, without_timings, write_study
+from tests.studies import ROOT, command, records, study, without_timings, write_study
 
 HOSTILE = r"50% & \end{flushleft} ``` $x_1$"
 
@@ -57,3 +57,26 @@ def test_a_search_lists_each_model(images, tmp_path, capsys):
     pretend_run(study(images, space={"model.embed_dim": {"choice": [8, 12]}}, data={"folds": 2}), tmp_path)
     text = command(capsys, "methods", tmp_path)
     assert "model.embed_dim: 8" in text and "model.embed_dim: 12" in text and "4 trials (4 complete)" in text
+
+
+def printed_study(capsys, run, path):
+    path.write_text(re.search(r"(?s)(`{3,})yaml\n(.*)\1", command(capsys, "methods", run))[2])
+    return path
+
+
+def test_its_study_file_is_what_was_launched_and_not_the_runs_copy(images, tmp_path, capsys):
+    out = tmp_path / "run"
+    pretend_run(study(images, data={"root": "/cache"}, ablation={"arms": {"a": {"model.block": "conv"}}}), out)
+    pretend_run(out / "study.yaml", out, overrides=["ablation.seeds=6"])
+    (out / "study.yaml").write_text("train: {epochs: 99}")
+    file = read_document(printed_study(capsys, out, tmp_path / "again.yaml")).content
+    assert (file["ablation"]["seeds"], file["train"]["epochs"]) == (6, 2) and "root" not in file["data"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_its_study_file_repeats_a_run_that_had_other_defaults(images, tmp_path, capsys, version):
+    old = shutil.copytree(ROOT / "tests" / "fixtures" / f"format-{version}" / "ablation", tmp_path / "old")
+    file = printed_study(capsys, old, shutil.copytree(old / "plugins", tmp_path / "project") / "again.yaml")
+    new = pretend_run(file, tmp_path / "new", overrides=[f"data.source={images}"])
+    tuning = [{r.key for r in each if r.phase == "tune"} for each in (records(old), new.records)]
+    assert tuning[0] == tuning[1] and len(tuning[0]) == 4
