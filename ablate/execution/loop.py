@@ -171,7 +171,8 @@ class Loop:
         causes = {(record.status, re.sub(r"\d+", "", record.reason or "")) for record in ended}
         # An epoch of a trial that is still running shows that not all of them fail.
         others = (self._store.records.get(record.trial, record) for record in trials if not record.ended)
-        if len(ended) >= ALIKE_FAILURES and len(causes) == 1 and not any(record.curve for record in others):
+        models = {(record.key, record.seed) for record in ended}  # one model's folds all fail for its own fault
+        if len(models) >= ALIKE_FAILURES and len(causes) == 1 and not any(record.curve for record in others):
             raise RunFailed(f"the first {len(ended)} trials all failed alike, so the study stops:\n  {last.reason}")
 
     def _task_is_over(self, record: TrialRecord) -> None:

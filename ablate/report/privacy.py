@@ -12,9 +12,9 @@ from ablate.store.records import DataPart, Manifest, Stored
 
 HIDDEN = "…/"  # stands for the folders that are left out
 ROOT = r"(?:~?/|[A-Za-z]:[\\/]|(?:s3|gs|file)://)"
-IS_PATH = re.compile(rf"{ROOT}.*\w|(?:\.\./)+.+")
+IS_PATH = re.compile(rf"{ROOT}.*\w/?|(?:\.\./)+.+")
 FOLDERS = re.compile(rf"""(?<=['"]){ROOT}[^'"\n]+[/\\]|(?<![\w/.…:)\]<>]){ROOT}(?:[^\s/\\'",]+[/\\])+""")
-MANIFEST_FIELDS = ("study", "plugins", "helpers")
+MANIFEST_FIELDS = ("study", "plugins", "helpers", "weights")
 TEXT_FIELDS = (
     "name",
     "against",

@@ -155,6 +155,14 @@ def test_trials_that_all_fail_alike_stop_the_study(search, tmp_path):
     assert {(record.status, record.train["batch_size"]) for record in mended} == {("complete", 8)}
 
 
+def test_the_folds_of_one_faulty_model_do_not_stop_the_study(search, tmp_path):
+    def first_is_faulty(record, resources):
+        return ends(record, "crashed", "boom") if record.trial < 5 else by_size(record, resources)
+
+    records = pretend_run(search(trials=2), tmp_path, first_is_faulty, overrides=["data.folds=5"], at_once=1).records
+    assert [record.status for record in records] == ["failed"] * 5 + ["complete"] * 5
+
+
 def test_running_out_of_memory_gets_the_card_to_itself_then_no_graph_and_only_then_smaller_passes(search, tmp_path):
     tried = []
 

@@ -11,3 +11,10 @@ def test_paths_are_left_out_and_still_told_apart():
     short = ["w/best.pt", "…/a/best.pt", "…/b/best.pt", "timm/vit.in1k"]
     assert [record.factors["model.weights"] for record in clean.records] == short
     assert [arm.name for arm in clean.manifest.arms] == [f"weights={path}" for path in short]
+
+
+def test_the_digest_of_a_teacher_names_no_folder():
+    teacher = "/home/me/my models/teacher/"
+    snapshot = fake.ablation({"taught": ({"train.teacher": teacher}, [0.8])})
+    manifest = snapshot.manifest.model_copy(update={"weights": {teacher: "digest"}})
+    assert without_paths(Snapshot(manifest, snapshot.records)).manifest.weights == {"…/teacher": "digest"}
