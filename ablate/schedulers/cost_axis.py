@@ -14,7 +14,7 @@ from ablate.study.sections import SearchSpec
 
 MARGIN = 0.95  # of `max_latency`: the next measurement will differ a little
 DOUBT = 2  # standard deviations by which a predicted latency must miss the limit for the model not to be timed
-FLOPS, PARAMS, EPOCHS = COUNTS = range(3)  # the columns of a search's log counts
+FLOPS, PARAMS, EPOCHS = COUNTS = 0, 1, 2  # the columns of a search's log counts
 
 
 class LatencyMeter(Protocol):
@@ -64,7 +64,7 @@ class CostAxis:
 
     def log_costs(self, points: np.ndarray, log_counts: np.ndarray) -> np.ndarray:
         """NaN for a model beyond a limit."""
-        search, flops, params = self._search, *np.exp(log_counts[:, [FLOPS, PARAMS]]).round().T
+        search, (flops, params, _) = self._search, np.exp(log_counts).round().T
         fits = (flops >= (search.min_flops or 0)) & (flops <= (search.max_flops or math.inf))
         fits &= params <= (search.max_params or math.inf)
         log_costs = log_counts[:, PARAMS if search.cost == "params" else FLOPS]

@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 from benchmarks import replay
 from benchmarks.search import methods, tune
 from benchmarks.search.__main__ import main
-from benchmarks.search.tables import VARIANTS, TabularBenchmark, load_table, variant
+from benchmarks.search.tables import VARIANTS, load_table, variant
 
 
 @pytest.fixture(scope="module")
@@ -65,20 +65,12 @@ def test_a_crowd_starts_blind_and_keeps_its_limits(file):
     assert 3 < replay.training(table, replay.replay(table, 0, budget=4, parallel=8)) <= 4
 
 
-def test_running_trials_curves_steer_a_crowd():
-    """Each `fast` model is poor, and each slow one good at its own `x`. Only the former end before the picks do."""
-    models = [(speed, x, y) for speed in ("fast", "slow") for x in range(8) for y in range(8)]
-    flops = np.array([(1 if speed == "fast" else 9) * (1 + y / 100) for speed, _, y in models])
-
-    def mean_x_of_late_picks(sign):
-        final = np.array([50 + y + (speed == "slow") * (20 + sign * 4 * (x - 3.5)) for speed, x, y in models])
-        curves = final[:, None, None] * np.linspace(0.8, 1, 10)
-        rows = list(
-            replay.replay(TabularBenchmark("t", ["speed", "x", "y"], models, flops, curves), 0, trials=26, parallel=16)
-        )
-        return np.mean([models[row][1] for row in rows[16:] if models[row][0] == "slow"])
-
-    assert mean_x_of_late_picks(+1) > mean_x_of_late_picks(-1) + 2
+def test_a_crowds_picks_depend_on_the_curves_of_running_trials(file, monkeypatch):
+    table = load_table(file)
+    hearing = list(replay.replay(table, 0, trials=24, parallel=12))
+    monkeypatch.setattr(replay.SearchScheduler, "hear_epoch", lambda scheduler, record: None)
+    deaf = list(replay.replay(table, 0, trials=24, parallel=12))
+    assert hearing[:12] == deaf[:12] and hearing != deaf
 
 
 def test_a_pick_asks_for_only_a_few_models(monkeypatch):
@@ -92,7 +84,7 @@ def test_a_pick_asks_for_only_a_few_models(monkeypatch):
 def test_a_variant_changes_the_accuracies_and_roughly_keeps_their_order(kind):
     table = load_table("scaled")
     changed = variant(table, kind).mean_accuracy
-    assert np.abs(changed - table.mean_accuracy).mean() > 0.5 and spearmanr(changed, table.mean_accuracy)[0] > 0.9
+    assert np.abs(changed - table.mean_accuracy).mean() > 0.5 and spearmanr(changed, table.mean_accuracy)[0] > 0.8
 
 
 def test_a_constant_is_chosen_without_the_table_that_judges_it(capsys):

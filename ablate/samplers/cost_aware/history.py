@@ -50,8 +50,8 @@ class History:
 
     def __init__(self, parameters: int, counts: int, milestones: int) -> None:
         self._rows: dict[Hashable, int] = {}
-        shapes = [(0, parameters), (0, counts), 0]
-        self.trials = Trials(*map(np.zeros, shapes), np.zeros(0, int), np.zeros(0, int), np.zeros((0, milestones)))
+        models = np.zeros((0, parameters)), np.zeros((0, counts)), np.zeros(0)
+        self.trials = Trials(*models, np.zeros(0, int), np.zeros(0, int), np.zeros((0, milestones)))
 
     def note(self, number: int, model: Batch, state: TrialState, accuracies: list[float]) -> None:
         """`model` has one row, and a cost of NaN if that is unknown."""
