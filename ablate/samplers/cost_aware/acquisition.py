@@ -82,7 +82,8 @@ class Acquisition:
         if self._scout and self._is_scouting:
             return self._scout.new_models(fixed, rng, finalists)
         starts = np.array(list(filter(self._encoding.contains, vectors(self._trials.points[self._front]))))
-        rounds = _CLIMB_ROUNDS if len(self._trials) else _DESCENT_ROUNDS
+        # Local search would take the design to the corners of the space, where all factors are confounded with cost.
+        rounds = _DESCENT_ROUNDS if not len(self._trials) else 0 if self._in_design else _CLIMB_ROUNDS
         return self._pool.best(self._value_of_new, starts, rounds, fixed, finalists, rng)
 
     def paused(self) -> dict[int, tuple[float, float]]:

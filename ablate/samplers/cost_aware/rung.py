@@ -8,7 +8,7 @@ from ablate.samplers.cost_aware.gaussian_process import SLOPE_VARIANCE, Gaussian
 SLOPE = 0.7  # the prior's, of a score on the score at the rung before
 TREND = 0.7  # and on log cost. Without it, a search that has tried only cheap models expects little of others.
 DISTRUST = 0.3  # the variance added to a score, for each unit of its squared gap below the front
-KNEE = 6  # median gaps below the front, beyond which a gap counts less and less
+KNEE = 3  # median gaps below the front, beyond which a gap counts less and less
 _REFIT_GROWTH = 1.15  # hyperparameters are tuned again once the trials have grown by this factor
 
 
