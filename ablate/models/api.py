@@ -46,7 +46,7 @@ def build_model(
 
     Args:
         model: The section's keys, for the windowed backbone, `timm` or `factory`. A factory may also be the class or
-            function itself. `weights` or `pretrained` loads a checkpoint, as in a study.
+            function itself. `weights` or `pretrained` loads pretrained weights, as in a study.
         image_size: The side of the images in pixels, or their height and width.
         channels: The images' channels.
         classes: The number of logits.
@@ -55,7 +55,7 @@ def build_model(
         A module from normalised images [B, channels, H, W] to logits [B, classes].
 
     Raises:
-        InputError: A setting is invalid, or the checkpoint cannot be read or does not fit.
+        InputError: A setting is invalid, or the weights cannot be read or do not fit.
     """
     architecture = _resolved(model, image_size, channels, classes)
     if not (source := model.get("weights") or architecture.published_weights()):
@@ -76,7 +76,7 @@ def measure(
     4490566656
 
     Args:
-        model: The section's keys, as for `build_model`. No checkpoint is loaded.
+        model: The section's keys, as for `build_model`. No weights are loaded.
         image_size: The side of the images in pixels, or their height and width.
         channels: The images' channels.
         classes: The number of logits.
@@ -95,7 +95,7 @@ def measure(
 
 
 def load_weights(net: nn.Module, source: str | Path | Mapping[str, Tensor]) -> nn.Module:
-    """Load a whole checkpoint, head included, into a network. No code in a file is run.
+    """Load a whole file of weights, head included, into a network. No code in a file is run.
 
     >>> net = load_weights(build_model({"preset": "swin_tiny"}), "timm/swin_tiny_patch4_window7_224.ms_in1k")
 
@@ -108,7 +108,7 @@ def load_weights(net: nn.Module, source: str | Path | Mapping[str, Tensor]) -> n
         `net`, changed in place.
 
     Raises:
-        InputError: The checkpoint cannot be read, or a tensor is missing, extra or of another shape, or its config
+        InputError: The file cannot be read, or a tensor is missing, extra or of another shape, or its config
             gives the backbone another number of heads, or it is another library's ViT with no config and `net` has
             the default number. `net` is then unchanged.
     """

@@ -107,7 +107,7 @@ class Timm(ExternalModel):
         if config.url and not config.hf_hub_id:
             return OFF_HUB + _current(self.name)
         if not config.hf_hub_id or config.hf_hub_filename:
-            advice = "choose another tag, or give a checkpoint as `weights`"
+            advice = "choose another tag, or give a file as `weights`"
             raise InvalidSettings([("model.pretrained", f"the hub has no timm weights for {self.name}; {advice}")])
         return config.hf_hub_id if config.hf_hub_id.startswith("timm/") else f"hf-hub:{config.hf_hub_id}"
 

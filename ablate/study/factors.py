@@ -58,7 +58,7 @@ def checked_value(key: str, value: Any) -> Any:
 
 def require_variable(key: str) -> None:
     if key == "model.ema":
-        raise ValueError("cannot vary; to compare a checkpoint's parts, vary model.weights, as in last.pth#state_dict")
+        raise ValueError("cannot vary; to compare the parts of one file, vary model.weights, as in last.pth#state_dict")
     if key in (known := variable_keys()) or re.fullmatch(r"(model\.args|train\.optimizer_args)(\.\w+)+", key):
         return
     if key.startswith(("search.", "resources.")):

@@ -65,7 +65,7 @@ def _option_value(value: Any) -> Any:
 
 def _timm_name(name: str) -> str:
     if not (match := re.fullmatch(r"(?:(?:hf[-_]hub:)?timm/)?([\w.-]+)", name.strip())):
-        raise ValueError(f"expected a name from timm.list_models(), not {name!r}; a checkpoint goes under `weights`")
+        raise ValueError(f"expected a name from timm.list_models(), not {name!r}; a file goes under `weights`")
     return match[1]
 
 
@@ -188,7 +188,7 @@ class ModelSpec(Section):
         if not value or not FAMILY_KEYS.keys() <= known.keys() or takes(family := family_of(known), key):
             return value
         if owners := [f"`model.{owner}`" for owner, keys in FAMILY_KEYS.items() if key in keys]:
-            hint = "; give a checkpoint as `weights`" if key == "pretrained" else ""
+            hint = "; give a file as `weights`" if key == "pretrained" else ""
             raise ValueError(f"needs {' or '.join(owners)}{hint}")
         raise ValueError(f"is a key of the windowed backbone; a {family} model takes its settings under `model.args`")
 

@@ -237,7 +237,7 @@ def test_a_timm_model_takes_weights_for_other_images_but_never_half_of_them(save
     torch.testing.assert_close(net.forward_features(grey), saved[0].forward_features(grey.repeat(1, 3, 1, 1)))
     assert not torch.equal(net.head.weight, saved[0].head.weight)
     assert ablate.build_model(section, 24, 3, 2).pos_embed.shape == (1, 37, 8)
-    with pytest.raises(ablate.InputError, match=r"missing from the checkpoint: blocks\.1"):
+    with pytest.raises(ablate.InputError, match=r"missing from the weights: blocks\.1"):
         ablate.build_model(section | {"args": section["args"] | {"depth": 2}}, 16, 3, 2)
 
 
@@ -269,7 +269,7 @@ def test_a_checkpoint_without_batch_norms_counters_loads_as_in_torch(tmp_path):
     tuned = ablate.build_model({"timm": "test_resnet", "weights": str(file)}, 32, 3, 3)
     torch.testing.assert_close(tuned.eval().forward_features(images), theirs.eval().forward_features(images))
     del state["bn1.running_mean"]
-    with pytest.raises(ablate.InputError, match=r"missing from the checkpoint: bn1\.running_mean$"):
+    with pytest.raises(ablate.InputError, match=r"missing from the weights: bn1\.running_mean$"):
         ablate.load_weights(ours, state)
 
 

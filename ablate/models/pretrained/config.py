@@ -80,7 +80,7 @@ class PretrainedWeights:
         theirs = self.heads or ()
         if len(theirs) == len(heads) and any(ours not in (None, n) for ours, n in zip(heads, theirs, strict=True)):
             ours, wanted = (str(each[0] if len(each) == 1 else list(each)) for each in (heads, theirs))
-            raise InputError(f"the checkpoint's config says heads: {wanted}, and the model has {ours}")
+            raise InputError(f"the weights' config says heads: {wanted}, and the model has {ours}")
 
 
 def heads_of(net: nn.Module) -> list[int]:

@@ -107,11 +107,11 @@ def read_weights(source: str | Path, *, ema: bool = True) -> StateDict:
     """A file's tensors under its own names; with `ema`, its averaged ones. Nothing in the file is run."""
     path = weights_file(source)
     if not path.is_file():
-        raise InputError(f"there is no checkpoint {path}")
+        raise InputError(f"there is no file of weights {path}")
     try:
         content = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else _unpickled(path)
     except Exception as error:
-        raise InputError(f"{path} is not a checkpoint of plain tensors: {_why_unread(error)}") from error
+        raise InputError(f"{path} is not a file of plain tensors: {_why_unread(error)}") from error
     _, part = _file_and_part(source)
     try:
         return unwrapped(content, lambda text: console.notify(f"{path}: {text}"), ema=ema, part=part)
@@ -184,7 +184,7 @@ def _networks(states: dict[str, StateDict]) -> dict[str, StateDict]:
     found = {f"{key}.{name}".strip("."): half for key in states for name, half in _split_off_ema(states[key]).items()}
     if not found:
         raise InputError(
-            "it is not a checkpoint of plain tensors: it has none under names. "
+            "it is not a file of plain tensors: it has none under names. "
             "If it holds a whole pickled model, save model.state_dict() instead"
         )
     most = max(map(len, found.values()))
@@ -253,14 +253,14 @@ def for_input_channels(net: nn.Module, state: StateDict, layers: Collection[str]
 def require_match(net: nn.Module, state: StateDict) -> None:
     """Raises InputError, naming the tensors, unless `state` has exactly the names and shapes of `net`."""
     wanted = net.state_dict()
-    # Old checkpoints, and those converted from other libraries, lack these. torch loads them all the same.
+    # Old files, and those converted from other libraries, lack these. torch loads them all the same.
     norms = [name for name, layer in net.named_modules(remove_duplicate=False) if isinstance(layer, _NormBase)]
     counters = {f"{name}.num_batches_tracked".lstrip(".") for name in norms}
     faults = {
-        "missing from the checkpoint": [name for name in wanted if name not in state and name not in counters],
+        "missing from the weights": [name for name in wanted if name not in state and name not in counters],
         "not in the model": [name for name in state if name not in wanted],
         "of another shape": [
-            f"{name} ({list(state[name].shape)} in the checkpoint, {list(tensor.shape)} in the model)"
+            f"{name} ({list(state[name].shape)} in the weights, {list(tensor.shape)} in the model)"
             for name, tensor in wanted.items()
             if name in state and state[name].shape != tensor.shape
         ],

@@ -113,7 +113,7 @@ def test_a_checkpoint_never_runs_code(tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     torch.save({"model": {"x": torch.zeros(1)}, "extra": Payload()}, tmp_path / "bad.pth")
-    with pytest.raises(ablate.InputError, match="not a checkpoint of plain tensors"):
+    with pytest.raises(ablate.InputError, match="not a file of plain tensors"):
         read_weights(tmp_path / "bad.pth")
     assert not (tmp_path / "ran").exists()
 
