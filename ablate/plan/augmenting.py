@@ -26,6 +26,8 @@ def automatic_augmentation(dataset: Dataset, epochs: int, may_mix: bool = True) 
     found, chosen, reasons = Symmetries(dataset), dict[str, Any](), []
     if found.has_handedness:
         reasons.append("Left and right differ in these images, so none is flipped.")
+    elif not found.can_test_mirrors:
+        reasons.append("Some classes have too few images to show whether left and right differ, so none is flipped.")
     else:
         chosen["flip"] = True
     passes = epochs / max(len(dataset.train) / FEW_IMAGES, 1) ** 0.25
@@ -35,6 +37,8 @@ def automatic_augmentation(dataset: Dataset, epochs: int, may_mix: bool = True) 
         reasons.append("The images are aligned, so shifting them would pay only in a longer run.")
     elif found.position_decides:
         reasons.append("The class depends on position, so no image is shifted.")
+    elif not found.can_test_shifts:
+        reasons.append("There are too few images to show whether position matters, so none is shifted.")
     else:
         chosen["crop"] = "pad"
         if passes >= MIXING_FROM and may_mix and not found.is_aligned:
@@ -49,21 +53,26 @@ def with_augmentation(study: Study, dataset: Dataset, stored: Iterable[TrialReco
         return study
     if own := [key for key in AUGMENTATION_KEYS if study.sets(f"train.{key}")]:
         chosen: dict[str, Any] = {"augment": "none"}
-        if any(level == "auto" for _, level in study.values_of("train.augment")):
+        is_asked_for = any(level == "auto" for _, level in study.values_of("train.augment"))
+        if is_asked_for or _longest(study) >= FLIP_FROM:
             notify(f"`train.augment: auto` adds nothing, as the study sets train.{own[0]}.")
     elif earlier := [record.train for record in stored if record.has_result and record.train["augment"] == "auto"]:
         chosen = {key: earlier[0][key] for key in AUGMENTATION_KEYS}
         notify(f"The augmentation is that of the run's trials: {_in_words(chosen)}.")
     else:
-        lengths = [epochs for place, epochs in study.values_of(LENGTH) if place != LENGTH]
-        if not study.spec.search or not lengths:
-            lengths.append(study.spec.train.epochs)
+        epochs = _longest(study)
         may_mix = all(loss == "cross_entropy" for _, loss in study.values_of("train.loss"))  # theirs may need labels
-        chosen, reasons = automatic_augmentation(dataset, max(lengths), may_mix)
-        extent = f"{counted(max(lengths), 'epoch')} of {counted(len(dataset.train), 'image')}"
+        chosen, reasons = automatic_augmentation(dataset, epochs, may_mix)
+        extent = f"{counted(epochs, 'epoch')} of {counted(len(dataset.train), 'image')}"
         notify(" ".join([f"For {extent}, `train.augment: auto` chose {_in_words(chosen)}.", *reasons]))
     train = study.spec.train.model_copy(update=chosen if study.spec.train.augment == "auto" else {})
     return replace(study, spec=study.spec.model_copy(update={"train": train}), auto_augment=chosen)
+
+
+def _longest(study: Study) -> int:
+    others = [epochs for place, epochs in study.values_of(LENGTH) if place != LENGTH]
+    is_factor = any(factor.key == LENGTH for factor in study.space.factors)  # then none has the section's own length
+    return max(others if is_factor else [*others, study.spec.train.epochs])
 
 
 def _in_words(chosen: dict[str, Any]) -> str:

@@ -15,16 +15,19 @@ CROP, FLIP, MIXING = {"crop": "pad"}, {"flip": True}, {"mixup": 0.8, "cutmix": 1
 ARROW = np.array([[row == 3 or abs(row - 3) == column for column in range(9)] for row in range(7)])
 
 
-def made_up(kind, path, count=400):
+def made_up(kind, path, count=400, noise=15, classes=2):
     rng = np.random.default_rng(0)
-    labels, images = rng.integers(2, size=count), rng.normal(100, 15, (count, 32, 32))
+    labels, images = rng.integers(classes, size=count), rng.normal(100, noise, (count, 32, 32))
     photos = [load_sample_image(name)[::3, ::3].mean(2) for name in ("china.jpg", "flower.jpg") if kind == "photos"]
     for image, label in zip(images, labels, strict=True):
         top, left = rng.integers(23, size=2)
         if kind == "ramps":
             image += np.linspace(-30, 30, 32) * (2 * label - 1) + rng.normal(0, 20)
-        elif kind == "arrows":
-            image[top : top + 7, left : left + 9] += 120 * (ARROW[:, ::-1] if label else ARROW)
+        elif kind == "arrows":  # any further classes are their own mirror images
+            sign = [ARROW, ARROW[:, ::-1], ARROW | ARROW[:, ::-1]][min(label, 2)]
+            image[top : top + 7, left : left + 9] += 120 * sign
+        elif kind == "edges":
+            image[29 * label : 29 * label + 3, left + 3 : left + 6] += 120
         elif kind == "places":
             image[12 + 3 * label : 16 + 3 * label, 14:18] += 120
         elif kind == "photos":  # seen from either side
@@ -51,6 +54,7 @@ def photos(tmp_path_factory):
         ("ramps", 40, CROP),
         ("arrows", 40, CROP),
         ("places", 100, FLIP),
+        ("edges", 40, FLIP),
         ("digits", 12, {}),
         ("digits", 100, CROP),
     ],
@@ -58,6 +62,21 @@ def photos(tmp_path_factory):
 def test_auto_keeps_what_decides_the_class(tmp_path, kind, epochs, expected):
     dataset = open_dataset(DataSpec(source=str(made_up(kind, tmp_path)), duplicates="exact"))
     assert automatic_augmentation(dataset, epochs)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "left_out"),
+    [
+        ("ramps", {"count": 12}, "flip"),
+        ("arrows", {"count": 30}, "flip"),
+        ("arrows", {"count": 80, "noise": 40}, "flip"),
+        ("arrows", {"count": 4000, "classes": 100}, "flip"),
+        ("places", {"count": 16}, "crop"),
+    ],
+)
+def test_auto_does_no_harm_where_the_evidence_is_thin(tmp_path, kind, data, left_out):
+    dataset = open_dataset(DataSpec(source=str(made_up(kind, tmp_path, **data)), duplicates="exact"))
+    assert left_out not in automatic_augmentation(dataset, 40 if left_out == "crop" else 4)[0]
 
 
 @pytest.mark.parametrize("epochs", [4, 8])
@@ -87,6 +106,17 @@ def augmentations(images, out, arms, **train):
 )
 def test_the_arms_share_one_auto_unless_a_key_is_set(photos, tmp_path, arm, epochs, baseline, other):
     assert augmentations(photos, tmp_path, {"other": arm}, epochs=epochs) == {"baseline": baseline, "other": other}
+
+
+def test_an_arm_that_turns_auto_off_for_all_is_announced(photos, tmp_path, capsys):
+    augmentations(photos, tmp_path, {"mixed": {"train.mixup": 0.2}}, epochs=4)
+    assert "adds nothing, as the study sets train.mixup" in capsys.readouterr().err
+
+
+def test_a_length_that_no_condition_has_does_not_count(photos, tmp_path):
+    ablation = {"arms": {"wide": {"model.embed_dim": 16}}, "seeds": 2}
+    content = study(photos, train={"epochs": 50}, space={"train.epochs": {"choice": [1, 2]}}, ablation=ablation)
+    assert not any(record.train["flip"] for record in pretend_run(content, tmp_path).records)
 
 
 def test_a_run_keeps_its_choice_when_a_longer_arm_is_added(photos, tmp_path, capsys):
