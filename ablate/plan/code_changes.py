@@ -3,6 +3,7 @@
 A signature can show that two networks differ, but never that they are the same. So an edit needs the user's word.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -20,9 +21,10 @@ from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.records import Manifest, Signature, TrialRecord, VouchedEdit
 from ablate.study.study import references_in
 from ablate.training.signature import difference, signature_of
-from ablate.usercode.fingerprint import Fingerprint, changed_names, fingerprint
+from ablate.usercode.fingerprint import Fingerprint, changed_names, fingerprint, training_fingerprint
+from ablate.usercode.owners import is_users_module
 from ablate.usercode.plugins import code_digest, find_plugin, load_plugins, loaded_sources
-from ablate.usercode.references import GIVEN, callable_named, default_arguments
+from ablate.usercode.references import GIVEN, default_arguments
 
 
 def network_change(
@@ -98,6 +100,14 @@ def _fingerprint(entry_points: tuple[Callable[..., Any], ...], given: tuple[str,
     return fingerprint(entry_points, loaded_sources(), given)
 
 
+@lru_cache(maxsize=256)
+def _training_fingerprint(reference: str, revision: int) -> Fingerprint:
+    entry = REFERENCES[reference]
+    module, name = entry.origin or ("", "")
+    scope = getattr(sys.modules.get(module), "__dict__", {}) if is_users_module(module) else {}
+    return training_fingerprint(entry.factory, scope, name.partition(".")[0], loaded_sources())
+
+
 def code_of(planner: Planner, record: TrialRecord) -> Fingerprint | None:
     """Of the code that is loaded now."""
     return code_behind(planner.architecture_of(record), record)
@@ -112,7 +122,7 @@ def code_behind(architecture: Architecture | None, record: TrialRecord) -> Finge
     code = _fingerprint(architecture.entry_points, given, REFERENCES.revision)
     for key, reference in references_in({}, record.train).items():
         if reference in REFERENCES:  # or else the study no longer holds this trial
-            own = _fingerprint((callable_named(reference),), (), REFERENCES.revision)
+            own = _training_fingerprint(reference, REFERENCES.revision)
             code = code | {f"{name} (in {key})": digest for name, digest in own.items()}
     return code
 

@@ -1,6 +1,7 @@
 """A study's data sets, each with its own planner. It has one, unless keys of `data` are conditions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,13 +11,16 @@ from ablate.console import notify
 from ablate.data.dataset import Dataset, Split
 from ablate.data.sources.factory import factory_datasets
 from ablate.data.sources.torch_datasets import UserDatasets
+from ablate.errors import InputError
 from ablate.formatting import counted, setting
+from ablate.models.export.config import read_config
 from ablate.plan.augmenting import with_augmentation
 from ablate.plan.planner import Planner
 from ablate.plan.scoring import with_scoring
 from ablate.store.folder import Snapshot
 from ablate.store.records import Manifest, TrialRecord
-from ablate.study.study import Study
+from ablate.study.study import Study, absolute_path
+from ablate.study.train import LENGTH
 
 FEW_IMAGES, FEW_GROUPS = 100, 20  # of validation. With fewer, a score is uncertain by some ten points.
 
@@ -81,6 +85,10 @@ def open_data(
         found[id] = planned(each, dataset, made[each.spec.data.factory], id)
         if study.factors and not stored:
             _warn_if_too_small(each, dataset)
+        _warn_if_average_lags(each, dataset)
+        for teacher in dict.fromkeys(name for _, name in each.values_of("train.teacher")):
+            with suppress(InputError):  # the planner reports it, with its line
+                _warn_if_teacher_saw_validation(each, dataset, teacher)
     return list(found.values())
 
 
@@ -97,6 +105,36 @@ def _warn_if_too_small(study: Study, dataset: Dataset) -> None:
         notify(
             f"Validation has only {counted(images, 'image')}{of_groups}{where}, which is too few to tell models apart. "
             "To validate on every image, add `folds: 5` under `data`."
+        )
+
+
+def _warn_if_average_lags(study: Study, dataset: Dataset) -> None:
+    train, decays = study.spec.train, [decay for _, decay in study.values_of("train.ema")]
+    epochs = max((epochs for _, epochs in study.values_of(LENGTH)), default=train.epochs)
+    steps = epochs * train.steps_per_epoch(len(dataset.train))
+    if decays and (span := round(1 / (1 - max(decays)))) > steps / 2:
+        notify(
+            f"`train.ema: {max(decays):g}` spans about {counted(span, 'step')}, and a trial takes {steps:,}. "
+            "So the weights that are scored include barely trained ones: lower it."
+        )
+
+
+def _warn_if_teacher_saw_validation(study: Study, dataset: Dataset, teacher: str) -> None:
+    """An export lists no images, so only the very same split shows that it did not."""
+    origin = read_config(absolute_path(study.folder, teacher)).origin
+    if study.spec.data.train_on_val:  # such scores are marked wherever they are shown
+        return
+    if origin.get("trained_on_val"):
+        notify(f"The teacher {teacher} was trained on its validation images, so its students may score too high.")
+    elif dataset.folds:
+        notify(
+            f"The folds validate on every image. If the teacher {teacher} was trained on any, its students may score "
+            "too high: compare them on a test split, with `ablate confirm`."
+        )
+    elif origin.get("data_fingerprint") != dataset.fingerprint:
+        notify(
+            f"The teacher {teacher} had other `data` than this study. If it was trained on any of these validation "
+            "images, its students may score too high."
         )
 
 

@@ -125,6 +125,10 @@ def _build(document: Document, defaults: Mapping[str, Any] | None) -> Study:
 
 def _teacher_problems(study: Study) -> Problems:
     problems = []
+    for key in ("train.teacher_weight", "train.teacher_temperature"):
+        if key in study.factors and not study.sets("train.teacher"):
+            places = [place for place, _ in study.values_of(key) if place != key]
+            problems.append((next(iter(places), key), "it changes nothing without train.teacher"))
     for place, name in study.values_of("train.teacher"):
         try:
             read_config(absolute_path(study.folder, name))

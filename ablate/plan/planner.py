@@ -105,7 +105,8 @@ class Planner:
         for remark in candidate.architecture.dry_run():
             self._say_once(remark)
         if unusual_parts(train):
-            dry_run(candidate.architecture, train, self.teachers.get(train.teacher or ""))
+            for remark in dry_run(candidate.architecture, train, self.teachers.get(train.teacher or "")):
+                self._say_once(remark)
         study, is_tuned = self.study, self.study.spec.ablation and self.study.spec.ablation.tune
         if not tuned_as(train.optimizer) and study.sets("train.optimizer") and not (is_tuned or study.sets("train.lr")):
             self._say_once(
@@ -210,8 +211,6 @@ class Planner:
             except InputError as error:
                 places = [place for place, value in self.study.values_of("train.teacher") if value == name]
                 raise self.study.document.error([(next(iter(places), "train.teacher"), str(error))]) from error
-            if teacher.config.origin.get("trained_on_val") and not self.study.spec.data.train_on_val:
-                notify(f"The teacher {name} was trained on its validation images, so its students may score too high.")
             self.teachers[name] = teacher
         return self.teachers[name]
 

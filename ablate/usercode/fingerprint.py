@@ -56,7 +56,15 @@ def fingerprint(
     roots: Sequence[Callable[..., Any]], sources: Mapping[str, bytes], given: Collection[str] = ()
 ) -> Fingerprint:
     """`sources` has the text of files, by path, as they were loaded. `given` are the roots' arguments that we pass."""
-    texts = CodeWalk(roots, sources, given, replacements(sources)).texts
+    return _hashed(CodeWalk(roots, sources, given, replacements(sources)).texts)
+
+
+def training_fingerprint(called: Any, scope: Scope, name: str, sources: Mapping[str, bytes]) -> Fingerprint:
+    """Of a loss, an augmentation or an optimiser, which may be an object that the variable `name` of `scope` holds."""
+    return _hashed(CodeWalk([called], sources, (), replacements(sources), (scope, name)).texts)
+
+
+def _hashed(texts: Mapping[str, set[str]]) -> Fingerprint:
     return {name: hashlib.sha256(ascii(sorted(texts[name])).encode()).hexdigest()[:12] for name in sorted(texts)}
 
 
@@ -69,7 +77,10 @@ class CodeWalk:
         sources: Mapping[str, bytes],
         given: Collection[str] = (),
         replaced: Sequence[tuple[str, Any]] = (),
+        variable: tuple[Scope, str] | None = None,
     ) -> None:
+        # A model's tensors show in its signature. A loss has none, so the statements that make its tensors count.
+        self._lacks_signature = variable is not None
         self._sources, self._given, self._usage = sources, given, Usage()
         self._files = scopes_of(sources)
         self._entry_points = [inspect.unwrap(root.__init__ if isinstance(root, type) else root) for root in roots]  # type: ignore[misc]
@@ -86,6 +97,8 @@ class CodeWalk:
             self.texts["what is replaced in a library"] = {name + self._value(new, name) for name, new in replaced}
             for scope in self._files:
                 self._set_up(module_name(scope), scope)
+            if variable:
+                self._follow([ast.Name(variable[1])], variable[0])
 
     @property
     def names(self) -> set[str]:
@@ -196,7 +209,9 @@ class CodeWalk:
         if "_modules" not in attributes:
             return ""
         settings = {name: part for name, part in attributes.items() if name[0] != "_" and name != "training"}
-        return self._value(settings | attributes["_modules"], key)
+        text = self._value(settings | attributes["_modules"], key)
+        tensors = [*attributes["_buffers"].values(), *attributes["_parameters"].values()]
+        return text + OPAQUE if self._lacks_signature and any(each is not None for each in tensors) else text
 
     def _library(self, module: str | None, name: str) -> str:
         package = package_of(module)

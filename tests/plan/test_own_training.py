@@ -27,6 +27,35 @@ def misspelt(images):
 class Unsaveable(torch.optim.SGD):
     def step(self):
         self.state[self.param_groups[0]["params"][0]]["seen"] = collections.deque()
+
+def normalises(images):
+    return (images - 0.45) / 0.25
+"""
+OBJECTS = """\
+import dataclasses, torch
+from torchvision import transforms
+
+WEIGHTS = torch.linspace(1, 7, 10)
+weighted = torch.nn.CrossEntropyLoss(WEIGHTS)
+flips = transforms.Compose([transforms.RandomHorizontalFlip(0.25)])
+
+def wrapped(logits, targets):
+    return weighted(logits, targets)
+
+@dataclasses.dataclass
+class Scaled:
+    scale: float
+
+    def __call__(self, logits, targets):
+        return weighted(self.scale * logits, targets)
+
+scaled = Scaled(1.5)
+
+class Net(torch.nn.Sequential):
+    def __init__(self, num_classes):
+        super().__init__(torch.nn.Flatten())
+        self.backbone, self.neck = torch.nn.Linear(256, 8), torch.nn.Linear(8, 8)
+        self.head = torch.nn.Linear(8, num_classes)
 """
 
 
@@ -35,6 +64,7 @@ def project(images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests" / "training" / "methods.py", tmp_path / "mine.py")
     (tmp_path / "faulty.py").write_text(FAULTY)
+    (tmp_path / "objects.py").write_text(OBJECTS)
     return lambda **sections: write_study(tmp_path / "study.yaml", study(images, **sections))
 
 
@@ -48,6 +78,11 @@ def project(images, tmp_path, monkeypatch):
         ({"loss": "torch.nn:NLLLoss", "mixup": 0.2}, "the targets are probabilities"),
         ({"augment": "faulty.py:shrinks"}, "train.augment: it must return floats of its images' shape"),
         ({"augment": "faulty.py:misspelt"}, "(faulty.py, line 13: return images.flipp(3))"),
+        ({"loss": "torch.nn:NLLLoss"}, "apply log_softmax"),
+        ({"augment": "faulty.py:normalises"}, "train.augment: it seems to normalise"),
+        ({"optimizer": "adamw", "optimizer_args": {"momentum": 0.5}}, "would ignore `momentum`"),
+        ({"optimizer": "sgd", "optimizer_args": {"betas": [0.5, 0.9]}}, "would ignore `betas`"),
+        ({"freeze": ["backbone"]}, "without a list"),
         ({"augment": "lihgt"}, "did you mean light?"),
         ({"optimizer": "adamww"}, "did you mean adamw?"),
         ({"optimizer": "torch.optim:LBFGS"}, "train.optimizer: "),
@@ -83,21 +118,62 @@ def test_an_optimisers_arguments_vary_and_stay_with_it(project, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("key", "name", "old", "new"),
+    ("key", "reference", "old", "new", "name"),
     [
-        ("loss", "focal", "** 2", "** 3"),
-        ("augment", "noise", "0.1 *", "0.2 *"),
-        ("optimizer", "SignMomentum", "0.25", "1"),
+        ("loss", "mine.py:focal", "** 2", "** 3", "focal"),
+        ("augment", "mine.py:noise", "0.1 *", "0.2 *", "noise"),
+        ("optimizer", "mine.py:SignMomentum", "0.25", "1", "SignMomentum"),
+        ("loss", "objects.py:weighted", "1, 7", "1, 8", "WEIGHTS"),
+        ("loss", "objects.py:wrapped", "1, 7", "1, 8", "WEIGHTS"),
+        ("loss", "objects.py:scaled", "1.5", "2", "scale"),
+        ("augment", "objects.py:flips", "0.25", "0.5", "flips"),
     ],
 )
-def test_an_edit_is_refused_and_a_comment_is_not(project, tmp_path, key, name, old, new):
-    content, file = project(ablation={"arms": {"own": {f"train.{key}": f"mine.py:{name}"}}}), tmp_path / "mine.py"
+def test_an_edit_is_refused_and_a_comment_is_not(project, tmp_path, key, reference, old, new, name):
+    content = project(ablation={"arms": {"own": {f"train.{key}": reference}}})
+    file = tmp_path / reference.partition(":")[0]
     pretend_run(content, tmp_path / "run")
     file.write_text(f"# a comment\n{file.read_text()}")
     pretend_run(content, tmp_path / "run")
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(ablate.InputError, match=rf"the arm own has changed: .*{name}.*\(in train.{key}\)"):
         pretend_run(content, tmp_path / "run")
+
+
+def test_a_loss_for_probabilities_is_refused_with_any_number_of_classes(project):
+    content = {"model": TINY, "train": {"loss": "timm.loss:SoftTargetCrossEntropy"}}
+    for classes in (4, 5):
+        planner = planner_for(content, classes=classes)
+        with pytest.raises(ablate.InputError, match=r"train.loss"):
+            planner.dry_run(planner.candidate({}))
+
+
+def test_freezing_more_than_a_layer_called_backbone_is_said(project, capsys):
+    for freeze, is_said in [("backbone", True), (["backbone"], False)]:
+        content = {"data": {"image_size": 16}, "model": {"factory": "objects.py:Net"}, "train": {"freeze": freeze}}
+        planner = planner_for(content)
+        planner.dry_run(planner.candidate({}))
+        assert ("also freezes neck" in capsys.readouterr().err) == is_said
+
+
+@pytest.mark.parametrize(("decay", "is_said"), [(0.999, True), (0.8, False)])
+def test_an_average_over_most_of_the_run_is_warned_of(project, tmp_path, capsys, decay, is_said):
+    pretend_run(project(train={"ema": decay}), tmp_path / "run")
+    assert ("barely trained" in capsys.readouterr().err) == is_said
+
+
+def test_a_teachers_weight_is_no_factor_without_a_teacher(project, tmp_path):
+    with pytest.raises(ablate.InputError, match=r"changes nothing without train.teacher"):
+        pretend_run(project(ablation={"arms": {"more": {"train.teacher_weight": 0.9}}}), tmp_path / "run")
+
+
+def test_a_teacher_that_may_have_seen_the_validation_images_is_warned_of(project, tmp_path, capsys):
+    ablate.run_study(project(train={"epochs": 1}), "run", in_process=True).export("exported")
+    for at, (data, said) in enumerate([({}, None), ({"folds": 2}, "validate on every"), ({"fraction": 0.5}, "other")]):
+        capsys.readouterr()
+        pretend_run(project(data=data, train={"teacher": "exported"}), tmp_path / f"taught-{at}")
+        warnings = [line for line in capsys.readouterr().err.splitlines() if "may score too high" in line]
+        assert [said in line for line in warnings] == ([True] if said else [])
 
 
 def test_a_factory_that_loads_its_own_weights_is_fine_tuned_with_their_normalisation(project, tmp_path):

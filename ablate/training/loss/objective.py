@@ -33,7 +33,8 @@ def asks_for(function: Callable[..., Any] | None, place: int, name: str) -> bool
     """Whether it has a parameter at this place that needs a value, or that has this name."""
     if function is None:
         return False
-    parameters = list(parameters_of(function.forward if isinstance(function, nn.Module) else function).values())
+    called = function.forward if isinstance(function, nn.Module) else function
+    parameters = list(parameters_of.__wrapped__(called).values())  # uncached, as a dataclass has no hash
     return any(
         each.kind == each.POSITIONAL_OR_KEYWORD and (each.default is inspect.Parameter.empty or each.name == name)
         for each in parameters[place : place + 1]

@@ -26,11 +26,13 @@ def make_optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> O
         parameter for group in optimizer.param_groups if group.get("weight_decay") for parameter in group["params"]
     }
     tables = {parameter for name, parameter in net.named_parameters() if name in roles.tables}
-    _set_apart(optimizer, decayed & tables, weight_decay=0.0)
+    for group in _set_apart(optimizer, decayed & tables):
+        group["weight_decay"] = 0.0
     head = roles.head_parameters(net)
     scales = _layer_scales(net, recipe.layer_decay, head) | dict.fromkeys(head, recipe.head_lr_factor)
     for scale in sorted(set(scales.values()) - {1}):
-        _set_apart(optimizer, {parameter for parameter, own in scales.items() if own == scale}, lr_scale=scale)
+        for group in _set_apart(optimizer, {parameter for parameter, own in scales.items() if own == scale}):
+            group["lr_scale"] = scale * group.get("lr_scale", 1)
     optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
     return optimizer
 
@@ -59,8 +61,12 @@ def _optimizer(net: nn.Module, recipe: TrainSpec, steps_per_epoch: int) -> Optim
             raise InputError("scaled_muon takes none; name their optimiser in train.optimizer")
         steps, exact = recipe.epochs * steps_per_epoch, recipe.precision == "fp32"
         return ScaledMuon(net, lr=recipe.lr, weight_decay=recipe.weight_decay, steps=steps, full_precision=exact)
-    from timm.optim import create_optimizer_v2  # timm takes seconds to load
+    from timm.optim import create_optimizer_v2, get_optimizer_info  # timm takes seconds to load
 
+    takes = get_optimizer_info(recipe.optimizer)
+    for name, is_taken in {"momentum": takes.has_momentum, "betas": takes.has_betas, "eps": takes.has_eps}.items():
+        if name in arguments and not is_taken:
+            raise InputError(f"timm would ignore `{name}` for {recipe.optimizer}")
     options: dict[str, Any] = {"fused": True} if recipe.optimizer in FUSED else {}
     if recipe.optimizer in ("adam", "adamw"):
         options["capturable"] = next(net.parameters()).is_cuda
@@ -86,14 +92,20 @@ def _own_optimizer(net: nn.Module, recipe: TrainSpec, arguments: dict[str, Any])
     groups = param_groups_weight_decay(net, recipe.weight_decay, no_weight_decay_list=spared)
     if not isinstance(optimizer := make(groups, lr=recipe.lr, **arguments), Optimizer):
         raise InputError(f"it gives {type(optimizer).__name__}, and not a torch.optim.Optimizer")
+    for group in optimizer.param_groups:  # or the schedule would overwrite the rates that the user's code has set
+        if isinstance(rate := group.get("lr"), int | float) and rate != recipe.lr:
+            group["lr_scale"] = rate / recipe.lr
     return optimizer
 
 
-def _set_apart(optimizer: Optimizer, chosen: set[Tensor], **settings: float) -> None:
+def _set_apart(optimizer: Optimizer, chosen: set[Tensor]) -> list[dict[str, Any]]:
+    """Moves them to new groups with the same settings, and returns these."""
+    count = len(optimizer.param_groups)
     for group in list(optimizer.param_groups):
         if own := [parameter for parameter in group["params"] if parameter in chosen]:
             group["params"] = [parameter for parameter in group["params"] if parameter not in chosen]
-            optimizer.add_param_group(group | {"params": own, **settings})
+            optimizer.add_param_group(group | {"params": own})
+    return optimizer.param_groups[count:]
 
 
 def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:

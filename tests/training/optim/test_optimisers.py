@@ -127,6 +127,15 @@ def test_torchs_optimiser_gets_its_arguments_and_spares_biases():
     assert type(optimizer) is torch.optim.SGD and found == {1: (0.5, 0), 2: (0.5, 0.1)}
 
 
+def test_a_users_optimiser_keeps_the_rates_that_it_gives_its_groups():
+    def faster_biases(groups, lr):
+        return torch.optim.SGD([groups[0] | {"lr": 10 * lr}, groups[1]], lr)
+
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    rates = rates_of(net, optimizer=registered_reference(faster_biases), head_lr_factor=2)
+    assert rates == pytest.approx({"0.weight": 1, "0.bias": 10, "1.weight": 2, "1.bias": 20})
+
+
 def test_a_checkpoint_with_empty_groups_is_restored():
     """Earlier releases left a group empty where the head was all that it held."""
     optimizer = make_optimizer(nn.Linear(2, 2), TrainSpec(optimizer="adamw", head_lr_factor=2), 1)
