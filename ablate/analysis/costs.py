@@ -33,7 +33,21 @@ class Cost:
     title: str  # of an axis
     meaning: str
     of: Callable[[HasCosts], float | None]  # None for a model that was not timed
-    is_latency: bool = False
+    runtime: str | None = None  # of a latency
+
+    @property
+    def is_latency(self) -> bool:
+        return self.runtime is not None
+
+    @property
+    def heading(self) -> str:
+        return f"Latency ({RUNTIME_NAMES[self.runtime]})" if self.runtime else self.name
+
+    def in_words(self, value: float, exact: bool = False) -> str:
+        """For a place that does not say what the cost is."""
+        if not self.runtime:
+            return f"{value:,.0f}" if exact else self.text(value)
+        return f"{f'{value:.6g} ms' if exact else self.text(value)} in {RUNTIME_NAMES[self.runtime]}"
 
     def text(self, value: float | None) -> str:
         if value is None:
@@ -56,7 +70,7 @@ def _latency_cost(latency: Latency) -> Cost:
         f"Median latency in ms, batch {latency.batch_size}, {runtime}",
         f"Latency is the median time for one {conditions}, in {runtime}. Models that were not timed are left out.",
         lambda model: timing.median_ms if (timing := latency.timings.get(model.key)) else None,
-        is_latency=True,
+        latency.runtime,
     )
 
 
@@ -93,8 +107,3 @@ def cost_named(snapshot: Snapshot, key: str | None = None) -> Cost:
     if key.lower().startswith("latency") and not timed:
         raise InputError(f"{snapshot.manifest.name} has no measurement of latency; run `ablate latency` first")
     raise InputError(f"{snapshot.manifest.name} has no cost {key!r}; {suggest(key, known)}")
-
-
-def as_typed(text: str) -> str:
-    """A cost is shown rounded, so a budget also admits the model whose cost is spelt the same way."""
-    return re.sub(r"\s|(flops?|macs?|params?|ms)$", "", text.strip().lower())

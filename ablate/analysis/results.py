@@ -14,7 +14,7 @@ from ablate.analysis.stats.looks import rules_of
 from ablate.analysis.stats.samples import Sample, sample_of
 from ablate.analysis.trials import by_key, factor_value, in_study
 from ablate.store.folder import Snapshot
-from ablate.store.records import TrialRecord
+from ablate.store.records import Scores, TrialRecord
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,13 @@ class Confirmation:
         return Comparison(contrast.difference, low, high)
 
 
+def shown_scores(record: TrialRecord) -> Scores:
+    """A paused trial has none of its own, so those of its last epoch stand in."""
+    return record.curve[-1].scores if record.status == "paused" and record.curve else record.scores
+
+
 def _trial_result(snapshot: Snapshot, record: TrialRecord, alpha: float) -> Result:
-    score = record.scores.get(snapshot.manifest.metric, math.nan)
+    score = shown_scores(record).get(snapshot.manifest.metric, math.nan)
     factors = {key: factor_value(record, key) for key in snapshot.manifest.factors}
     return Result(
         f"Trial {record.trial}", record.status, score, [record], factors, sample_of(snapshot, [record]), alpha

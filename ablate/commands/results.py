@@ -10,6 +10,7 @@ from rich.text import Text
 from ablate.console import notify, printable, results, show
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.watching import without_unscored
 
 UNBOUNDED = 100_000
 
@@ -29,7 +30,10 @@ def read_run(path: Path) -> Snapshot:
     snapshot = RunFolder(path).read()
     for damaged in snapshot.damaged:
         notify(f"{damaged} is damaged, and is left out. Running the study again replaces it.")
-    return snapshot
+    scored = without_unscored(snapshot, RunFolder(path))
+    for unscored in sorted(set(scored.damaged) - set(snapshot.damaged)):
+        notify(f"{unscored} has no score, and is left out. Delete it, and running the study again replaces it.")
+    return scored
 
 
 def show_result(path: Path) -> None:

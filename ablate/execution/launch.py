@@ -12,7 +12,7 @@ from ablate.execution.executor import Executor, LaunchContext, TrialData
 from ablate.execution.loggers.feed import logging_to
 from ablate.execution.loop import Loop
 from ablate.execution.outputs import DerivedFiles, WriteReport
-from ablate.execution.progress import HeartbeatWriter, ProgressDisplay
+from ablate.execution.progress import HeartbeatWriter, ProgressDisplay, Tracker
 from ablate.execution.resources import ResourcePolicy, policy_for, slots
 from ablate.execution.storage import CheckpointStorage, open_storage
 from ablate.formatting import counted
@@ -43,8 +43,10 @@ class Launch:
 
     def train(self, store: RunWriter, scheduler: Scheduler) -> None:
         """All that is left. The executor is not started if nothing is."""
-        done = [record.trial for record in scheduler.trials() if record.status != "running"]
-        heartbeat = HeartbeatWriter(store.folder, len(done), scheduler.total)
+        tracker = Tracker(scheduler.total, scheduler.trials(), self.study.spec.search)
+        before = tracker.standing()
+        is_confirmation = not scheduler.plan()  # it alone has no say in which trials answer the study
+        heartbeat = HeartbeatWriter(store.folder, tracker.standing, is_confirmation)
         with (
             environment({} if self.executor.on_cluster else without_instance_roles()),
             DerivedFiles(store, self.write_report) as outputs,
@@ -56,13 +58,14 @@ class Launch:
             try:
                 if not scheduler.has_work():
                     return notify(
-                        f"All {len(done):,} trials are done already." if len(done) > 1 else "It is done already."
+                        f"All {before.done:,} trials are done already." if before.done > 1 else "It is done already."
                     )
                 if lost := sum(record.was_complete and not record.ended for record in scheduler.trials()):
                     notify(f"Training {counted(lost, 'trial')} again, for weights or predictions that were lost.")
-                if done:
-                    notify(f"Resuming: {len(done)} of {scheduler.total} trials are done.")
-                self._run_loop(store, scheduler, storage, outputs, heartbeat, done)
+                if before.done:
+                    count = before.count if before.budget else f"{before.done} of {scheduler.total} trials are done"
+                    notify(f"Resuming: {count}.")
+                self._run_loop(store, scheduler, storage, outputs, heartbeat, tracker)
             except RunFailed as error:
                 advice = "No finished trial is lost: fix this, and the same command carries on."
                 raise RunFailed(f"{error}\n{advice}") from error
@@ -76,7 +79,7 @@ class Launch:
         storage: CheckpointStorage,
         outputs: DerivedFiles,
         heartbeat: HeartbeatWriter,
-        done: list[int],
+        tracker: Tracker,
     ) -> None:
         study, planners = self.study, {each.id: each.planner for each in self.data}
         context = LaunchContext(
@@ -89,14 +92,18 @@ class Launch:
         )
         with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
+            tracker.slots, heartbeat.ray_dashboard = self._at_once(policy), self.executor.dashboard
             self._announce(store, policy)
-            with ProgressDisplay(scheduler.total, done, store.manifest.metric) as display:
-                heartbeat.progress = lambda: display.facts() | {"ray_dashboard": self.executor.dashboard}
+            with ProgressDisplay(tracker, store.manifest.metric) as display:
                 loop = Loop(self.executor, scheduler, planners, policy, store, storage, outputs, display)
                 loop.run()
         if loop.out_of_time and scheduler.has_work():
             heartbeat.stopped = "Stopped at its time limit"
             notify("The time limit is reached. The same command carries on.")
+
+    def _at_once(self, policy: ResourcePolicy) -> int:
+        most = min(slots(policy.typical, self.executor.machines), self.executor.capacity(policy.typical))
+        return min(most, policy.spec.max_concurrent or most)
 
     def _announce(self, store: RunWriter, policy: ResourcePolicy) -> None:
         typical, machines = policy.typical, self.executor.machines
@@ -104,11 +111,9 @@ class Launch:
             m.device if typical.gpus or not m.gpu_memory else "CPUs" for m in machines if m.gpus or not typical.gpus
         )
         device = ", ".join(dict.fromkeys(names))
-        at_once = min(slots(typical, machines), self.executor.capacity(typical))
-        at_once = min(at_once, policy.spec.max_concurrent or at_once)
         each = counted(typical.processes, "GPU") if typical.gpus else counted(typical.cpus * typical.processes, "CPU")
         sharing = f"up to {typical.crowd} sharing {each}" if typical.crowd > 1 else f"with {each} each"
-        notify(f"Training on {device}: {at_once} at a time, {sharing}.")
+        notify(f"Training on {device}: {self._at_once(policy)} at a time, {sharing}.")
         if policy.decodes_once:
             notify(f"Each GPU first decodes the {len(policy.dataset.train):,} training images, and keeps them.")
         if self.executor.greeting:

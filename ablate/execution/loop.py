@@ -143,7 +143,7 @@ class Loop:
         return _Attempt(task, candidate, self._policy.resources_for(candidate), code), self._scheduler.total
 
     def _picked(self, pick: tuple[_Attempt | None, int]) -> None:
-        attempt, self._display.total = pick
+        attempt, self._display.tracker.total = pick
         self._is_picking, self._has_no_task = False, attempt is None
         if not attempt:
             return
@@ -176,7 +176,7 @@ class Loop:
 
     def _task_is_over(self, record: TrialRecord) -> None:
         def react(reaction: _Reaction) -> None:
-            self._has_no_task, self._display.total = False, reaction.total
+            self._has_no_task, self._display.tracker.total = False, reaction.total
             for stopped in reaction.stopped:
                 self._save_ended(stopped)
             self._store.amend_manifest(**reaction.plan)
@@ -283,7 +283,7 @@ class Loop:
         record = attempt.task.record.model_copy(update=changes)
         attempt.task = replace(attempt.task, record=record)
         self._store.save(record)
-        self._display.running(record)
+        self._display.running(record, attempt.task.until)
         return record
 
     def _end(self, attempt: _Attempt, status: Status, **changes: Any) -> bool:

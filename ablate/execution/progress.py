@@ -1,11 +1,13 @@
 """How far a launch has got: lines and bars in the terminal, and a heartbeat for the live page."""
 
+import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
@@ -13,32 +15,114 @@ from ablate.console import messages, notify
 from ablate.errors import RunFailed
 from ablate.formatting import duration, percent, quantity
 from ablate.store.files import write_atomically
-from ablate.store.folder import RunFolder
-from ablate.store.heartbeat import HEARTBEAT, Heartbeat
+from ablate.store.folder import RunFolder, read_versioned
+from ablate.store.heartbeat import HEARTBEAT, Heartbeat, Standing
 from ablate.store.records import TrialRecord
+from ablate.study.sections import SearchSpec
 
 QUIET_SECONDS = 60  # in a log, the longest silence while epochs pass
 MAX_BARS = 12
+TELLING_SHARE = 0.05  # of the budget that is left: so much must be seen spent before its pace is trusted
+TELLING_SECONDS = 60  # or else so much time
+
+
+def _share(record: TrialRecord) -> float:
+    return len(record.curve) / record.train["epochs"] if record.status == "running" else 1
+
+
+class Tracker:
+    """Counts trials and seconds, and estimates the time left from the pace of this launch."""
+
+    def __init__(self, total: int, trials: Iterable[TrialRecord], search: SearchSpec | None) -> None:
+        self.total, self.slots = total, 0
+        self._search = search or SearchSpec()
+        self._records = {record.trial: record for record in trials}
+        self._statuses = Counter(record.status for record in self._records.values())
+        self._spent = sum(record.seconds for record in self._records.values())
+        self._ends: dict[int, float] = {}  # of each running task, by the pace of its own epochs
+        self._started: float | None = None  # the first trial
+        self._first_epoch: tuple[float, float] | None = None  # when it ended, and what was spent by then
+        self._worked = 0.0  # in trials, by this launch
+        self._slot_seconds = self._last_change = 0.0
+        self._estimate = math.inf
+
+    def note(self, record: TrialRecord, until: int = 0) -> None:
+        """A running trial's task lasts `until` this epoch."""
+        now, old = time.monotonic(), self._records.get(record.trial)
+        self._started = self._started or now
+        self._slot_seconds += len(self._ends) * (now - self._last_change)
+        self._last_change = now
+        if old:
+            self._statuses[old.status] -= 1
+            if record.trial in self._ends:  # or its epochs are of an earlier task
+                self._worked += max(_share(record) - _share(old), 0)
+        self._statuses[record.status] += 1
+        self._records[record.trial] = record
+        if gained := record.seconds - (old.seconds if old else 0):
+            self._spent += gained
+            self._first_epoch = self._first_epoch or (now, self._spent)
+        # A new mapping, as the heartbeat reads this from its own thread.
+        ends = {trial: end for trial, end in self._ends.items() if trial != record.trial}
+        if record.status == "running":
+            epochs = len(record.curve)
+            ends[record.trial] = now + (until - epochs) * record.seconds / max(epochs, 1)
+        self._ends, self.slots = ends, max(self.slots, len(ends))
+        self._estimate = min(self._by_trials(now - self._started), self._by_budget(now))
+
+    @property
+    def _done(self) -> int:
+        return sum(count for status, count in list(self._statuses.items()) if status != "running")
+
+    def _by_trials(self, elapsed: float) -> float:
+        if self._search.budget and (self._search.pauses or self.total != self._search.trials):
+            return math.inf
+        left = self.total - self._done - sum(_share(self._records[trial]) for trial in self._ends)
+        return elapsed / self._worked * left if self._worked and left > 0 else math.inf
+
+    def _by_budget(self, now: float) -> float:
+        """From the first epoch's end, since starting the workers takes time and spends nothing."""
+        if not self._search.budget or not self._first_epoch:
+            return math.inf
+        elapsed, spent = now - self._first_epoch[0], self._spent - self._first_epoch[1]
+        left = self._search.budget - self._spent
+        if left <= 0 or spent <= 0 or (spent < TELLING_SHARE * left and elapsed < TELLING_SECONDS):
+            return math.inf
+        return left * max(elapsed / spent, 1 / max(self.slots, 1))  # epochs that end together only seem faster
+
+    def standing(self) -> Standing:
+        now, ends, limit, left = time.monotonic(), self._ends, self._search.time_limit, self._estimate
+        started = self._started or now
+        if limit and self._started:
+            last = max([started + limit, *ends.values()])  # running tasks go on beyond it
+            if left < math.inf or now > started + limit:  # or else the work may run out long before
+                left = min(left, last - now)
+        open_seconds = self.slots * (self._last_change - started)
+        return Standing(
+            done=self._done,
+            total=self.total,
+            complete=self._statuses["complete"],
+            paused=self._statuses["paused"],
+            training=tuple(sorted(ends)),
+            slots=self.slots or None,
+            slots_used=self._slot_seconds / open_seconds if open_seconds > 0 else None,
+            budget=self._search.budget,
+            spent=self._spent,
+            time_limit=limit,
+            elapsed=now - started,
+            seconds_left=left if 0 < left < math.inf else None,
+        )
 
 
 class ProgressDisplay:
-    def __init__(self, total: int, done: Iterable[int], metric: str) -> None:
-        """`done` are the trials that have ended or are paused."""
-        self.total, self._done, self._metric = total, set(done), metric
+    def __init__(self, tracker: Tracker, metric: str) -> None:
+        self.tracker, self._metric = tracker, metric
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}")
         self._bars = Progress(
             *columns, console=messages, transient=True, refresh_per_second=2, disable=not messages.is_terminal
         )
-        self._study = self._bars.add_task("study", total=total, completed=self.done, note="starting workers")
+        self._study = self._bars.add_task("study", total=1, completed=tracker.standing().share, note="starting workers")
         self._rows: dict[int, TaskID] = {}
-        self._shares: dict[int, float] = {}  # of each running trial's epochs
-        self._first: tuple[float, float] | None = None  # the time and the progress when training began
-        self._seconds_left: float | None = None
         self._last_line = time.monotonic()
-
-    @property
-    def done(self) -> int:
-        return len(self._done)
 
     def __enter__(self) -> "ProgressDisplay":
         self._bars.start()
@@ -48,46 +132,24 @@ class ProgressDisplay:
         if not self._bars.disable:
             self._bars.stop()
 
-    def facts(self) -> dict[str, Any]:
-        """For the heartbeat, which asks from its own thread."""
-        return {
-            "done": self.done,
-            "total": self.total,
-            "training": tuple(self._shares),
-            "seconds_left": self._seconds_left,
-        }
+    def _noted(self, record: TrialRecord, until: int = 0) -> Standing:
+        self.tracker.note(record, until)
+        standing = self.tracker.standing()
+        self._bars.update(self._study, completed=standing.share, note=standing.text)
+        return standing
 
-    def _outlook(self) -> str:
-        progress = self.done + sum(self._shares.values())
-        since, before = self._first = self._first or (time.monotonic(), progress)
-        self._bars.update(self._study, total=self.total, completed=progress)
-        if progress <= before or progress >= self.total:
-            self._seconds_left = None
-            return ""
-        left = self._seconds_left = (time.monotonic() - since) / (progress - before) * (self.total - progress)
-        self._bars.update(self._study, note=f"{self.done}/{self.total}, about {duration(left)} left")
-        return f"; about {duration(left)} left"
-
-    def running(self, record: TrialRecord) -> None:
-        self._done.discard(record.trial)
-        epochs, share = record.train["epochs"], len(record.curve) / record.train["epochs"]
-        if record.trial not in self._shares and self._first:  # epochs of an earlier launch took none of our time
-            self._first = self._first[0], self._first[1] + share
-        self._shares[record.trial] = share
-        note = f"epoch {len(record.curve)}/{epochs}" + (
-            f", {percent(record.curve[-1].scores.get(self._metric))}" if share else ""
-        )
+    def running(self, record: TrialRecord, until: int) -> None:
+        standing, note = self._noted(record, until), f"epoch {len(record.curve)}/{record.train['epochs']}"
+        if record.curve:
+            note += f", {percent(record.curve[-1].scores.get(self._metric))}"
         if record.trial not in self._rows and len(self._rows) < MAX_BARS:
             self._rows[record.trial] = self._bars.add_task(f"  {record.name}", total=1, note="")
         if record.trial in self._rows:
-            self._bars.update(self._rows[record.trial], completed=share, note=note)
-        outlook = self._outlook()
+            self._bars.update(self._rows[record.trial], completed=_share(record), note=note)
         if self._bars.disable and time.monotonic() - self._last_line > QUIET_SECONDS:
-            self._line(f"{record.name}: {note}{outlook}")
+            self._line(f"{record.name}: {note}", standing)
 
     def ended(self, record: TrialRecord) -> None:
-        self._done.add(record.trial)
-        self._shares.pop(record.trial, None)
         if record.trial in self._rows:
             self._bars.remove_task(self._rows.pop(record.trial))
         score = percent(record.scores.get(self._metric))
@@ -95,11 +157,14 @@ class ProgressDisplay:
         outcome = result if record.status == "complete" else f"{record.status}: {record.reason}"
         if record.status == "paused":
             outcome = f"paused at {percent(record.curve[-1].scores[self._metric])} after epoch {len(record.curve)}"
-        self._line(f"{record.name}: {outcome}{self._outlook()}")
+        self._line(f"{record.name}: {outcome}", self._noted(record))
 
-    def _line(self, text: str) -> None:
+    def _line(self, text: str, standing: Standing) -> None:
         self._last_line = time.monotonic()
-        notify(f"[{self.done}/{self.total}] {text}")
+        if standing.budget:
+            notify(f"{text}; {standing.text}")
+        else:
+            notify("; ".join([f"[{standing.done}/{standing.total}] {text}", *standing.outlook]))
 
 
 CHECK_SECONDS = 0.5
@@ -109,23 +174,43 @@ BEAT_SECONDS = 10  # at the latest
 class HeartbeatWriter:
     """From a thread, since the loop can wait for a whole epoch. A beat that cannot be written stops nothing."""
 
-    def __init__(self, folder: RunFolder, done: int, total: int) -> None:
-        self.progress: Callable[[], dict[str, Any]] = lambda: {"done": done, "total": total}
+    def __init__(self, folder: RunFolder, standing: Callable[[], Standing], is_confirmation: bool) -> None:
         self.stopped: str | None = None  # why the launch ends with trials left, short of an exception
+        self.ray_dashboard: str | None = None
+        self._standing, self._is_confirmation = standing, is_confirmation
         self._file, self._ending = folder.path / HEARTBEAT, threading.Event()
+        self._unfinished_study = self._last_of_study() if is_confirmation else None
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
-        self._write()  # at once, for the report that a launch starts with
+        self._write(self._beat())  # at once, for the report that a launch starts with
 
-    def _write(self) -> None:
+    def _last_of_study(self) -> Heartbeat | None:
+        with suppress(OSError):
+            if last := read_versioned(self._file, Heartbeat):
+                if last.is_confirmation:
+                    return last.unfinished_study
+                return last.model_copy(update={"stopped": last.stopped or "Interrupted"})
+        return None
+
+    def _beat(self) -> Heartbeat:
+        return Heartbeat(
+            **dict(self._standing()),
+            ray_dashboard=self.ray_dashboard,
+            stopped=self.stopped,
+            is_confirmation=self._is_confirmation,
+            unfinished_study=self._unfinished_study,
+        )
+
+    def _write(self, beat: Heartbeat) -> None:
         with suppress(RunFailed, OSError):
-            write_atomically(self._file, Heartbeat(**self.progress(), stopped=self.stopped).model_dump_json(indent=1))
+            write_atomically(self._file, beat.model_dump_json(indent=1))
 
     def _keep_beating(self) -> None:
-        told, due = self.progress(), time.monotonic() + BEAT_SECONDS
+        told, due = None, 0.0
         while not self._ending.wait(CHECK_SECONDS):
-            if (now := self.progress()) != told or time.monotonic() > due:
-                self._write()
-                told, due = now, time.monotonic() + BEAT_SECONDS
+            beat = self._beat()
+            if (news := (beat.text, beat.training, beat.ray_dashboard)) != told or time.monotonic() > due:
+                self._write(beat)
+                told, due = news, time.monotonic() + BEAT_SECONDS
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -137,6 +222,8 @@ class HeartbeatWriter:
         if error:
             self.stopped = "Stopped by an error" if isinstance(error, Exception) else "Interrupted"
         if self.stopped:
-            return self._write()
+            return self._write(self._beat())
+        if self._unfinished_study:
+            return self._write(self._unfinished_study)
         with suppress(OSError):
             self._file.unlink()

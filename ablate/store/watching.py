@@ -28,11 +28,11 @@ class RunState:
 def _stamps(folder: Path) -> dict[str, Stamp]:
     """By name within the run, for each file that a snapshot is made of."""
     stamps = {}
-    for part in ("", "trials", "latency"):
+    for part in ("", "trials", "latency", "predictions"):
         with suppress(FileNotFoundError), os.scandir(folder / part) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):  # a launch has just removed it
-                    if entry.name.endswith(".json") and not entry.name.startswith("."):
+                    if entry.name.endswith((".json", ".safetensors")) and not entry.name.startswith("."):
                         stat = entry.stat()
                         stamps[f"{part}/{entry.name}"] = stat.st_ino, stat.st_size, stat.st_mtime_ns
     return stamps
@@ -42,11 +42,20 @@ def _status(content: Any) -> str | None:
     return content.status if isinstance(content, TrialRecord) else None
 
 
+def without_unscored(snapshot: Snapshot, folder: RunFolder) -> Snapshot:
+    """A record that is complete and has no score counts as damaged."""
+    metric = snapshot.manifest.metric
+    unscored = {r.trial for r in snapshot.records if r.status == "complete" and metric not in r.scores}
+    records = [record for record in snapshot.records if record.trial not in unscored]
+    return replace(snapshot, records=records, damaged=sorted([*snapshot.damaged, *map(folder.record_file, unscored)]))
+
+
 class RunWatcher:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._lock = folder, threading.Lock()
         self._stamps: dict[str, Stamp] = {}
         self._contents: dict[str, Any] = {}
+        self._whole: dict[tuple[Stamp, str | None], bool] = {}  # of predictions, by their stamp and expected digest
         self._snapshot: Snapshot | None = None
         self._heartbeat: Heartbeat | None = None
         self._last_beat_seen = 0.0
@@ -70,17 +79,31 @@ class RunWatcher:
     def _read(self, stamps: dict[str, Stamp]) -> Snapshot:
         kept = {name: content for name, content in self._contents.items() if stamps.get(name) == self._stamps.get(name)}
         retrained = any(_status(self._contents[name]) == "complete" for name in self._contents.keys() - kept)
+        retrained |= any(stamps.get(n) != was for n, was in self._stamps.items() if n.startswith("predictions/"))
 
         def read(path: Path, kind: type[Kind]) -> Kind | None:
             if (name := f"{'' if kind is Manifest else path.parts[-2]}/{path.name}") not in kept:
                 kept[name] = read_versioned(path, kind)
             return kept[name]
 
-        snapshot = self.folder.read(read)
+        snapshot = without_unscored(self.folder.read(read), self.folder)
+        snapshot = replace(snapshot, damaged=snapshot.damaged + self._damaged_predictions(snapshot, stamps))
         if self._snapshot and not retrained:  # what is derived from predictions is cached by their reader
             snapshot = replace(snapshot, predictions=self._snapshot.predictions)
         self._stamps, self._contents, self._snapshot = stamps, kept, snapshot
         return snapshot
+
+    def _damaged_predictions(self, snapshot: Snapshot, stamps: dict[str, Stamp]) -> list[Path]:
+        files, damaged = self.folder.predictions, []
+        for record in snapshot.records:
+            path = files.trial_file(record.trial)
+            if record.status == "complete" and (stamp := stamps.get(f"predictions/{path.name}")):
+                if (key := (stamp, record.files.get("predictions"))) not in self._whole:
+                    split = snapshot.manifest.on(record.dataset).data.val_fingerprint(record.fold)
+                    self._whole[key] = files.is_whole(record, split)
+                if not self._whole[key]:
+                    damaged.append(path)
+        return damaged
 
     def _read_heartbeat(self) -> Heartbeat | None:
         try:

@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import accumulate, cycle
 from typing import Any
 
 from ablate.analysis.arms import ArmResult, reference_words
 from ablate.analysis.effects import Effect
-from ablate.analysis.metrics import metric_of
+from ablate.analysis.metrics import Metric, metric_of
 from ablate.analysis.references import varied_factors
 from ablate.analysis.stats.advice import advice_text
 from ablate.analysis.stats.intervals import COST_ONLY, Comparison
@@ -22,7 +22,7 @@ from ablate.study.train import LENGTH
 VERDICT_COLOURS = dict.fromkeys(("better", "positive"), style.BLUE)
 VERDICT_COLOURS |= dict.fromkeys(("worse", "negative"), style.VERMILION)
 VERDICT_COLOURS |= dict.fromkeys(("equivalent", "negligible"), style.GREEN)
-ROW_HEIGHT = 58
+LINE_HEIGHT, ROW_GAP = 16, 26  # in pixels
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,24 @@ def _diamond(row: ForestRow, position: int) -> dict[str, Any]:
     }
 
 
+def _label_lines(row: ForestRow) -> list[str]:
+    words = ", ".join(filter(None, [verdict_text(row.comparison), row.trouble]))
+    if row.comparison.verdict == COST_ONLY:
+        words += ": the same function as another arm"
+    names = [f"<b>{style.plain(line)}</b>" for line in style.wrapped(row.name)]
+    return names + list(map(style.plain, style.wrapped(words)))
+
+
 def _forest(rows: list[ForestRow], margin: float, title: str) -> style.Figure:
-    seeds = [(position, seed, gap) for position, row in enumerate(rows) for seed, gap in row.seeds]
+    # Labels sit above their rows, not beside them, so that long names leave a phone room for the plot.
+    texts = list(map(_label_lines, rows))
+    places = list(accumulate(ROW_GAP + LINE_HEIGHT * len(lines) for lines in texts))  # in pixels from the top
+    seeds = [(place, seed, gap) for place, row in zip(places, rows, strict=True) for seed, gap in row.seeds]
     traces: list[dict[str, Any]] = [
         {
             "name": "seeds",
             "x": [100 * gap for *_, gap in seeds],
-            "y": [position for position, *_ in seeds],
+            "y": [place for place, *_ in seeds],
             "mode": "markers",
             "marker": {"color": style.GREY, "size": 7, "symbol": "circle-open"},
             "hovertext": [f"seed {seed}: {signed(gap)}" for _, seed, gap in seeds],
@@ -81,26 +92,20 @@ def _forest(rows: list[ForestRow], margin: float, title: str) -> style.Figure:
         }
     ]
     labels = []
-    for position, row in enumerate(rows):
-        comparison = row.comparison
-        words = ", ".join(filter(None, [verdict_text(comparison), row.trouble]))
-        if comparison.verdict == COST_ONLY:
-            words += ": the same function as another arm"
-        # Labels sit above their rows, not beside them, so that long names leave a phone room for the plot.
-        text = f"<b>{style.plain(row.name)}</b><br>{style.plain(words)}"
-        labels.append({"text": text, "y": position - 0.1, "yanchor": "bottom", "x": 0, "xref": "paper"})
-        if not math.isnan(comparison.difference):
-            traces.append(_diamond(row, position))
+    for row, place, lines in zip(rows, places, texts, strict=True):
+        labels.append({"text": "<br>".join(lines), "y": place - 6, "yanchor": "bottom", "x": 0, "xref": "paper"})
+        if not math.isnan(row.comparison.difference):
+            traces.append(_diamond(row, place))
     common = {"showarrow": False, "xanchor": "left", "align": "left", "font": {"size": 12}}
     return style.figure(
         traces,
-        ROW_HEIGHT * len(rows) + 90,
+        places[-1] + 110,
         showlegend=False,
         annotations=[label | common for label in labels],
         shapes=_band_and_zero("x", margin),
-        xaxis={"title": {"text": title}, "showgrid": False},
-        yaxis={"range": [len(rows) - 0.7, -0.75], "fixedrange": True, "showticklabels": False, "showline": False}
-        | {"dtick": 1},
+        xaxis={"title": {"text": style.plain(*style.wrapped(title))}, "showgrid": False},
+        yaxis={"range": [places[-1] + 18, 10], "fixedrange": True, "showticklabels": False, "showline": False}
+        | {"tickvals": places},
     )
 
 
@@ -123,19 +128,19 @@ def pooled_rows(results: list[ArmResult]) -> list[ForestRow]:
     return [ForestRow(variant, mean) for variant, mean in means.items()]
 
 
-def forest_title(*runs: list[ArmResult]) -> str:
+def forest_title(metric: Metric, *runs: list[ArmResult]) -> str:
     """For the axis that the results of these runs, all on one split, share."""
     references = set(map(reference_words, runs))
     reference = references.pop() if len(references) == 1 else "the reference"
-    difference = "Test difference" if runs[0][0].split == "test" else "Difference"
-    return f"{difference} from {reference}, in points"
+    score = f"test {metric.noun}" if runs[0][0].split == "test" else metric.noun
+    return f"Difference in {score} from {reference}, in points"
 
 
 def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
     rows = forest_rows(manifest, results)
     if pooled := [replace(row, name=f"{row.name}, over all conditions") for row in pooled_rows(results)]:
         rows = pooled + [row for row in rows if row.comparison.verdict != "baseline"]
-    return _forest(rows, rules_of(manifest).margin, forest_title(results))
+    return _forest(rows, rules_of(manifest).margin, forest_title(metric_of(manifest), results))
 
 
 def effects_figure(manifest: Manifest, effects: list[Effect]) -> style.Figure | None:

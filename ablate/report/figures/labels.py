@@ -16,6 +16,7 @@ class LabelOffset:
     dx: float  # from the point to the label's centre
     dy: float
     is_far: bool  # so that it needs a line to its point
+    is_by_another: bool  # nearer to another named point than to its own
 
 
 def _covered(centres: np.ndarray, halves: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -55,7 +56,9 @@ def place_labels(
         is_far = (rings > 0) | (_covered(centres, half + 1.8 * radius, anchors).sum(1) > 1)
         penalty = rings + 0.03 * np.tile(np.arange(len(ANGLES)), len(RINGS)) + 2 * (is_far & (rings == 0))
         penalty += 6 * crossed + 6 * _covered(centres, half, lines).any(1)
-        penalty += 1.2 * beneath
+        gaps = np.linalg.norm((abs(centres[:, None] - anchors) - half).clip(0), axis=-1)  # [places, N]
+        by_another = gaps.min(1) < np.linalg.norm((abs(centres - anchor) - half).clip(0), axis=-1) - 1e-6
+        penalty += 1.2 * beneath + 4 * by_another + 8 * (by_another & (gaps.min(1) < 3 * radius))
         if blocked.all():
             places.append(None)
             continue
@@ -63,5 +66,5 @@ def place_labels(
         centres_taken, halves_taken = np.vstack([centres_taken, centres[best]]), np.vstack([halves_taken, half])
         lines = np.vstack([lines, paths[best]]) if is_far[best] else lines
         dx, dy = (centres[best] - anchor).tolist()
-        places.append(LabelOffset(dx, dy, bool(is_far[best])))
+        places.append(LabelOffset(dx, dy, bool(is_far[best]), bool(by_another[best])))
     return places

@@ -11,7 +11,9 @@ from ablate.analysis.trials import hashable
 from ablate.formatting import setting, short_names
 from ablate.registry import KINDS
 from ablate.report.figures.style import BLUE, GREY, PALETTE, SYMBOLS
-from ablate.study.model import FAMILY_KEYS
+from ablate.store.records import TrialRecord
+from ablate.study.model import FAMILY_KEYS, WINDOWED
+from ablate.study.study import NAMING_THE_BACKBONE
 
 MOST_NUMBERS = 6  # a number with more values than this is shown in three ranges
 UNSET = "not set"
@@ -44,11 +46,11 @@ def _ranges(numbers: list[float]) -> dict[float, str]:
     return {number: names[bisect_right(starts, number) - 1] for number in numbers}
 
 
-def _factor(name: str, values: list[Any]) -> _Factor:
+def _factor(name: str, values: list[Any], unset: str = UNSET) -> _Factor:
     distinct = list(dict.fromkeys(values))  # in the trials' order, so that a live search keeps its colours
     numbers = sorted(filter(_is_number, distinct))
     names = _ranges(numbers) if len(numbers) > MOST_NUMBERS else {number: setting(number) for number in numbers}
-    names |= {value: UNSET if value is None else setting(value) for value in distinct if not _is_number(value)}
+    names |= {value: unset if value is None else setting(value) for value in distinct if not _is_number(value)}
     number_rank = FEW_NUMBERS if len(numbers) <= MOST_NUMBERS else RANGES
     is_kind = any(isinstance(value, str | bool) for value in distinct)
     rank = KIND if is_kind else number_rank
@@ -64,17 +66,35 @@ def _assign(factor: _Factor, styles: list[str]) -> dict[str, str]:
     return taken | dict(zip((level for level in factor.levels if level not in taken), cycle(spare)))
 
 
-def _which_model(models: list[Result]) -> _Factor:
-    names = [next(filter(None, map(model.record.model.get, FAMILY_KEYS)), "backbone") for model in models]
-    return replace(_factor("model", names), rank=MODEL)
+def is_windowed(record: TrialRecord) -> bool:
+    return not any(map(record.model.get, FAMILY_KEYS))
+
+
+def model_name(record: TrialRecord) -> str:
+    """timm's name, the user's factory, or else the preset and the blocks."""
+    if name := next(filter(None, map(record.model.get, FAMILY_KEYS)), None):
+        return name
+    preset, blocks = record.model.get("preset"), record.traits.get("block", WINDOWED)
+    return f"{preset} ({blocks})" if preset else blocks
+
+
+def _factors(models: list[Result]) -> list[_Factor]:
+    names = short_names(list(models[0].factors)) if models else {}
+    windowed = [is_windowed(model.record) for model in models]
+    factors, naming = [], {f"model.{key}" for key in FAMILY_KEYS}
+    if not all(windowed):
+        factors.append(replace(_factor("model", [model_name(model.record) for model in models]), rank=MODEL))
+        naming |= set(NAMING_THE_BACKBONE)
+    for key in (key for key in names if key not in naming):
+        values = [hashable(model.factors.get(key)) for model in models]
+        is_foreign = not any(own for own, value in zip(windowed, values, strict=True) if value is None)
+        factors.append(_factor(names[key], values, "does not apply" if is_foreign and any(windowed) else UNSET))
+    return factors
 
 
 def markers(models: list[Result]) -> tuple[list[Marker], list[tuple[str, Marker]]]:
     """Each model's marker, and the legend. Colour goes to the first factor that varies, and symbol to the next."""
-    names = short_names(list(models[0].factors)) if models else {}
-    keys = [key for key in names if key.removeprefix("model.") not in FAMILY_KEYS]
-    factors = [_factor(names[key], [hashable(model.factors.get(key)) for model in models]) for key in keys]
-    factors.append(_which_model(models))
+    factors = _factors(models)
     varied = sorted((factor for factor in factors if len(factor.levels) > 1), key=lambda factor: factor.rank)
     if not varied:
         return [Marker()] * len(models), []

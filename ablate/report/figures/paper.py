@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import string
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,7 @@ from ablate.console import notify
 from ablate.errors import InputError
 from ablate.formatting import clipped, counted, one_line, percent, quantity
 from ablate.report.figures.ablation import ForestRow, forest_rows, forest_title, pooled_rows
+from ablate.report.figures.labels import LabelOffset
 from ablate.report.figures.markers import Marker
 from ablate.report.figures.scatter import CROWDED, OPEN, Scatter
 from ablate.report.figures.style import BAND, GREY, GRID, INK, SYMBOLS
@@ -133,7 +135,7 @@ def _draw_points(axes: Axes, scatter: Scatter) -> None:
         )
 
 
-def _draw_labels(figure: Figure, axes: Axes, scatter: Scatter) -> None:
+def _draw_labels(figure: Figure, axes: Axes, scatter: Scatter) -> list[LabelOffset | None]:
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # labels are placed for this layout, so it must not move
     in_points = 72 / figure.dpi
@@ -150,14 +152,33 @@ def _draw_labels(figure: Figure, axes: Axes, scatter: Scatter) -> None:
         if place:
             arrow = line if place.is_far else None
             axes.annotate(text, point.xy, (place.dx, place.dy), textcoords="offset points", arrowprops=arrow, **common)
-    if left_out := places.count(None):
-        notify(f"{counted(left_out, 'point')} had no room for a label; try --width page, or a larger --height.")
+    return places
+
+
+def _with_key(scatter: Scatter) -> Scatter | None:
+    """With a letter in place of each arm's name, the cheapest first, and the names in the legend."""
+    named = sorted((p for p in scatter.points if p.label == p.model.name), key=lambda point: point.xy)
+    if not 0 < len(named) <= len(string.ascii_uppercase):
+        return None
+    letters = {(p.run, p.model.id): letter for p, letter in zip(named, string.ascii_uppercase, strict=False)}
+    points = [replace(p, label=letters.get((p.run, p.model.id), p.label)) for p in scatter.points]
+    key = [(f"{letters[p.run, p.model.id]}: {p.label}", p.marker) for p in named]
+    return replace(scatter, points=points, legend=key + scatter.legend)
 
 
 def front_figure(scatter: Scatter, width: float, height: float | None) -> Figure:
     """Sizes are in inches."""
     if not scatter.points:
         raise InputError("there is nothing to draw: no model has a score and this cost")
+    figure, places = _front(scatter, width, height)
+    if not all(place and not place.is_by_another for place in places) and (keyed := _with_key(scatter)):
+        figure, places = _front(keyed, width, height)
+    if left_out := places.count(None):
+        notify(f"{counted(left_out, 'point')} had no room for a label; try --width page, or a larger --height.")
+    return figure
+
+
+def _front(scatter: Scatter, width: float, height: float | None) -> tuple[Figure, list[LabelOffset | None]]:
     figure, axes = _canvas(width, height or min(2.5, 0.8 * width) + 0.1 * max(width - 3, 0))
     for colour, front in scatter.fronts:
         axes.step([p.price for p in front], [p.model.score for p in front], where="post", color=colour, lw=0.8)
@@ -180,8 +201,7 @@ def front_figure(scatter: Scatter, width: float, height: float | None) -> Figure
     axes.grid()
     legend = add_legend(figure, entries)
     figure.set_figheight(height or figure.get_figheight() + legend)
-    _draw_labels(figure, axes, scatter)
-    return figure
+    return figure, _draw_labels(figure, axes, scatter)
 
 
 def _draw_row(axes: Axes, row: ForestRow, y: float) -> None:
@@ -221,7 +241,8 @@ def results_to_draw(run: str, snapshot: Snapshot, split: str) -> list[ArmResult]
 def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | None, split: str = "val") -> Figure:
     """Each ablation's arms against its own reference, with the verdicts of its table and none of its advice."""
     results = {run: results_to_draw(run, snapshot, split) for run, snapshot in runs.items()}
-    if len({metric_of(snapshot.manifest).name for snapshot in runs.values()}) > 1:
+    metric, *others = {metric_of(snapshot.manifest) for snapshot in runs.values()}
+    if others:
         raise InputError("these runs have different metrics, so they cannot share an axis")
     figure, axes = _canvas(width, 1)
     gap = 0.5 if sum(map(len, results.values())) <= 24 else 0.1
@@ -258,8 +279,9 @@ def forest_figure(runs: Mapping[str, Snapshot], width: float, height: float | No
         side.spines[["left", "right"]].set_visible(False)
     axes.grid(axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(max(3, int(1.2 * width)), steps=[1, 2, 5, 10]))
-    figure.supxlabel(forest_title(*results.values()), size=8)
-    figure.set_figheight(height or y * LINE + 0.5)
+    title = wrapped(forest_title(metric, *results.values()), width)
+    figure.supxlabel("\n".join(title), size=8)
+    figure.set_figheight(height or (y + len(title) - 1) * LINE + 0.5)
     if not y * LINE * 0.8 + 0.5 <= figure.get_figheight() <= TALLEST:
         notify(f"These rows need about {y * LINE + 0.5:.1f}in of height. With --width page, fewer names wrap.")
     return figure

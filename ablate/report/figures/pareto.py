@@ -9,7 +9,7 @@ import numpy as np
 from ablate.formatting import clipped, counted, percent, quantity, setting, short_names, with_interval
 from ablate.report.figures import style
 from ablate.report.figures.markers import Marker
-from ablate.report.figures.scatter import CROWDED, OPEN, PlottedModel, Scatter
+from ablate.report.figures.scatter import CROWDED, OPEN, PlottedModel, Scatter, pause_of
 
 HEIGHT = 500
 PLOTS = {1000: (920, 370), 660: (580, 350), 0: (280, 280)}  # the plot's size in a figure that is at least so wide
@@ -19,14 +19,14 @@ LABEL_FONT, CHARACTER_WIDTH, LINE_HEIGHT = 11, 6.7, 14
 
 def _hover(scatter: Scatter, point: PlottedModel) -> str:
     model, names = point.model, short_names(list(point.model.factors))
-    status = f" ({model.status.replace('running', 'unfinished')})" if point.is_hollow else ""
+    status = f" ({model.status.replace('running', 'unfinished')}{pause_of(model)})" if point.is_hollow else ""
     lines = [
         model.name + status + scatter.of_run(point.run),
         f"{scatter.metric.title} {with_interval(model.score, *model.interval)}",
         f"{quantity(model.record.flops)} FLOPs, {quantity(model.record.params)} parameters",
     ]
     if scatter.cost.is_latency:
-        lines.append(f"Latency {scatter.cost.text(point.price)}")
+        lines.append(f"Latency {scatter.cost.in_words(point.price)}")
     lines += [f"{names[key]}: {setting(value)}" for key, value in model.factors.items() if value is not None]
     return style.plain(*lines)
 
@@ -93,15 +93,15 @@ def _legend_entry(name: str, marker: Marker) -> dict[str, Any]:
 
 def point_labels(scatter: Scatter, plot: tuple[float, float]) -> list[dict[str, Any]]:
     """Annotations that name the points, laid out for a plot of this size in pixels."""
-    texts = [clipped(point.label, int(0.6 * plot[0] / CHARACTER_WIDTH)) for point in scatter.labelled]
-    sizes = np.array([(CHARACTER_WIDTH * len(text) + 7, LINE_HEIGHT) for text in texts])
+    texts = [style.wrapped(clipped(p.label, 120), int(0.6 * plot[0] / CHARACTER_WIDTH)) for p in scatter.labelled]
+    sizes = np.array([(CHARACTER_WIDTH * max(map(len, lines)) + 7, LINE_HEIGHT * len(lines)) for lines in texts])
     places = scatter.place_labels(sizes, plot, FRONT_MARKER / 2) if texts else []
     common = {"font": {"size": LABEL_FONT}, "borderpad": 0, "arrowwidth": 0.6, "standoff": 6}
     return [
-        {"text": style.plain(text), "x": math.log10(point.price), "y": point.model.score}
+        {"text": style.plain(*lines), "x": math.log10(point.price), "y": point.model.score}
         | {"ax": round(place.dx), "ay": round(-place.dy), "arrowhead": 0}
         | {"arrowcolor": style.GREY if place.is_far else "rgba(0,0,0,0)", **common}
-        for point, text, place in zip(scatter.labelled, texts, places, strict=True)
+        for point, lines, place in zip(scatter.labelled, texts, places, strict=True)
         if place
     ]
 

@@ -115,6 +115,12 @@ class Scatter:
         return (points - low) / (high - low) * plot
 
 
+def pause_of(model: Result) -> str:
+    """To follow its status."""
+    record = model.record
+    return f" after epoch {len(record.curve)} of {record.train['epochs']}" if model.status == "paused" else ""
+
+
 def _label(snapshot: Snapshot, model: Result, on_front: bool) -> str:
     if snapshot.manifest.kind == "ablation":
         return model.name
@@ -146,26 +152,37 @@ def _one_run(run: str, snapshot: Snapshot, cost: Cost) -> Scatter:
         label = "" if dataset else _label(snapshot, model, on_front)  # or the legend names it
         points.append(PlottedModel(run, model, price, on_front, marker, label, sample, dataset))
     if any(point.is_hollow for point in points):
-        label = "stopped early" if snapshot.manifest.kind == "search" else "not all seeds complete"
+        early = "paused or stopped early" if any(m.status == "paused" for m in shown) else "stopped early"
+        label = early if snapshot.manifest.kind == "search" else "not all seeds complete"
         legend.append((label, Marker(GREY, SYMBOLS[0] + OPEN)))
     guess, scores = guessing_score(snapshot.manifest) if len(datasets) == 1 else None, [m.score for m in shown]
     is_near = guess is not None and scores and min(scores) - guess < max(NEAR_GUESSING, max(scores) - min(scores))
     return Scatter(cost, metric_of(snapshot.manifest), points, legend, {run: INK}, guess if is_near else None)
 
 
-def _fronts(runs: Mapping[str, Snapshot], cost: Cost) -> Scatter:
+def why_not_overlaid(runs: Mapping[str, Snapshot], run: str, cost: Cost) -> str | None:
+    """On the first of `runs`."""
     first, manifest = next((name, snapshot.manifest) for name, snapshot in runs.items())
-    points, legend = [], []
+    snapshot = runs[run]
+    for name in (first, run):
+        if len(manifests_by_dataset(runs[name].manifest)) > 1:
+            return f"{name} has several data sets, each with its own front, so it can only be drawn alone."
+    if snapshot.manifest.data.fingerprint != manifest.data.fingerprint:
+        how = "other images, splits or settings under `data`"
+        return f"{first} and {run} used different data ({how}), so their fronts cannot be compared."
+    if snapshot.manifest.metric != manifest.metric:
+        return f"{first} and {run} have different metrics, so their fronts cannot be compared."
+    if all(each.key != cost.key for each in costs(snapshot)):
+        return f"{run} has no measurement of: {cost.name}."
+    return None
+
+
+def _fronts(runs: Mapping[str, Snapshot], cost: Cost) -> Scatter:
+    manifest, points, legend = next(iter(runs.values())).manifest, [], []
     for (run, snapshot), colour, symbol in zip(runs.items(), cycle(PALETTE), cycle(SYMBOLS)):
-        if len(manifests_by_dataset(snapshot.manifest)) > 1:
-            raise InputError(f"{run} has several data sets, each with its own front, so it can only be drawn alone.")
-        if snapshot.manifest.data.fingerprint != manifest.data.fingerprint:
-            how = "other images, splits or settings under `data`"
-            raise InputError(f"{first} and {run} used different data ({how}), so their fronts cannot be compared.")
-        if snapshot.manifest.metric != manifest.metric:
-            raise InputError(f"{first} and {run} have different metrics, so their fronts cannot be compared.")
-        if not (own := next((each for each in costs(snapshot) if each.key == cost.key), None)):
-            raise InputError(f"{run} has no measurement of: {cost.name}.")
+        if reason := why_not_overlaid(runs, run, cost):
+            raise InputError(reason)
+        own = cost_named(snapshot, cost.key)
         marker, models = Marker(colour, symbol, run), results_of(snapshot)
         front = {model.id for _, model in front_by(own, models)}
         # All of an ablation's arms, since baselines are there to be seen beside a front.

@@ -71,6 +71,7 @@ def parallel_figure(models: list[Result], metric: Metric) -> style.Figure | None
     traces = [
         {
             "name": f"{percent(models[band[0]].score)} to {percent(models[band[-1]].score)}",
+            "legendgroup": colour,  # by which a band stays hidden while its name changes
             "x": [*range(len(axes)), None] * len(band),
             "y": [y for index in band for y in (*(heights[index] for _, heights, _ in axes), None)],
             "mode": "lines",

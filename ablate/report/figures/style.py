@@ -1,6 +1,7 @@
 """What every figure shares: colours, layout, and keeping users' text as text."""
 
 import html
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ PALETTE = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 BLUE, VERMILION, GREEN = PALETTE[:3]
 INK, GREY, GRID, BAND = "#1f2328", "#6e7781", "#e8ebee", "#eef2f5"
 SYMBOLS = ["circle", "square", "diamond", "triangle-up", "star", "cross", "triangle-down", "hexagon", "x"]
+PHONE_LINE = 42  # the characters of a label that fit across a phone
 
 # The buttons are listed because Plotly's default ones include an upload to its cloud.
 CONFIG: Any = {
@@ -53,6 +55,11 @@ def plain(*lines: str) -> str:
     """Lines for a Plotly label, which would otherwise read tags as HTML, $...$ as LaTeX and %{...} as a field."""
     text = "<br>".join(html.escape(one_line(line), quote=False) for line in lines)
     return text.replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def wrapped(text: str, longest: int = PHONE_LINE) -> list[str]:
+    """Plotly cuts a label off where its figure ends. Spaces are kept, so the lines still read as one text."""
+    return textwrap.wrap(one_line(text), longest, drop_whitespace=False, break_on_hyphens=False)
 
 
 def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:

@@ -11,8 +11,10 @@ from ablate.analysis.results import Result, confirmations, no_better_than_guessi
 from ablate.analysis.stats.looks import rules_of
 from ablate.formatting import listed, percent, setting, stage_cells, with_interval
 from ablate.report.figures import style
+from ablate.report.figures.markers import is_windowed, model_name
+from ablate.report.figures.scatter import pause_of
 from ablate.report.page.progress import status_word
-from ablate.report.page.settings import settings_yaml
+from ablate.report.page.settings import settings_yaml, where_to_save
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord
 
@@ -61,13 +63,15 @@ def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None 
     fresh, alpha, all_costs = confirmations(snapshot), rules_of(snapshot.manifest).alpha, costs(snapshot)
     described, metric = {}, metric_of(snapshot.manifest)
     among = sum(result.sample.n > 0 for result in models)
+    is_named = snapshot.manifest.kind == "search" and not all(is_windowed(model.record) for model in models)
     for model in (model for model in models if only is None or model.id in only):
         record, manifest = model.record, snapshot.manifest.on(model.record.dataset)
         guess = guessing_score(manifest)
         confusion = confusion_of(snapshot, model.trials)
         waits = model.sample.n and model.status in ("complete", "running") and model.sample.unfinished
         facts = [
-            ("Status", "unfinished" if waits else status_word(model.status, alive)),
+            ("Status", "unfinished" if waits else status_word(model.status, alive) + pause_of(model)),
+            ("Model", model_name(record)),
             *(("Reason", r) for r in dict.fromkeys(t.reason for t in model.trials) if r),
         ]
         if not math.isnan(model.score):
@@ -86,12 +90,13 @@ def cards(snapshot: Snapshot, alive: bool = False, only: Collection[int] | None 
         facts += [(cost.name if cost.is_latency else cost.title, cost.text(cost.of(record))) for cost in all_costs]
         facts += [("No effect", words) for words in _idle_settings(model)]
         described[model.id] = {
-            "name": model.name,
+            "name": f"{model.name}: {model_name(record)}" if is_named else model.name,
             "facts": facts,
             "stages": stage_cells(record.stages),
             "classes": _class_table(confusion, len(manifest.data.classes)),
             "curves": [_curve(trial, metric.name) for trial in model.trials if trial.curve],
             "yaml": settings_yaml(manifest, record),
+            "where": where_to_save(manifest),
         }
     return described
 

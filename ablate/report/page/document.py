@@ -36,7 +36,7 @@ def report_html(reading: RunState) -> str:
     reading = replace(reading, snapshot=without_paths(reading.snapshot))
     snapshot = reading.snapshot
     status, results = status_part(reading, f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"), results_part(reading)
-    fronts = {cost.key: front_part({"": snapshot}, cost.key) for cost in costs(snapshot)}
+    fronts = {cost.key: front_part({"": snapshot}, cost.key, reading.alive) for cost in costs(snapshot)}
     default = cost_named(snapshot).key
     saved = {"status": _without_html(status), "results": _without_html(results), "fronts": fronts, "cost": default}
     return TEMPLATES.get_template("page.html").render(

@@ -11,13 +11,13 @@ from typing import Any, get_args
 
 from ablate.analysis import arms
 from ablate.analysis.conditions import Namer, condition_keys
-from ablate.analysis.costs import FLOPS, study_cost
+from ablate.analysis.costs import FLOPS, Cost, study_cost
 from ablate.analysis.effects import grid_effects
-from ablate.analysis.front import front_progress, front_trials
+from ablate.analysis.front import front_by, front_progress, front_trials
 from ablate.analysis.importance import MATTERS, factor_importance
 from ablate.analysis.metrics import metric_of
 from ablate.analysis.references import is_grid_of_lengths
-from ablate.analysis.results import model_ids, results_of
+from ablate.analysis.results import model_ids, results_of, shown_scores
 from ablate.analysis.stats.advice import advice_text
 from ablate.analysis.stats.intervals import COST_ONLY
 from ablate.analysis.stats.looks import rules_of
@@ -29,7 +29,7 @@ from ablate.report.figures import style
 from ablate.report.figures.scaling import scaling_figure, scaling_of
 from ablate.report.page.progress import status_word
 from ablate.report.tables.notes import level
-from ablate.report.tables.result import result_table
+from ablate.report.tables.result import latency_shown, result_table
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
 from ablate.store.records import DataSummary, Phase, TrialRecord
@@ -126,10 +126,10 @@ def _level_text(names: dict[Any, str], value: Any) -> str:
     return names.get(value) or setting(value)
 
 
-def trials_table(snapshot: Snapshot, alive: bool) -> Table:
+def trials_table(snapshot: Snapshot, alive: bool, cost: Cost) -> Table:
     """Every trial, and so each fold. `values` holds what each cell sorts by."""
     trials = [part for record in in_study(snapshot) for part in record.parts]
-    front, namer = {part.trial for record in front_trials(snapshot) for part in record.parts}, Namer(snapshot.manifest)
+    front, namer = {model.id for _, model in front_by(cost, results_of(snapshot))}, Namer(snapshot.manifest)
     is_ablation, metric = snapshot.manifest.kind == "ablation", metric_of(snapshot.manifest)
     training = {record.trial for record in trials if alive and record.status == "running"}  # shown above, as they go
     ids = model_ids(snapshot)
@@ -143,7 +143,7 @@ def trials_table(snapshot: Snapshot, alive: bool) -> Table:
 
     def status(record: TrialRecord) -> str:
         word = status_word(record.status, alive)
-        return f"{word}, on the front" if record.trial in front and not is_ablation else word
+        return f"{word}, on the front" if ids[record.trial] in front and not is_ablation else word
 
     add("Trial", [r.trial for r in trials])
     if is_ablation:
@@ -152,13 +152,19 @@ def trials_table(snapshot: Snapshot, alive: bool) -> Table:
     if any(record.fold is not None for record in trials):
         add("Fold", [r.fold for r in trials])
     add("Status", list(map(status, trials)))
-    add(metric.title, [r.scores.get(metric.name) for r in trials], lambda score: percent(score, 2))
+    add(metric.title, [shown_scores(r).get(metric.name) for r in trials], lambda score: percent(score, 2))
     add("FLOPs", [r.flops for r in trials], quantity)
     add("Params", [r.params for r in trials], quantity)
+    if latency := latency_shown(snapshot, cost):
+        add(latency.heading, list(map(latency.of, trials)), latency.text)
     add("Epochs run", [None if r.trial in training else len(r.curve) for r in trials])
     add("Time", [None if r.trial in training else round(r.seconds, 1) for r in trials], duration)
     for key, name in short_names(snapshot.manifest.factors).items():
         add(name, [factor_value(record, key) for record in trials], partial(_level_text, namer.levels.get(key, {})))
+    if front and not is_ablation:
+        table.add_note(f"The front is by {cost.name}")
+    if any(record.status == "paused" for record in trials):
+        table.add_note("A paused trial's score is that of its last epoch")
     table.add_note(FLOPS_MEANING)
     return table
 

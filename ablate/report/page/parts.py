@@ -1,19 +1,20 @@
 """The page's content, in the parts that change at different times. A saved page holds them, and a live one asks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from ablate.analysis.costs import as_typed, cost_named, costs
+from ablate.analysis.arms import arm_samples
+from ablate.analysis.costs import cost_named, costs
 from ablate.analysis.front import choices
 from ablate.analysis.results import results_of
 from ablate.errors import InputError
-from ablate.formatting import percent
+from ablate.formatting import counted, percent
 from ablate.report.figures import style
 from ablate.report.figures.pareto import PLOTS, pareto_figure, point_labels
-from ablate.report.figures.scatter import Scatter, scatter_of
+from ablate.report.figures.scatter import Scatter, scatter_of, why_not_overlaid
 from ablate.report.page import panels
 from ablate.report.page.cards import curve_layout
 from ablate.report.page.progress import progress_of, summary
@@ -64,12 +65,10 @@ def results_part(reading: RunState) -> Part:
             why = "no trial is complete" if manifest.kind == "search" else no_arm
             above.append(section("warning", "no-front", f"There is no front: {why}.", id="no-front"))
         above, failures = above + failures, []
-    trials = panels.trials_table(snapshot, reading.alive)
-    below = [section("trials", trials)] if trials.values else []
-    below += [*failures, section("provenance", *panels.provenance(snapshot))]
+    last = [*failures, section("provenance", *panels.provenance(snapshot))]
     if manifest.kind == "ablation":
-        return {"slots": {"above": above + findings, "below": below}}
-    return {"slots": {"above": above, "below": findings + below}}
+        return {"slots": {"above": above + findings, "below": [], "last": last}}
+    return {"slots": {"above": above, "below": findings, "last": last}}
 
 
 def _choices(runs: Mapping[str, Snapshot], scatter: Scatter) -> list[dict[str, Any]]:
@@ -78,25 +77,34 @@ def _choices(runs: Mapping[str, Snapshot], scatter: Scatter) -> list[dict[str, A
     for run in scatter.line_colours:
         cost, datasets = cost_named(runs[run], scatter.cost.key), {p.model.id: p.dataset for p in scatter.front(run)}
         found += [
-            {"run": run, "id": model.id, "cost": price, "score": model.score, "shown": as_typed(cost.text(price))}
-            | {"text": f"{model.name}{scatter.of_run(run)}, {percent(model.score, 2)} at {cost.text(price)}"}
+            {"run": run, "id": model.id, "cost": price, "score": model.score, "shown": cost.text(price)}
+            | {"text": f"{model.name}{scatter.of_run(run)}, {percent(model.score, 2)} at {cost.in_words(price)}"}
+            | {"exact": f"{model.name}{scatter.of_run(run)} is just over, at {cost.in_words(price, exact=True)}"}
             | {"dataset": datasets[model.id]}
             for price, model in choices(cost, [point.model for point in scatter.front(run)])
         ]
     return sorted(found, key=lambda choice: choice["cost"])
 
 
-def front_part(runs: Mapping[str, Snapshot], key: str | None) -> Part:
-    """What follows the cost: the first run's models, or the fronts of all the runs if they can be compared."""
+def _why_no_best(snapshots: Iterable[Snapshot]) -> str:
+    """An arm that merely finished first would pass for the best."""
+    waiting = 0
+    for snapshot in snapshots:
+        samples = arm_samples(snapshot)
+        waiting += sum({arm.key: samples[arm.name].waiting for arm in snapshot.manifest.arms}.values())
+    return f"The arms cannot be compared yet: {counted(waiting, 'trial')} to go." if waiting else ""
+
+
+def front_part(runs: Mapping[str, Snapshot], key: str | None, alive: bool) -> Part:
+    """What follows the cost: the first run's models, or its front with those of the runs that compare with it."""
     (run, snapshot), problems = next(iter(runs.items())), []
     try:
         cost = cost_named(snapshot, key)
     except InputError as error:
         cost, problems = cost_named(snapshot), [f"{error}."]
-    try:
-        scatter = scatter_of(runs, cost.key)
-    except InputError as error:
-        scatter, problems = scatter_of({run: snapshot}, cost.key), [*problems, str(error)]
+    refused = {name: why for name in runs if name != run and (why := why_not_overlaid(runs, name, cost))}
+    runs = {name: each for name, each in runs.items() if name not in refused}
+    scatter, trials = scatter_of(runs, cost.key), panels.trials_table(snapshot, alive, cost)
     front, is_search = scatter.front(run), snapshot.manifest.kind == "search"
     notes = [cost.meaning, *twin_notes((point.model.record.function_key, point.model.name) for point in front)]
     if any(point.dataset for point in front):
@@ -114,11 +122,13 @@ def front_part(runs: Mapping[str, Snapshot], key: str | None) -> Part:
         "title": "" if is_search else f"Mean {scatter.metric.noun} against cost",
         "notes": " ".join(notes),
         "problem": " ".join(problems),
+        "refused": list(refused.items()),
+        "whyNoBest": _why_no_best(runs.values()),
         "isOverlay": scatter.is_overlay,
         "figure": pareto_figure(scatter, labelled=False),
         "labels": [(width, point_labels(scatter, plot)) for width, plot in PLOTS.items() if scatter.points],
         "choices": _choices(runs, scatter),
         "firstModel": next((model.id for model in results_of(snapshot)), None),
         "curveLayout": curve_layout(snapshot),
-        "slots": {"beside": beside},
+        "slots": {"beside": beside, "listed": [section("trials", trials)] if trials.values else []},
     }

@@ -8,6 +8,7 @@ from ablate.analysis.results import model_ids
 from ablate.analysis.trials import in_study
 from ablate.formatting import counted, duration, listed, percent
 from ablate.store.folder import Snapshot
+from ablate.store.heartbeat import Heartbeat
 from ablate.store.records import Status, TrialRecord
 from ablate.store.watching import RunState
 
@@ -33,6 +34,7 @@ class RunProgress:
     share: float | None = None
     training: list[RunningTrial] = field(default_factory=list)
     ray_dashboard: str | None = None
+    load: str = ""  # how busy the devices are
 
 
 def status_word(status: str, alive: bool) -> str:
@@ -74,6 +76,18 @@ def _training(snapshot: Snapshot, records: list[TrialRecord]) -> list[RunningTri
     ]
 
 
+def _load(snapshot: Snapshot, beat: Heartbeat) -> str:
+    """In trials, since nothing here measures the device itself."""
+    if not beat.slots or not snapshot.manifest.launches:
+        return ""
+    text = (
+        f"{len(beat.training)} of {counted(beat.slots, 'slot')} in training on {snapshot.manifest.launches[-1].device}"
+    )
+    return (
+        f"{text}." if beat.slots_used is None else f"{text}; {percent(beat.slots_used, 0)} on average in this launch."
+    )
+
+
 def progress_of(reading: RunState) -> RunProgress | None:
     """None for a run whose last launch finished."""
     snapshot, beat = reading.snapshot, reading.heartbeat
@@ -83,11 +97,9 @@ def progress_of(reading: RunState) -> RunProgress | None:
         return (
             RunProgress("Interrupted", f"{counted(len(running), 'trial')} unfinished. {CARRY_ON}") if running else None
         )
-    count, share = f"{beat.done:,} of {counted(beat.total, 'trial')} done", beat.done / max(beat.total, 1)
     if not reading.alive:
-        return RunProgress(beat.stopped or "Interrupted", f"{count}. {CARRY_ON}", share)
-    left = f", about {duration(beat.seconds_left)} left" if beat.seconds_left else ""
+        return RunProgress(beat.stopped or "Interrupted", f"{beat.count}. {CARRY_ON}", beat.share)
     training = _training(snapshot, [record for record in running if record.trial in beat.training])
     link = beat.ray_dashboard
     link = link if not link or link.startswith(("http://", "https://")) else f"http://{link}"
-    return RunProgress("Running", f"{count}{left}.", share, training, link)
+    return RunProgress("Running", f"{beat.text}.", beat.share, training, link, _load(snapshot, beat))

@@ -37,10 +37,18 @@ def _data(manifest: Manifest) -> dict[str, Any]:
     return departing | {"image_size": size, "channels": manifest.data.channels}
 
 
+def where_to_save(manifest: Manifest) -> str:
+    if not manifest.study_file:
+        return "Save it in the folder that the run was started from, where its paths start."
+    name = PurePath(manifest.study_file).name
+    return f"Save it beside your own {name}, where its paths start, and not in the run's folder."
+
+
 def settings_yaml(manifest: Manifest, record: TrialRecord) -> str:
-    """Paths start from the folder of the run's study file."""
+    """Paths start from the folder of the study file that the run was started with."""
     lines = [_line("plugins", plugins)] if (plugins := manifest.study.get("plugins")) else []
     lines.append(_line("metric", manifest.metric))
     for name, section in (("data", _data(manifest)), ("model", record.model), ("train", record.train)):
         lines += [f"{name}:", *(f"  {_line(key, value)}" for key, value in section.items())]
+    lines += ["search:", "  trials: 1", f"  seed: {record.seed}  # as in trial {record.trial}"]
     return "\n".join(lines) + "\n"

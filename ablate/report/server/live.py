@@ -1,6 +1,7 @@
 """The server behind the live page. It only reads."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 
 import flask
@@ -43,8 +44,12 @@ def _status(runs: Runs) -> Part:
 
 def _front(runs: Runs) -> Part:
     asked = flask.request.args
-    snapshots = {name: runs.look(name).snapshot for name in (asked["run"], *asked.getlist("with"))}
-    return front_part(snapshots, asked.get("cost"))
+    reading = runs.look(asked["run"])
+    snapshots = {asked["run"]: reading.snapshot}
+    for name in asked.getlist("with"):
+        with suppress(InputError):  # it has just gone, which the next status tells
+            snapshots[name] = runs.look(name).snapshot
+    return front_part(snapshots, asked.get("cost"), reading.alive)
 
 
 def _card(runs: Runs) -> Part:

@@ -65,17 +65,17 @@ def _note_looks(table: Table, results: list[ArmResult], rules: Rules, column: st
         table.add_note(text, column=column)
 
 
-def _method_note(snapshot: Snapshot, results: list[ArmResult], rules: Rules) -> str:
+def _note_method(table: Table, snapshot: Snapshot, results: list[ArmResult], rules: Rules) -> None:
     metric = metric_of(snapshot.manifest)
-    note = (
-        f"{metric.title} is the mean ± the standard deviation over seeds of {metric.meaning} on validation. "
-        f"Difference is {_difference_meaning(snapshot, results)}. "
-        f"Verdicts are Holm-corrected; equivalent means within {100 * rules.margin:g} points."
-    )
+    score = f"{metric.title} is the mean ± the standard deviation over seeds of {metric.meaning} on validation."
+    table.add_note(score, column=metric.title)
+    table.add_note(f"Difference is {_difference_meaning(snapshot, results)}.", column="Difference")
+    verdicts = f"Verdicts are Holm-corrected; equivalent means within {100 * rules.margin:g} points."
+    table.add_note(verdicts, column="Verdict")
     if len(rules.looks) > 1:
         early, last = level(rules.alpha * rules.share(last=False)), level(rules.alpha * rules.share(last=True))
-        note += f" As seeds were added by the results, an interval is drawn at {early}, or {last} at its last look."
-    return note
+        looks = f"As seeds were added by the results, an interval is drawn at {early}, or {last} at its last look."
+        table.add_note(looks, column="Difference")
 
 
 def _note_on_comparison(result: ArmResult, samples: dict[str, Sample]) -> str:
@@ -134,13 +134,13 @@ def _add_controls(table: Table, manifest: Manifest, results: list[ArmResult], is
         measures = map(AblationSpec(**section).match_of, (arm.variant or arm.name for arm in compared))
         matched = " or ".join(dict.fromkeys("FLOPs" if each == "flops" else "parameters" for each in measures if each))
         whose = "the study's own baseline's" if is_rebased else "the baseline's"
-        table.add_note(f"Arms were resized toward {whose} {matched}; Mismatch is what remains.")
+        table.add_note(f"Arms were resized toward {whose} {matched}; Mismatch is what remains.", column="Mismatch")
     if any(arm.tuned_lr is not None for arm in compared):
         table.add_column(
             "Tuned lr", [setting(a.tuned_lr) + (" (edge)" if _tuned_to_an_edge(a) else "") for a in compared]
         )
         how = "found by a search of its own" if section.get("tune") == "auto" else "chosen from the same grid"
-        table.add_note(f"Each arm's learning rate was {how}, on a seed that is not compared.")
+        table.add_note(f"Each arm's learning rate was {how}, on a seed that is not compared.", column="Tuned lr")
 
 
 def _add_differences(table: Table, manifest: Manifest, results: list[ArmResult], namer: Namer) -> None:
@@ -182,6 +182,7 @@ def _add_confirmation(table: Table, snapshot: Snapshot, rows: list[Arm], family:
     confirmed, compared = confirmations(snapshot), {}
     if not any(fresh := [None if arm.pending else confirmed.get(arm.key) for arm in rows]):
         return {}
+    table.start_block()
     add_fresh_scores(table, snapshot, fresh)
     on_test = arms.results_on_test(snapshot, family)
     if any(result.sample.n for result in on_test):
@@ -189,6 +190,7 @@ def _add_confirmation(table: Table, snapshot: Snapshot, rows: list[Arm], family:
         add_flops_to_match(table, snapshot.manifest, on_test, "Test")
         compared["Test"] = on_test
     for name, results in arms.results_on_other_tests(snapshot, family).items():
+        table.start_block()
         add_other_test(table, name, fresh, rules_of(snapshot.manifest).alpha)
         _add_test_comparison(table, snapshot, results, name)
         compared[name] = results
@@ -222,7 +224,7 @@ def arms_table(snapshot: Snapshot, latency: Cost | None, family: int = 0) -> Tab
     table.add_column("Verdict", [r.comparison.verdict for r in results], numeric=False)
     add_costs(table, [r.arm for r in results], latency)
 
-    table.add_note(_method_note(snapshot, results, rules))
+    _note_method(table, snapshot, results, rules)
     if guessing is not None:
         note_guessing(table, snapshot, models, guessing)
     add_flops_to_match(table, manifest, results)

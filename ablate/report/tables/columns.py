@@ -19,7 +19,7 @@ def add_costs(table: Table, models: Sequence[HasCosts], latency: Cost | None) ->
     table.add_column("FLOPs", [quantity(model.flops) for model in models])
     table.add_column("Params", [quantity(model.params) for model in models])
     if latency:
-        table.add_column("Latency", [latency.text(latency.of(model)) for model in models])
+        table.add_column(latency.heading, [latency.text(latency.of(model)) for model in models])
 
 
 def _add_means(table: Table, heading: str, name: str, samples: list[Sample], alpha: float) -> None:
@@ -57,11 +57,12 @@ def add_fresh_scores(table: Table, snapshot: Snapshot, confirmed: list[Confirmat
     covered = coverage(snapshot, [bool(sample.images) for sample in (*validation, *test) if sample.n])
     table.add_note(
         f"Fresh validation and Test are means over retrainings on fresh seeds, with {level(alpha)} intervals "
-        f"that cover {covered}. Nothing was chosen or ordered by the test split."
+        f"that cover {covered}. Nothing was chosen or ordered by the test split.",
+        column=("Fresh validation", "Test"),
     )
     if manifest.test_fingerprint == UNKNOWN_TEST:
-        table.add_note("Test is from ablate 0.1.0, which did not note its images", "confirm again to be sure")
+        table.add_note("Test is from ablate 0.1.0, which did not note its images", "confirm again to be sure", "Test")
     for part in manifests_by_dataset(manifest).values():
         if (split := part.test_splits.get(part.test_fingerprint or "")) and split.source != part.data.source:
-            table.add_note(advice=f"The test split was read from {split.source}")
+            table.add_note(advice=f"The test split was read from {split.source}", column="Test")
     note_lost_trials(table, snapshot, "confirm", "run ablate confirm again")

@@ -79,9 +79,10 @@ def _note_summaries(table: Table, manifest: Manifest, compared: Mapping[str, lis
     if words:
         text += " A row with → is the change in the difference from the first level to the last, by a straight line."
     meanings = [f"{word}: {meaning}" for word, meaning in TREND_MEANINGS.items() if word in words]
-    table.add_note(f"{text} They share one correction with the rows above.")
+    differences, verdicts = (tuple(heading(prefix, word) for prefix in compared) for word in ("difference", "verdict"))
+    table.add_note(f"{text} They share one correction with the rows above.", column=differences + verdicts)
     if meanings:
-        table.add_note("; ".join(meanings).capitalize())
+        table.add_note("; ".join(meanings).capitalize(), column=verdicts)
     for prefix, results in compared.items():
         troubled = {result.arm.variant for result in results if trouble(result.sample)}
         for variant, summary in _summaries(results).items():

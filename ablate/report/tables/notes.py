@@ -91,7 +91,7 @@ def note_guessing(table: Table, snapshot: Snapshot, shown: list[Result], guessin
     places = {dataset: f" with {name}" if name else "" for dataset, name in Namer(snapshot.manifest).datasets().items()}
     scores = names_by((percent(guessing_score(snapshot.manifest.on(each)), 2), where) for each, where in places.items())
     told = [score + (" and".join(wheres) if len(scores) > 1 else "") for score, wheres in scores.items()]
-    table.add_note(f"Guessing scores {'; '.join(told)}.{legend}")
+    table.add_note(f"Guessing scores {'; '.join(told)}.{legend}", column=metric_of(snapshot.manifest).title)
     for dataset, where in places.items():
         _note_classes(table, snapshot, shown, dataset, where)
 

@@ -58,12 +58,16 @@ def _against(snapshot: Snapshot, baseline: str, latency: Cost | None) -> Table:
     return table
 
 
+def latency_shown(snapshot: Snapshot, cost: Cost) -> Cost | None:
+    return cost if cost.is_latency else study_latency(snapshot)
+
+
 def result_table(snapshot: Snapshot, cost: Cost | None = None, baseline: str | None = None) -> Table:
     """A search's front is over `cost`, by default the study's own. A latency gets a column, as does one that
     limits the search.
     """
     manifest, cost = snapshot.manifest, cost or cost_named(snapshot)
-    latency = cost if cost.is_latency else study_latency(snapshot)
+    latency = latency_shown(snapshot, cost)
     if baseline is not None:
         table = _against(snapshot, baseline, latency)
     else:
@@ -75,5 +79,7 @@ def result_table(snapshot: Snapshot, cost: Cost | None = None, baseline: str | N
     _note_lost_predictions(table, snapshot)
     table.add_note(FLOPS_MEANING, column="FLOPs")
     if latency:
-        table.add_note(latency.meaning, column="Latency")
+        table.add_note(latency.meaning, column=latency.heading)
+        for row in table.values:
+            row["latency_runtime"] = latency.runtime
     return table

@@ -45,7 +45,8 @@ def front_table(snapshot: Snapshot, cost: Cost, latency: Cost | None) -> Table:
 
     if front:
         complete = counted(sum(record.status == "complete" for record in trials), "complete trial")
-        table.add_note(f"{len(front)} of {complete} on the front. {metric.title} is {metric.meaning} on validation.")
+        table.add_note(f"{len(front)} of {complete} on the front.")
+        table.add_note(f"{metric.title} is {metric.meaning} on validation.", column=metric.title)
     else:
         table.add_note("No trial is complete, so there is no front.")
     note_lost_trials(table, snapshot, "main", RETRY)
@@ -63,7 +64,9 @@ def front_table(snapshot: Snapshot, cost: Cost, latency: Cost | None) -> Table:
         for name in other_test_names(manifest):
             add_other_test(table, name, fresh, rules_of(manifest).alpha)
     elif front and manifest.factors:
-        table.add_note("Each score is of one seed, and a search's winners are partly lucky", "see ablate confirm")
+        table.add_note(
+            "Each score is of one seed, and a search's winners are partly lucky", "see ablate confirm", metric.title
+        )
     _note_confirmed_off_the_front(table, snapshot, {key: confirmed[key] for key in confirmed if key not in keys})
     for key, name in short_names(manifest.factors).items():
         table.add_column(name, [setting(result.factors[key]) for result in results], numeric=False)

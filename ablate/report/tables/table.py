@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from ablate.errors import InputError, suggest
@@ -13,7 +13,7 @@ from ablate.formatting import one_line
 class Note:
     text: str
     advice: str  # its end, which says what to do next and so has no place in a paper
-    column: str | None  # the heading of the one that it explains
+    columns: tuple[str, ...]  # the headings of those that it explains; none if it is about the rows
 
     def __str__(self) -> str:
         return "; ".join(filter(None, [self.text, self.advice])) + "."
@@ -34,6 +34,7 @@ class Table:
     values: list[dict[str, Any]] = field(default_factory=list)  # unrounded, as the CSV has them; summaries are columns
     models: list[int | None] = field(default_factory=list)  # the id of each row's result, where it has one
     naming: int = 1  # how many of the first columns tell the rows apart
+    breaks: list[int] = field(default_factory=list)  # the columns at which the page starts another block
 
     def __post_init__(self) -> None:
         self.title = one_line(self.title)
@@ -47,8 +48,21 @@ class Table:
             column.cells.append(one_line(cells.get(column.heading, "")))
         self.models.append(None)
 
-    def add_note(self, text: str = "", advice: str = "", column: str | None = None) -> None:
-        self.remarks.append(Note(one_line(text).removesuffix("."), one_line(advice), column))
+    def add_note(self, text: str = "", advice: str = "", column: str | tuple[str, ...] = ()) -> None:
+        columns = (column,) if isinstance(column, str) else column
+        self.remarks.append(Note(one_line(text).removesuffix("."), one_line(advice), columns))
+
+    def start_block(self) -> None:
+        self.breaks.append(len(self.columns))
+
+    def blocks(self) -> list["Table"]:
+        """For a narrow screen: each has the names, and then its verdict. The last has the notes."""
+        found = []
+        for start, end in pairwise([self.naming, *self.breaks, len(self.columns)]):
+            own = sorted(self.columns[start:end], key=lambda column: not column.heading.lower().endswith("verdict"))
+            remarks = self.remarks if end == len(self.columns) else []
+            found.append(replace(self, columns=self.columns[: self.naming] + own, remarks=remarks, breaks=[]))
+        return found
 
     @property
     def headings(self) -> list[str]:
@@ -77,6 +91,8 @@ def position_of(name: str, known: Sequence[str]) -> int:
     for form in (spelt(name), spelt(name).partition(".")[2]):  # a factor's heading has no section
         if form in names:
             return names.index(form)
+    if spelt(name) in (bare := [each.partition("_(")[0] for each in names]):  # a latency's heading has its runtime
+        return bare.index(spelt(name))
     raise InputError(f"the table has no column {name.strip()!r}; {suggest(spelt(name), names)}")
 
 
@@ -85,5 +101,5 @@ def with_columns(table: Table, names: Sequence[str]) -> Table:
     columns = [table.columns[position_of(name, table.headings)] for name in names]
     headings = [column.heading for column in columns]
     naming = len(list(takewhile(table.headings[: table.naming].__contains__, headings))) or 1
-    remarks = [note for note in table.remarks if note.column in (None, *headings)]
-    return replace(table, columns=columns, remarks=remarks, naming=naming)
+    remarks = [note for note in table.remarks if not note.columns or set(note.columns) & set(headings)]
+    return replace(table, columns=columns, remarks=remarks, naming=naming, breaks=[])

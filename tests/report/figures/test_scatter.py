@@ -34,4 +34,4 @@ def test_colour_and_symbol_follow_what_varies():
     unset = dict.fromkeys(["model.norm", "model.timm", "model.factory"])
     mixed = [{"model.norm": "rms"}, {"model.timm": "resnet18"}, {"model.factory": "nets.py:Net"}]
     names, _ = legend_of(*(unset | arm for arm in mixed))
-    assert names[:3] == ["model: backbone", "model: resnet18", "model: nets.py:Net"]
+    assert names[:3] == ["model: spatial_mlp", "model: resnet18", "model: nets.py:Net"]

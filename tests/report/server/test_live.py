@@ -90,7 +90,7 @@ def test_the_address_holds_the_view_and_an_overlay_opens_the_run_that_was_clicke
         shows_model(page, "Trial 0 of second")
         assert "embed_dim: 99" in page.text_content("#model-yaml")
         page.check("#others [value='other data']")
-        expect(page.locator("#problem")).to_contain_text("used different data")
+        expect(page.locator("#others")).to_contain_text("used different data")
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 

@@ -1,10 +1,11 @@
-// Budgets, read as a study file reads them. tests/report checks this against `parse_quantity` and `as_typed`.
+// Budgets, read as a study file reads them, and with one comma too. tests/report checks this against `parse_quantity`.
 
 // Infinity for none, and NaN for what is no budget.
 function parseBudget(text, isLatency) {
   let typed = text.trim().toLowerCase().replaceAll("_", "");
   if (!typed) return Infinity;
-  if (/^\d{1,3}(,\d{3}){2,}$/.test(typed)) typed = typed.replaceAll(",", ""); // one comma alone could be a decimal mark
+  // In a latency, or before a prefix as in 1,500k, a comma could be a decimal mark.
+  if (!isLatency && /^[1-9]\d{0,2}(,\d{3})+\s*(flops?|macs?|params?)?$/.test(typed)) typed = typed.replaceAll(",", "");
   const units = isLatency ? { "": 1, us: 1e-3, µs: 1e-3, ms: 1, s: 1e3 } : data.multipliers;
   const noun = isLatency ? "" : "(?:flops?|macs?|params?)?";
   const match = typed.match(new RegExp(`^(${data.number})\\s*(${Object.keys(units).join("|")})\\s*${noun}$`));
@@ -13,14 +14,11 @@ function parseBudget(text, isLatency) {
   return isLatency ? Number(value.toPrecision(15)) : Math.round(value);
 }
 
-const asTyped = (text) => text.trim().toLowerCase().replace(/\s|(flops?|macs?|params?|ms)$/g, "");
-
-// A cost is shown rounded, so a budget also admits the model whose cost is spelt the same way.
 // Scores on different data sets do not compare, so each has a best of its own.
 function bestOfEachDataset(front, text) {
   const budget = parseBudget(text, front.isLatency);
   const best = new Map();
-  for (const model of front.choices.filter((model) => model.cost <= budget || model.shown === asTyped(text))) {
+  for (const model of front.choices.filter((model) => model.cost <= budget)) {
     if (!(best.get(model.dataset)?.score >= model.score)) best.set(model.dataset, model);
   }
   return [...best.values()];
@@ -28,7 +26,15 @@ function bestOfEachDataset(front, text) {
 
 const bestWithin = (front, text) => bestOfEachDataset(front, text)[0] ?? null;
 
+// A cost is shown rounded, so a model can seem to fit that does not.
+function nearMisses(front, text) {
+  const budget = parseBudget(text, front.isLatency);
+  const missed = front.choices.filter((model) => model.cost > budget && parseBudget(model.shown, front.isLatency) <= budget);
+  return missed.map((model) => `. ${model.exact}`).join("");
+}
+
 function budgetAnswer(front, text) {
+  if (front.whyNoBest) return front.whyNoBest;
   const best = bestOfEachDataset(front, text);
   const heading = (text.trim() ? "Best within the budget" : "Best") + (best[0]?.dataset ? ", on each data set" : "");
   if (best.length) return `${heading}: ${best.map((model) => model.text).join("; ")}`;
@@ -55,7 +61,7 @@ function showBudget(front, text) {
   const slider = byId("budget-slider");
   const budget = parseBudget(text, front.isLatency);
   if (byId("budget").value !== text) byId("budget").value = text;
-  byId("best").textContent = budgetAnswer(front, text);
+  byId("best").textContent = budgetAnswer(front, text) + (front.whyNoBest ? "" : nearMisses(front, text));
   slider.disabled = !front.choices.length;
   if (slider.disabled || Number.isNaN(budget) || document.activeElement === slider) return;
   const [low, high] = sliderRange(front);

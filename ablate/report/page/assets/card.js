@@ -36,6 +36,7 @@ async function showCard(card, run) {
   shownCard = content;
   const name = run ? `${card.name} of ${run}` : card.name;
   byId("model-name").textContent = name;
+  byId("model-where").textContent = card.where;
   if (byId("model-yaml").textContent !== card.yaml) byId("model-yaml").textContent = card.yaml;
   byId("model-facts").replaceChildren(...card.facts.flatMap(([what, value]) => [element("dt", what), element("dd", value)]));
   fillTable(byId("model-stages"), card.stages[0] ?? [], card.stages.slice(1));

@@ -9,13 +9,21 @@ const plotlyLoaded = new Promise((resolve, reject) => {
   else Object.assign(byId("plotly"), { onload: resolve, onerror: () => reject("Plotly did not load; reload the page.") });
 });
 
-// The user's zoom lasts for as long as `revision` stays the same.
+const seriesOf = (trace) => trace.legendgroup ?? trace.name;
+let drawings = 0;
+
+// The user's zoom, and the series that they hid, last for as long as `revision` stays the same.
 async function draw(node, figure, revision) {
   await plotlyLoaded;
   const toImageButtonOptions = { ...data.config.toImageButtonOptions, filename: node.id };
   const layout = { ...structuredClone(figure.layout), uirevision: revision };
+  // Plotly would remember hidden traces by their position, which new trials shift.
+  layout.legend = { ...layout.legend, uirevision: ++drawings };
+  const before = node.layout?.uirevision === revision ? (node.data ?? []) : [];
+  const hidden = new Set(before.filter((trace) => trace.visible === "legendonly").map(seriesOf));
+  const traces = figure.data.map((trace) => ({ ...trace, visible: hidden.has(seriesOf(trace)) ? "legendonly" : true }));
   node.style.height = `${layout.height}px`;
-  return Plotly.react(node, figure.data, layout, { ...data.config, toImageButtonOptions });
+  return Plotly.react(node, traces, layout, { ...data.config, toImageButtonOptions });
 }
 
 // Plotly would take a swipe for a zoom. Kept from it, a swipe scrolls the page, and a tap still comes as a click.

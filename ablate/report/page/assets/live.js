@@ -24,7 +24,8 @@ function showRuns(names) {
   const all = [...new Set([...names, view.run, ...view.with].filter(Boolean))].sort(collator.compare);
   if (shownRuns !== JSON.stringify([all, view.run])) {
     shownRuns = JSON.stringify([all, view.run]);
-    const box = (value) => element("label", Object.assign(element("input"), { type: "checkbox", value }), value);
+    const reason = () => Object.assign(element("span"), { className: "refusal" });
+    const box = (value) => element("label", Object.assign(element("input"), { type: "checkbox", value }), value, reason());
     byId("run").replaceChildren(...all.map((name) => new Option(name, name)));
     byId("others").replaceChildren(...all.filter((name) => name !== view.run).map(box));
   }
@@ -35,9 +36,21 @@ function showRuns(names) {
   byId("save").href = `report?${queryOf({ run: view.run })}`;
 }
 
+// Each is a run and why it is not overlaid.
+function showRefusals(refused) {
+  const reasons = new Map(refused);
+  for (const box of byId("others").querySelectorAll("input")) {
+    const note = box.parentNode.querySelector(".refusal");
+    const reason = reasons.get(box.value) ?? "";
+    if (reason && reason !== note.textContent) byId("overlay").open = true;
+    note.textContent = reason;
+  }
+}
+
 async function start() {
   byId("run").addEventListener("change", ({ target }) => {
-    go({ run: target.value, with: view.with.filter((name) => name !== target.value), model: "", of: "" });
+    const others = view.with.filter((name) => name !== target.value);
+    go({ run: target.value, with: others, cost: "", budget: "", model: "", of: "" });
   });
   byId("others").addEventListener("change", () => {
     const others = [...byId("others").querySelectorAll(":checked")].map((box) => box.value);

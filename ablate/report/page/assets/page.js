@@ -29,7 +29,7 @@ function showNotice(text, isStale = false) {
 
 function showStatus(status) {
   if (current && current.run !== status.run) {
-    for (const slot of ["above", "beside", "below"]) [...byId(slot).children].forEach(removeSection);
+    for (const slot of ["above", "beside", "below", "listed", "last"]) [...byId(slot).children].forEach(removeSection);
     for (const section of ["pareto", "model"]) byId(section).hidden = true;
   }
   current = status;
@@ -42,7 +42,8 @@ function showStatus(status) {
 
 // The model in the address, or else the best within the budget.
 function chosenModel() {
-  if (view.model) return { run: view.of || current.run, id: Number(view.model) };
+  const isThere = !view.of || current.others.includes(view.of); // an overlaid run can be deleted
+  if (view.model && isThere) return { run: view.of || current.run, id: Number(view.model) };
   const best = bestWithin(front, view.budget) ?? front.choices[0];
   return best ?? (front.firstModel === null ? null : { run: current.run, id: front.firstModel });
 }
@@ -66,6 +67,7 @@ async function showView() {
     await Promise.all([showFront(part, queryOf({ run, others, cost: part.cost })), showSlots(part.slots)]);
   });
   if (run !== current.run) return;
+  showRefusals(front.refused);
   await showChoice();
   await load("results", { run }, results[run], (part) => showSlots(part.slots, run));
 }

@@ -10,6 +10,8 @@ async function getPart(name, { cost, model }) {
 
 function showRuns() {}
 
+function showRefusals() {}
+
 function start() {
   return refresh();
 }

@@ -21,13 +21,15 @@ function replaceSection(old, fresh) {
     const others = fresh.querySelectorAll(selector);
     return [...old.querySelectorAll(selector)].map((node, at) => [node, others[at]]).filter(([, twin]) => twin);
   };
-  const scrolled = twins(".scroll").map(([node, twin]) => [twin, node.scrollLeft]);
+  const scrolled = twins(".scroll, .in-training").map(([node, twin]) => [twin, node.scrollLeft, node.scrollTop]);
   const focused = old.contains(document.activeElement) ? document.activeElement : null;
   for (const [node, twin] of twins("details")) twin.open = node.open;
-  for (const [node, twin] of twins("th")) if (node.ariaSort) sortBy(twin, node.ariaSort);
+  const sorted = old.querySelector("th[aria-sort]");
+  const heading = [...fresh.querySelectorAll("th")].find((node) => node.textContent === sorted?.textContent);
+  if (heading) sortBy(heading, sorted.ariaSort);
   for (const [node, twin] of twins(".figure > *")) twin.replaceWith(node);
   old.replaceWith(fresh);
-  for (const [node, left] of scrolled) node.scrollLeft = left;
+  for (const [node, left, top] of scrolled) node.scrollTo(left, top);
   const controls = focused ? [...fresh.querySelectorAll(focused.tagName)] : [];
   controls.find((node) => node.textContent === focused.textContent)?.focus({ preventScroll: true });
 }
