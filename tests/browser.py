@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from ablate.report.page.document import write_report
 from ablate.report.server.dashboard import bind
+from tests import fake_runs as fake
 
 FLAGS = [
     "--disable-background-networking",
@@ -95,6 +97,10 @@ def open_report(page, path, view=""):
     page.wait_for_selector("body[data-ready]")
 
 
+def show(page, tmp_path, snapshot, view=""):
+    open_report(page, write_report(fake.write(tmp_path / "run", snapshot)), view)
+
+
 def shows_model(page, name):
     expect(page.locator("#model-name")).to_have_text(name)
 
@@ -173,3 +179,22 @@ def hidden_rows(page, within):
     """How many tables have rows that only scrolling inside them would show."""
     boxes = page.locator(f"{within} .scroll")
     return boxes.evaluate_all("boxes => boxes.filter(box => box.scrollHeight > box.clientHeight + 1).length")
+
+
+def cut_off(page, selector):
+    """The texts of the elements that reach beyond the window's sides, or beyond their figure or scrolling box."""
+    return page.locator(selector).evaluate_all(
+        """nodes => nodes.filter(node => {
+            const own = node.getBoundingClientRect();
+            const box = (node.closest('.main-svg, .scroll') ?? document.body).getBoundingClientRect();
+            return own.left < Math.max(box.left, 0) - 1 || own.right > Math.min(box.right, innerWidth) + 1
+                || own.top < box.top - 1 || own.bottom > box.bottom + 1;
+        }).map(node => node.textContent)"""
+    )
+
+
+def column(page, within, heading):
+    """The cells under a heading of the first table."""
+    table = page.locator(f"{within} table").first
+    at = table.locator("th").all_text_contents().index(heading)
+    return table.locator(f"td:nth-child({at + 1})").all_text_contents()

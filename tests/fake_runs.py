@@ -289,7 +289,7 @@ def with_predictions(snapshot, run_folder, labels, logits):
     return replace(snapshot, records=records, predictions=files)
 
 
-def timed(snapshot, milliseconds, batch_size=1, device="Test CPU"):
+def timed(snapshot, milliseconds, batch_size=1, device="Test CPU", runtime="torch"):
     """Add a latency measurement. `milliseconds(record)` is None for a model that was not timed."""
     timings = {
         r.key: Timing(median_ms=ms, p95_ms=1.2 * ms, images_per_second=1000 * batch_size / ms)
@@ -298,7 +298,7 @@ def timed(snapshot, milliseconds, batch_size=1, device="Test CPU"):
     }
     measured = START + len(snapshot.latencies)
     snapshot.latencies.append(
-        Latency(device=device, batch_size=batch_size, threads=1, measured=measured, timings=timings)
+        Latency(device=device, batch_size=batch_size, threads=1, runtime=runtime, measured=measured, timings=timings)
     )
     return snapshot
 

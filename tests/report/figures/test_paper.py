@@ -60,7 +60,7 @@ def test_a_front_has_labelled_points_and_legible_text_at_its_printed_size(runs, 
     width, texts = svg_of(
         capsys, tmp_path, runs / "search", runs / "arms", "--width", "page", "--name", "_a", "--name", "b"
     )
-    assert width == pytest.approx(6.3 * 72) and {"_a", "b", *ARMS} <= texts.keys()
+    assert width == pytest.approx(6.3 * 72) and {"_a", "b", *ARMS} <= {re.sub("^[A-Z]: ", "", t) for t in texts}
     texts = svg_of(capsys, tmp_path, runs / "search", "--cost", "latency", "--label", "depths", "--width", "12cm")[1]
     assert {"[2, 6]", "Median latency in ms, batch 1, PyTorch"} <= texts.keys()
 

@@ -15,16 +15,12 @@ from ablate.store.folder import RunFolder, Snapshot
 from ablate.study.values import parse_quantity
 from tests import browser
 from tests import fake_runs as fake
-from tests.browser import chromium, page, shows_model  # noqa: F401
+from tests.browser import chromium, page, show, shows_model  # noqa: F401
 from tests.execution.made_up import pretend_run
 from tests.studies import ROOT, study, write_study
 
 # ruff: noqa: F811
 FRONT = f"{browser.PLOT}.data[0].x"
-
-
-def show(page, tmp_path, snapshot, view=""):
-    browser.open_report(page, write_report(fake.write(tmp_path / "run", snapshot)), view)
 
 
 def download_svg(page, figure):

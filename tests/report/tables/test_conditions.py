@@ -9,6 +9,7 @@ import pytest
 
 from ablate.commands.table import table_text
 from ablate.errors import InputError
+from ablate.analysis.costs import FLOPS
 from ablate.report.page.cards import cards
 from ablate.report.page.document import write_report
 from ablate.report.page.panels import trials_table
@@ -57,7 +58,7 @@ def test_a_cards_study_file_has_its_own_data_set_and_its_folds(tmp_path):
     assert "source: cifar10" in files[0] and 'source: "/home/ann/secret/photos"' in files[3]
     snapshot = fake.in_folds(fake.ablation({"base": ({}, [0.8, 0.7]), "new": (ARMS["new"], [0.8, 0.7])}), 3)
     assert "folds: 3" in cards(snapshot)[6]["yaml"]
-    table = trials_table(snapshot, alive=False)
+    table = trials_table(snapshot, alive=False, cost=FLOPS)
     assert [(row["Seed"], row["Fold"]) for row in table.values[:4]] == [(0, 0), (0, 1), (0, 2), (1, 0)]
     assert table.models == [0] * 6 + [6] * 6
     notes = " ".join(result_table(snapshot).notes)

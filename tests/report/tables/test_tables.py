@@ -5,8 +5,10 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
+from ablate.analysis.costs import cost_named
 from ablate.report.tables.formats import table_csv, table_markdown
 from ablate.report.tables.result import result_table
+from ablate.report.tables.table import with_columns
 from ablate.store.folder import Snapshot
 from tests import fake_runs as fake
 
@@ -75,3 +77,23 @@ def test_csv_keeps_names_as_text_and_gaps_as_numbers():
     assert frame.arm[2] == "'=SUM(A1:A9)"
     assert frame.low.dtype == float
     assert frame.low.min() < 0
+
+
+@pytest.mark.parametrize("kept", ["Accuracy", "Difference", "Verdict", "Test", "Test verdict", "latency"])
+def test_a_dropped_column_takes_its_notes_along(kept):
+    scores = {"a": [0.80, 0.81], "b": [0.90, 0.91]}
+    snapshot = fake.ablation({name: ({"model.embed_dim": ord(name)}, each) for name, each in scores.items()})
+    snapshot = fake.timed(fake.confirmed_arms(snapshot, scores), lambda record: 2, runtime="onnx")
+    table = result_table(snapshot, cost_named(snapshot, "latency"))
+    starts = {
+        "Accuracy": "Accuracy is",
+        "Difference": "Difference is",
+        "Verdict": "Verdicts are",
+        "Test": "Fresh validation and Test are",
+        "Test verdict": "Test verdicts are",
+        "latency": "Latency is",
+        "FLOPs": "FLOPs are",
+    }
+    notes = with_columns(table, ["arm", kept]).notes
+    assert [name for name, start in starts.items() if any(note.startswith(start) for note in notes)] == [kept]
+    assert "Latency (onnxruntime)" in table.headings and table.values[0]["latency_runtime"] == "onnx"
