@@ -211,6 +211,7 @@ def crossed(arms, space, scores, cumulative=False, **settings):
         "seeds": listed[0].seeds,
         "margin": 0.005,
         "alpha": 0.05,
+        "summaries": True,
     }
     study = {
         "ablation": section | {"arms": arms} | settings,

@@ -92,7 +92,8 @@ class Launch:
         )
         with self.executor.started(context, study, store.folder.logs):
             policy = self.policy(scheduler)
-            tracker.slots, heartbeat.ray_dashboard = self._at_once(policy), self.executor.dashboard
+            tracker.slots, tracker.crowd = self._at_once(policy), policy.typical.crowd
+            heartbeat.ray_dashboard = self.executor.dashboard
             self._announce(store, policy)
             with ProgressDisplay(tracker, store.manifest.metric) as display:
                 loop = Loop(self.executor, scheduler, planners, policy, store, storage, outputs, display)

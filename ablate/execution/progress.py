@@ -35,6 +35,7 @@ class Tracker:
 
     def __init__(self, total: int, trials: Iterable[TrialRecord], search: SearchSpec | None) -> None:
         self.total, self.slots = total, 0
+        self.crowd = 1  # trials to a worker, whose time they share in their records
         self._search = search or SearchSpec()
         self._records = {record.trial: record for record in trials}
         self._statuses = Counter(record.status for record in self._records.values())
@@ -64,10 +65,14 @@ class Tracker:
         # A new mapping, as the heartbeat reads this from its own thread.
         ends = {trial: end for trial, end in self._ends.items() if trial != record.trial}
         if record.status == "running":
-            epochs = len(record.curve)
-            ends[record.trial] = now + (until - epochs) * record.seconds / max(epochs, 1)
+            epochs, sharing = len(record.curve), math.ceil((len(ends) + 1) / self._workers)
+            ends[record.trial] = now + (until - epochs) * sharing * record.seconds / max(epochs, 1)
         self._ends, self.slots = ends, max(self.slots, len(ends))
         self._estimate = min(self._by_trials(now - self._started), self._by_budget(now))
+
+    @property
+    def _workers(self) -> int:
+        return max(math.ceil(self.slots / self.crowd), 1)
 
     @property
     def _done(self) -> int:
@@ -87,7 +92,7 @@ class Tracker:
         left = self._search.budget - self._spent
         if left <= 0 or spent <= 0 or (spent < TELLING_SHARE * left and elapsed < TELLING_SECONDS):
             return math.inf
-        return left * max(elapsed / spent, 1 / max(self.slots, 1))  # epochs that end together only seem faster
+        return left * max(elapsed / spent, 1 / self._workers)  # epochs that end together only seem faster
 
     def standing(self) -> Standing:
         now, ends, limit, left = time.monotonic(), self._ends, self._search.time_limit, self._estimate

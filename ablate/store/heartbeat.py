@@ -59,7 +59,7 @@ class Standing(Stored):
     def outlook(self) -> list[str]:
         words = []
         if self.time_limit and self.elapsed < self.time_limit:
-            words.append(f"{_part_of(self.elapsed, self.time_limit)} of the time limit used")
+            words.append(f"{_part_of(self.elapsed, self.time_limit)} used under the time limit")
         elif self.time_limit:
             words.append("the time limit is reached, so no more trials start")
         if self.seconds_left:

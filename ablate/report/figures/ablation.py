@@ -132,8 +132,8 @@ def forest_title(metric: Metric, *runs: list[ArmResult]) -> str:
     """For the axis that the results of these runs, all on one split, share."""
     references = set(map(reference_words, runs))
     reference = references.pop() if len(references) == 1 else "the reference"
-    score = f"test {metric.noun}" if runs[0][0].split == "test" else metric.noun
-    return f"Difference in {score} from {reference}, in points"
+    score = f"Test {metric.noun}" if runs[0][0].split == "test" else metric.title
+    return f"{score} difference from {reference}, in points"
 
 
 def forest_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:

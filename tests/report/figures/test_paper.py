@@ -89,7 +89,7 @@ def test_a_forest_can_be_of_the_test_split(tmp_path):
     snapshot = fake.confirmed_arms(fake.ablation(arms), {"base": [0.70, 0.71, 0.72], "new": [0.60, 0.61, 0.62]})
     draw_on_test(fake.write(tmp_path / "run", snapshot).path, tmp_path / "test.svg")
     texts = set(ElementTree.parse(tmp_path / "test.svg").getroot().itertext())
-    assert "Difference in test accuracy from the baseline" in " ".join(texts)
+    assert "Test accuracy difference from the baseline" in " ".join(texts)
     assert {"new", "worse"} <= texts and "unconfirmed" not in texts
     gaps = dict(forest_rows(snapshot.manifest, results_on_test(snapshot))[1].seeds)
     assert gaps == pytest.approx({1000: -0.11, 1001: -0.10, 1002: -0.09})

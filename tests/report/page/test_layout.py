@@ -22,7 +22,7 @@ def confirmed_ablation():
 def test_a_confirmed_ablation_has_its_verdicts_in_view_and_its_labels_whole(page, tmp_path):
     show(page, tmp_path, confirmed_ablation())
     assert page.locator("#forest th:nth-child(2)").all_text_contents() == ["Verdict", "Test verdict"]
-    assert "Difference in accuracy from the baseline" in page.text_content("#forest-figure .xtitle")
+    assert "Accuracy difference from the baseline" in page.text_content("#forest-figure .xtitle")
     assert browser.cut_off(page, "#forest td") == []
     for width in (1280, 360):
         page.set_viewport_size({"width": width, "height": 800})

@@ -12,6 +12,7 @@ from ablate.execution import progress
 from ablate.report.page.document import write_report
 from ablate.store.folder import RunFolder, Snapshot
 from ablate.store.watching import RunWatcher
+from ablate.study.sections import SearchSpec
 from tests import browser
 from tests import fake_runs as fake
 from tests.browser import chromium, page  # noqa: F401
@@ -96,8 +97,8 @@ def test_a_time_limit_bounds_the_time_left_and_outlasts_a_confirmation(page, ima
     content = study(images, space=SPACE, search={"trials": 36, "sampler": "random", "time_limit": "15s"})
     seen = []
     assert on_the_clock(content, banner_at(page, tmp_path, 13, seen)) == 16
-    assert seen == ["Running: 6 of 36 trials done, 13 s of 15 s of the time limit used, about 2 s left."]
-    assert "; 12 s of 15 s of the time limit used; about 3 s left" in " ".join(capsys.readouterr().err.split())
+    assert seen == ["Running: 6 of 36 trials done, 13 s of 15 s used under the time limit, about 2 s left."]
+    assert "; 12 s of 15 s used under the time limit; about 3 s left" in " ".join(capsys.readouterr().err.split())
 
     folder = RunFolder(tmp_path / "run")
     with pytest.raises(RunFailed):
@@ -119,6 +120,19 @@ def test_the_share_of_slots_in_use_is_weighed_by_time(monkeypatch):
         tracker.note(record)
     standing = tracker.standing()
     assert (standing.training, standing.slots_used) == ((1,), (1 * 1 + 2 * 3) / (4 * 4))
+
+
+def test_trials_that_share_a_worker_and_end_their_epochs_together_do_not_seem_faster(monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    tracker = progress.Tracker(16, [], SearchSpec(budget=200))
+    tracker.slots = tracker.crowd = 16
+    for trial in range(16):
+        tracker.note(fake.record(trial, status="running", curve=[]), until=4)
+    for trial in range(16):  # 80 s on, each has had 5 s of the worker
+        clock.now = 81 + trial / 100
+        tracker.note(fake.record(trial, status="running"), until=4)
+    assert tracker.standing().seconds_left == 120
 
 
 def test_sixteen_trials_in_training_leave_room_for_the_results(page, tmp_path):
