@@ -33,6 +33,14 @@ def test_a_confirmed_ablation_has_its_verdicts_in_view_and_its_labels_whole(page
         assert sorted(page.locator("#pareto-figure .annotation-text").all_text_contents()) == sorted(NAMES)
 
 
+def test_with_conditions_the_verdicts_are_still_in_view_on_a_phone(page, tmp_path):
+    arms = {"attention": {"model.block": "attention"}, "spatial MLP": {}}
+    page.set_viewport_size({"width": 390, "height": 800})
+    show(page, tmp_path, fake.at_lengths(arms, lambda name, epochs: 0.7 + epochs / 100))
+    assert page.locator("#scaling th").all_text_contents()[:3] == ["Arm", "epochs", "Verdict"]
+    assert browser.cut_off(page, "#scaling td:nth-child(-n + 3), #forest .annotation-text") == []
+
+
 @pytest.mark.parametrize(("name", "has_key"), [("a{}", False), ("window_size={}, shift=cyclic", True)])
 def test_a_narrow_front_has_each_name_by_its_own_point_or_a_key(page, tmp_path, capsys, name, has_key):
     names = [name.format(n) for n in range(12)]

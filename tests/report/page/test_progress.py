@@ -156,7 +156,6 @@ def seconds_of(records):
 
 @pytest.mark.slow
 def test_the_banner_of_a_budgeted_search_on_ray_agrees_with_the_records_and_the_clock(page, images, tmp_path):
-    """Epochs are slow enough that the budget outlasts several of the page's updates on any machine."""
     (tmp_path / "slow.py").write_text(SLOW_LOSS)
     out, log, watcher = tmp_path / "run", tmp_path / "log", RunWatcher(RunFolder(tmp_path / "run"))
     content = study(images, space=SPACE, train={"epochs": 10, "batch_size": 1024, "loss": "slow.py:loss"})
@@ -168,6 +167,7 @@ def test_the_banner_of_a_budgeted_search_on_ray_agrees_with_the_records_and_the_
             with start(file, "--out", out, log=log) as process:
                 try:
                     while process.poll() is None:
+                        page.evaluate("refresh()")  # on a loaded machine, the page rests for longer than this lasts
                         text = " ".join(" ".join(page.locator("#activity p").all_text_contents()).split())
                         spent, elapsed = seconds_of(records(out)), time.monotonic() - began
                         if found := re.match(rf"Running: (\d+) s of {budget} s used; (\d+) complete", text):

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ablate.analysis.costs import FLOPS
 from ablate.commands.table import table_text
 from ablate.errors import InputError
-from ablate.analysis.costs import FLOPS
 from ablate.report.page.cards import cards
 from ablate.report.page.document import write_report
 from ablate.report.page.panels import trials_table

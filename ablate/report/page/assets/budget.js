@@ -29,7 +29,8 @@ const bestWithin = (front, text) => bestOfEachDataset(front, text)[0] ?? null;
 // A cost is shown rounded, so a model can seem to fit that does not.
 function nearMisses(front, text) {
   const budget = parseBudget(text, front.isLatency);
-  const missed = front.choices.filter((model) => model.cost > budget && parseBudget(model.shown, front.isLatency) <= budget);
+  const seemsToFit = (model) => parseBudget(model.shown, front.isLatency) <= budget;
+  const missed = front.choices.filter((model) => model.cost > budget && seemsToFit(model));
   return missed.map((model) => `. ${model.exact}`).join("");
 }
 
