@@ -125,7 +125,8 @@ class ProgressDisplay:
         self._bars = Progress(
             *columns, console=messages, transient=True, refresh_per_second=2, disable=not messages.is_terminal
         )
-        self._study = self._bars.add_task("study", total=1, completed=tracker.standing().share, note="starting workers")
+        self._study = self._bars.add_task("study", total=1, note="starting workers")
+        self._bars.update(self._study, completed=tracker.standing().share)
         self._rows: dict[int, TaskID] = {}
         self._last_line = time.monotonic()
 
