@@ -94,7 +94,10 @@ class RunFolder:
     def records(self, read: Reader = read_versioned) -> dict[Path, TrialRecord | None]:
         """None for a file that is damaged."""
         records = {path: read(path, TrialRecord) for path in self.path.glob("trials/[0-9]*.json")}
-        return {path: r if r and path == self.record_file(r.trial) else None for path, r in records.items()}
+        return {path: record if record and self._is_sound(path, record) else None for path, record in records.items()}
+
+    def _is_sound(self, path: Path, record: TrialRecord) -> bool:
+        return path == self.record_file(record.trial) and (record.status != "complete" or record.accuracy is not None)
 
     def read(self, read: Reader = read_versioned, manifest: Manifest | None = None) -> Snapshot:
         """A `read` of the caller's can spare the files that it has read before."""

@@ -60,7 +60,7 @@ def test_a_front_has_labelled_points_and_legible_text_at_its_printed_size(runs, 
     width, texts = svg_of(
         capsys, tmp_path, runs / "search", runs / "arms", "--width", "page", "--name", "_a", "--name", "b"
     )
-    assert width == pytest.approx(6.3 * 72) and {"_a", "b", *ARMS} <= texts.keys()
+    assert width == pytest.approx(6.3 * 72) and {"_a", "b", *ARMS} <= {re.sub("^[A-Z]: ", "", t) for t in texts}
     texts = svg_of(capsys, tmp_path, runs / "search", "--cost", "latency", "--label", "depths", "--width", "12cm")[1]
     assert {"[2, 6]", "Median latency in ms, batch 1, PyTorch"} <= texts.keys()
 
@@ -89,7 +89,8 @@ def test_a_forest_can_be_of_the_test_split(tmp_path):
     snapshot = fake.confirmed_arms(fake.ablation(arms), {"base": [0.70, 0.71, 0.72], "new": [0.60, 0.61, 0.62]})
     draw_on_test(fake.write(tmp_path / "run", snapshot).path, tmp_path / "test.svg")
     texts = set(ElementTree.parse(tmp_path / "test.svg").getroot().itertext())
-    assert {"Test difference from the baseline, in points", "new", "worse"} <= texts and "unconfirmed" not in texts
+    assert "Test accuracy difference from the baseline" in " ".join(texts)
+    assert {"new", "worse"} <= texts and "unconfirmed" not in texts
     gaps = dict(forest_rows(snapshot.manifest, results_on_test(snapshot))[1].seeds)
     assert gaps == pytest.approx({1000: -0.11, 1001: -0.10, 1002: -0.09})
 
