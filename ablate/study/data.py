@@ -136,9 +136,10 @@ class DataSpec(Section):
     """Names of files and folders to leave out of a folder. `*` stands for any text."""
     group: ColumnName = "auto"
     """Images with the same value in this column stay in one split. `auto` looks for a column such as `patient_id`;
-    `none` turns grouping off."""
+    `folder` groups by the folder that each file is in, and `none` turns grouping off."""
     group_paths: Annotated[str, of_type(word("any", "all"))] = "any"
-    """How many of a split's paths must hold a name such as `patient_12` for it to count as a group."""
+    """Whether a name such as `patient_12` counts as a group if `any` of a split's paths has one, or only if
+    `all` do."""
     duplicates: Annotated[str, of_type(word("near", "exact"))] = "near"
     """Which copies of a training image are dropped from validation and test: also those at another size or JPEG
     quality (`near`), or only those with the same pixels (`exact`)."""

@@ -193,7 +193,8 @@ class ResourcesSpec(Section):
     kernels: Annotated[Any, of_type(word("auto", "never"))] = "auto"
     """`auto` runs the backbone's mixers, norms and GELU as Triton kernels on a GPU. Or `never`."""
     checkpoint_every: Duration = 10.0
-    """A trial's state is saved after the first epoch that ends this long after the last save, and when it pauses."""
+    """A trial's state is saved after the first epoch that ends this many seconds after the last save,
+    and when it pauses."""
     storage: str | None = None
     """A path or `s3://` URI that all nodes reach, for checkpoints. By default the run folder."""
     retries: Annotated[int, of_type(whole(0, 100))] = 3
@@ -268,7 +269,7 @@ class StudySpec(Section):
     train: TrainSpec = Field(default_factory=TrainSpec)
     """The training recipe."""
     space: dict[str, Any] = Field({})
-    """What varies: dotted keys of `model` and `train`, each with a choice or a range."""
+    """What varies: keys of `model`, `train` or, beside named arms, `data`, each with a choice or a range."""
     search: SearchSpec | None = None
     """Look for the best models at each cost. The default."""
     ablation: AblationSpec | None = None

@@ -63,7 +63,7 @@ class TrainSpec(Section):
     """`scaled_muon`, any of timm's names, `torch.optim:NAME` or `file.py:name`. With pretrained weights the default
     is `adamw`."""
     optimizer_args: Arguments = Field({})
-    """Its keyword arguments. Under `space`, name one as `train.optimizer_args.NAME`."""
+    """The optimiser's keyword arguments. Under `space`, name one as `train.optimizer_args.NAME`."""
     weight_decay: NonNegative = 0.1
     """Each optimiser has its own default. Biases, norms, position tables and the class token are not decayed."""
     schedule: Annotated[str, of_type(word("linear", "cosine", "constant"))] = "linear"
@@ -77,14 +77,14 @@ class TrainSpec(Section):
     ema: Annotated[Share, BeforeValidator(lambda value: unless_off(value) or 0, float | bool)] = 0.0
     """The decay of a moving average of the weights, which is then scored and exported; 0 is off."""
     loss: Annotated[str, of_type(word("cross_entropy", otherwise=Reference))] = "cross_entropy"
-    """Or `file.py:name`, which then also replaces `label_smoothing` and `class_weights`."""
+    """`cross_entropy`, or your own as `file.py:name`, which also replaces `label_smoothing` and `class_weights`."""
     label_smoothing: Share = 0.1
     """The probability spread evenly over all classes."""
     class_weights: Annotated[str, of_type(word("auto", "balanced", "none"))] = "auto"
     """`balanced` gives every class the same weight in the loss. `auto` is `balanced` if the classes are uneven and
     the metric is `balanced_accuracy` or `macro_f1`, and otherwise `none`."""
     teacher: Annotated[str | None, BeforeValidator(unless_off)] = Field(None, min_length=1)
-    """The folder of an export to distil from."""
+    """The folder of an export to distil from. In `retrain`, `best` is the run's best model."""
     teacher_factory: Annotated[Reference | None, BeforeValidator(unless_off)] = None
     """The teacher's `model.factory`, if it has one that the study does not name."""
     teacher_weight: Annotated[float, of_type(real(ge=0, le=1))] = 0.5
