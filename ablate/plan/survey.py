@@ -66,7 +66,7 @@ def _is_built(candidate: Candidate) -> bool:
 
 
 def _look(planner: Planner, enough: float) -> Survey:
-    space, result = planner.study.space, Survey()
+    space, search, result = planner.study.space, planner.study.spec.search, Survey()
     valid: list[tuple[Point, Candidate]] = []
     built = set()
 
@@ -87,16 +87,15 @@ def _look(planner: Planner, enough: float) -> Survey:
             result.left_out[outcome.key, outcome.reason] += 1
         elif len(result.found) == known:
             result.repeats += 1
-        if len(result.found) > enough:
-            return result
-        if len(built) < FEW_BUILT:
-            continue
-        if can_cover is None:
+        if can_cover is None and len(built) >= FEW_BUILT:
             can_cover = _has_at_most(planner.study, MOST_BUILT * result.drawn / len(valid))
-        if (len(result.found) >= FEW_FOUND and not can_cover) or (result.found and len(built) > MOST_BUILT):
+        has_built_enough = len(result.found) >= FEW_FOUND and can_cover is False
+        if len(result.found) > enough or has_built_enough or (result.found and len(built) > MOST_BUILT):
             if math.isinf(enough):  # `check` tells the range of the costs
                 for end in _ends(space, valid):
                     visit(end)
+            elif search and search.max_latency:  # which perhaps only the cheapest models meet
+                visit(_ends(space, valid)[0])
             return result
     result.whole = space.size <= COUNTABLE
     if valid and not result.whole:  # random draws rarely reach the ends of a large space

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from sklearn.linear_model import BayesianRidge
@@ -62,11 +62,16 @@ class CostAxis:
         size = log_flops - self._centre
         return np.column_stack([self._encoding.features(points), size, size**2 / 4])
 
+    def counts_fit(self, flops: Any, params: Any) -> Any:
+        """Of one model, or of arrays."""
+        search = self._search
+        fits = (flops >= (search.min_flops or 0)) & (flops <= (search.max_flops or math.inf))
+        return fits & (params <= (search.max_params or math.inf))
+
     def log_costs(self, points: np.ndarray, log_counts: np.ndarray) -> np.ndarray:
         """NaN for a model beyond a limit."""
         search, (flops, params, _) = self._search, np.exp(log_counts).round().T
-        fits = (flops >= (search.min_flops or 0)) & (flops <= (search.max_flops or math.inf))
-        fits &= params <= (search.max_params or math.inf)
+        fits = self.counts_fit(flops, params)
         log_costs = log_counts[:, PARAMS if search.cost == "params" else FLOPS]
         if self._meter and len(points):
             mean, std = self._regression.predict(self._features(points, log_counts[:, FLOPS]), return_std=True)

@@ -22,7 +22,8 @@ class Models(Protocol):
     all_known: bool
     placed: dict[int, Placement]  # the stored trials among them
 
-    def at(self, point: Point) -> Candidate | None: ...
+    def at(self, point: Point) -> Candidate | None:
+        """Also a model beyond the limits. None if the point is invalid."""
 
     def spare(self, rng: random.Random) -> Iterator[Point]:
         """Points to fall back on, for a sampler that only repeats itself."""
@@ -36,7 +37,7 @@ class PlannedModels:
         self.placed = place_trials(planner, survey, records)
 
     def at(self, point: Point) -> Candidate | None:
-        return found if isinstance(found := self._planner.at(point), Candidate) else None
+        return found if isinstance(found := self._planner.at(point), Candidate) else found.candidate
 
     def spare(self, rng: random.Random) -> Iterator[Point]:
         known = [placement.point for placement in self.known]

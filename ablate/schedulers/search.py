@@ -52,8 +52,6 @@ class SearchScheduler(Scheduler):
         self._encoding = encoding = Encoding(models.distributions)
         self._axis = CostAxis(search, encoding, self._at, meter)
         self._points = {trial: encoding.point(placed.point) for trial, placed in models.placed.items()}
-        # A stored trial stays in the study when an edit to its code takes it out of the limits.
-        self._stored = {self._points[trial]: placed.candidate for trial, placed in models.placed.items()}
         self._time_a_sample()
         self._points = {t: point for t, point in self._points.items() if self._axis.fits(self.records[t], margin=1)}
         self.expected = [placed.candidate for placed in models.known]
@@ -65,7 +63,7 @@ class SearchScheduler(Scheduler):
         self._pool = CandidatePool(encoding, self._count, self._axis.log_costs, len(COUNTS), models.all_known)
         self._pool.taken |= {record.key for record in self.records.values() if record.phase == "main"}
         for placed in reversed(models.known):  # the pool prefers the latest, and the first are timed
-            self._pool.enter(encoding.point(placed.point), _identified(placed.candidate))
+            self._pool.enter(encoding.point(placed.point), self._identified(placed.candidate))
         untaken = sum(candidate.key not in self._pool.taken for candidate in self.expected)
         available = len(self._points) + untaken if models.all_known else math.inf
         self._most_trials = min(search.most_trials, available)
@@ -88,10 +86,16 @@ class SearchScheduler(Scheduler):
             self._note(record)
 
     def _at(self, point: Vector) -> Candidate:
-        return self._models.at(self._encoding.params(point)) or self._stored[point]
+        candidate = self._models.at(self._encoding.params(point))
+        assert candidate
+        return candidate
 
     def _count(self, point: Vector) -> Identified | None:
-        return _identified(candidate) if (candidate := self._models.at(self._encoding.params(point))) else None
+        return self._identified(model) if (model := self._models.at(self._encoding.params(point))) else None
+
+    def _identified(self, model: Candidate) -> Identified:
+        counts = [max(model.flops, 1), max(model.params, 1), model.train.epochs]
+        return Identified(model.key, counts, self._axis.counts_fit(model.flops, model.params))
 
     def _time_a_sample(self) -> None:
         cheapest = sorted(self._models.known, key=lambda placed: placed.candidate.flops)[:TIMED_TOGETHER]
@@ -109,7 +113,8 @@ class SearchScheduler(Scheduler):
         return self._plan
 
     def has_work(self) -> bool:
-        return bool(self._unfinished) or self._next_choice() is not None
+        """A task that seems to be running is one that the time limit kept from starting."""
+        return bool(self._unfinished or self._running) or self._next_choice() is not None
 
     def next_task(self) -> Task | None:
         if self._unfinished:
@@ -281,15 +286,10 @@ class SearchScheduler(Scheduler):
         return {self._proposed[0]: 1.0} if self._proposed else {}
 
     def _admits(self, point: Vector) -> bool:
-        """Whether a new model is within the limit on latency, and there is time to finish it."""
-        self._pool.count(point)
-        if np.isnan((model := self._pool.batch([point])).log_costs[0]):
+        """Whether a new model is within the limits, and there is time to finish it."""
+        if not self._pool.count(point) or np.isnan((model := self._pool.batch([point])).log_costs[0]):
             return False
         return not self._budget or bool(self._budget.seconds(model)[0, -1] <= self._budget.left)
-
-
-def _identified(candidate: Candidate) -> Identified:
-    return Identified(candidate.key, [max(candidate.flops, 1), max(candidate.params, 1), candidate.train.epochs])
 
 
 def _epochs_at(shares: Sequence[float], epochs: int | np.ndarray) -> np.ndarray:

@@ -13,6 +13,9 @@ from ablate.errors import InputError, RunFailed
 from ablate.execution import stopwatch
 from ablate.execution.resources import Machine
 from ablate.execution.workers.inline import InlineExecutor
+from ablate.plan import survey
+from ablate.registry import REFERENCES
+from ablate.samplers.cost_aware import candidates
 from ablate.schedulers import proposals, search
 from ablate.store.folder import RunFolder
 from ablate.store.records import Timing
@@ -247,3 +250,64 @@ def test_failures_among_the_cheapest_models_do_not_end_the_search(content, tmp_p
 def test_a_time_limit_that_leaves_only_paused_trials_is_no_error(content, tmp_path, capsys):
     assert {r.status for r in pretend_run(content(budget=900, time_limit=1e-6), tmp_path).records} == {"paused"}
     assert "The same command carries on" in capsys.readouterr().err
+
+
+def test_a_time_limit_that_drops_the_last_pick_is_told(content, tmp_path, capsys):
+    assert len(pretend_run(content(1, trials=2, time_limit=1e-6), tmp_path).records) == 1
+    said = capsys.readouterr().err
+    assert "The same command carries on" in said and "exhausted" not in said
+
+
+HIDDEN_LAYER = """\
+from torch import nn
+
+class Net(nn.Sequential):
+    built = []
+
+    def __init__(self, num_classes, in_chans, width=8, ratio=1.0, deep=True):
+        self.built.append(width)
+        hidden = round(width * ratio) if deep else 1
+        super().__init__(nn.Flatten(), nn.Linear(256 * in_chans, hidden), nn.Linear(hidden, num_classes))
+"""
+
+
+@pytest.fixture
+def own_search(images, tmp_path, monkeypatch):
+    """Over a user's network of 266 FLOPs for each hidden unit. Gives the records, and how many networks were built."""
+    (tmp_path / "hidden.py").write_text(HIDDEN_LAYER)
+    monkeypatch.chdir(tmp_path)
+
+    def run(space, **settings):
+        space = {f"model.args.{name}": factor for name, factor in space.items()}
+        content = study(images, space=space, train={"epochs": 1}, search=settings)
+        snapshot = pretend_run(content | {"model": {"factory": "hidden.py:Net"}}, tmp_path / "run")
+        return snapshot.records, len(REFERENCES["hidden.py:Net"].factory.built)
+
+    return run
+
+
+@pytest.mark.parametrize("sampler", ["cost_aware", "random"])
+def test_a_narrow_band_of_costs_is_searched_whole_from_one_known_model(own_search, sampler, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_BUILT", 1)
+    limits = {"min_flops": 266 * 100, "max_flops": 266 * 103}
+    found, _ = own_search({"width": {"low": 1, "high": 120}}, trials=9, sampler=sampler, **limits)
+    assert sorted(record.flops for record in found) == [266 * width for width in range(100, 104)]
+
+
+def test_a_range_that_lies_beyond_the_limit_is_not_built_point_by_point(own_search, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_BUILT", 30)
+    monkeypatch.setattr(candidates, "_SCAN", 2000)
+    monkeypatch.setattr(candidates, "_DOUBTING_ROUNDS", 1)
+    space = {"deep": {"choice": [False, True]}, "ratio": {"low": 1.0, "high": 3.0, "when": {"model.args.deep": True}}}
+    found, built = own_search(space, trials=3, max_flops=1000)
+    assert [record.flops for record in found] == [266] and built < 500
+
+
+def test_a_latency_that_only_the_cheapest_corner_meets_is_not_refused(own_search, monkeypatch):
+    def timing_of(net, images):
+        units = sum(parameter.numel() for parameter in net.parameters()) // 267
+        return Timing(median_ms=units, p95_ms=units, images_per_second=1)
+
+    monkeypatch.setattr(stopwatch, "timing_of", timing_of)
+    found, _ = own_search({"width": {"low": 1, "high": 2000}}, trials=1, max_latency=1.5)
+    assert [record.flops for record in found] == [266]

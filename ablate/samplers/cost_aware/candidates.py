@@ -21,11 +21,13 @@ _TYPICAL = 2000  # random points that show how costs are distributed
 _LEADERS, _NEIGHBOURS = 4, 48  # of a round of local search
 _TRIES, _ROUNDS = 8, 4  # points that are counted before feasibility is predicted anew, and how often it is
 _SCAN = 20_000  # points looked at before the space counts as exhausted
+_DOUBTED, _DOUBTING_ROUNDS = 32, 8  # of those, the nearest to a limit are counted all the same, so many to a round
 
 
 class Identified(NamedTuple):
     identity: Hashable  # the same for all points that are one model
     counts: Sequence[float]  # positive; see `Batch.log_counts`
+    is_within_limits: bool = True  # or else it only teaches where the limits lie
 
 
 class CandidatePool:
@@ -38,6 +40,7 @@ class CandidatePool:
         self._model = CountModel(encoding, counts)
         self._draws = encoding.random(_TYPICAL, np.random.default_rng(0))
         self._typical: tuple[np.ndarray, np.ndarray] | None = None
+        self._fruitless_rounds = 0
 
     def count(self, point: Vector) -> Identified | None:
         if point not in self._counted:
@@ -45,8 +48,12 @@ class CandidatePool:
         return self._counted[point]
 
     def enter(self, point: Vector, counted: Identified | None) -> None:
-        self._counted[point] = counted
         self._model.add(point, counted and counted.counts)
+        if counted and not counted.is_within_limits:
+            counted = None
+            if self._model.refresh():  # at once, or a scan would count every point that is like it
+                self._typical = None
+        self._counted[point] = counted
         if counted and counted.identity not in self.taken:
             self._untried.setdefault(counted.identity, point)
 
@@ -104,6 +111,8 @@ class CandidatePool:
                 self._count_leaders(score, scores, finalists, rounds=0)
                 if any(map(self._counted.get, scores)):
                     break
+            else:
+                scores |= self._scores(score, self._misjudged(list(filter(self._is_open, scores))))
         return {point: scores[point] for point in self._most_hopeful(self._of_counted(scores))}
 
     def _is_open(self, point: Vector) -> bool:
@@ -145,6 +154,21 @@ class CandidatePool:
                     break
             finalists -= len(found)
             scores |= self._scores(score, found)
+
+    def _misjudged(self, points: list[Vector]) -> list[Vector]:
+        """An untried model among points that a mere prediction put beyond a limit, if one can be found."""
+        while self._fruitless_rounds < _DOUBTING_ROUNDS and np.isnan((models := self.batch(points)).log_costs).any():
+            within = np.log([counted.counts for counted in self._counted.values() if counted])
+            gaps = np.abs(models.log_counts - models.log_counts.clip(within.min(axis=0), within.max(axis=0)))
+            gaps = np.isnan(models.log_costs) * gaps.sum(axis=1)
+            hopes = self._model.chance_feasible(models.points) * np.exp(-gaps)
+            for point in (points[row] for row in np.argsort(-hopes, kind="stable")[:_DOUBTED]):
+                if self.count(point) and self._is_open(point):
+                    self._fruitless_rounds = 0
+                    return [point]
+            points = list(filter(self._is_open, points))
+            self._fruitless_rounds += 1
+        return []
 
     def _scan(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
         """Batches of points, for when the usual draws hold nothing new: all of the space, if it can be listed."""
