@@ -288,6 +288,7 @@ def own_search(images, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("sampler", ["cost_aware", "random"])
 def test_a_narrow_band_of_costs_is_searched_whole_from_one_known_model(own_search, sampler, monkeypatch):
+    monkeypatch.setattr(survey, "FEW_BUILT", 1)
     monkeypatch.setattr(survey, "MOST_BUILT", 1)
     limits = {"min_flops": 266 * 100, "max_flops": 266 * 103}
     found, _ = own_search({"width": {"low": 1, "high": 120}}, trials=9, sampler=sampler, **limits)
@@ -303,11 +304,11 @@ def test_a_range_that_lies_beyond_the_limit_is_not_built_point_by_point(own_sear
     assert [record.flops for record in found] == [266] and built < 500
 
 
-def test_a_latency_that_only_the_cheapest_corner_meets_is_not_refused(own_search, monkeypatch):
+def test_a_latency_that_only_the_cheapest_corner_meets_is_searched_whole(own_search, monkeypatch):
     def timing_of(net, images):
         units = sum(parameter.numel() for parameter in net.parameters()) // 267
         return Timing(median_ms=units, p95_ms=units, images_per_second=1)
 
     monkeypatch.setattr(stopwatch, "timing_of", timing_of)
-    found, _ = own_search({"width": {"low": 1, "high": 2000}}, trials=1, max_latency=1.5)
-    assert [record.flops for record in found] == [266]
+    found, _ = own_search({"width": {"low": 1, "high": 5000}}, trials=9, max_latency=4.5)
+    assert sorted(record.flops for record in found) == [266 * width for width in (1, 2, 3, 4)]

@@ -1,7 +1,7 @@
 """The search for the untried model that scores best. Counting a model can be slow, so only the leaders are counted."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -104,16 +104,19 @@ class CandidatePool:
                 if leaders := self._most_hopeful(scores)[:_LEADERS]:
                     rate(self._encoding.neighbours(np.array(leaders), _NEIGHBOURS, rng))
         self._count_leaders(score, scores, finalists, _ROUNDS)
-        # A counted model that is ruled out shows that the search is over for another reason, such as its budget.
-        if not self._is_complete and not any(map(self._counted.get, scores)):
+        # A model within the limits, if ruled out, shows that the search is over for another reason, such as its budget.
+        if not self._is_complete and not self._has_model_within_limits(scores):
             for points in self._scan(rng):
                 rate(points)
                 self._count_leaders(score, scores, finalists, rounds=0)
-                if any(map(self._counted.get, scores)):
+                if self._has_model_within_limits(scores):
                     break
             else:
-                scores |= self._scores(score, self._misjudged(list(filter(self._is_open, scores))))
+                scores |= self._scores(score, self._misjudged([p for p in scores if p not in self._counted]))
         return {point: scores[point] for point in self._most_hopeful(self._of_counted(scores))}
+
+    def _has_model_within_limits(self, points: Iterable[Vector]) -> bool:
+        return not np.isnan(self.batch(list(filter(self._counted.get, points))).log_costs).all()
 
     def _is_open(self, point: Vector) -> bool:
         """Whether it may be an untried, feasible model."""
