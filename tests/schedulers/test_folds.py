@@ -10,6 +10,7 @@ import pytest
 
 import ablate
 from ablate.analysis.trials import in_study
+from ablate.cli import main
 from ablate.errors import RunFailed
 from ablate.execution.events import Event
 from ablate.execution.workers.inline import InlineExecutor
@@ -133,7 +134,7 @@ def test_real_folds_hold_out_each_image_once_and_score_it(real, tmp_path):
 def test_an_export_is_one_folds_model_with_its_own_statistics_and_retraining_uses_all(real, tmp_path, capsys):
     run = ablate.load_run(real[1])
     with pytest.raises(SystemExit):
-        ablate.cli.main(["export", str(real[1]), "--trial", "2", "--out", str(tmp_path / "model")])
+        main(["export", str(real[1]), "--trial", "2", "--out", str(tmp_path / "model")])
     assert "This is the model of fold 2" in capsys.readouterr().err
     config = json.loads((tmp_path / "model" / "config.json").read_text())
     assert config["preprocessing"]["mean"] == run.snapshot.manifest.data.folds[2].mean
