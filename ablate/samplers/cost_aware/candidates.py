@@ -1,7 +1,7 @@
 """The search for the untried model that scores best. Counting a model can be slow, so only the leaders are counted."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,11 +21,13 @@ _TYPICAL = 2000  # random points that show how costs are distributed
 _LEADERS, _NEIGHBOURS = 4, 48  # of a round of local search
 _TRIES, _ROUNDS = 8, 4  # points that are counted before feasibility is predicted anew, and how often it is
 _SCAN = 20_000  # points looked at before the space counts as exhausted
+_DOUBTED, _DOUBTING_ROUNDS = 32, 8  # of those, the nearest to a limit are counted all the same, so many to a round
 
 
 class Identified(NamedTuple):
     identity: Hashable  # the same for all points that are one model
     counts: Sequence[float]  # positive; see `Batch.log_counts`
+    is_within_limits: bool = True  # or else it only teaches where the limits lie
 
 
 class CandidatePool:
@@ -38,6 +40,7 @@ class CandidatePool:
         self._model = CountModel(encoding, counts)
         self._draws = encoding.random(_TYPICAL, np.random.default_rng(0))
         self._typical: tuple[np.ndarray, np.ndarray] | None = None
+        self._fruitless_rounds = 0
 
     def count(self, point: Vector) -> Identified | None:
         if point not in self._counted:
@@ -45,8 +48,12 @@ class CandidatePool:
         return self._counted[point]
 
     def enter(self, point: Vector, counted: Identified | None) -> None:
-        self._counted[point] = counted
         self._model.add(point, counted and counted.counts)
+        if counted and not counted.is_within_limits:
+            counted = None
+            if self._model.refresh():  # at once, or a scan would count every point that is like it
+                self._typical = None
+        self._counted[point] = counted
         if counted and counted.identity not in self.taken:
             self._untried.setdefault(counted.identity, point)
 
@@ -97,14 +104,19 @@ class CandidatePool:
                 if leaders := self._most_hopeful(scores)[:_LEADERS]:
                     rate(self._encoding.neighbours(np.array(leaders), _NEIGHBOURS, rng))
         self._count_leaders(score, scores, finalists, _ROUNDS)
-        # A counted model that is ruled out shows that the search is over for another reason, such as its budget.
-        if not self._is_complete and not any(map(self._counted.get, scores)):
+        # A model within the limits, if ruled out, shows that the search is over for another reason, such as its budget.
+        if not self._is_complete and not self._has_model_within_limits(scores):
             for points in self._scan(rng):
                 rate(points)
                 self._count_leaders(score, scores, finalists, rounds=0)
-                if any(map(self._counted.get, scores)):
+                if self._has_model_within_limits(scores):
                     break
+            else:
+                scores |= self._scores(score, self._misjudged([p for p in scores if p not in self._counted]))
         return {point: scores[point] for point in self._most_hopeful(self._of_counted(scores))}
+
+    def _has_model_within_limits(self, points: Iterable[Vector]) -> bool:
+        return not np.isnan(self.batch(list(filter(self._counted.get, points))).log_costs).all()
 
     def _is_open(self, point: Vector) -> bool:
         """Whether it may be an untried, feasible model."""
@@ -145,6 +157,21 @@ class CandidatePool:
                     break
             finalists -= len(found)
             scores |= self._scores(score, found)
+
+    def _misjudged(self, points: list[Vector]) -> list[Vector]:
+        """An untried model among points that a mere prediction put beyond a limit, if one can be found."""
+        while self._fruitless_rounds < _DOUBTING_ROUNDS and np.isnan((models := self.batch(points)).log_costs).any():
+            within = np.log([counted.counts for counted in self._counted.values() if counted])
+            gaps = np.abs(models.log_counts - models.log_counts.clip(within.min(axis=0), within.max(axis=0)))
+            gaps = np.isnan(models.log_costs) * gaps.sum(axis=1)
+            hopes = self._model.chance_feasible(models.points) * np.exp(-gaps)
+            for point in (points[row] for row in np.argsort(-hopes, kind="stable")[:_DOUBTED]):
+                if self.count(point) and self._is_open(point):
+                    self._fruitless_rounds = 0
+                    return [point]
+            points = list(filter(self._is_open, points))
+            self._fruitless_rounds += 1
+        return []
 
     def _scan(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
         """Batches of points, for when the usual draws hold nothing new: all of the space, if it can be listed."""
