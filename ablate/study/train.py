@@ -41,7 +41,7 @@ def _freeze(value: Any) -> str | tuple[str, ...]:
         return "none"
     if not all(isinstance(name, str) and name for name in names):
         raise ValueError(f"expected `backbone`, or names of layers or parameters such as ['stages.0'], not {value!r}")
-    return "backbone" if value == "backbone" else tuple(names)
+    return "backbone" if isinstance(value, str) and spelt_as(value, ["backbone"]) else tuple(names)
 
 
 class TrainSpec(Section):

@@ -86,3 +86,8 @@ def test_a_run_of_the_first_release_keeps_its_recipe(images, tmp_path, change_th
         assert TrainSpec(**record.train | {"optimizer": "adamw"}) == TrainSpec(**old[0].train)
         assert record.model["init"] == "conv_default"
     assert (old[0].train["weight_decay"], old[0].train["lamb_clip"]) == (0.05, 1)
+
+
+@pytest.mark.parametrize(("typed", "read"), [("Backbone", "backbone"), (["Backbone"], ("Backbone",))])
+def test_the_word_backbone_has_any_case_and_a_layers_name_has_its_own(typed, read):
+    assert TrainSpec(freeze=typed).freeze == read
