@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 SEEN_IN_TRAINING = "The validation images were trained on, so their score says nothing of new images."
@@ -79,6 +80,13 @@ def short_names(keys: list[str]) -> dict[str, str]:
     """Dotted keys without their section, where that is unambiguous."""
     tails = [key.partition(".")[2] or key for key in keys]
     return {key: tail if tails.count(tail) == 1 else key for key, tail in zip(keys, tails, strict=True)}
+
+
+def distinct_tail(path: str, others: Iterable[str]) -> str:
+    """As few of its last parts as tell a path from the others."""
+    parts, rivals = PurePath(path).parts, [PurePath(other).parts for other in others if other != path]
+    kept = next((count for count in range(1, len(parts)) if all(r[-count:] != parts[-count:] for r in rivals)), 1)
+    return "/".join(parts[-kept:])
 
 
 def one_line(text: str) -> str:

@@ -18,12 +18,11 @@ from typing import Any
 import numpy as np
 
 from ablate.plan.placement import Placement
+from ablate.plan.survey import SURVEYED
 from ablate.schedulers.search import SearchScheduler
 from ablate.store.records import Epoch, TrialRecord
 from ablate.study.sections import SearchSpec
 from benchmarks.search.tables import TabularBenchmark, load_or_exit
-
-SURVEYED = 64  # models, as a real search counts before it starts
 
 Trained = dict[int, int]  # the epochs of each model, in the order of starting
 

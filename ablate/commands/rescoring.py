@@ -18,7 +18,7 @@ from ablate.report.tables.notes import level
 from ablate.report.tables.table import Table
 from ablate.store.predictions import Predictions
 from ablate.training.batches.batches import Batches
-from ablate.training.device import use_precision
+from ablate.training.predictor import forward_of
 
 if TYPE_CHECKING:
     from ablate.commands.evaluate import StoredModel
@@ -39,19 +39,13 @@ def scores_table(
 def _predictions(
     net: torch.nn.Module, config: Config, model: "StoredModel", split: Split, device: torch.device
 ) -> Predictions:
-    """Batch size and precision are validation's: both affect rounding."""
-    recipe, steps = config.origin.get("train", {}), config.preprocessing
-    size, dtype = config.batch_size, use_precision(device, recipe.get("precision", "fp32"))
-    if device.type == "cuda":
-        size = max(size, config.architecture().count().gpu_scoring_batch)
+    (forward, size), steps = forward_of(net, device, config), config.preprocessing
     dataset = Dataset(model.classes, model.preparation, steps.mean, steps.std, "", train=replace(split), val=split)
-    batches = Batches(dataset, device, keeps_pixels=False).evaluate(split, size)
-    net.to(device)
-    with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        logits = torch.cat([net(images).float() for images, _ in batches])
-    if not logits.isfinite().all():
+    batches = Batches(dataset, "cpu", keeps_pixels=False).evaluate(split, size)
+    logits = np.concatenate([forward(images.numpy()) for images, _ in batches])
+    if not np.isfinite(logits).all():
         raise RunFailed(f"{model.name} gives NaN or infinity on these images, so it has no score")
-    return predictions_from(split.labels, logits.cpu().numpy())
+    return predictions_from(split.labels, logits)
 
 
 def _sample(seeds: list[list[Predictions]], split: Split, metric: str) -> Sample:

@@ -68,10 +68,8 @@ def confirm_run(
         records = with_folds_joined(manifest, [*(r for r in snapshot.records if r.phase != "confirm"), *fresh])
         confirmation = ConfirmationScheduler(manifest, records, models, seeds)
         manifest = with_views({id: confirmation.noted_in(view, id) for id, view in views.items()}, manifest)
-        launch, scheduler = (
-            Launch(data, executor, write_report, is_confirmation=True),
-            over_folds(confirmation, manifest),
-        )
+        launch = Launch(data, executor, write_report, is_confirmation=True)
+        scheduler = over_folds(confirmation, manifest)
         if not executor.on_cluster:
             launch.policy(scheduler)
 

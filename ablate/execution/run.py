@@ -22,7 +22,7 @@ from ablate.plan.candidate import Candidate
 from ablate.plan.datasets import open_data, with_dataset_ids, with_views
 from ablate.plan.opening import new_manifest, rebuilt, stored_trials, with_lost_reopened, write_run
 from ablate.plan.planner import Planner
-from ablate.plan.survey import COUNTABLE, survey
+from ablate.plan.survey import COUNTABLE, SURVEYED, survey
 from ablate.schedulers.ablation import AblationScheduler
 from ablate.schedulers.folds import over_folds
 from ablate.schedulers.scheduler import Scheduler
@@ -32,8 +32,6 @@ from ablate.store.records import Latency, Manifest, TrialRecord
 from ablate.store.writer import RunWriter
 from ablate.study.sections import SearchSpec
 from ablate.study.study import Study
-
-SURVEYED = 64  # models of a space too large to count, before a search starts
 
 
 def run_into(
@@ -69,11 +67,12 @@ def run_into(
             old = rebuilt(folder, manifest)
             old = with_dataset_ids(old) if manifest.datasets else old
         records = stored_trials(folder, old, manifest, planners, retry_failed) if old else []
+        tested = {each.id: each for each in data}  # apart from `data`, as no trial of this launch may see a test set
         if old and records:
-            for at, each in enumerate(data := list(data)):  # a copy, as no trial of this launch may see a test set
-                views[each.id], data[at] = confirming.present_tests(old, views[each.id], each)
+            for each in data:
+                views[each.id], tested[each.id] = confirming.present_tests(old, views[each.id], each)
             manifest = with_views(views, old.manifest).model_copy(update={"looks": looks_taken(old)})
-        labels = confirming.labels_of(views, data)
+        labels = confirming.labels_of(views, tested.values())
         to_train = with_folds_joined(manifest, with_lost_reopened(folder, manifest, records, labels))
 
         for planner in planners:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ablate.console import notify
 from ablate.errors import InvalidSettings
-from ablate.formatting import setting, short_names
+from ablate.formatting import distinct_tail, setting, short_names
 from ablate.models.family import Architecture
 from ablate.plan.candidate import Candidate
 from ablate.plan.matching import closest_size, require_resizable
@@ -130,13 +130,9 @@ def _name_in(study: Study, condition: Changes, variant: str) -> str:
 
 
 def _level_name(study: Study, key: str, level: Any) -> str:
-    """A path goes by as many of its last parts as tell it from the other levels."""
     if key not in ("data.source", "data.factory") or not level or not PurePath(level).is_absolute():
         return setting(level)
-    others = [PurePath(other).parts for place, other in study.values_of(key) if place != key and other != level]
-    parts = PurePath(level).parts
-    kept = next((count for count in range(1, len(parts)) if all(each[-count:] != parts[-count:] for each in others)), 2)
-    return "/".join(parts[-kept:])
+    return distinct_tail(level, (other for place, other in study.values_of(key) if place != key))
 
 
 def _named_for(condition: Changes, arms: list[PlannedArm], is_first: bool) -> list[PlannedArm]:

@@ -18,6 +18,7 @@ from ablate.study.study import Study
 from ablate.training.dry_run import unusual_parts
 
 COUNTABLE = 20_000  # points
+SURVEYED = 64  # models of a space too large to count, before a search starts
 SAMPLED = 1000
 DESCENT_STEPS = 30
 MOST_BUILT = 200  # timm's models and users' own, which must each be built whole to be counted

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from ablate.analysis.trials import in_study
 from ablate.formatting import FLOPS_MEANING, counted, duration, listed, quantity
@@ -11,7 +11,7 @@ from ablate.store.folder import Snapshot
 from ablate.store.records import DataSummary, Fold, Manifest, Phase, TrialRecord
 from ablate.study.reading import flatten
 
-PHASES = {"main": "The study", "tune": "Tuning", "confirm": "Confirmation"}
+PHASES: dict[Phase, str] = {"main": "The study", "tune": "Tuning", "confirm": "Confirmation"}
 OF_THE_MACHINE = ("root", "cache_bytes")  # keys of `data` that change no result
 
 
@@ -38,12 +38,8 @@ def _design(snapshot: Snapshot) -> Table:
     rows = [("metric", f"{manifest.metric}, on validation after the last epoch")]
     rows += [(f"{manifest.kind}.{key}", value) for key, value in section.items()]
     rows += flatten(manifest.study.get("space") or {}, "space.")
-    rows += [(f"Seeds: {name.lower()}", _seeds(in_study(snapshot, phase))) for phase, name in _phases()]
+    rows += [(f"Seeds: {name.lower()}", _seeds(in_study(snapshot, phase))) for phase, name in PHASES.items()]
     return _table(f"The {manifest.kind} {manifest.name}", rows)
-
-
-def _phases() -> list[tuple[Phase, str]]:
-    return [(phase, PHASES[phase]) for phase in get_args(Phase)]
 
 
 def _data(manifest: Manifest) -> Table:
@@ -103,7 +99,7 @@ def _tuning(manifest: Manifest) -> Table:
 
 def _compute(snapshot: Snapshot) -> Table:
     rows, shown = [], set()
-    for phase, name in _phases():
+    for phase, name in PHASES.items():
         if trials := [part for record in in_study(snapshot, phase) for part in record.parts]:
             rows.append((name, _effort(trials)))
             shown |= {trial.trial for trial in trials}

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
+from ablate.formatting import distinct_tail
 from ablate.store.folder import Snapshot
 from ablate.store.records import DataPart, Manifest, Stored
 
@@ -46,10 +47,8 @@ def _short_forms(paths: set[str], study_folder: str) -> dict[str, str]:
     for path in paths:
         if PurePath(study_folder).parent.name and PurePath(path).is_relative_to(study_folder):
             forms[path] = PurePath(path).relative_to(study_folder).as_posix()
-            continue
-        parts, others = PurePath(path).parts, [PurePath(other).parts for other in paths - {path}]
-        kept = next((n for n in range(1, len(parts)) if all(other[-n:] != parts[-n:] for other in others)), 1)
-        forms[path] = HIDDEN + "/".join(parts[-kept:])
+        else:
+            forms[path] = HIDDEN + distinct_tail(path, paths)
     return forms
 
 

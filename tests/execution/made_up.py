@@ -1,6 +1,9 @@
 """Made-up training under the real loop, schedulers and run folder, with trials that overlap."""
 
-from contextlib import contextmanager
+import random
+from collections import Counter
+from contextlib import contextmanager, suppress
+from itertools import count
 
 from ablate.errors import RunFailed
 from ablate.execution import run
@@ -104,3 +107,23 @@ def pretend_run(content, out, behaviour=by_size, *, overrides=(), retry_failed=F
 def confirm_on(executor, out, seeds, overrides=()):
     confirm_run(RunFolder(out), seeds, overrides, executor, lambda folder: None)
     return RunFolder(out).read()
+
+
+def run_through_halts(content, out, behaviour, chance, seed):
+    """The driver dies after an event with this chance, and is launched again until the study is done.
+
+    Returns the run, the number of halts, and how often each epoch of each trial was trained.
+    """
+
+    def halting(record, resources):
+        for event in behaviour(record, resources):
+            yield event
+            if event.kind == "epoch":
+                trained[record.identity, len(event.curve)] += 1
+            if rng.random() < chance:
+                raise RunFailed("halted")
+
+    rng, trained = random.Random(seed), Counter()
+    for halts in count():
+        with suppress(RunFailed):
+            return pretend_run(content, out, halting), halts, trained

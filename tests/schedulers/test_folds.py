@@ -1,8 +1,6 @@
 """Each fold of each seed is a trial, in a search, an ablation and a confirmation."""
 
 import json
-import random
-from collections import Counter
 from statistics import fmean
 
 import numpy as np
@@ -14,7 +12,7 @@ from ablate.cli import main
 from ablate.errors import RunFailed
 from ablate.execution.events import Event
 from ablate.execution.workers.inline import InlineExecutor
-from tests.execution.made_up import confirm_on, ends, learning, pretend_run, run_on
+from tests.execution.made_up import confirm_on, ends, learning, pretend_run, run_on, run_through_halts
 from tests.studies import command, study, without_timings, write_study
 
 WIDTHS = {"model.embed_dim": {"choice": [4, 6, 8, 10, 12, 14, 16]}}
@@ -47,20 +45,8 @@ def test_a_search_trains_every_fold_and_goes_by_their_mean(images, tmp_path):
     ids=["tuned ablation", "pausing search", "tpe"],
 )
 def test_halts_lose_no_fold_and_train_no_epoch_twice(images, tmp_path, design):
-    def halting(record, resources):
-        for event in by_fold(record, resources):
-            yield event
-            if event.kind == "epoch":
-                trained[record.identity, len(event.curve)] += 1
-            if rng.random() < 0.2:
-                raise RunFailed("halted")
-
-    rng, trained, halts, snapshot = random.Random(1), Counter(), 0, None
-    while not snapshot:
-        try:
-            snapshot = pretend_run(study(images, data={"folds": 3}, **design), tmp_path, halting)
-        except RunFailed:
-            halts += 1
+    content = study(images, data={"folds": 3}, **design)
+    snapshot, halts, trained = run_through_halts(content, tmp_path, by_fold, chance=0.2, seed=1)
     assert halts > 1 and set(trained.values()) == {1}
     assert len({record.identity for record in snapshot.records}) == len(snapshot.records)
     for record in in_study(snapshot):

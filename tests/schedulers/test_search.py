@@ -9,7 +9,7 @@ import pytest
 from optuna.samplers import RandomSampler, TPESampler
 
 import ablate
-from ablate.errors import InputError, RunFailed
+from ablate.errors import InputError
 from ablate.execution import stopwatch
 from ablate.execution.resources import Machine
 from ablate.execution.workers.inline import InlineExecutor
@@ -19,7 +19,7 @@ from ablate.samplers.cost_aware import candidates
 from ablate.schedulers import proposals, search
 from ablate.store.folder import RunFolder
 from ablate.store.records import Timing
-from tests.execution.made_up import MadeUp, by_size, confirm_on, ends, learning, pretend_run, run_on
+from tests.execution.made_up import MadeUp, by_size, confirm_on, ends, learning, pretend_run, run_on, run_through_halts
 from tests.studies import command, records, start, study, wait_for, write_study
 
 SPACE = {
@@ -88,21 +88,7 @@ def test_only_so_many_paused_trials_keep_a_checkpoint(content, tmp_path, monkeyp
 
 @pytest.mark.parametrize("seed", range(2))
 def test_halts_at_random_moments_train_no_epoch_twice(content, seed, tmp_path):
-    def halting(record, resources):
-        for event in pooling_is_worse(record, resources):
-            yield event
-            if event.kind == "epoch":
-                trained[record.key, len(event.curve)] += 1
-            if rng.random() < 0.04:
-                raise RunFailed("halted")
-
-    rng, trained, halts = random.Random(seed), Counter(), 0
-    while True:
-        try:
-            snapshot = pretend_run(content(budget=120), tmp_path, halting)
-            break
-        except RunFailed:
-            halts += 1
+    snapshot, halts, trained = run_through_halts(content(budget=120), tmp_path, pooling_is_worse, 0.04, seed)
     assert halts and max(trained.values()) == 1 and 120 - 15 < seconds(snapshot) <= 120
     assert {record.status for record in snapshot.records} == {"complete", "paused"}
 
