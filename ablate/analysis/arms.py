@@ -121,8 +121,7 @@ def _results_on_tests(snapshot: Snapshot, tests: Sequence[str | None], family: i
         (test, name): each for test in tests for name, each in family_contrasts(manifest, samples[test]).items()
     }
     confirmed = {at: each for at, each in contrasts.items() if all(trials[sample.name] for sample in each.samples)}
-    rules = rules_of(manifest, family * len(tests))
-    rules = replace(rules, max_seeds=None, heavy_tails=rules.heavy_tails or any(tests))
+    rules = replace(rules_of(manifest, family * len(tests)), max_seeds=None)
     tested = dict(zip(confirmed, verdicts(list(confirmed.values()), rules), strict=True))
     unconfirmed = Comparison(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
     found = []

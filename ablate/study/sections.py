@@ -148,8 +148,7 @@ class AblationSpec(Section):
     alpha: Annotated[float, of_type(real(gt=0, lt=0.5))] = 0.05
     """The allowed chance of any false verdict in the study."""
     summaries: bool = True
-    """With conditions, also test each named arm's mean difference and its trends, under the same correction, with the
-    heavier tails that so large a family needs."""
+    """With conditions, also test each named arm's mean difference and its trends, under the same correction."""
 
     @model_validator(mode="before")
     @classmethod

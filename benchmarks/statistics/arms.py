@@ -131,6 +131,7 @@ CASES = {  # other arms, and the rest of a World's arguments
     "200 images": (3, 200, 0.3, 0.004),
     "2,000 images": (3, 2000, 0.3, 0.004),
     "Noisy seeds, two arms": (1, 2000, 0.1, 0.02),
+    "Noisy seeds, 13 arms": (12, 2000, 0.1, 0.02),
     "20 uneven groups, two arms": (1, 1000, 0.3, 0.004, 20),
 }
 
@@ -163,7 +164,7 @@ def saving(gaps: Sequence[float], images: int, studies: int) -> tuple[float, flo
 
 def simulate(studies: int) -> Iterator[str]:
     yield f"| Seeds | {' | '.join(CASES)} |"
-    for seeds in (3, 5, 10, 20, None):
+    for seeds in (2, 3, 5, 10, 20, None):
         rates = (false_verdicts(seeds, case, studies) for case in CASES)
         yield f"| {seeds or 'auto'} | {' | '.join(f'{rate:.1%}' for rate in rates)} |"
     yield "\n| Arms | Right verdicts | Trials with auto | With fixed seeds, as many right | Saving |"

@@ -68,7 +68,7 @@ class Study:
             values = tuple(float((run == labels).mean()) - self.offset(cell) for run in runs)
             return Sample(values, name=str(cell), find_images=lambda: images)
 
-        rules = Rules(max_seeds=None if seeds else MAX_SEEDS, heavy_tails=True)
+        rules = Rules(max_seeds=None if seeds else MAX_SEEDS)
         counts = dict.fromkeys(map(str, CELLS), seeds or rules.looks[0])
         while True:
             samples = {str(cell): sample(cell, counts[str(cell)]) for cell in CELLS}

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import chdtri, expit, ndtr, stdtr, stdtrit
+from scipy.special import ndtr, stdtr, stdtrit
 
 from ablate.analysis.stats.images import between_images, pooled
 from ablate.analysis.stats.samples import Sample
 
 Terms = Sequence[tuple[float, Sample]]
-QUANTILES = expit(np.arange(-12.0, 30.0))  # evenly spaced in log odds, so that a sum over them holds far into a tail
-SHARES = QUANTILES * (1 - QUANTILES) / np.sum(QUANTILES * (1 - QUANTILES))
 
 
 @dataclass(frozen=True)
@@ -35,11 +33,6 @@ def _over_seeds(terms: Terms) -> float:
         for seed, value in sample.by_seed.items():
             effects[seed] += weight * (value - sample.mean) / math.sqrt(sample.n * (sample.n - 1))
     return sum(effect**2 for effect in effects.values()) * min(sample.n for _, sample in terms)
-
-
-def _plausible(variance: float, freedom: float) -> np.ndarray:
-    """What the true variance may be, at each of the `QUANTILES`."""
-    return variance * freedom / chdtri(freedom, QUANTILES)
 
 
 class Contrast:
@@ -94,21 +87,10 @@ class Contrast:
         """With its degrees of freedom. Every arm needs two seeds."""
         return pooled([*self._between_seeds, self._between_images] if self.images else self._between_seeds)
 
-    def tail(self, distance: float, heavy: bool) -> float:
-        """The chance that luck raises the difference by more than this.
-
-        Where one side's seeds agree by chance, Welch's test takes its degrees of freedom from the other side or from
-        the images, so its smallest p-values are too small. For the `heavy` tail, the seeds' are halfway down to those
-        of one side, and the seeds and the images each keep their own, as in the test of Behrens and Fisher.
-        """
+    def tail(self, distance: float, most_freedom: float) -> float:
+        """The chance that luck raises the difference by more than this."""
         variance, freedom = self.variance()
-        welch = float(stdtr(freedom, -distance / math.sqrt(variance)))
-        if not heavy:
-            return welch
-        variance, freedom = pooled(self._between_seeds)
-        seeds = _plausible(variance, (freedom + self.seeds - 1) / 2)
-        images = _plausible(*self._between_images) if self.images else np.zeros_like(seeds)
-        return max(float(SHARES @ ndtr(-distance / np.sqrt(seeds[:, None] + images)) @ SHARES), welch)
+        return float(stdtr(min(freedom, most_freedom), -distance / math.sqrt(variance)))
 
     def interval(self, alpha: float) -> tuple[float, float]:
         """Welch's, within what scores from 0 to 1 allow. Every arm needs two seeds."""

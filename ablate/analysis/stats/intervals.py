@@ -44,7 +44,7 @@ class Comparison:
         return signed(self.difference) + interval
 
 
-def welch_test(contrast: Contrast, rules: Rules) -> Comparison:
+def welch_test(contrast: Contrast, rules: Rules, most_freedom: float = math.inf) -> Comparison:
     """Welch's t interval, at this look's share of alpha, and the tests of a gap and of equivalence."""
     difference, margin, alpha = contrast.difference, rules.margin, rules.alpha
     if any(sample.unfinished or not sample.n for sample in contrast.samples):
@@ -57,8 +57,8 @@ def welch_test(contrast: Contrast, rules: Rules) -> Comparison:
     return Comparison(
         difference,
         *contrast.interval(alpha * share),
-        p=min(2 * contrast.tail(abs(difference), rules.heavy_tails) / share, 1),
-        p_equivalent=min(contrast.tail(margin - abs(difference), rules.heavy_tails) / share, 1),
+        p=min(2 * contrast.tail(abs(difference), most_freedom) / share, 1),
+        p_equivalent=min(contrast.tail(margin - abs(difference), most_freedom) / share, 1),
         covers=SEEDS_AND_IMAGES if contrast.images else SEEDS_ALONE,
         level=1 - alpha * share,
         unplanned_looks=unplanned,

@@ -18,7 +18,6 @@ class Rules:
     max_seeds: int | None = None  # only with `seeds: auto`
     counts_looks: bool = False  # as a run does, so that adding seeds by hand costs a share of alpha
     family: int = 0  # the comparisons to correct for, where more are open to the user than are made
-    heavy_tails: bool = False  # for families so large that their p-values must be right far out: see `Contrast.tail`
 
     @property
     def looks(self) -> list[int]:
@@ -37,11 +36,7 @@ def rules_of(manifest: Manifest, family: int = 0) -> Rules:
     if not (section := manifest.study.get("ablation")):
         return Rules()
     max_seeds = section["max_seeds"] if section["seeds"] == "auto" else None
-    has_summaries = bool(section.get("arms") and manifest.study.get("space")) and section.get("summaries", True)
-    heavy_tails = has_summaries or family > 0
-    return Rules(
-        section["margin"], section["alpha"], max_seeds, counts_looks=True, family=family, heavy_tails=heavy_tails
-    )
+    return Rules(section["margin"], section["alpha"], max_seeds, counts_looks=True, family=family)
 
 
 def seeds_at_looks(manifest: Manifest, key: str, test: str | None) -> tuple[tuple[int, int | None], ...]:

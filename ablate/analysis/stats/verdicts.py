@@ -1,11 +1,20 @@
 """Verdicts on a family of contrasts, by Holm's correction, and which need more seeds. See docs/statistics.md."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from statistics import harmonic_mean
 
 from ablate.analysis.stats.contrasts import Contrast
-from ablate.analysis.stats.intervals import INCONCLUSIVE, NO_VERDICT, Comparison, is_last_look, welch_test
+from ablate.analysis.stats.intervals import (
+    INCONCLUSIVE,
+    NO_VERDICT,
+    SEEDS_AND_IMAGES,
+    Comparison,
+    is_last_look,
+    welch_test,
+)
 from ablate.analysis.stats.looks import Rules
 from ablate.analysis.stats.samples import Sample
 from ablate.formatting import counted
@@ -63,10 +72,27 @@ def strictest_level(comparisons: Sequence[Comparison], rules: Rules) -> float:
     return rules.alpha * rules.share(last=True) / max(unsettled, 1)
 
 
+def _usual_freedom(contrasts: Sequence[Contrast], tests: Sequence[Comparison]) -> list[float]:
+    """For each contrast, the harmonic mean of the degrees of freedom of those with as many seeds.
+
+    Where a few seeds agree by chance, Welch's test takes its degrees of freedom from the images, and its p-value is far
+    too small. Among many contrasts that is bound to happen, but the others show how much seeds really differ.
+    """
+    kinds = [c.seeds if test.covers == SEEDS_AND_IMAGES else None for c, test in zip(contrasts, tests, strict=True)]
+    freedoms = defaultdict(list)
+    for contrast, seeds in zip(contrasts, kinds, strict=True):
+        if seeds:
+            freedoms[seeds].append(contrast.variance()[1])
+    usual = {seeds: harmonic_mean(each) for seeds, each in freedoms.items()}
+    return [usual[seeds] if seeds else math.inf for seeds in kinds]
+
+
 def verdicts(contrasts: Sequence[Contrast], rules: Rules) -> list[Comparison]:
     """The chance of any false `better` or `worse` is at most about `alpha`, over all of a study's looks."""
     tests = [welch_test(contrast, rules) for contrast in contrasts]
-    of_gaps, of_equivalence = [test.p for test in tests], [test.p_equivalent for test in tests]
+    limits = _usual_freedom(contrasts, tests)
+    cautious = [welch_test(contrast, rules, limit) for contrast, limit in zip(contrasts, limits, strict=True)]
+    of_gaps, of_equivalence = [test.p for test in cautious], [test.p_equivalent for test in cautious]
     corrected = zip(holm(of_gaps, rules.family), holm(of_equivalence, rules.family), strict=True)
     return [
         _verdict(replace(test, p_holm=p_holm, p_equivalent=p_equivalent), contrast, rules.alpha)

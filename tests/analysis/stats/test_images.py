@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 import ablate
-from ablate.analysis.stats.contrasts import Contrast
-from ablate.analysis.stats.images import between_images
+from ablate.analysis.stats.looks import Rules
+from ablate.analysis.stats.verdicts import verdicts
 from ablate.errors import InputError
-from benchmarks.statistics.arms import MIXES, World, false_verdicts, sample, saving
+from benchmarks.statistics.arms import DECISIVE, MIXES, World, against_the_first, false_verdicts, sample, saving
 
 
 def results(gaps=(0.0,), images=500, seeds=5, quirks=0.3, deviation=0.004, seed=0):
@@ -142,17 +142,16 @@ def test_a_score_that_its_images_contradict_is_refused():
         compared(results().assign(accuracy=0.5))
 
 
-def test_the_heavy_tail_is_that_of_a_sum_of_two_t_variables():
-    world, rng = World(0, (0.0,), 300, 0.3, 0.03), np.random.default_rng(0)
-    base, other = (sample([world.run(arm, seed) for seed in range(3)]) for arm in (0, 1))
-    contrast = Contrast([(1, other), (-1, base)])
-    images, freedom = between_images([(1, other.images), (-1, base.images)])
-    seeds, welch = (base.std**2 + other.std**2) / 3, stats.ttest_ind(base.values, other.values, equal_var=False)
-    errors = seeds**0.5 * rng.standard_t((welch.df + 2) / 2, 10**6) + images**0.5 * rng.standard_t(freedom, 10**6)
-    for chance in (0.05, 0.002):
-        distance = np.quantile(errors, 1 - chance)
-        assert (
-            contrast.tail(distance, heavy=False)
-            < contrast.tail(distance, heavy=True)
-            == pytest.approx(chance, rel=0.07)
-        )
+def test_seeds_that_agree_by_chance_among_many_noisy_arms_give_few_false_verdicts():
+    worlds = [World(seed, [0] * 12, 2000, 0.1, 0.03) for seed in range(150)]
+    families = [against_the_first([sample([w.run(arm, 0), w.run(arm, 1)]) for arm in range(13)]) for w in worlds]
+    found = [verdicts(family, Rules()) for family in families]
+    assert np.mean([min(each.p for each in family) < 0.05 / 12 for family in found]) > 0.07  # Holm's on Welch's own
+    assert np.mean([any(each.verdict in DECISIVE for each in family) for family in found]) < 0.05
+
+
+def test_a_lone_comparison_keeps_its_p_value_beside_arms_with_fewer_seeds():
+    alone = compared(frame := results(gaps=(0.03,), seeds=8))
+    assert alone.p_holm == pytest.approx(alone.p)
+    noisy = results(gaps=(0.0, 0.0), seeds=2, deviation=0.05).query("arm == 2")
+    assert compared(pd.concat([frame, noisy])).p_holm == pytest.approx(2 * alone.p)
