@@ -1,6 +1,7 @@
 """What every logger does, and what it is given."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,11 @@ class Logger(ABC):
         facts |= {key: level for key, level in record.factors.items() if key.startswith("data.")}
         facts |= dict(flatten({"model": record.model, "train": record.train}))
         return {k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in facts.items() if v is not None}
+
+
+def without_password(text: str) -> str:
+    """In any address that it names."""
+    return re.sub(r"(?<=://)[^/]*@", "", text)
 
 
 def epoch_metrics(epoch: Epoch) -> dict[str, float]:

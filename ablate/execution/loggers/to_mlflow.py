@@ -1,7 +1,6 @@
 """MLflow: the tracking server or store that the user has set, or else a database in the run folder."""
 
 import os
-import re
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ablate.errors import InputError
-from ablate.execution.loggers.logger import Logger, scalars
+from ablate.execution.loggers.logger import Logger, scalars, without_password
 from ablate.store.records import Epoch, Manifest, TrialRecord
 
 STATUSES = {"running": "RUNNING", "paused": "SCHEDULED", "complete": "FINISHED", "stopped": "KILLED"}
@@ -32,7 +31,7 @@ class MLflowLogger(Logger):
 
         self._mlflow, self._is_own = mlflow, not mlflow.is_tracking_uri_set()
         self._uri = _database_uri(folder / "mlflow.db") if self._is_own else mlflow.get_tracking_uri()
-        self.destination = re.sub(r"(?<=://)[^/]*@", "", self._uri)  # without a password
+        self.destination = without_password(self._uri)
         self._store = "" if self._is_own else self.destination
         self._open: set[str] = set()
 

@@ -88,6 +88,14 @@ def test_an_experiment_that_cannot_take_runs_gets_advice_that_works(mlflow, to_m
     assert mlflow.runs_in("s") == 1
 
 
+def test_the_password_of_a_server_that_is_down_stays_out_of_the_messages(launch):
+    with serving(MLflowServer()) as server:
+        uri = server.address.replace("://", "://me:secret@")
+        server.answer = lambda *_: 1 / 0  # which drops the connection
+        said = launch("mlflow", MLFLOW_TRACKING_URI=uri, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+    assert f"API request to {server.address}" in said and "secret" not in said
+
+
 @pytest.fixture
 def host(tmp_path):
     """With what `wandb login --host` leaves."""

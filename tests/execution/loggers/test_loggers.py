@@ -1,16 +1,20 @@
 """`logging`, read back by each tool's own reader."""
 
 import os
+import signal
 import struct
 import sys
 import threading
+import time
 
 import pytest
 
-from ablate.errors import InputError, RunFailed
+from ablate.errors import InputError, Interrupted, RunFailed
 from ablate.execution.loggers import feed
 from ablate.execution.loggers.to_tensorboard import TensorBoardLogger
 from ablate.plan.loading import load_study
+from ablate.store.writer import RunWriter
+from tests import fake_runs as fake
 from tests.execution.made_up import MadeUp, confirm_on, halting_in, pretend_run
 from tests.proxy import proxy  # noqa: F401
 from tests.studies import records, start, study, write_study
@@ -125,6 +129,68 @@ def test_a_logger_that_fails_costs_no_trial_and_catches_up(content, tmp_path, ca
         released.set()
     pretend_run(content, tmp_path)
     assert in_tensorboard(tmp_path) == recorded(tmp_path)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return RunWriter(fake.write(tmp_path, fake.search(20)))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The trials whose runs are made, and those that are sent, in place of TensorBoard's files."""
+    created, sent = [], []
+    monkeypatch.setattr(TensorBoardLogger, "create", lambda _, record: created.append(record.trial) or record.name)
+    monkeypatch.setattr(TensorBoardLogger, "send", lambda _, run, record, epochs: sent.append(record.trial))
+    return created, sent
+
+
+def log_all(store):
+    with feed.logging_to(["tensorboard"], store):
+        pass
+
+
+def test_a_send_only_adds_to_the_log_and_a_killed_launch_loses_only_its_torn_line(store, calls, monkeypatch):
+    file, contents = store.folder.logs / "tensorboard" / "sent.json", []
+    with monkeypatch.context() as patch:
+        patch.setattr(TensorBoardLogger, "send", lambda *_: contents.append(file.read_bytes()))
+        log_all(store)
+    assert len(contents) == 20 and all(map(bytes.startswith, contents[1:], contents))
+    file.write_bytes(contents[-1][:-3])
+    log_all(store)
+    log_all(store)
+    assert calls == ([*range(20), 19], [19])
+
+
+def test_a_run_that_took_no_epochs_is_not_made_again(store, calls, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(TensorBoardLogger, "send", lambda *_: 1 / 0)
+        log_all(store)
+    log_all(store)
+    assert calls == (list(range(20)), list(range(20)))
+
+
+def test_an_interrupted_launch_leaves_its_backlog_to_the_next(store, calls, monkeypatch):
+    """A batch job has only minutes in which to stop."""
+    join, permits, (_, sent) = threading.Thread.join, threading.Semaphore(0), calls
+
+    def send_when_permitted(logger, run, record, epochs):
+        permits.acquire()
+        sent.append(record.trial)
+
+    def one_send_to_each_wait(thread, seconds):
+        before = len(sent)
+        permits.release()
+        while len(sent) == before and thread.is_alive():
+            time.sleep(0.001)
+        join(thread, 0.02)
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(TensorBoardLogger, "send", send_when_permitted)
+        patch.setattr(threading.Thread, "join", one_send_to_each_wait)
+        with feed.logging_to(["tensorboard"], store):
+            raise Interrupted(signal.SIGTERM)
+    assert len(sent) <= 2
 
 
 def test_a_misspelt_or_missing_logger_is_refused_before_training(content, monkeypatch):
