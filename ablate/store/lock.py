@@ -15,7 +15,7 @@ from ablate.store.heartbeat import HEARTBEAT, SILENCE_SECONDS, Heartbeat
 LOCK = ".lock"  # the names of all the files of either kind start with this
 LEASE = f"{LOCK}.lease"
 RENEWAL_SECONDS = 5
-NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is from Cray's DVS, and has no name here
 
 
 class RunLock:

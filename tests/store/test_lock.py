@@ -109,7 +109,7 @@ def test_a_node_without_flock_sees_the_heartbeat_of_one_with_it(folder, lose_flo
     assert not (folder.path / lock.LEASE).exists()
 
 
-@pytest.mark.parametrize("number", lock.NO_FLOCK)
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
 def test_a_new_folder_is_not_foreign_for_its_lease(tmp_path, lose_flock, number):
     lose_flock(number)
     with (folder := RunFolder(tmp_path / "new")).locked(new=True):
