@@ -74,7 +74,9 @@ def this_machine() -> Machine:
 
 
 def _uses_cards(spec: ResourcesSpec, machines: Sequence[Machine]) -> bool:
-    return any(machine.gpus for machine in machines) if spec.gpus_per_trial == "auto" else bool(spec.gpus_per_trial)
+    if spec.gpus_per_trial == "auto":
+        return spec.workers_per_trial == 1 and any(machine.gpus for machine in machines)
+    return bool(spec.gpus_per_trial)
 
 
 def memory_limit(spec: ResourcesSpec, machines: Sequence[Machine]) -> int | None:
@@ -146,7 +148,7 @@ class ResourcePolicy:
         card = spec.gpu_memory or min((m.gpu_memory for m in machines if m.gpu_memory), default=0)
         self._free_on_card = card - WORKER_BYTES
         cards, asked, processes = sum(machine.gpus for machine in machines), spec.gpus_per_trial, spec.processes
-        gpus = int(_uses_cards(spec, machines) and spec.workers_per_trial == 1)
+        gpus = int(_uses_cards(spec, machines))
         loaders, graphs = self._loaders(gpus) if dataset.needs_loaders else 0, spec.graphs == "auto" and processes == 1
         self.typical = Resources(processes, spec.cpus_per_trial, loaders, gpus, graphs=graphs)
         if asked != "auto" and asked > cards:

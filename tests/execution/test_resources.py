@@ -54,6 +54,14 @@ def test_a_number_holds_on_cards_and_on_cpus(resources, at_once):
     assert reserved(SERVER, **resources)[1] == at_once
 
 
+def test_a_trial_on_several_cpus_is_not_held_to_the_memory_of_a_card_that_it_leaves_alone():
+    swin = {"data": {"image_size": 224}, "model": {"preset": "swin_tiny"}, "train": {"batch_size": 128}}
+    for card, memory in ((4 * 10**9, 500 * 10**9), (80 * 10**9, 8 * 10**9)):
+        with_card, without = Machine(8, 1, card, memory=memory), Machine(8, memory=memory)
+        given, expected = (reserved(each, content=swin, workers_per_trial=2) for each in (with_card, without))
+        assert given == expected
+
+
 def test_a_data_parallel_trial_shares_no_worker():
     with pytest.raises(ValueError, match="not for data-parallel"):
         ResourcesSpec(trials_per_worker=2, gpus_per_trial=2)
