@@ -79,7 +79,7 @@ class Loop:
         self._running: dict[int, _Attempt] = {}
         self._waiting: deque[_Attempt] = deque()  # picked, or to be retried
         self._calls = BackgroundCalls()
-        self._is_picking = self._has_no_task = False
+        self._is_picking = self._has_no_task = self._have_ended_unalike = False
         self._notify_once = cache(notify)
         self._signatures = {r.key: r.signature for r in store.records.values() if r.signature and r.has_result}
 
@@ -161,7 +161,7 @@ class Loop:
         stopped = [_ended(paused, "stopped", reason=why, scores=paused.curve[-1].scores) for paused, why in given_up]
         for each in stopped:  # at once, or the next pick could take one up
             scheduler.observe(each)
-        if record.status == "failed":
+        if record.status == "failed" and not self._have_ended_unalike:
             self._give_up_if_all_fail_alike(record)
         return _Reaction(stopped, scheduler.plan(), scheduler.total)
 
@@ -169,6 +169,7 @@ class Loop:
         trials = self._scheduler.trials()
         ended = [record for record in trials if record.ended]
         causes = {(record.status, re.sub(r"\d+", "", record.reason or "")) for record in ended}
+        self._have_ended_unalike = len(causes) > 1  # for good, so later failures need not go through all the trials
         # An epoch of a trial that is still running shows that not all of them fail.
         others = (self._store.records.get(record.trial, record) for record in trials if not record.ended)
         models = {(record.key, record.seed) for record in ended}  # one model's folds all fail for its own fault

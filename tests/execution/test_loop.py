@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from itertools import chain, count, islice
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -153,6 +154,19 @@ def test_trials_that_all_fail_alike_stop_the_study(search, tmp_path):
         pretend_run(search(trials=12), tmp_path, lambda r, _: ends(r, "crashed", f"no layer {r.trial}"))
     mended = pretend_run(search(trials=12), tmp_path, overrides=["train.batch_size=8"]).records
     assert {(record.status, record.train["batch_size"]) for record in mended} == {("complete", 8)}
+
+
+def test_once_trials_have_ended_in_two_ways_a_failure_no_longer_goes_through_them_all(search, tmp_path):
+    def all_but_the_first(record, resources):
+        return ends(record, "crashed", "boom") if record.trial else by_size(record, resources)
+
+    def walks(trials):
+        with mock.patch.object(SearchScheduler, "trials", autospec=True, side_effect=SearchScheduler.trials) as spy:
+            done = pretend_run(search(trials=trials), tmp_path / str(trials), all_but_the_first, at_once=1).records
+        assert len(done) == trials
+        return spy.call_count
+
+    assert walks(3) == walks(8)
 
 
 def test_the_folds_of_one_faulty_model_do_not_stop_the_study(search, tmp_path):
