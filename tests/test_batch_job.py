@@ -63,7 +63,7 @@ def test_the_local_ray_is_started_with_no_more(job, monkeypatch):
     options = {}
     monkeypatch.setattr(session, "_init", lambda **given: options.update(given))
     job(SLURM | {"SLURM_CPUS_PER_TASK": "3", "SLURM_MEM_PER_NODE": "1024"})
-    with session.ray_session(None, None):
-        pass
+    with session.starting_ray(None) as started:
+        started.wait()
     assert options["num_cpus"] == 3
     assert 0 < options["object_store_memory"] < options["_memory"] <= GIB - options["object_store_memory"]

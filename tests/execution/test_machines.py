@@ -22,7 +22,7 @@ from werkzeug.serving import make_server
 import ablate
 from ablate.errors import RunFailed
 from ablate.execution.environment import environment
-from ablate.execution.ray.session import ray_session
+from ablate.execution.ray.session import starting_ray
 from ablate.execution.resources import Machine
 from ablate.store.folder import RunFolder
 from tests.execution.ray.test_local_run import is_loopback
@@ -224,7 +224,8 @@ def test_a_start_that_times_out_is_tried_again(monkeypatch, capsys):
 
     start, waits, before = ray.init, ["0", "60"], psutil.Process().children(recursive=True)
     monkeypatch.setattr(ray, "init", impatient_at_first)
-    with ray_session(None, Machine(1)):
+    with starting_ray(Machine(1)) as session:
+        session.wait()
         assert ray.get(ray.put(7)) == 7
         bystander = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # as a logger starts its service
         assert sum(child.name() == "gcs_server" for child in living(psutil.Process().children())) == 1
@@ -233,17 +234,18 @@ def test_a_start_that_times_out_is_tried_again(monkeypatch, capsys):
     assert "Ray did not start, and is tried again" in capsys.readouterr().err
 
     waits = ["0"] * 3
-    with pytest.raises(RunFailed, match="did not start in 3 tries"), ray_session(None, Machine(1)):
-        pass
+    with pytest.raises(RunFailed, match="did not start in 3 tries"), starting_ray(Machine(1)) as session:
+        session.wait()
     wait_for(lambda: not living(set(psutil.Process().children(recursive=True)) - set(before)), seconds=10)
 
 
 def test_a_programs_own_sigterm_handler_outlasts_a_local_ray_that_started_in_the_background():
     program = """
 import os, signal, time
-from ablate.execution.ray.session import ray_session
+from ablate.execution.ray.session import starting_ray
 signal.signal(signal.SIGTERM, lambda *_: print("heard"))
-with ray_session(None, None):
+with starting_ray(None) as session:
+    session.wait()
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(4)  # Ray's own handler would abort after three"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -21,7 +21,7 @@ from ablate.execution.ray.cluster import inspect_nodes, live_machines
 from ablate.execution.ray.dispatcher import Dispatcher, Submission
 from ablate.execution.ray.remote import WorkerSetup
 from ablate.execution.ray.scratch import temporary_folder
-from ablate.execution.ray.session import Session, cluster_address, ray_session, starting_ray
+from ablate.execution.ray.session import Session, cluster_address, joined_ray, starting_ray
 from ablate.execution.resources import Resources, worker_count
 from ablate.study.sections import ResourcesSpec
 from ablate.usercode.plugins import registered_by_the_program
@@ -90,8 +90,8 @@ class RayExecutor(Executor):
     def _connected(self, logs: Path) -> Session:
         import torch
 
-        if self.on_cluster:
-            return self._held.enter_context(ray_session(self._address, None))
+        if self._address:
+            return self._held.enter_context(joined_ray(self._address))
         if torch.cuda.device_count() > (machine := self.machines[0]).gpus:
             notify("torch sees a GPU and cannot use it. Is the driver older than this build of torch needs?")
         session = self._early or self._held.enter_context(starting_ray(machine))

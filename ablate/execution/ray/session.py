@@ -9,7 +9,7 @@ import sysconfig
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -31,7 +31,6 @@ from ablate.memory import free_bytes
 STARTS = 3  # Ray gives each of its parts 30 seconds, which a loaded machine can miss
 QUIET = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints a banner at any verbosity
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the records are the checkpoint
@@ -168,23 +167,17 @@ def starting_ray(machine: Machine | None, then: Callable[[], None] = lambda: Non
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[Session]:
-    try:
+def joined_ray(address: str) -> Iterator[Session]:
+    """The cluster at this address. A connection that the user's program has made is used, and left open."""
+    with _quiet():
+        if ray.is_initialized():
+            yield Session(None)
+            return
         try:
-            dashboard = _init(address=address)
-        except (ConnectionError, ValueError) as error:
-            raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
-        yield Session(dashboard, _token_command())
-    finally:
-        ray.shutdown()
-
-
-@contextmanager
-def ray_session(address: str | None, machine: Machine | None) -> Iterator[Session]:
-    if address or ray.is_initialized():
-        with _quiet(), nullcontext(Session(None)) if ray.is_initialized() else _joined(str(address)) as session:
-            yield session
-    else:
-        with starting_ray(machine) as session:
-            session.wait()
-            yield session
+            try:
+                dashboard = _init(address=address)
+            except (ConnectionError, ValueError) as error:
+                raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
+            yield Session(dashboard, _token_command())
+        finally:
+            ray.shutdown()

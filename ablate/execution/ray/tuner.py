@@ -37,10 +37,11 @@ class _KeepingActors(TuneController):
 
     def step(self) -> None:
         super().step()
-        # Tune scans all its trials several times a step. The records remember those that have ended.
-        for trial in [trial for trial in self._trials if trial.is_finished() and trial not in self._live_trials]:
+        # Tune keeps all its trials, and scans them several times a step. The records remember those that have ended.
+        for trial in self._stopped_trials | self._failed_trials:
             self._trials.remove(trial)
-            self._trials_to_cache.discard(trial)
+            for held in (self._stopped_trials, self._failed_trials, self._live_trials, self._trials_to_cache):
+                held.discard(trial)
 
     def _maybe_reuse_cached_actor(self, trial: Trial) -> bool:
         is_starting = trial in self._trial_to_actor and trial not in self._resetting_trials
@@ -87,6 +88,13 @@ class SteppedTuner:
             self._heard.put(heard)
             self._turn.acquire()
 
+    def _hear(self, trial_id: str, result: Any) -> bool:
+        """Hand over a result's events, and say whether Tune is to stop the trial."""
+        for event in result.pop("events", ()):
+            if trial_id in self.live:
+                self.hand_over(event)
+        return trial_id not in self.live
+
     def _fit(self, storage: CheckpointStorage, reuse_actors: bool) -> None:
         try:
             tuner = tune.Tuner(
@@ -102,7 +110,7 @@ class SteppedTuner:
                     name=f"launch-{uuid.uuid4().hex[:8]}",
                     storage_path=f"{storage.root}/ray",
                     storage_filesystem=storage.filesystem,
-                    stop=_Stopper(self),
+                    stop=self._hear,
                     callbacks=[_StepCallback(self)],
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     verbose=0,
@@ -110,6 +118,8 @@ class SteppedTuner:
             )
             with (
                 mock.patch("ray.tune.tune.TuneController", _KeepingActors),
+                # Its own callbacks write logs that nobody reads, and hold on to every trial.
+                mock.patch("ray.tune.tune._create_default_callbacks", lambda callbacks, **_: callbacks),
                 # For its usage report, it would spend seconds importing W&B and MLflow.
                 mock.patch("ray.air._internal.usage.tag_callbacks"),
             ):
@@ -134,20 +144,6 @@ class _Searcher(tune.search.Searcher):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
-
-
-class _Stopper(tune.Stopper):
-    def __init__(self, tuner: SteppedTuner) -> None:
-        self.tuner = tuner
-
-    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        for event in result.pop("events", ()):
-            if trial_id in self.tuner.live:
-                self.tuner.hand_over(event)
-        return trial_id not in self.tuner.live
-
-    def stop_all(self) -> bool:
-        return False
 
 
 class _StepCallback(tune.Callback):

@@ -21,8 +21,7 @@ from ablate.execution.environment import environment
 from ablate.execution.executor import LaunchContext, TrialData
 from ablate.execution.ray.cluster import inspect_nodes
 from ablate.execution.ray.local import kept_local
-from ablate.execution.ray.session import ray_session
-from ablate.execution.resources import Machine
+from ablate.execution.ray.session import joined_ray
 from ablate.execution.storage import CheckpointStorage
 from ablate.study.data import DataSpec
 from tests.studies import ROOT, records, start, study, wait_for, write_study
@@ -118,5 +117,5 @@ def test_a_node_that_lacks_the_data_says_so(cluster, images, tmp_path):
     gone = Split(np.array([os.fsencode(tmp_path / "gone.png")]), np.zeros(1, int), np.zeros(1, "u8"), streamed=True)
     dataset = replace(open_dataset(DataSpec(source=str(images))), train=gone)
     storage = CheckpointStorage.at(str(tmp_path), "checkpoints")
-    with ray_session(cluster[0].address, Machine(1)), pytest.raises(InputError, match=r"lacks the data.*gone\.png"):
+    with joined_ray(cluster[0].address), pytest.raises(InputError, match=r"lacks the data.*gone\.png"):
         inspect_nodes(ray.put(LaunchContext({None: TrialData(dataset)}, {}, storage, "accuracy", None)), storage, ())

@@ -1,19 +1,25 @@
 """Real studies on one shared local Ray, which has four logical GPUs."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import safetensors.torch
 import torch
-from ray import get, remote
+from ray import get, put, remote
+from ray.tune.experiment import Trial
 
 import ablate
-from ablate.execution.ray.session import ray_session
+from ablate.execution.events import Event
+from ablate.execution.ray.session import starting_ray
+from ablate.execution.ray.tuner import SteppedTuner
 from ablate.execution.resources import Machine
+from ablate.execution.storage import CheckpointStorage
 from ablate.store.folder import RunFolder
 from tests.execution.test_own_models import NET, lab  # noqa: F401
 from tests.plan.test_code_changes import project  # noqa: F401
@@ -28,7 +34,8 @@ ON_CPUS = {"gpus_per_trial": 0}
 
 @pytest.fixture(scope="module", autouse=True)
 def ray():
-    with ray_session(None, Machine(cpus=5, gpus=4)):
+    with starting_ray(Machine(cpus=5, gpus=4)) as session:
+        session.wait()
         yield
 
 
@@ -166,6 +173,27 @@ def test_a_notebooks_block_starts_from_weights_in_a_worker_and_tunes_trial_loads
     assert json.loads((tmp_path / "seen").read_text()) == [True, False, 1]
     tuned, name = safetensors.torch.load_file(RunFolder(run.path).weights_file(0)), "stages.0.blocks.0.mlp.fc1.weight"
     torch.testing.assert_close(tuned[name], source.state_dict()[name], atol=1e-6, rtol=0)
+
+
+@pytest.mark.slow
+def test_tune_keeps_no_trial_that_has_ended(tmp_path):
+    class Ending:
+        def follow(self, trial):
+            if trial % 5 == 4:
+                raise RuntimeError("which Tune takes for its trial's")
+            return [Event(trial, "complete")]
+
+    dispatcher, kinds = remote(num_cpus=0)(Ending).remote(), Counter()
+    with closing(SteppedTuner(CheckpointStorage.at(str(tmp_path), "s"), reuse_actors=True)) as tuner:
+        for trial in range(9):
+            tuner.submit({"trial": trial, "name": "counted", "epoch": 1, "route": put((None, dispatcher, trial))})
+            while not (event := tuner.step()):
+                pass
+            kinds[event.kind] += 1
+            tuner.release(trial)
+        gc.collect()
+        held = [each.config["trial"] for each in gc.get_objects() if type(each) is Trial and str(each) == "counted"]
+    assert kinds == {"complete": 8, "lost": 1} and min(held) >= 7
 
 
 def test_a_worker_finds_its_own_ray_among_several():
