@@ -9,6 +9,7 @@ skip. The exit status is 1 if a part fails or, on a GPU, takes over eight minute
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,11 +22,12 @@ from ablate.training.device import best_device, device_name
 ROOT = Path(__file__).parents[1]
 SECONDS = 480
 STUDIES = ("tiny", "cifar", "swin_t", "swin_mlp_t")
+CUDA_MARK = re.compile(r"mark\.cuda|pytestmark = MARKS")  # the kernels' tests take it from `comparing.py`
 
 
 def parts(scratch: str) -> dict[str, list[str]]:
     """Python's arguments for each."""
-    files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.cuda" in file.read_text()]
+    files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if CUDA_MARK.search(file.read_text())]
     return {
         "tests": ["-m", "pytest", "-q", "-m", "cuda", "-o", "addopts=--import-mode=importlib", *files],
         "search": ["-m", "ablate.run", "search_spaces/swin_mlp.yaml", "--out", scratch],
