@@ -43,6 +43,8 @@ class Replayer:
     def take(self, rate: float) -> None:
         if not self._lane or not self._is_warm:
             gradients, self._is_warm = self._step(self.inputs), True
+            if self._tracer and not self._watched_left:
+                self._tracer.remember()  # compiling has left its marks on the parameters
         elif self._tracer and self._watched_left:
             gradients = self._watched(self._tracer)
         elif self._gradients is None:
@@ -50,6 +52,8 @@ class Replayer:
         else:
             self._lane.replay()
             gradients = self._gradients
+        if self.is_replaying and not self._step.includes_update:
+            gradients = _copies(gradients)  # the next replay overwrites its own, and an optimiser may keep one
         self._step.finish(gradients, rate)
 
     def start_over(self) -> None:
@@ -72,8 +76,6 @@ class Replayer:
 
     def _captured(self, lane: CudaLane) -> Gradients:
         """One step, taken twice from the same state: eagerly, and as the graph's first replay."""
-        if self._tracer:
-            self._tracer.remember()  # compiling leaves its marks on the parameters
         step, count = partial(self._step, self.inputs), len(self._step.parameters)
         tensors = [*self._step.parameters, *self._step.state_tensors(), self.inputs.position]
         if self._tracer:
@@ -121,6 +123,11 @@ class _Snapshot:
             if all(tensor.stride()):  # an expanded tensor cannot be written to, by the step either
                 tensor.copy_(value)
         self._lane.set_random_state(self._random_state)
+
+
+def _copies(gradients: Gradients) -> Gradients:
+    copies = iter(torch._foreach_mul([each for each in gradients if each is not None], 1))  # in few launches
+    return [None if each is None else next(copies) for each in gradients]
 
 
 def _distances(these: Sequence[Tensor], those: Sequence[Tensor]) -> Tensor:

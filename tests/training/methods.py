@@ -77,6 +77,16 @@ class Rebinding(torch.optim.SGD):
             parameter.data = parameter.data - 0.01 * parameter.grad
 
 
+class Optimistic(torch.optim.SGD):
+    """It keeps each gradient, with no copy, until the next step."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
+            parameter -= 0.01 * (2 * parameter.grad - self.state[parameter].get("last", 0))
+            self.state[parameter]["last"] = parameter.grad
+
+
 class Fatal(SignMomentum):
     """Kills its process, once, in the middle of a trial, and notes at which step the next process begins."""
 

@@ -185,7 +185,8 @@ def test_timms_models_are_replayed_and_train_alike(make, card, name, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:.*boxed")
-def test_a_compiled_model_is_replayed(make, card, monkeypatch):
+@pytest.mark.parametrize("batch_size", [16, 22], ids=["within an epoch", "in an epoch's last step"])
+def test_a_compiled_model_is_replayed(make, card, monkeypatch, batch_size):
     graphs, original = [], nn.Module.compile
     backend = aot_autograd(
         fw_compiler=lambda graph, _: graphs.append(graph) or graph, bw_compiler=lambda graph, _: graph
@@ -193,9 +194,9 @@ def test_a_compiled_model_is_replayed(make, card, monkeypatch):
     monkeypatch.setattr(nn.Module, "compile", lambda net, **options: original(net, backend=backend, **options))
     # Dynamo leaves a function eager under a dispatch mode, unless that is one of torch's own.
     monkeypatch.setattr(stand_in.Graph, "ignore_compile_internals", classmethod(lambda cls: True))
-    compiled = make(Plain, graphs=True, compile="always", optimizer="sgd")
-    found = trained(compiled)
-    torch.testing.assert_close(found, trained(make(Plain, graphs=False, optimizer="sgd")), atol=1e-5, rtol=1e-5)
+    recipe = {"optimizer": "sgd", "batch_size": batch_size}
+    found = trained(compiled := make(Plain, graphs=True, compile="always", **recipe))
+    torch.testing.assert_close(found, trained(make(Plain, graphs=False, **recipe)), atol=1e-5, rtol=1e-5)
     assert len(graphs) == 1 and compiled.replayer.is_replaying and card.captures == 1
 
 

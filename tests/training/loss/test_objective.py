@@ -98,6 +98,7 @@ RECIPES = {  # with why it cannot be replayed
     "Python's draws": ({"augment": methods.random_gain}, "draws from Python's `random`"),
     "an optimiser": ({"optimizer": methods.SignMomentum, "ema": 0.9}, None),
     "new tensors": ({"optimizer": methods.Rebinding}, "changes `"),
+    "kept gradients": ({"optimizer": methods.Optimistic}, None),
     "torch's optimiser": ({"optimizer": torch.optim.Adagrad, "head_lr_factor": 2}, None),
     "timm's optimiser": ({"optimizer": "adabelief", "optimizer_args": {"betas": [0.8, 0.9]}}, None),
     "EMA and layer decay": ({"model": TINY | {"norm": "batch"}, "ema": 0.9, "layer_decay": 0.5}, None),
@@ -125,6 +126,17 @@ def test_it_is_replayed_where_that_is_safe_and_resumes_exactly(make, card, expor
     torch.testing.assert_close(resumed.weights(), eager.weights(), atol=0, rtol=0)
     assert paused.replayer.is_replaying == resumed.replayer.is_replaying == (not reason)
     assert (reason or "") in capsys.readouterr().err
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", RECIPES)
+def test_a_real_card_replays_it_where_that_is_safe_and_follows_the_eager_loss(make, export, kind):
+    torch.cuda.init()
+    recipe, reason = with_references(RECIPES[kind][0]), RECIPES[kind][1]
+    recipe["taught_by"] = Teacher.read(export) if kind == "a teacher" else None
+    replayed, eager = (make(graphs=graphs, device="cuda", **recipe) for graphs in (True, False))
+    found, expected = ([loss for loss, _ in trained(trainer)[0]] for trainer in (replayed, eager))
+    assert replayed.replayer.is_replaying == (not reason) and found == pytest.approx(expected, rel=0.05)
 
 
 def test_a_closure_that_counts_is_not_resumed(make, card):
