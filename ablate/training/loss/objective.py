@@ -105,7 +105,11 @@ class Objective:
         return torch.addcmul(self._mean, images, self._std)
 
     def _own_mean_loss(self, logits: Tensor, targets: Tensor, outputs: Any) -> Tensor:
-        loss = self._loss(logits, targets, outputs) if self._gives_outputs else self._loss(logits, targets)
+        if self._gives_outputs:  # these may be in half precision, and so need autocast
+            loss = self._loss(logits, targets, outputs)
+        else:
+            with torch.autocast(logits.device.type, enabled=False):  # a GPU's refuses `binary_cross_entropy`
+                loss = self._loss(logits, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError(f"it must return the batch's mean loss as a tensor of one number, not {_kind(loss)}")
         return loss.reshape(())

@@ -42,6 +42,17 @@ def test_a_users_loss_is_the_batchs_mean(make, card, passes):
     assert_trains_as(trainer, make(**PLAIN_SGD).net, lambda net, x, y: methods.focal(net(x), y))
 
 
+def test_a_loss_that_a_gpus_autocast_would_refuse_gets_float32(make, card):
+    def binary(logits, targets):
+        seen.add((logits.dtype, torch.is_autocast_enabled("cpu")))
+        return F.binary_cross_entropy(logits.sigmoid(), F.one_hot(targets, 10).float())
+
+    seen, trainer = set(), make(loss=named(binary), **PLAIN_SGD)
+    trainer.step.dtype = torch.bfloat16
+    next(trainer.steps())
+    assert seen == {(torch.float32, False)}
+
+
 def test_a_loss_may_ask_for_the_other_outputs(make, card):
     trainer = make({"factory": named(methods.TwoHeads)}, loss=named(methods.with_auxiliary), **PLAIN_SGD)
     (net := methods.TwoHeads(10)).load_state_dict(trainer.net.state_dict())
