@@ -11,7 +11,7 @@ from statistics import fmean, median
 from ablate.data.dataset import Dataset
 from ablate.execution.memory_use import if_out_of_memory
 from ablate.execution.resources import ResourcePolicy, host_bytes, policy_for, slots, this_machine
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.plan.candidate import Candidate
 from ablate.plan.planner import Planner
 from ablate.training.batches.batches import Batches

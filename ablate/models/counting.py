@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ablate.models.batch_norm import batch_norms
 from ablate.models.family import Counts
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 
 
 def _fused_attention(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ablate.models.family import Architecture
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.store.records import Signature
 from ablate.training.randomness import OwnRandomState, seed_everything
 

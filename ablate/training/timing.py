@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ablate.models.export.runtime import INPUT, open_session
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.store.records import Timing
 
 WARM_UP = (3, 0.1)  # at least so many calls, and so many seconds

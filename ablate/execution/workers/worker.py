@@ -15,7 +15,7 @@ from ablate.execution.events import Event, failure
 from ablate.execution.executor import LaunchContext
 from ablate.execution.resources import Resources
 from ablate.execution.workers.trial import Events, Trial, WorkerState
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.schedulers.scheduler import Task
 from ablate.training.device import configure_process, use_precision
 from ablate.training.lanes import Lane, Ready, new_lane

@@ -19,7 +19,7 @@ from ablate.models.export.config import ONNX
 from ablate.models.export.pooling import PlainPooling
 from ablate.models.export.runtime import INPUT, METADATA_KEY, OUTPUT, load_onnxruntime, open_session
 from ablate.models.family import Architecture, DataShape
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 
 TOLERANCE = 1e-3  # of the largest logit
 JITTER = 0.02  # the most that is added to an untrained weight

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ablate.errors import InputError
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.models.probing.roles import AutogradGraph, Roles, inputs_of
 
 Path = tuple[Any, ...]  # keys, positions and attributes' names

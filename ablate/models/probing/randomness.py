@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ablate.errors import users_line
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.models.probing.outputs import tensors_in
 
 PASSES_IF_IT_DRAWS = 64  # a branch may be taken only now and then

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ablate
 from ablate.models.counting import count
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.models.windowed.block import build_block
 from ablate.models.windowed.mixers.attention import fused_attention
 from ablate.models.windowed.specs import BlockSpec

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ablate.console import notify
 from ablate.memory import is_out_of_memory
-from ablate.models.kernels import are_kernels_allowed
+from ablate.models.kernel_switch import are_kernels_allowed
 
 Form = Callable[..., Tensor | tuple[Tensor, ...]]
 Inputs = Sequence[Tensor | None]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.models.windowed.kernels import choice
 from ablate.models.windowed.kernels.fusing import LayerNorm
 from tests.models.windowed.kernels.comparing import (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ablate.models.kernels import are_kernels_allowed, kernels_allowed
+from ablate.models.kernel_switch import are_kernels_allowed, kernels_allowed
 from tests.studies import ROOT
 
 STEP = """
@@ -41,7 +41,7 @@ def test_without_triton_a_model_trains_after_one_line():
 
 
 def test_the_switch_imports_no_torch_and_a_cpu_no_triton():
-    switch = "import sys, ablate.models.kernels; assert 'torch' not in sys.modules"
+    switch = "import sys, ablate.models.kernel_switch; assert 'torch' not in sys.modules"
     assert not python("-c", f"{switch}\n{STEP}\nassert 'triton' not in sys.modules", interpret=False).stderr
 
 

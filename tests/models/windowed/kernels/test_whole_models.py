@@ -12,7 +12,7 @@ import ablate
 from ablate.execution.workers.inline import InlineExecutor
 from ablate.models.counting import count
 from ablate.models.families import architecture_of
-from ablate.models.kernels import kernels_allowed
+from ablate.models.kernel_switch import kernels_allowed
 from ablate.models.windowed.kernels.fusing import LayerNorm
 from ablate.models.windowed.pretrained import translate
 from ablate.training.casting import CastTogether
