@@ -42,6 +42,17 @@ def test_a_users_loss_is_the_batchs_mean(make, card, passes):
     assert_trains_as(trainer, make(**PLAIN_SGD).net, lambda net, x, y: methods.focal(net(x), y))
 
 
+def test_a_loss_that_a_gpus_autocast_would_refuse_gets_float32(make, card):
+    def binary(logits, targets):
+        seen.add((logits.dtype, torch.is_autocast_enabled("cpu")))
+        return F.binary_cross_entropy(logits.sigmoid(), F.one_hot(targets, 10).float())
+
+    seen, trainer = set(), make(loss=named(binary), **PLAIN_SGD)
+    trainer.step.dtype = torch.bfloat16
+    next(trainer.steps())
+    assert seen == {(torch.float32, False)}
+
+
 def test_a_loss_may_ask_for_the_other_outputs(make, card):
     trainer = make({"factory": named(methods.TwoHeads)}, loss=named(methods.with_auxiliary), **PLAIN_SGD)
     (net := methods.TwoHeads(10)).load_state_dict(trainer.net.state_dict())
@@ -98,6 +109,7 @@ RECIPES = {  # with why it cannot be replayed
     "Python's draws": ({"augment": methods.random_gain}, "draws from Python's `random`"),
     "an optimiser": ({"optimizer": methods.SignMomentum, "ema": 0.9}, None),
     "new tensors": ({"optimizer": methods.Rebinding}, "changes `"),
+    "kept gradients": ({"optimizer": methods.Optimistic}, None),
     "torch's optimiser": ({"optimizer": torch.optim.Adagrad, "head_lr_factor": 2}, None),
     "timm's optimiser": ({"optimizer": "adabelief", "optimizer_args": {"betas": [0.8, 0.9]}}, None),
     "EMA and layer decay": ({"model": TINY | {"norm": "batch"}, "ema": 0.9, "layer_decay": 0.5}, None),
@@ -125,6 +137,17 @@ def test_it_is_replayed_where_that_is_safe_and_resumes_exactly(make, card, expor
     torch.testing.assert_close(resumed.weights(), eager.weights(), atol=0, rtol=0)
     assert paused.replayer.is_replaying == resumed.replayer.is_replaying == (not reason)
     assert (reason or "") in capsys.readouterr().err
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", RECIPES)
+def test_a_real_card_replays_it_where_that_is_safe_and_follows_the_eager_loss(make, export, kind):
+    torch.cuda.init()
+    recipe, reason = with_references(RECIPES[kind][0]), RECIPES[kind][1]
+    recipe["taught_by"] = Teacher.read(export) if kind == "a teacher" else None
+    replayed, eager = (make(graphs=graphs, device="cuda", **recipe) for graphs in (True, False))
+    found, expected = ([loss for loss, _ in trained(trainer)[0]] for trainer in (replayed, eager))
+    assert replayed.replayer.is_replaying == (not reason) and found == pytest.approx(expected, rel=0.05)
 
 
 def test_a_closure_that_counts_is_not_resumed(make, card):
