@@ -12,7 +12,7 @@ from ablate.data.sources.label_checks import IF_CLASSES, NUMBER, why_no_classes
 from ablate.data.sources.source import LabelledImages, Notify, Source, as_files
 from ablate.data.sources.tables.columns import SPLIT_CELLS, ColumnRoles, as_bool
 from ablate.data.sources.tables.image_finder import ImageFinder
-from ablate.data.sources.tables.text_table import LABEL_HEADERS, TextTable
+from ablate.data.sources.tables.text_table import LABEL_HEADERS, PROBLEMS_LISTED, TextTable
 from ablate.errors import InputError, suggest
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
@@ -91,7 +91,7 @@ class LabelFile(Source):
                 return f"{self.table.header[at]} is {cells[at]!r}; expected 0 or 1 in a one-hot column"
         return None
 
-    def _files(self, split: str, labels: list[str]) -> list[list[Path]]:
+    def _files(self, split: str, labels: list[str]) -> list[list[str]]:
         cells = [self.table.rows[row][self.columns.path] for row in self.rows[split]]
         return self.finder.locate(cells, labels, split)
 
@@ -116,9 +116,9 @@ class LabelFile(Source):
         groups = groups_in_paths(paths, names, self.spec, split, any(map(names_a_group, groups))) | groups
         return LabelledImages.named(as_files(files), names, groups)
 
-    def _name_of(self, file: Path, row: int) -> str:
+    def _name_of(self, file: str, row: int) -> str:
         """An image that Parquet held goes by the name that it had, not by where it was unpacked."""
-        return tidy(str(file)) if self.table.image_column is None else self.table.image_names[row]
+        return tidy(file) if self.table.image_column is None else self.table.image_names[row]
 
     def _require_classes(self, rows: list[int], labels: list[str], header: str, in_doubt: bool) -> None:
         """A fault of the whole column is told once, and not for each row."""
@@ -132,12 +132,12 @@ class LabelFile(Source):
             problem = f"{label!r} names several classes{others}; multi-label data is not supported"
             self.table.refuse([f"{self.table.place(row)}: {problem}"])
 
-    def _checked_files(self, split: str, marked: list[list[str]], labels: list[str]) -> dict[Path, int]:
+    def _checked_files(self, split: str, marked: list[list[str]], labels: list[str]) -> dict[str, int]:
         """Each file, and the first of the split's rows that names it. All faulty rows are reported at once."""
         rows, table = self.rows[split], self.table
         faults = self._label_faults(rows, labels)
         problems, missing = [], False
-        first: dict[Path, int] = {}
+        first: dict[str, int] = {}
         for at, files in enumerate(self._files(split, labels)):
             written, problem = table.rows[rows[at]][self.columns.path], None
             if odd := self._not_one_hot(rows[at]):
@@ -148,8 +148,8 @@ class LabelFile(Source):
                 problem = faults[labels[at]]
             elif not files:
                 problem, missing = f"no file {written!r}", True
-            elif len(files) > 1:
-                problem = self._several(written, files)
+            elif len(files) > 1:  # there may be thousands, so they are put in words only for a row that is shown
+                problem = self._several(written, list(map(Path, files))) if len(problems) < PROBLEMS_LISTED else written
             elif labels[other := first.setdefault(files[0], at)] != labels[at]:
                 problem = (
                     f"{written} is {labels[at]!r} here and {labels[other]!r} on {table.place(rows[other])}; "
@@ -186,7 +186,7 @@ class LabelFile(Source):
 
     def test_files(self) -> list[str]:
         labels = [""] * len(self.rows["test"])
-        return [str(files[0]) for files in self._files("test", labels) if len(files) == 1] if labels else []
+        return [files[0] for files in self._files("test", labels) if len(files) == 1] if labels else []
 
 
 def _spelling_key(label: str, spec: DataSpec) -> str:

@@ -4,6 +4,7 @@ import unicodedata
 import pytest
 
 from ablate.data.loading import open_test
+from ablate.data.sources.tables.image_finder import ImageFinder
 from ablate.errors import InputError
 from tests.data.made_up import files, folder, opened, outcome, sheet, spec
 
@@ -117,3 +118,18 @@ def test_another_encoding_is_refused_with_the_fix(root, encoding):
 def test_a_csv_equals_the_folder(photos, folder_outcome, tmp_path):
     rows = [f"{path},{path.parent.name},{split}" for split in ("test", "train") for path in files(photos, split)]
     assert outcome(spec(sheet(tmp_path / "a.csv", "path,label,split", rows))) == folder_outcome
+
+
+@pytest.mark.parametrize("cell", ["{file}", "/home/me/{name}/{inner}{file}"])
+@pytest.mark.parametrize("inner", ["", "images/"])
+def test_a_row_is_not_compared_with_its_namesake_in_every_class(tmp_path, monkeypatch, cell, inner):
+    root, tried, fits = folder(tmp_path, {f"c{at}/{inner}": 2 for at in range(30)}), [], ImageFinder._fits
+    monkeypatch.setattr(ImageFinder, "_fits", lambda *arguments: tried.append(1) or fits(*arguments))
+    rows = [f"{cell},{{name}}".format(name=f"c{at // 2}", inner=inner, file=f"{at % 2}.png") for at in range(60)]
+    path = sheet(root / "a.csv", "path,label", rows)
+    if inner and cell == "{file}":
+        with pytest.raises(InputError, match=r"(?s)line 51: '1.png' could be c0/images/1.png.*10 more"):
+            opened(path)
+    else:
+        assert opened(path).fingerprint == opened(root, exclude="a.csv").fingerprint
+    assert len(tried) == 60
