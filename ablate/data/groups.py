@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -117,8 +118,12 @@ def group_names(part: LabelledImages, column: str) -> list[str]:
     """Each row's group, or "" where it has none."""
     if column not in part.columns:
         return [""] * len(part)
-    cells = (plain_cell(cell) for cell in part.columns[column].tolist())
-    return ["" if is_blank(cell) or cell in ("-1", "None") else cell.casefold() for cell in cells]
+    return list(map(cache(_group_name), part.columns[column].tolist()))
+
+
+def _group_name(cell: str) -> str:
+    name = plain_cell(cell)
+    return "" if is_blank(name) or name in ("-1", "None") else name.casefold()
 
 
 def number_groups(part: LabelledImages, column: str, known: dict[str | int, int]) -> np.ndarray:

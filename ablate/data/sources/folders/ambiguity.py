@@ -69,7 +69,7 @@ def _not_classes(classes: Classes) -> str | None:
 def _nested(inner: Mapping[str, Mapping[str, list[str]]]) -> str | None:
     for name, folders in inner.items():
         parts = {part for folder in folders for part in folder.split("/")} - {""}
-        if len(again := sorted(parts & inner.keys() - {name})) > 1:
+        if len(again := sorted((parts - {name}) & inner.keys())) > 1:
             return (
                 f"{name}/ holds the classes {listed(again)} again, so it looks like a nested copy, not a class; "
                 f"remove it, or add `exclude: {name}` under `data`"
