@@ -80,11 +80,18 @@ def _refuse_look_alikes(files: Sequence[PurePath], split: str, source: str) -> N
     if len(kinds) > 1:
         kept, *others = sorted(kinds, key=lambda kind: (len("".join(kind)), kind))
         left_out = list(dict.fromkeys(next((part for part in kind if part not in kept), kind[-1]) for kind in others))
-        raise InputError(
-            f"{source} has several {split} splits: {listed(['/'.join(kind) for kind in (kept, *others)])}. Under "
-            f"`data`, keep one, as with `exclude: {json.dumps(left_out, ensure_ascii=False)}`, or join them with "
-            "`parquet_splits: pooled`"
-        )
+        raise _several_splits(source, split, ["/".join(kind) for kind in (kept, *others)], left_out)
+    # Each shard has a number, so train.parquet is a whole split, and train_2.parquet beside it is another.
+    unnumbered = [file.name for file in files if file.stem == _series(file) and _names_a_split(file.stem)]
+    if unnumbered and len(files) > len(unnumbered):
+        raise _several_splits(source, split, [file.name for file in files], unnumbered[:1])
+
+
+def _several_splits(source: str, split: str, names: list[str], left_out: list[str]) -> InputError:
+    return InputError(
+        f"{source} has several {split} splits: {listed(names)}. Under `data`, keep one, as with "
+        f"`exclude: {json.dumps(left_out, ensure_ascii=False)}`, or join them with `parquet_splits: pooled`"
+    )
 
 
 def _series(file: PurePath) -> str:

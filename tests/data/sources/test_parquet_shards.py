@@ -53,6 +53,15 @@ def test_look_alike_splits_are_refused_with_a_line_that_works(tmp_path, name, sp
     assert sizes(root, exclude=json.loads(re.search(r"`exclude: (.*?)`", str(raised.value))[1])) == left
 
 
+@pytest.mark.parametrize("other", ["train_2", "train2", "train" + ONLY])
+def test_a_file_without_a_number_is_no_shard(tmp_path, other):
+    root = written(tmp_path, ["train", other, "val"])
+    with pytest.raises(InputError, match=r'several train splits.*`exclude: \["train.parquet"\]`'):
+        opened(root)
+    assert sizes(root, exclude="train.parquet") == [15, 18]
+    assert sizes(root, parquet_splits="pooled") == [12 + 15, 18]
+
+
 def test_look_alike_test_splits_stop_no_search_and_are_not_scored(tmp_path):
     found = describe(spec(written(tmp_path, ["train", "val", "id_test", "ood_test"])))[1]
     assert list(found["splits"]) == ["train", "val"] and "several test splits" in found["test_problems"][0]
