@@ -21,6 +21,7 @@ IDENTIFIER = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?{SUFFIX}?|(?:{THINGS}){SUF
 NOUN = re.compile(f"(?:{THINGS})s?")
 PATH_NOUNS = [*PEOPLE.split("|"), "video", "lesion"]
 IN_A_PATH = re.compile(rf"(?<![a-z])({'|'.join(PATH_NOUNS)})[-_ ]?(?:id)?[-_ ]?(\d+)", re.IGNORECASE)
+IF_ASKED = "_in_path"  # ends the name of a column from paths that `auto` only mentions
 FEWEST_GROUPS = 10  # of a column that only may be an identifier
 ONE_CLASS = 0.8  # of such a column's groups hold a single class
 TURN_OFF = "to split by image, add `group: none` under `data`"
@@ -60,9 +61,13 @@ def groups_in_paths(
     for noun in sorted(nouns):
         cells = [_name_in(pairs, noun) if pairs else "" for pairs in found]
         named = [(label, cell) for label, cell in zip(labels, cells, strict=True) if cell]
-        # In training it must divide a class, and not into single files: person_3 may be a class, or a file's number.
-        if split != "train" or len({label for label, _ in named}) < len(set(named)) < len(named):
+        if split != "train":
             columns[f"{noun}_id"] = cells
+            if noun in counts:
+                columns[noun + IF_ASKED] = cells
+        elif len({label for label, _ in named}) < len(set(named)):  # it divides a class; else person_3 is the class
+            may_number_files = len(set(named)) == len(named)
+            columns[noun + (IF_ASKED if may_number_files else "_id")] = cells
     return columns
 
 
@@ -82,7 +87,8 @@ def group_column(train: LabelledImages, setting: str, notify: Notify) -> str | N
     groups = {name: number_groups(train, name, {}) for name in train.columns if _has_group_names(train, name)}
     by_header = [name for name in groups if names_a_group(name)]
     people = [name for name in by_header if re.search(PEOPLE, name_key(name))]
-    by_content = [name for name, numbers in groups.items() if _like_individuals(name, numbers, train.labels)]
+    unasked = [name for name in groups if not name.endswith(IF_ASKED)]
+    by_content = [name for name in unasked if _like_individuals(name, groups[name], train.labels)]
     if not (candidates := people or by_header or by_content):
         for name, numbers in groups.items():
             if FEWEST_GROUPS <= numbers.max() + 1 < len(train) and not _within(train.labels, numbers):
@@ -96,6 +102,24 @@ def group_column(train: LabelledImages, setting: str, notify: Notify) -> str | N
         )
     notify(f"Keeping each {name} in one split ({groups[name].max() + 1:,} groups); {TURN_OFF}.")
     return name
+
+
+def columns_to_mention(part: LabelledImages, spec: DataSpec) -> list[str]:
+    """Those from paths that `auto` leaves to the user."""
+    return [name for name in part.columns if name.endswith(IF_ASKED) and spec.group.lower() == "auto"]
+
+
+def mention_shared_names(
+    train: LabelledImages, other: LabelledImages, split: str, spec: DataSpec, notify: Notify
+) -> None:
+    """Of splits without groups: patient_3 in both is one patient, or else each split numbers its own files."""
+    for column in columns_to_mention(train, spec):
+        known = set(group_names(train, column)) - {""}
+        if shared := sum(name in known for name in group_names(other, column)):
+            notify(
+                f"The paths of {shared:,} of {len(other):,} {split} images name a {column.removesuffix(IF_ASKED)} "
+                f"that is also in training. Unless that only numbers the files, add `group: {column}` under `data`."
+            )
 
 
 def _has_group_names(train: LabelledImages, column: str) -> bool:

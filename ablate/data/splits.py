@@ -10,7 +10,14 @@ import numpy as np
 
 from ablate.data.dataset import Dataset
 from ablate.data.duplicates import EARLIER_SPLITS, rows_left
-from ablate.data.groups import TURN_OFF, group_column, group_names, number_groups
+from ablate.data.groups import (
+    TURN_OFF,
+    columns_to_mention,
+    group_column,
+    group_names,
+    mention_shared_names,
+    number_groups,
+)
 from ablate.data.images.file_index import cache_folder
 from ablate.data.names import tidy
 from ablate.data.sources.label_checks import IF_CLASSES, why_no_classes
@@ -68,6 +75,8 @@ def choose_test(source: Source, spec: DataSpec, dataset: Dataset, notify: Notify
         test = _test_held_out(source, train, dataset.group, spec)[1]
     else:
         test = read_split(source, "test", spec)
+        if test and not dataset.group and columns_to_mention(test, spec) and (train := source.read("train")):
+            mention_shared_names(train, test, "test", spec, notify)
     return test and as_test_of(dataset, test, notify)
 
 
@@ -116,6 +125,8 @@ def _read_train_and_val(
     group = group_column(train, spec.group, notify)
     if group and (unnamed := group_names(train, group).count("")):
         notify(f"{unnamed:,} training images have no {group}; each counts as a group of its own.")
+    if val and not group:
+        mention_shared_names(train, val, "validation", spec, notify)
     return train, val and relabelled(val, train.classes, "validation"), group
 
 

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from ablate.data.loading import describe, open_test
+from ablate.data.loading import describe, open_dataset, open_test
 from ablate.errors import InputError
 from tests.data.made_up import accuracy, folder, noise, npz, opened, save, sheet, spec
 
@@ -188,3 +188,30 @@ def test_a_few_names_in_paths_do_not_displace_a_column(tmp_path):
 def test_a_run_that_needed_every_path_named_keeps_its_split(tmp_path):
     root = patients(tmp_path, ["b/scan.png"])
     assert opened(root, group_paths="all").fingerprint == opened(root, group="none").fingerprint
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_one_file_for_each_patient_hides_none_that_spans_the_users_splits(tmp_path, split):
+    for at in range(20):
+        save(tmp_path / "train" / "ab"[at % 2] / f"patient_{at}.png", noise(at))
+    for at in range(17, 22):
+        save(tmp_path / split / "ab"[at % 2] / f"patient_{at}_later.png", noise([at, 1]))
+    notices = []
+    assert describe(spec(tmp_path), notices.append)[1]["splits"][split]["images"] == 5
+    (notice,) = notices
+    assert "3 of 5" in notice and "`group: patient_in_path`" in notice
+    assert describe(spec(tmp_path, group="patient_in_path"))[1]["splits"][split]["images"] == 2
+    describe(spec(tmp_path, group="none"), notices.append)
+    assert notices == [notice]
+
+
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_patients_in_paths_that_are_not_grouped_unasked_are_mentioned(tmp_path, as_dataset):
+    """In folders each has a file in either class, as if the files were numbered. A `Dataset` gives two in one."""
+    names = [f"{'ab'[at // 2 % 2 if as_dataset else at % 2]}/patient_{at // 2}_{at % 2}.png" for at in range(40)]
+    rows = [(save(tmp_path / name, noise(at)), name[0]) for at, name in enumerate(names)]
+    notices, datasets = [], {"train": rows} if as_dataset else None
+    assert open_dataset(spec(tmp_path), notices.append, datasets=datasets).group is None
+    assert "`group: patient_in_path`" in notices[0]
+    data = open_dataset(spec(tmp_path, group="patient_in_path", cache_bytes=1), datasets=datasets)
+    assert patients_in(data.val) and not patients_in(data.train) & patients_in(data.val)

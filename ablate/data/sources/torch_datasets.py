@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ablate.data.groups import may_group
+from ablate.data.groups import IF_ASKED, groups_in_paths, may_group
 from ablate.data.images.decoding import Decoded, decode, eight_bits
 from ablate.data.images.depth import refuse_normalised
 from ablate.data.names import SPLIT_NAMES, name_key, tidy, unique_names
@@ -79,12 +79,17 @@ class TorchDatasets(Source):
             cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
             raise InputError(f"{self.origin}: {split}[{row}]: {cause}") from error
         order = sorted(range(count), key=names.__getitem__)  # of the images, as in class folders; not of the classes
+        labels = [names[row] for row in order]
+        columns = {key: [groups[row][at] for row in order] for at, key in enumerate(group_keys)}
         if all(paths):
-            images = as_files([str(Path(str(paths[row])).absolute()) for row in order])
+            files = [Path(str(paths[row])) for row in order]
+            images = as_files([file.absolute() for file in files])
+            # An item has keys to give its group by, so a name in its path is only mentioned.
+            in_paths = groups_in_paths([file.as_posix() for file in files], labels, self.spec, split)
+            columns |= {name.replace("_id", IF_ASKED): cells for name, cells in in_paths.items() if name not in columns}
         else:
             images = np.fromiter((_LazyImage(dataset, row, image_key, f"{split}[{row}]") for row in order), object)
-        columns = {key: [groups[row][at] for row in order] for at, key in enumerate(group_keys)}
-        return LabelledImages.named(images, [names[row] for row in order], columns)
+        return LabelledImages.named(images, labels, columns)
 
     def image_at(self, dataset: Any, row: int) -> Any:
         item = dataset[row]
