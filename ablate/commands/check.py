@@ -8,10 +8,9 @@ from ablate.analysis.stats.looks import LOOKS
 from ablate.commands.results import show_table
 from ablate.console import notify, show
 from ablate.data.dataset import Dataset
-from ablate.data.loading import describe, open_test
-from ablate.data.other_tests import open_other_tests
+from ablate.data.description import describe
 from ablate.data.sources.torch_datasets import UserDatasets
-from ablate.errors import InputError, InvalidSettings
+from ablate.errors import InvalidSettings
 from ablate.execution.resources import require_fit, this_machine
 from ablate.formatting import FLOPS_MEANING, counted, duration, listed, quantity, setting, signed, stage_cells
 from ablate.plan.arms import idle_arm_factors, plan_arms
@@ -78,28 +77,16 @@ def _example(planner: Planner, candidates: list[Candidate]) -> tuple[str, Candid
     return "the cheapest model", min(candidates, key=lambda candidate: candidate.flops)
 
 
-def _other_tests(data: OpenData) -> dict[str, int]:
-    """How many images each has. A fault stops no search, so it is only told."""
-    spec = data.study.spec.data
-    try:
-        test = open_test(spec, data.dataset, datasets=data.user_datasets) if spec.tests else None
-        others = open_other_tests(spec, data.dataset, test, notify, data.study.folder)
-    except InputError as error:
-        notify(f"`confirm` will fail. {error}")
-        return {}
-    return {name: len(split) for name, split in others.items()}
-
-
 def show_check(study: Study, as_json: bool, timed: bool) -> None:
     def opened(each: Study, datasets: UserDatasets | None) -> Dataset:
-        dataset, described = describe(each.spec.data, notify, datasets=datasets, cropped=each.has_resized_crops)
+        dataset, described = describe(
+            each.spec.data, notify, datasets=datasets, cropped=each.has_resized_crops, folder=each.folder
+        )
         descriptions.append(described)
         return dataset
 
     descriptions: list[dict[str, Any]] = []
     data = open_data(study, opened)
-    for each, described in zip(data, descriptions, strict=True):
-        described["other_tests"] = _other_tests(each)
     study, planner = data[0].study, data[0].planner
     facts, candidates = _search(data[0]) if study.spec.search else _ablation(study, data)
     require_fit(study, [this_machine()], candidates)

@@ -25,7 +25,6 @@ from ablate.study.data import DataSpec
 from ablate.study.values import Size
 
 MAX_ENLARGEMENT = 16  # of the side of an array's images, once they no longer fit the cache
-SIZES_LISTED = 5
 
 
 def open_dataset(
@@ -36,7 +35,7 @@ def open_dataset(
     `cropped` says that some trial has `crop: resized`, for which the originals may have to be kept.
     """
     with open_source(spec, notify, datasets) as source:
-        return _open(source, spec, notify, cropped)[0]
+        return dataset_of(source, spec, notify, cropped)[0]
 
 
 def open_test(
@@ -44,50 +43,10 @@ def open_test(
 ) -> Split | None:
     """The test split, prepared as `dataset` was and without the images and groups that it shares with it."""
     with open_source(spec, notify, datasets) as source:
-        return _open_test(source, spec, dataset, notify)[0]
+        return scored_test_of(source, spec, dataset, notify)[0]
 
 
-def describe(
-    spec: DataSpec, notify: Notify = silent, *, datasets: UserDatasets | None = None, cropped: bool = False
-) -> tuple[Dataset, dict[str, Any]]:
-    """The data set, and what `ablate check` shows. Faults of the test split are reported and do not stop a search."""
-    with open_source(spec, notify, datasets) as source:
-        dataset, sizes, val_held_out = _open(source, spec, notify, cropped)
-        splits = {"train": dataset.train, "val": dataset.val}
-        problems = []
-        try:
-            test, test_sizes = _open_test(source, spec, dataset, notify)
-            sizes += test_sizes
-            if test:
-                splits["test"] = test
-        except InputError as error:
-            problems.append(str(error))
-            notify(f"The test split cannot be scored. {error}")
-    return dataset, {
-        "classes": dataset.classes,
-        **dataset.preparation.model_dump(mode="json"),
-        "group": dataset.group,
-        "streamed": dataset.streamed,
-        "val_held_out": val_held_out,
-        "splits": {name: _counts(split, dataset.classes) for name, split in splits.items()},
-        "folds": [{"train": fold.train_images, "val": fold.val_images} for fold in dataset.folds],
-        "original_sizes": {
-            "distinct": len(sizes),
-            "smallest": list(min(sizes, key=lambda size: size[0] * size[1])),
-            "largest": list(max(sizes, key=lambda size: size[0] * size[1])),
-            "commonest": [{"size": list(size), "images": count} for size, count in sizes.most_common(SIZES_LISTED)],
-        },
-        "test_problems": problems,
-    }
-
-
-def _counts(split: Split, classes: list[str]) -> dict[str, Any]:
-    counts = np.bincount(split.labels, minlength=len(classes)).tolist()
-    groups = {} if split.groups is None else {"groups": len(np.unique(split.groups))}
-    return {"images": len(split), "per_class": dict(zip(classes, counts, strict=True)), **groups}
-
-
-def _open(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tuple[Dataset, Counter[Size], bool]:
+def dataset_of(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -> tuple[Dataset, Counter[Size], bool]:
     """Also the original sizes, and whether the validation split was held out from the training images."""
     if spec.folds:
         return *_open_folds(source, spec, notify, cropped), True
@@ -185,7 +144,9 @@ def _open_folds(source: Source, spec: DataSpec, notify: Notify, cropped: bool) -
     return dataset, scan.sizes
 
 
-def _open_test(source: Source, spec: DataSpec, dataset: Dataset, notify: Notify) -> tuple[Split | None, Counter[Size]]:
+def scored_test_of(
+    source: Source, spec: DataSpec, dataset: Dataset, notify: Notify
+) -> tuple[Split | None, Counter[Size]]:
     test = choose_test(source, spec, dataset, notify)
     return decoded_test(test, spec, dataset, notify) if test else (None, Counter())
 

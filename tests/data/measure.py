@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ablate.data.loading import describe
+from ablate.data.description import describe
 from ablate.study.train import TrainSpec
 from ablate.training.batches.batches import Batches
 from tests.data.made_up import noise, opened, save, spec

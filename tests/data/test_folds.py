@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from ablate.data.loading import describe, open_dataset, open_test
+from ablate.data.description import describe
+from ablate.data.loading import open_dataset, open_test
 from ablate.errors import InputError
 from ablate.store.predictions import PredictionFiles, labels_of_split
 from tests.data.made_up import (

@@ -3,7 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from ablate.data.loading import describe, open_dataset, open_test
+from ablate.data.description import describe
+from ablate.data.loading import open_dataset, open_test
 from ablate.errors import InputError
 from tests.data.made_up import accuracy, folder, noise, npz, opened, save, sheet, spec
 

@@ -4,7 +4,8 @@ import pickle
 import numpy as np
 import pytest
 
-from ablate.data.loading import describe, open_test
+from ablate.data.description import describe
+from ablate.data.loading import open_test
 from ablate.data.sources.source import are_files
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, npz, opened, save, spec, watch_reading

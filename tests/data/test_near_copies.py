@@ -6,7 +6,8 @@ from PIL import Image, ImageFilter
 from sklearn.datasets import load_digits, load_sample_image
 
 from ablate.data import near_copies
-from ablate.data.loading import describe, open_dataset, open_test
+from ablate.data.description import describe
+from ablate.data.loading import open_dataset, open_test
 from ablate.errors import InputError
 from ablate.study.data import DataSpec
 from tests.data.made_up import opened, save, spec

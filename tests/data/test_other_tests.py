@@ -1,9 +1,12 @@
+import json
 import random
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from ablate.commands.check import show_check
+from ablate.data import loading
 from ablate.data.loading import open_dataset, open_test
 from ablate.data.other_tests import open_other_tests
 from ablate.errors import InputError
@@ -133,3 +136,13 @@ def test_another_fit_makes_another_test_set_only_of_images_that_it_changes(image
 def test_a_name_that_would_overwrite_a_column_is_refused(name):
     with pytest.raises(InputError, match="already names"):
         load_study({"data": {"tests": {"noisy": "mnist", name: "mnist"}}})
+
+
+def test_a_check_opens_the_test_split_once(others, tmp_path, monkeypatch, capsys):
+    chosen, choose = [], loading.choose_test
+    monkeypatch.setattr(loading, "choose_test", lambda *arguments: chosen.append(1) or choose(*arguments))
+    (study := tmp_path / "study.yaml").write_text(
+        "data: {source: data, tests: {inverted: 'shifts.py:pillow'}}\nablation: {arms: {slow: {train.lr: 0.001}}}"
+    )
+    show_check(load_study(study), as_json=True, timed=False)
+    assert (json.loads(capsys.readouterr().out)["data"]["other_tests"], len(chosen)) == ({"inverted": 6}, 1)

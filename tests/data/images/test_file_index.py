@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from ablate.data.description import describe
 from ablate.data.images import file_index
-from ablate.data.loading import describe
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, opened, save, spec, watch_reading
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from torchvision import datasets
 
+from ablate.data.description import describe
 from ablate.data.fashion_mnist_sample import CLASSES, SAMPLE
 from ablate.data.fashion_mnist_sample.make import sample
-from ablate.data.loading import describe, open_test
+from ablate.data.loading import open_test
 from ablate.data.sources.named import TorchvisionSource
 from ablate.errors import InputError
 from tests.data.made_up import noise, opened, spec

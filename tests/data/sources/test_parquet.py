@@ -3,7 +3,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from ablate.data.loading import describe, open_test
+from ablate.data.description import describe
+from ablate.data.loading import open_test
 from ablate.errors import InputError
 from tests.data.made_up import as_parquet, files, opened, outcome, save, spec, write_parquet
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.data.loading import describe
+from ablate.data.description import describe
 from ablate.data.sources.parquet_shards import require_one_whole_split
 from ablate.errors import InputError
 from ablate.study.defaults import defaults_to_record, with_run_defaults

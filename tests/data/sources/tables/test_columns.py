@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ablate.data.loading import describe
+from ablate.data.description import describe
 from ablate.errors import InputError
 from tests.data.made_up import folder, noise, opened, save, sheet, spec
 
