@@ -13,8 +13,7 @@ from ablate.models.counting import uncounted_warning
 from ablate.models.families import resolve
 from ablate.models.family import Architecture, DataShape
 from ablate.models.pretrained.config import PretrainedWeights
-from ablate.plan.candidate import Candidate
-from ablate.plan.identity import on_dataset, trial_key
+from ablate.plan.candidate import Candidate, on_dataset, trial_key
 from ablate.store.records import TrialRecord
 from ablate.study.model import WINDOWED, ModelSpec, recorded_model
 from ablate.study.reading import value_at
