@@ -136,7 +136,7 @@ class LabelFile(Source):
         """Each file, and the first of the split's rows that names it. All faulty rows are reported at once."""
         rows, table = self.rows[split], self.table
         faults = self._label_faults(rows, labels)
-        problems, missing = [], False
+        problems, missing = list[str](), False
         first: dict[str, int] = {}
         for at, files in enumerate(self._files(split, labels)):
             written, problem = table.rows[rows[at]][self.columns.path], None
