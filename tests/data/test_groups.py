@@ -216,3 +216,11 @@ def test_patients_in_paths_that_are_not_grouped_unasked_are_mentioned(tmp_path, 
     assert "`group: patient_in_path`" in notices[0]
     data = open_dataset(spec(tmp_path, group="patient_in_path", cache_bytes=1), datasets=datasets)
     assert patients_in(data.val) and not patients_in(data.train) & patients_in(data.val)
+
+
+def test_an_array_that_is_not_taken_for_the_groups_is_mentioned(tmp_path):
+    notices, path = [], npz(tmp_path / "a.npz", 24, val_images=None, val_labels=None, train_pid=np.arange(24) // 3)
+    assert opened(path, notices.append).group is None and "`group: pid`" in notices[0]
+    assert opened(path, group="pid").group == "pid"
+    opened(npz(tmp_path / "short.npz", train_patient_id=np.arange(5)), notices.append)
+    assert "short.npz: train_patient_id" in notices[1]

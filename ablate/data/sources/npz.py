@@ -10,15 +10,15 @@ import numpy as np
 from ablate.data.groups import may_group
 from ablate.data.images.depth import refuse_normalised
 from ablate.data.names import SPLIT_NAMES
-from ablate.data.sources.source import LabelledImages, Source, array_limit, require_room
+from ablate.data.sources.source import LabelledImages, Notify, Source, array_limit, require_room
 from ablate.errors import InputError
 from ablate.formatting import listed
 from ablate.study.data import DataSpec
 
 
 class NpzFile(Source):
-    def __init__(self, path: Path, spec: DataSpec) -> None:
-        self.path, self.spec = path, spec
+    def __init__(self, path: Path, spec: DataSpec, notify: Notify) -> None:
+        self.path, self.spec, self.notify = path, spec, notify
 
     def read(self, split: str) -> LabelledImages | None:
         try:
@@ -42,9 +42,16 @@ class NpzFile(Source):
     def _identifiers(self, archive: zipfile.ZipFile, prefix: str, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
         """Arrays such as `train_patient_id`, under their names without the split's."""
         keys = [name.removesuffix(".npy") for name in archive.namelist() if name.startswith(f"{prefix}_")]
-        names = [name for key in keys if may_group(name := key.removeprefix(f"{prefix}_"), self.spec.group)]
-        arrays = {name: self._array(archive, f"{prefix}_{name}").ravel() for name in names}
-        return {name: array.astype(str) for name, array in arrays.items() if array.shape == shape}
+        names = [name for key in keys if (name := key.removeprefix(f"{prefix}_")) not in ("images", "labels")]
+        wanted = [name for name in names if may_group(name, self.spec.group)]
+        arrays = {name: self._array(archive, f"{prefix}_{name}").ravel() for name in wanted}
+        columns = {name: array.astype(str) for name, array in arrays.items() if array.shape == shape}
+        if self.spec.group.lower() == "auto" and (unused := [name for name in names if name not in columns]):
+            self.notify(
+                f"Not using these arrays of {self.path}: {listed(f'{prefix}_{name}' for name in unused)}. If one "
+                f"gives each image's group, name it under `data`, as in `group: {unused[0]}`."
+            )
+        return columns
 
     def _prefix(self, archive: zipfile.ZipFile, split: str) -> str | None:
         held = [name.removesuffix(".npy") for name in archive.namelist()]

@@ -27,7 +27,7 @@ def _named_in(spec: DataSpec, notify: Notify) -> Source:
     if spec.factory:
         raise InputError(f"data.factory: {spec.factory} has not been called, so there are no data sets to read")
     if spec.source == "fashion_mnist_sample":
-        return FashionMnistSample(SAMPLE, spec)
+        return FashionMnistSample(SAMPLE, spec, notify)
     if spec.source in NAMED_SOURCES:
         return TorchvisionSource(spec.source, Path(spec.root).expanduser(), notify)
     path = download(spec, notify) if spec.source.startswith(HUB_PREFIX) else Path(spec.source).absolute()
@@ -36,7 +36,7 @@ def _named_in(spec: DataSpec, notify: Notify) -> Source:
     if not path.is_file():
         raise InputError(f"data.source: there is no {path}. As a name: {suggest(path.name, NAMED_SOURCES)}")
     if path.suffix.lower() == ".npz":
-        return NpzFile(path, spec)
+        return NpzFile(path, spec, notify)
     if path.suffix.lower() == ".parquet":
         return open_parquet(path.parent, [path], spec, notify)
     if path.suffix.lower() in CSV_EXTENSIONS:
