@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ablate.data.loading import describe
+from ablate.data.description import describe
 from ablate.data.sources.parquet_shards import require_one_whole_split
 from ablate.errors import InputError
 from ablate.study.defaults import defaults_to_record, with_run_defaults
@@ -51,6 +51,15 @@ def test_look_alike_splits_are_refused_with_a_line_that_works(tmp_path, name, sp
     with pytest.raises(InputError, match=r"several (train|val) splits") as raised:
         opened(root)
     assert sizes(root, exclude=json.loads(re.search(r"`exclude: (.*?)`", str(raised.value))[1])) == left
+
+
+@pytest.mark.parametrize("other", ["train_2", "train2", "train" + ONLY])
+def test_a_file_without_a_number_is_no_shard(tmp_path, other):
+    root = written(tmp_path, ["train", other, "val"])
+    with pytest.raises(InputError, match=r'several train splits.*`exclude: \["train.parquet"\]`'):
+        opened(root)
+    assert sizes(root, exclude="train.parquet") == [15, 18]
+    assert sizes(root, parquet_splits="pooled") == [12 + 15, 18]
 
 
 def test_look_alike_test_splits_stop_no_search_and_are_not_scored(tmp_path):
