@@ -84,22 +84,27 @@ def _auc_values(labels: np.ndarray, logits: np.ndarray, normalisers: np.ndarray)
     values = np.zeros(len(labels))
     for label in classes:
         inside, scores = labels == label, logits[:, label] - normalisers
-        own, rest = scores[inside], scores[~inside]
-        above, below = _share_below(own, rest), 1 - _share_below(rest, own)
+        order, own = np.argsort(scores), scores[inside]
+        ranked, rest = scores[order], len(labels) - len(own)
+        # Only the class's own few scores are looked up. A tie counts half, so each has a rank from either side.
+        ranks = _ranks(own, ranked)
+        above = (ranks.sum(0) - _ranks(own, np.sort(own)).sum(0)) / (2 * rest)
+        below = np.empty(len(labels))
+        below[order] = 1 - np.bincount(ranks.ravel(), minlength=len(labels) + 1)[:-1].cumsum() / (2 * len(own))
         area = above.mean()
-        values[inside] += area + (above - area) * len(labels) / len(own)
-        values[~inside] += area + (below - area) * len(labels) / len(rest)
+        placements = area + (below - area) * len(labels) / rest
+        placements[inside] = area + (above - area) * len(labels) / len(own)
+        values += placements
     return values / len(classes)
 
 
-def _share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each value, of the others. A tie counts half."""
-    others = np.sort(others)
-    return (others.searchsorted(values, "left") + others.searchsorted(values, "right")) / (2 * len(others))
+def _ranks(values: np.ndarray, ranked: np.ndarray) -> np.ndarray:
+    """[2, values]: how many of the `ranked` lie below each, without ties and with them."""
+    return np.stack([ranked.searchsorted(values, "left"), ranked.searchsorted(values, "right")])
 
 
 def predictions_from(labels: np.ndarray, logits: np.ndarray, with_auc: bool = True) -> Predictions:
-    """AUC sorts the images once for each class, which at 1,000 classes takes seconds."""
+    """AUC sorts the images once for each class, which for ImageNet's takes over a second."""
     parts = (logits[start : start + ROWS_AT_ONCE].astype(float) for start in range(0, len(logits), ROWS_AT_ONCE))
     normalisers = np.concatenate([logsumexp(part, axis=1) for part in parts])
     areas = _auc_values(labels, logits, normalisers) if with_auc else np.zeros(0)
