@@ -88,8 +88,9 @@ def results_of(snapshot: Snapshot) -> list[Result]:
         return [_trial_result(snapshot, record, alpha) for record in in_study(snapshot)]
     found, samples = [], arm_samples(snapshot)
     any_whole = any(sample.n and not (sample.unfinished or sample.diverged) for sample in samples.values())
+    ordered = baseline_first(manifest)
     for key, trials in by_key(in_study(snapshot)).items():
-        arms = [arm for arm in baseline_first(manifest) if arm.key == key]
+        arms = [arm for arm in ordered if arm.key == key]
         name, sample = " / ".join(arm.name for arm in arms), samples[arms[0].name]
         status = _arm_status(sample, trials[0], any_whole)
         found.append(Result(name, status, sample.mean, trials, arms[0].factors, sample, alpha))

@@ -10,6 +10,7 @@ from rich.text import Text
 from ablate.console import notify, printable, results, show
 from ablate.store.files import write_atomically
 from ablate.store.folder import RunFolder, Snapshot
+from ablate.store.watching import RunWatcher
 
 UNBOUNDED = 100_000
 
@@ -26,7 +27,10 @@ def show_table(columns: Sequence[str], rows: Sequence[Sequence[str]], numeric: C
 
 
 def read_run(path: Path) -> Snapshot:
-    snapshot = RunFolder(path).read()
+    return _with_damage_told(RunFolder(path).read())
+
+
+def _with_damage_told(snapshot: Snapshot) -> Snapshot:
     for damaged in snapshot.damaged:
         notify(f"{damaged} is damaged, and is left out. Running the study again replaces it.")
     return snapshot
@@ -46,5 +50,6 @@ def rewrite(path: Path) -> Path:
     from ablate.report.page.document import write_report
 
     folder = RunFolder(path)
-    write_atomically(folder.csv_file, trials_csv(read_run(path)))
-    return write_report(folder)
+    reading = RunWatcher(folder).look()
+    write_atomically(folder.csv_file, trials_csv(_with_damage_told(reading.snapshot)))
+    return write_report(folder, reading)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ablate.errors import InputError
+from ablate.memory import without_garbage_collection
 from ablate.store.files import PARTIAL_SUFFIX, write_atomically
 from ablate.store.lock import LOCK, RunLock
 from ablate.store.migrations import upgraded_manifest, upgraded_record
@@ -91,6 +92,7 @@ class RunFolder:
             raise LostManifest(f"{self.manifest_file} is damaged. Run the study again: that rebuilds it.")
         raise InputError(f"{self.manifest_file} is damaged, or was not written by ablate. Nothing was changed.")
 
+    @without_garbage_collection()  # reading makes many objects and no garbage
     def records(self, read: Reader = read_versioned) -> dict[Path, TrialRecord | None]:
         """None for a file that is damaged."""
         records = {path: read(path, TrialRecord) for path in self.path.glob("trials/[0-9]*.json")}

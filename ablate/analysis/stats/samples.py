@@ -162,5 +162,5 @@ def sample_of(
     )
     if not snapshot.predictions or (on_test and not test):
         return sample()
-    seeds = tuple(tuple(map(expected, record.parts)) for record in scored)
-    return sample(partial(_image_effects, snapshot.predictions, seeds, manifest.metric))
+    files = snapshot.predictions
+    return sample(lambda: _image_effects(files, tuple(tuple(map(expected, r.parts)) for r in scored), manifest.metric))

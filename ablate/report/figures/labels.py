@@ -50,6 +50,9 @@ def place_labels(
         nearby = (abs(clutter - anchor) < abs(centres - anchor).max(0) + half + radius).all(1)
         beneath = _covered(centres, half + 0.4 * radius, clutter[nearby]).sum(1)
         blocked |= beneath >= ILLEGIBLE
+        if blocked.all():
+            places.append(None)
+            continue
         paths = anchor + reach[:, None] * STEPS[:, None]
         crossed = _covered(centres_taken, halves_taken, paths.reshape(-1, 2)).any(0).reshape(len(rings), -1).any(1)
         # Without a line, a label must be nearer to its own point than to any other.
@@ -59,9 +62,6 @@ def place_labels(
         gaps = np.linalg.norm((abs(centres[:, None] - anchors) - half).clip(0), axis=-1)  # [places, N]
         by_another = gaps.min(1) < np.linalg.norm((abs(centres - anchor) - half).clip(0), axis=-1) - 1e-6
         penalty += 1.2 * beneath + 4 * by_another + 8 * (by_another & (gaps.min(1) < 3 * radius))
-        if blocked.all():
-            places.append(None)
-            continue
         best = np.where(blocked, np.inf, penalty).argmin()
         centres_taken, halves_taken = np.vstack([centres_taken, centres[best]]), np.vstack([halves_taken, half])
         lines = np.vstack([lines, paths[best]]) if is_far[best] else lines

@@ -9,6 +9,7 @@ from plotly.offline import get_plotlyjs
 from pydantic_core import to_json
 
 from ablate.analysis.costs import cost_named, costs
+from ablate.memory import without_garbage_collection
 from ablate.report.figures import style
 from ablate.report.page.cards import cards
 from ablate.report.page.parts import TEMPLATES, Part, front_part, results_part, status_part
@@ -52,6 +53,7 @@ def live_html() -> str:
     return TEMPLATES.get_template("page.html").render(live=True, name="Runs", slots={}, data=as_json(SETTINGS))
 
 
-def write_report(folder: RunFolder) -> Path:
-    write_atomically(folder.report_file, report_html(RunWatcher(folder).look()))
+@without_garbage_collection()  # which in a long study would go through all the records again and again
+def write_report(folder: RunFolder, reading: RunState | None = None) -> Path:
+    write_atomically(folder.report_file, report_html(reading or RunWatcher(folder).look()))
     return folder.report_file
