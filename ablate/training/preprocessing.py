@@ -1,15 +1,17 @@
 """From an image to an exported model's input, by the code that prepared validation's. It needs no torch."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
-from ablate.data.images.decoding import FORMATS, decode
+from ablate.data.images.decoding import FORMATS, decode, decoding_threads
 from ablate.data.images.preparation import Preparation, prepare
 from ablate.data.sources.torch_datasets import as_image
 from ablate.errors import InputError, cause_of
@@ -53,9 +55,15 @@ def logits_of(
         except InputError as error:
             return error
 
-    with ThreadPoolExecutor() as readers:
+    def start_reading(start: int) -> Iterator[list[np.ndarray | InputError]]:
+        """A share for each thread, since handing a small file over costs more than decoding it."""
+        batch, share = files[start : start + batch_size], math.ceil(batch_size / threads)
+        return readers.map(lambda at: list(map(read, batch[at : at + share])), range(0, len(batch), share))
+
+    with ThreadPoolExecutor(threads := decoding_threads()) as readers:
+        ahead = start_reading(0)
         for start in range(0, len(files), batch_size):
-            batch = list(readers.map(read, files[start : start + batch_size]))
+            batch, ahead = list(chain.from_iterable(ahead)), start_reading(start + batch_size)
             images = [image for image in batch if isinstance(image, np.ndarray)]
             logits = iter(forward(np.stack(images)) if images else ())
             yield from (next(logits) if isinstance(image, np.ndarray) else image for image in batch)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from ablate.batch_job import cpu_grants
 from ablate.data.images.depth import PixelRange, scaled
 
 # Pillow goes by content, so a PNG named .jpg is read; naming the formats keeps it from starting Ghostscript on an EPS.
@@ -21,11 +22,16 @@ EXTENSIONS = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif"),
 )
 DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")  # Pillow's raw modes: big-endian, little-endian or native
+MAX_THREADS = 16
 Decoded = Image.Image | np.ndarray  # an array [H, W(, C)] where there are more than 8 bits
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def decoding_threads() -> int:
+    return min(os.cpu_count() or 1, MAX_THREADS, *cpu_grants())
 
 
 def read_file(path: bytes) -> tuple[io.BytesIO, int]:

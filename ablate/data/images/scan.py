@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ablate.batch_job import cpu_grants
-from ablate.data.images.decoding import decode, eight_bits, read_file
+from ablate.data.images.decoding import decode, decoding_threads, eight_bits, read_file
 from ablate.data.images.depth import DEPTH, EIGHT_BIT, depth_of, range_of
 from ablate.data.images.file_index import FileIndex
 from ablate.data.images.preparation import Preparation, why_unreadable
@@ -20,7 +19,6 @@ from ablate.data.near_copies import SKETCH, sketch_of
 from ablate.data.sources.source import Notify, are_files, name_of
 from ablate.study.values import Size
 
-MAX_THREADS = 16
 CHUNK_BYTES = 64_000_000  # of resized pixels that wait to be stored
 NOTICE_SECONDS = 15
 RECORD = np.dtype(
@@ -110,7 +108,7 @@ class ImageScan:
 
         # Pillow releases the interpreter lock while it decodes a file; small arrays would only contend for it,
         # and a user's Dataset may not be safe in threads.
-        threads = min(os.cpu_count() or 1, MAX_THREADS, *cpu_grants()) if are_files(self.images) else 1
+        threads = decoding_threads() if are_files(self.images) else 1
         height, width = self.preparation.image_size
         step = max(1, min(64, CHUNK_BYTES // (3 * height * width * threads)))
         chunks = [rows[start : start + step] for start in range(0, len(rows), step)]
