@@ -14,6 +14,7 @@ from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ablate.errors import InputError, InvalidSettings, cause_of
 from ablate.memory import total_bytes
@@ -28,6 +29,7 @@ from ablate.registry import REFERENCES
 from ablate.study.values import Size
 
 Result = TypeVar("Result")
+_INSPECTED_WEIGHTS = WeakIdKeyDictionary()  # those that outlive their network, as the user's code keeps them
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class ExternalModel(Architecture):
         inspection = self._once(ExternalModel._inspect)
 
         def probe(net: nn.Module) -> str | None:
+            if kept := next((name for name, weight in net.named_parameters() if weight in _INSPECTED_WEIGHTS), None):
+                return f"every network of {self.name} has the same {kept}, so trials would share it; make it anew"
             fault = self._randomness(net)
             self._take_gradient(net, inspection)
             return fault
@@ -129,7 +133,11 @@ class ExternalModel(Architecture):
                 return action(net)
 
     def _inspect(self) -> Inspection:
-        return self._tried(lambda net: inspect_network(net, self._images(2), self.shape.classes), "run")
+        def inspect(net: nn.Module) -> Inspection:
+            _INSPECTED_WEIGHTS.update(dict.fromkeys(net.parameters()))
+            return inspect_network(net, self._images(2), self.shape.classes)
+
+        return self._tried(inspect, "run")
 
     def _count(self) -> Counts:
         return self._tried(self._count_network, "run")

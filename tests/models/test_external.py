@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -155,6 +156,14 @@ def test_lazy_layers_and_installed_factories_work():
     assert ablate.measure({"factory": lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(2))}, 4, 1, 2).params == 34
     section = {"factory": "torchvision.models:squeezenet1_1", "args": {"num_classes": 2}}
     assert ablate.build_model(section, 32, 3, 2)(torch.randn(1, 3, 32, 32)).shape == (1, 2)
+
+
+def test_a_layer_that_every_network_shares_is_refused_before_training(here):
+    Path("kept.py").write_text(
+        "from torch import nn\nHEAD = nn.Linear(256, 10)\ndef net():\n    return nn.Sequential(nn.Flatten(), HEAD)\n"
+    )
+    with pytest.raises(ablate.InputError, match=r"model.factory: .*has the same 1.weight, so trials would share it"):
+        survey(planner_for({"data": {"image_size": 16}, "model": {"factory": "kept.py:net"}}))
 
 
 @pytest.mark.parametrize(
