@@ -17,7 +17,7 @@ PEOPLE = "patient|subject|participant|person"  # these contain every other kind 
 THINGS = "lesion|video|clip|case|study|series|exam|scan|eye|slide|specimen|sequence|group"
 SUFFIX = "(?:id|uid|instanceuid|identifier|no|nr|num|number|name|code|key|index|idx)"
 # Without a suffix, the other nouns are as often a category: a lesion's type, the treated group.
-IDENTIFIER = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?{SUFFIX}?|(?:{THINGS}){SUFFIX}s?|id(?:{THINGS})")
+IDENTIFIER = re.compile(rf"(?:id)?(?:{PEOPLE}|video)s?(?:{SUFFIX}s?)?|(?:{THINGS}){SUFFIX}s?|id(?:{THINGS})")
 NOUN = re.compile(f"(?:{THINGS})s?")
 PATH_NOUNS = [*PEOPLE.split("|"), "video", "lesion"]
 IN_A_PATH = re.compile(rf"(?<![a-z])({'|'.join(PATH_NOUNS)})[-_ ]?(?:id)?[-_ ]?(\d+)", re.IGNORECASE)
@@ -81,7 +81,8 @@ def group_column(train: LabelledImages, setting: str, notify: Notify) -> str | N
     if setting.lower() == "none":
         return None
     if setting.lower() != "auto":
-        if name := next((name for name in train.columns if name_key(name) == name_key(setting)), None):
+        # From the end, as the source's own columns follow those from its paths.
+        if name := next((name for name in reversed(train.columns) if name_key(name) == name_key(setting)), None):
             return name
         raise InputError(f"data.group: the source has no column {setting!r}; {suggest(setting, ['auto', 'none'])}")
     groups = {name: number_groups(train, name, {}) for name in train.columns if _has_group_names(train, name)}

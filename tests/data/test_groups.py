@@ -28,6 +28,18 @@ def scenes(split):
     return {int(path[-7:-4]) // 4 for path in split.images.tolist()}
 
 
+def test_a_header_in_the_plural_groups_too(root):
+    assert opened(table(root, "patient_ids")).group == "patient_ids"
+
+
+def test_a_named_column_goes_before_a_name_in_the_paths(tmp_path):
+    for at in range(40):
+        save(tmp_path / f"patient_{at // 2}-{at}.png", noise(at))
+    rows = [f"patient_{at // 2}-{at}.png,{at // 4 % 2},P{at // 4}" for at in range(40)]
+    data = opened(sheet(tmp_path / "a.csv", "path,label,PatientID", rows), group="PatientID")
+    assert (data.group, set(np.unique(data.val.groups, return_counts=True)[1])) == ("PatientID", {4})
+
+
 def test_shots_of_one_scene_do_not_pass_for_skill(root):
     notices = []
     data = opened(path := table(root, "lesion_id"), notices.append, val_fraction=0.4)
