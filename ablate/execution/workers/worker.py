@@ -81,7 +81,8 @@ class Worker:
         """Raises if the device can no longer be used."""
         if active := self._active.pop(trial, None):
             active.lane.clear()  # first, as queued work may still use the trial's tensors
-            active.events.close()
+            with active.lane.entered():  # a trial that is scoring puts its weights back
+                active.events.close()
             self._free_lanes.append(active.lane)
 
     def advance(self, seconds: float) -> list[Event]:
