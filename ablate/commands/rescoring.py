@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from ablate.analysis.metrics import FACTS, predictions_from
-from ablate.analysis.stats.samples import ImageEffects, Sample
+from ablate.analysis.stats.images import ImageEffects, largest_weight
+from ablate.analysis.stats.samples import Sample
 from ablate.console import notify
 from ablate.data.dataset import Dataset, Split
 from ablate.errors import RunFailed
@@ -50,12 +51,11 @@ def _predictions(
 
 def _sample(seeds: list[list[Predictions]], split: Split, metric: str) -> Sample:
     """A seed's score is the mean of its folds'."""
-    counts = np.unique(split.labels, return_counts=True)[1]
-    if metric == "auc" and len(counts) < 2:
+    if metric == "auc" and len(np.unique(split.labels)) < 2:
         return Sample(())
     values = [np.mean([METRICS[metric](split.labels, fold) for fold in folds], axis=0) for folds in seeds]
-    heaviest = 1 / (len(counts) * counts.min()) if FACTS[metric].by_class else 0.0
-    effects, scores = ImageEffects.of(values, split.groups, heaviest), tuple(float(each.mean()) for each in values)
+    effects = ImageEffects.of(values, split.groups, largest_weight(metric, split.labels))
+    scores = tuple(float(each.mean()) for each in values)
     if len(scores) == 1 and len(effects.effects) > 1:
         scores *= 2  # with no spread between seeds, the interval is that of these weights, over the images alone
     return Sample(scores, find_images=lambda: effects)

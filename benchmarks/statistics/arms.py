@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from ablate.analysis.metrics import FACTS
 from ablate.analysis.stats.contrasts import Contrast
-from ablate.analysis.stats.images import ImageEffects
+from ablate.analysis.stats.images import ImageEffects, largest_weight
 from ablate.analysis.stats.looks import Rules
 from ablate.analysis.stats.samples import Sample
 from ablate.analysis.stats.verdicts import more_seeds, verdicts
@@ -53,7 +53,7 @@ def misses(
     for _ in range(draws):
         counts = np.maximum(np.rint(images * rng.permutation(shares) / shares.sum()), 1).astype(int)
         rows = np.concatenate([rng.choice(own, count) for own, count in zip(members, counts, strict=True)])
-        heaviest = 1 / (len(counts) * counts.min()) if FACTS[metric].by_class else 0.0
+        heaviest = largest_weight(metric, labels[rows])
         drawn = [
             sample([values(arm[at], rows) for at in rng.integers(len(arm), size=seeds)], "", heaviest) for arm in arms
         ]

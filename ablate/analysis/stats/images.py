@@ -52,6 +52,12 @@ class ImageEffects:
         return cls(total / count, noise, step, len(values), grouped, fold_inflation(len(folds)))
 
 
+def largest_weight(metric: str, labels: np.ndarray) -> float:
+    """Of one image in the score, if the metric weights them by class."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return 1 / (len(counts) * counts.min()) if FACTS[metric].by_class else 0.0
+
+
 def image_effects(
     metric: str, labels: Sequence[np.ndarray], units: Units, seeds: Iterable[Sequence[Predictions]]
 ) -> ImageEffects:
@@ -62,8 +68,7 @@ def image_effects(
             return np.mean([METRICS[metric](labels[0], each) for each in folds], axis=0)
         return np.concatenate([METRICS[metric](own, each) for own, each in zip(labels, folds, strict=True)])
 
-    counts = [np.unique(own, return_counts=True)[1] for own in labels]
-    heaviest = max(1 / (len(labels) * len(own) * own.min()) for own in counts) if FACTS[metric].by_class else 0.0
+    heaviest = max(largest_weight(metric, own) for own in labels) / len(labels)
     return replace(ImageEffects.of(map(values, seeds), units.groups, heaviest, list(map(len, labels))), units=units)
 
 
