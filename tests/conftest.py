@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -23,7 +24,7 @@ def own_cache_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
-    """No test joins a cluster of the machine's, or leaves a block registered."""
+    """No test joins a cluster of the machine's, or leaves a block registered or more threads at work."""
     from ablate.usercode import plugins
 
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
@@ -33,6 +34,8 @@ def isolated(monkeypatch):
     for registry, entries in before:
         registry.clear()
         registry.update(entries)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -35,15 +35,6 @@ VIT |= {"position": "absolute", "pool": "token"}
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """At these sizes threads only wait for one another."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def randomised(net, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
