@@ -1,19 +1,11 @@
 import math
 
 import pytest
-import torch
 
 from benchmarks.recipe import __main__ as recipe
 from benchmarks.recipe import regularising
 from benchmarks.recipe import runs as recipe_runs
 from benchmarks.recipe.runs import Result
-
-
-@pytest.fixture(autouse=True)
-def threads_put_back():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 def test_the_command_trains_both_sides(images, capsys, monkeypatch):
