@@ -23,6 +23,7 @@ class Summary:
     """Of one named arm. A trend's difference is the change in the gap from the first level to the last."""
 
     mean: Comparison
+    exceptions: str  # the conditions that are shown to go against the mean's verdict
     trends: dict[str, Comparison]  # by ordered key
 
 
@@ -80,15 +81,14 @@ def summary_contrasts(
     return contrasts
 
 
-def _with_exceptions(mean: Comparison, arms: list[Arm], gaps: Mapping[str, Comparison], namer: Namer) -> Comparison:
+def _exceptions(mean: Comparison, arms: list[Arm], gaps: Mapping[str, Comparison], namer: Namer) -> str:
     """A verdict on the mean must not hide a condition that is shown to go against it."""
     if mean.verdict not in (*SIGNS, "equivalent"):
-        return mean
+        return ""
     against = {word: [a for a in arms if gaps[a.name].verdict == word] for word in SIGNS if word != mean.verdict}
-    notes = [
+    return "; ".join(
         f"yet {word} at {' and at '.join(namer.conditions(own)) or 'each'}" for word, own in against.items() if own
-    ]
-    return replace(mean, note="; ".join(filter(None, [mean.note, *notes])))
+    )
 
 
 def _trend(trend: Comparison, mean_sign: int | None, lines: Sequence[Sequence[Comparison]]) -> Comparison:
@@ -114,7 +114,7 @@ def summaries(manifest: Manifest, gaps: Mapping[Any, Comparison]) -> dict[str, S
     for question, weights in _questions(manifest):
         comparison, arms = gaps.get(question, Comparison(verdict=COST_ONLY)), named[question.variant]
         if question.key is None:
-            found[question.variant] = Summary(_with_exceptions(comparison, arms, gaps, namer), {})
+            found[question.variant] = Summary(comparison, _exceptions(comparison, arms, gaps, namer), {})
             continue
         summary = found[question.variant]
         mean_sign = SIGNS.get(summary.mean.verdict) if len(weights) == len(arms) else None  # or it is of other gaps

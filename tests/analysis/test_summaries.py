@@ -75,7 +75,21 @@ def test_a_gap_of_unknown_sign_rises_and_one_that_stays_put_is_steady():
 
 def test_a_mean_names_the_conditions_that_go_against_it():
     snapshot = with_gaps((-0.02, 0.03, 0.05), space=WIDTHS | {"train.epochs": [2, 4]})
-    assert summary_of(snapshot).mean.note == "yet worse at embed_dim=16"
+    assert "mlp over all conditions: yet worse at embed_dim=16." in result_table(snapshot).notes
+
+
+def test_a_diverged_seed_hides_no_condition_that_goes_against_a_mean():
+    gaps = {"attention": (0, 0, 0), "mlp": (-0.02, 0.03, 0.05), "unstable": (0.02, -0.03, -0.05)}
+
+    def scores(name, width):
+        seeds = [0.7 + gaps[name][width // 32] + seed / 1000 for seed in range(5)]
+        return [*seeds[:4], None] if (name, width) == ("unstable", 64) else seeds
+
+    notes = result_table(fake.crossed(ARMS | {"unstable": {"model.shift": "none"}}, WIDTHS, scores)).notes
+    assert [note for note in notes if "over all conditions" in note] == [
+        "mlp over all conditions: yet worse at embed_dim=16.",
+        "unstable over all conditions: yet better at embed_dim=16.",
+    ]
 
 
 def test_summaries_are_t_tests_of_each_seeds_sum_under_one_correction():

@@ -84,11 +84,13 @@ def _note_summaries(table: Table, manifest: Manifest, compared: Mapping[str, lis
     if meanings:
         table.add_note("; ".join(meanings).capitalize(), column=verdicts)
     for prefix, results in compared.items():
-        troubled = {result.arm.variant for result in results if trouble(result.sample)}
+        lacking = {result.arm.name for result in results if trouble(result.sample)}
+        troubled = {r.arm.variant for r in results if r.arm.name in lacking or r.arm.against in lacking}
         for variant, summary in _summaries(results).items():
             who = f"{f'On {prefix.lower()}, ' if prefix else ''}{variant} over all conditions"
-            if summary.mean.note and not troubled:  # which each arm's own note tells of
-                table.add_note(f"{who}: {summary.mean.note}", column=heading(prefix, "verdict"))
+            note = "" if variant in troubled else summary.mean.note  # each arm's own note tells of its trouble
+            if text := "; ".join(filter(None, [note, summary.exceptions])):
+                table.add_note(f"{who}: {text}", column=heading(prefix, "verdict"))
             if advice := advice_text(summary.mean, manifest.data.group):
                 table.add_note(advice=f"{who}: {advice}")
 
