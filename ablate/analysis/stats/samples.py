@@ -37,6 +37,10 @@ class Sample:
         return len(self.values)
 
     @property
+    def total(self) -> int:
+        return self.n + self.diverged + self.unfinished
+
+    @property
     def waiting(self) -> int:
         return self.unfinished - self.failed
 

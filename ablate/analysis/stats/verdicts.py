@@ -33,11 +33,11 @@ def holm(p_values: Sequence[float], family: int = 0) -> list[float]:
 
 def trouble(sample: Sample) -> str:
     """What became of the seeds that are not complete, as in `diverged on 2 of 5 seeds`."""
-    if not (total := sample.n + sample.diverged + sample.unfinished):
+    if not sample.total:
         return "has no trial yet"
     counts = {"diverged on": sample.diverged, "failed on": sample.failed, "has yet to finish": sample.waiting}
     parts = " and ".join(f"{words} {count}" for words, count in counts.items() if count)
-    return f"{parts} of {counted(total, 'seed')}" if parts else ""
+    return f"{parts} of {counted(sample.total, 'seed')}" if parts else ""
 
 
 def _against_the_diverged(contrast: Contrast) -> set[str]:

@@ -215,7 +215,7 @@ def _row_groups(run: str, manifest: Manifest, results: list[ArmResult]) -> dict[
     """By heading. Each condition has a group, as it has a baseline of its own, and their means have the last."""
     namer, groups = Namer(manifest), defaultdict(list)
     for row, result in zip(forest_rows(manifest, results), results, strict=True):
-        if result.split == "val" or result.trials:  # or else it was not confirmed
+        if result.split == "val" or result.sample.total:  # or else it was not confirmed, or has no test split
             heading = ", ".join(filter(None, [run, namer.condition(result.arm)]))
             groups[heading].append(replace(row, name=namer.variant(result.arm)))
     if pooled := pooled_rows(results):

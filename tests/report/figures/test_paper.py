@@ -16,6 +16,7 @@ from ablate.commands.figure import write_figure
 from ablate.errors import InputError
 from ablate.report.figures.ablation import forest_rows
 from ablate.report.tables.latex import table_latex
+from ablate.report.tables.result import result_table
 from ablate.report.tables.table import Column, Table
 from tests import fake_runs as fake
 from tests.report.tables.test_tables import hostile_ablation
@@ -171,3 +172,14 @@ def test_a_two_column_paper_compiles_unedited_with_nothing_too_wide(runs, capsys
     assert done.returncode == 0, done.stdout[-1500:]
     assert re.findall(r"Overfull \\hbox.*\n.*|Float too large.*", done.stdout) == []
     assert b"/Type3" not in (tmp_path / "search.pdf").read_bytes()  # which publishers refuse
+
+
+def test_a_data_set_without_a_test_split_is_not_said_to_lack_trials(tmp_path):
+    arms = {"base": {}, "new": {"model.shift": "none"}}
+    snapshot = fake.crossed(arms, {"data.source": ["cifar10", "photos"]}, fake.around(lambda *_: 0.8))
+    fake.confirmed_arms(snapshot, {arm.name: [0.7, 0.71] for arm in snapshot.manifest.arms})
+    snapshot.records[-4:] = [record.model_copy(update={"test_scores": {}}) for record in snapshot.records[-4:]]
+    assert "On test, new, source=photos: the data has no test split." in result_table(snapshot).notes
+    draw_on_test(fake.write(tmp_path / "run", snapshot).path, tmp_path / "test.svg")
+    texts = set(ElementTree.parse(tmp_path / "test.svg").getroot().itertext())
+    assert "source=cifar10" in texts and "source=photos" not in texts
