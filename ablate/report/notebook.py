@@ -17,6 +17,7 @@ def figures(snapshot: Snapshot) -> dict[str, go.Figure]:
     costs = {"pareto": "flops", "pareto_params": "params"}
     if snapshot.latencies:
         costs["pareto_latency"] = "latency"
-    found = {name: pareto_figure(scatter_of({snapshot.manifest.name: snapshot}, cost)) for name, cost in costs.items()}
+    scatters = {name: scatter_of({snapshot.manifest.name: snapshot}, cost) for name, cost in costs.items()}
+    found = {name: pareto_figure(scatter) for name, scatter in scatters.items() if scatter.points}
     found |= {panel.id: panel.figure for panel in findings(snapshot) if panel.figure}
     return {name: go.Figure(figure) for name, figure in found.items()}

@@ -59,13 +59,13 @@ def verdicts_with_advice(contrasts: Sequence[Contrast], rules: Rules) -> list[Co
 
 
 def advice_text(comparison: Comparison, group: str | None = None) -> str:
-    """With a `group`, more images help only if they come from new groups."""
+    """Where images are grouped, more help only if they come from new groups. `group` is the name of those."""
     if comparison.needs == NEITHER:
         means = "neither seeds nor validation images" if comparison.covers == SEEDS_AND_IMAGES else "no number of seeds"
         return f"{means} would settle it within reason"
     images = f"about {comparison.images_needed:,} validation images" if comparison.images_needed else None
-    if group and comparison.needs == MORE_IMAGES:
+    if comparison.groups_needed or (group and comparison.needs == MORE_IMAGES):
         count = f"about {comparison.groups_needed:,}" if comparison.groups_needed else "more"
-        images = f"validation images from {count} groups ({group})"
+        images = f"validation images from {count} groups" + (f" ({group})" if group else "")
     seeds = f"about {comparison.seeds_needed} seeds" if comparison.seeds_needed else None
     return f"needs {' and '.join(filter(None, [images, seeds])) or comparison.needs}" if comparison.needs else ""

@@ -181,5 +181,5 @@ def length_figure(manifest: Manifest, results: list[ArmResult]) -> style.Figure:
         showlegend=True,
         shapes=_band_and_zero("y", rules_of(manifest).margin),
         xaxis={"title": {"text": "Epochs of training"}, "type": "log", "tickvals": lengths},
-        yaxis={"title": {"text": "Gap to the baseline, in points"}},
+        yaxis={"title": {"text": f"Gap to {reference_words(results)}, in points"}},
     )

@@ -48,10 +48,11 @@ class Panel:
 def _ablation(snapshot: Snapshot) -> list[Panel]:
     manifest, results = snapshot.manifest, arms.arm_results(snapshot)
     rules = rules_of(manifest)
-    bars = f"Bars are {level(rules.alpha)} intervals; the band is the margin, ±{100 * rules.margin:g} points."
+    bars = f"Bars are the table's intervals; the band is the margin, ±{100 * rules.margin:g} points."
     forest = ablation_figures.forest_figure(manifest, results) if any(r.sample.n for r in results) else None
     text = f"Diamonds are means and circles are seeds. {bars}" if forest else "No trial is complete."
-    title, table = f"Each arm against {arms.reference_words(results).replace('arm', 'one')}", result_table(snapshot)
+    reference = arms.reference_words(results).replace("arm", "one")
+    title, table = f"Each arm against {reference}", result_table(snapshot)
     if scaling := scaling_of(manifest, results, FLOPS):
         about = f"Points are means over seeds, and bars their {level(rules.alpha)} intervals. Arms share their images, "
         about += "so bars can overlap where the table shows a difference."
@@ -62,7 +63,7 @@ def _ablation(snapshot: Snapshot) -> list[Panel]:
     if not forest:
         return found
     if is_grid_of_lengths(manifest) or condition_keys(manifest) == [LENGTH]:
-        text = "Each arm minus the baseline at the same length. A gap that shrinks may not survive longer training."
+        text = f"Each arm minus {reference} at the same length. A gap that shrinks may not survive longer training."
         figure = ablation_figures.length_figure(manifest, results)
         found.append(Panel("length", "Gaps by training length", text, figure))
     effects = grid_effects(snapshot)
@@ -110,7 +111,7 @@ def _search(snapshot: Snapshot) -> list[Panel]:
     if figure := search_figures.parallel_figure(results_of(snapshot), metric_of(snapshot.manifest)):
         text = "One line per complete trial; darker is better. Click the legend to hide a band."
         found.append(Panel("parallel", "Parallel coordinates", text, figure))
-    spent = sum(record.seconds for record in in_study(snapshot) if record.ended)
+    spent = sum(record.seconds for record in in_study(snapshot) if record.status != "running")
     if figure := search_figures.progress_figure(front_progress(snapshot), spent):
         text = f"The area under the front, in log {study_cost(snapshot).noun} and score."
         text += " If it is still rising, more trials should help."
