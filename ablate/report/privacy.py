@@ -9,7 +9,7 @@ from typing import Any
 
 from ablate.formatting import distinct_tail
 from ablate.store.folder import Snapshot
-from ablate.store.records import DataPart, Manifest, Stored
+from ablate.store.records import DataPart, Manifest, Stored, TrialRecord
 
 HIDDEN = "…/"  # stands for the folders that are left out
 ROOT = r"(?:~?/|[A-Za-z]:[\\/]|(?:s3|gs|file)://)"
@@ -81,6 +81,13 @@ def without_paths(snapshot: Snapshot) -> Snapshot:
         values = {name: value for name, value in vars(stored).items() if name in fields}
         return stored.model_copy(update=_rewritten(values, rewrite))
 
+    def cleaned_record(record: TrialRecord) -> TrialRecord:
+        """Its name is made from its arm or its model, with a path's slashes changed, so `rewrite` would miss that."""
+        clean: TrialRecord = cleaned(record)
+        if (clean.arm, clean.model) == (record.arm, record.model):
+            return clean
+        return clean.model_copy(update={"name": f"Trial {record.trial}"})
+
     def sources(part: Manifest | DataPart) -> dict[str, Any]:
         return {"data": cleaned(part.data), "test_splits": {n: cleaned(split) for n, split in part.test_splits.items()}}
 
@@ -88,4 +95,4 @@ def without_paths(snapshot: Snapshot) -> Snapshot:
     parts["datasets"] = {n: cleaned(part).model_copy(update=sources(part)) for n, part in manifest.datasets.items()}
     parts["moved"] = {trial: _rewritten(factors, rewrite) for trial, factors in manifest.moved.items()}
     manifest = cleaned(manifest, MANIFEST_FIELDS).model_copy(update=parts)
-    return replace(snapshot, manifest=manifest, records=list(map(cleaned, snapshot.records)))
+    return replace(snapshot, manifest=manifest, records=list(map(cleaned_record, snapshot.records)))

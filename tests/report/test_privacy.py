@@ -1,3 +1,4 @@
+from ablate.report.page.document import write_report
 from ablate.report.privacy import without_paths
 from ablate.store.folder import Snapshot
 from tests import fake_runs as fake
@@ -18,3 +19,13 @@ def test_the_digest_of_a_teacher_names_no_folder():
     snapshot = fake.ablation({"taught": ({"train.teacher": teacher}, [0.8])})
     manifest = snapshot.manifest.model_copy(update={"weights": {teacher: "digest"}})
     assert without_paths(Snapshot(manifest, snapshot.records)).manifest.weights == {"…/teacher": "digest"}
+
+
+def test_a_report_that_is_saved_in_mid_run_shows_no_folder_in_a_trials_name(tmp_path):
+    path = "/home/annabel/best.pt"
+    snapshot = fake.ablation({"base": ({}, [0.8]), f"weights={path}": ({"model.weights": path}, [0.8])})
+    training = {"status": "running", "scores": {}, "name": "001-weights=_home_annabel_best.pt-seed0"}
+    snapshot.records[1] = snapshot.records[1].model_copy(update=training)
+    fake.beat(folder := fake.write(tmp_path, snapshot), training=(1,))
+    page = write_report(folder).read_text()
+    assert "<button>Trial 1</button>" in page and "annabel" not in page
