@@ -100,8 +100,7 @@ def test_summaries_are_t_tests_of_each_seeds_sum_under_one_correction():
     tests = [stats.ttest_ind(each @ other, each @ base, equal_var=False) for each in weights]
     summary = results[1].summary
     found = [*(r.comparison for r in results[1::2]), summary.mean, summary.trends["model.embed_dim"]]
-    p_values = [2 * stats.t.sf(abs(test.statistic), (test.df + 4) / 2) for test in tests]
-    assert [c.p_holm for c in found] == pytest.approx(holm(p_values), rel=0.001)
+    assert [c.p_holm for c in found] == pytest.approx(holm([test.pvalue for test in tests]))
     assert [(c.low, c.high) for c in found] == [pytest.approx(tuple(test.confidence_interval())) for test in tests]
 
 
