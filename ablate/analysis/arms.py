@@ -123,9 +123,9 @@ def _results_on_tests(snapshot: Snapshot, tests: Sequence[str | None], family: i
     confirmed = {at: each for at, each in contrasts.items() if all(trials[sample.name] for sample in each.samples)}
     rules = replace(rules_of(manifest, family * len(tests)), max_seeds=None)
     tested = dict(zip(confirmed, verdicts(list(confirmed.values()), rules), strict=True))
-    for at, contrast in confirmed.items():
-        if not all(sample.total for sample in contrast.samples):  # they were confirmed, and had nothing to score
-            tested[at] = replace(tested[at], note="the data has no test split")
+    for (test, name), contrast in confirmed.items():
+        if test is None and not all(sample.total for sample in contrast.samples):  # confirmed, with nothing to score
+            tested[test, name] = replace(tested[test, name], note="the data has no test split")
     unconfirmed = Comparison(verdict=NO_VERDICT, note="a verdict needs fresh seeds on both sides")
     found = []
     for test in tests:
