@@ -43,32 +43,11 @@ Onnx = Annotated[bool, typer.Option("--onnx", help="Add an ONNX file, checked in
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")]
 WIDTHS = "column or page of a two-column paper, or a length such as 12cm."
 
-
-class FigureKind(StrEnum):
-    front = "front"
-    forest = "forest"
-    scaling = "scaling"
-
-
-class Runtime(StrEnum):
-    torch = "torch"
-    onnx = "onnx"
-
-
-class SplitName(StrEnum):
-    val = "val"
-    test = "test"
-
-
-class TextFormat(StrEnum):
-    markdown = "markdown"
-    latex = "latex"
-
-
-class TableFormat(StrEnum):
-    markdown = "markdown"
-    latex = "latex"
-    csv = "csv"
+FigureKind = StrEnum("FigureKind", "front forest scaling")
+Runtime = StrEnum("Runtime", "torch onnx")
+SplitName = StrEnum("SplitName", "val test")
+TextFormat = StrEnum("TextFormat", "markdown latex")
+TableFormat = StrEnum("TableFormat", "markdown latex csv")
 
 
 def _show_version(asked: bool) -> None:

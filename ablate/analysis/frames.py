@@ -7,7 +7,7 @@ import pandas as pd
 
 from ablate.analysis.costs import study_latency
 from ablate.analysis.front import front_trials
-from ablate.analysis.trials import factor_value, in_study
+from ablate.analysis.trials import factor_value, in_study, unjoined
 from ablate.formatting import to_csv
 from ablate.store.folder import Snapshot
 from ablate.store.records import TrialRecord
@@ -28,7 +28,7 @@ COLUMNS = {
 
 def _columns_and_rows(snapshot: Snapshot) -> tuple[list[str], list[list[Any]]]:
     manifest, latency = snapshot.manifest, study_latency(snapshot)
-    records, front = _stored(in_study(snapshot)), {record.trial for record in _stored(front_trials(snapshot))}
+    records, front = unjoined(in_study(snapshot)), {record.trial for record in unjoined(front_trials(snapshot))}
     others: dict[str, Callable[[TrialRecord], Any]] = {}
     if latency:
         others["latency_ms"] = latency.of
@@ -50,10 +50,6 @@ def _columns_and_rows(snapshot: Snapshot) -> tuple[list[str], list[list[Any]]]:
     return [*COLUMNS, *others, *manifest.factors, "reason"], rows
 
 
-def _stored(records: list[TrialRecord]) -> list[TrialRecord]:
-    return [part for record in records for part in record.parts]
-
-
 def trials_frame(snapshot: Snapshot) -> pd.DataFrame:
     """One row per trial of the study itself: tuning and confirmation trials are left out."""
     columns, rows = _columns_and_rows(snapshot)
@@ -62,7 +58,7 @@ def trials_frame(snapshot: Snapshot) -> pd.DataFrame:
 
 def front_frame(snapshot: Snapshot) -> pd.DataFrame:
     """The rows of `trials_frame` that are on the front, the cheapest first."""
-    order = [record.trial for record in _stored(front_trials(snapshot))]
+    order = [record.trial for record in unjoined(front_trials(snapshot))]
     return trials_frame(snapshot).set_index("trial", drop=False).loc[order].reset_index(drop=True)
 
 

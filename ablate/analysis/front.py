@@ -37,9 +37,9 @@ def front_trials(snapshot: Snapshot) -> list[TrialRecord]:
 
 def choices(cost: Cost, results: Iterable[Result]) -> Priced:
     """The front without its dearer twins: a model that only repeats a cheaper one's function is never the best."""
-    cheapest: dict[tuple[str | None, str], tuple[float, Result]] = {}
+    cheapest: dict[str, tuple[float, Result]] = {}
     for price, result in front_by(cost, results):
-        cheapest.setdefault((result.record.dataset, result.record.function_key), (price, result))
+        cheapest.setdefault(result.record.function_key, (price, result))
     return list(cheapest.values())
 
 

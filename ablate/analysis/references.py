@@ -41,10 +41,6 @@ def references(manifest: Manifest) -> dict[str, Arm | None]:
     return {arm.name: at_length.get(arm.factors[LENGTH]) for arm in arms}
 
 
-def _function(arm: Arm) -> tuple[str | None, str]:
-    return arm.dataset, arm.function_key
-
-
 def twins(manifest: Manifest) -> dict[str, Arm]:
     """By name, for an arm that computes the same function as its reference, or as an earlier arm with the same one."""
     against, found = references(manifest), {}
@@ -52,9 +48,9 @@ def twins(manifest: Manifest) -> dict[str, Arm]:
     for arm in baseline_first(manifest):
         if (reference := against[arm.name]) is None or reference is arm:
             continue
-        if _function(reference) == _function(arm):
+        if reference.function_key == arm.function_key:
             found[arm.name] = reference
-        elif (twin := firsts.setdefault((_function(arm), _function(reference)), arm)) is not arm:
+        elif (twin := firsts.setdefault((arm.function_key, reference.function_key), arm)) is not arm:
             found[arm.name] = twin
     return found
 
@@ -80,7 +76,7 @@ def all_pairs(manifest: Manifest) -> int:
     """How many comparisons all baselines together allow, their summaries over conditions included."""
     by_length, functions = is_grid_of_lengths(manifest), defaultdict(set)
     for arm in manifest.arms:
-        functions[hashable(arm.factors[LENGTH] if by_length else arm.condition)].add(_function(arm))
+        functions[hashable(arm.factors[LENGTH] if by_length else arm.condition)].add(arm.function_key)
     count = sum(math.comb(len(each), 2) for each in functions.values())
     if (named := variants(manifest)) and design(manifest).get("summaries", True):
         count += math.comb(len(named), 2) * (1 + len(ordered_keys(manifest)))

@@ -21,6 +21,11 @@ def in_study(snapshot: Snapshot, phase: Phase = "main") -> list[TrialRecord]:
     return with_folds_joined(snapshot.manifest, _held(snapshot, phase))
 
 
+def unjoined(records: Iterable[TrialRecord]) -> list[TrialRecord]:
+    """As they are stored, with each fold on its own."""
+    return [part for record in records for part in record.parts]
+
+
 def _held(snapshot: Snapshot, phase: Phase) -> list[TrialRecord]:
     manifest = snapshot.manifest
     records = [record for record in snapshot.records if record.phase == phase]

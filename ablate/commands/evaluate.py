@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ablate.analysis.trials import complete_trial
+from ablate.analysis.trials import complete_trial, unjoined
 from ablate.commands.export import complete_trials
 from ablate.commands.latency import chosen_device
 from ablate.commands.predict import require_code, untrusted
@@ -135,7 +135,7 @@ def _run(path: Path, trials: Sequence[int], trust_code: bool) -> Subject:
         code = {"plugins": list(manifest.plugins), "factories": manifest.factories}
         raise untrusted(read_config(path).model_copy(update=code))  # what `retrain` wrote is passed on as an export
     complete_trials(folder, snapshot)
-    models = [_stored(folder, manifest, *row) for row in _chosen(snapshot, trials)]
+    models = [_stored_model(folder, manifest, *row) for row in _chosen(snapshot, trials)]
     from ablate.analysis.stats.looks import rules_of
 
     data = manifest.study["data"]
@@ -160,7 +160,7 @@ def _chosen(snapshot: Snapshot, trials: Sequence[int]) -> list[tuple[str, dict[s
     return [(arm.name, {"arm": arm.name}, complete) for arm, complete in arms if complete]
 
 
-def _stored(
+def _stored_model(
     folder: RunFolder, whole: Manifest, name: str, facts: dict[str, Any], records: list[TrialRecord]
 ) -> StoredModel:
     manifest = whole.on((first := records[0]).dataset)
@@ -171,7 +171,7 @@ def _stored(
         require_same_code(folder, manifest, part, same_model=False)
         return trained_model(folder, manifest, part), config_of(manifest, part)
 
-    for part in (part for record in records for part in record.parts):
+    for part in unjoined(records):
         checked_weights(folder, part)
     return StoredModel(
         name,

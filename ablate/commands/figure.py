@@ -83,8 +83,6 @@ def write_figure(
     names: Sequence[str],
     split: str = "val",
 ) -> None:
-    if split not in ("val", "test"):
-        raise InputError(f"--split {split}: expected val or test")
     if (format := out.suffix.lower().lstrip(".")) not in ("pdf", "svg", "png") or out.is_dir():
         raise InputError(f"--out {out}: expected a file that ends in .pdf, .svg or .png")
     size = inches("--width", width), inches("--height", height) if height else None

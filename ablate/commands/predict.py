@@ -70,9 +70,9 @@ def untrusted(config: Config) -> InputError:
 def _show_scores(truth: np.ndarray, logits: np.ndarray, config: Config) -> None:
     from ablate.analysis.metrics import FACTS, all_scores, predictions_from
 
-    scores = all_scores(truth, predictions_from(truth, logits))
     has_every_class = len(set(truth)) == len(config.classes)
     metric = config.origin.get("metric", "accuracy") if has_every_class else "accuracy"
+    scores = all_scores(truth, predictions_from(truth, logits, with_auc=metric == "auc"))
     words = ", ".join(f"{FACTS[name].noun} {percent(scores[name], 2)}" for name in dict.fromkeys([metric, "accuracy"]))
     notify(f"By the names of their folders, on {counted(len(truth), 'image')}: {words}.")
 

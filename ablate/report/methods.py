@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ablate.analysis.trials import in_study
+from ablate.analysis.trials import in_study, unjoined
 from ablate.formatting import FLOPS_MEANING, counted, duration, listed, quantity
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
@@ -100,7 +100,7 @@ def _tuning(manifest: Manifest) -> Table:
 def _compute(snapshot: Snapshot) -> Table:
     rows, shown = [], set()
     for phase, name in PHASES.items():
-        if trials := [part for record in in_study(snapshot, phase) for part in record.parts]:
+        if trials := unjoined(in_study(snapshot, phase)):
             rows.append((name, _effort(trials)))
             shown |= {trial.trial for trial in trials}
     if others := [record for record in snapshot.records if record.trial not in shown]:
@@ -109,8 +109,8 @@ def _compute(snapshot: Snapshot) -> Table:
         rows.append(("Hardware", launch.device))
         rows.append(("Software", ", ".join(f"{name} {version}" for name, version in launch.versions.items())))
     manifest = snapshot.manifest
-    rows += [(f"SHA-256 of {name}", digest) for name, digest in (manifest.plugins | manifest.helpers).items()]
-    rows += [(f"SHA-256 of {name}", digest) for name, digest in manifest.weights.items()]
+    digests = manifest.plugins | manifest.helpers | manifest.weights
+    rows += [(f"SHA-256 of {name}", digest) for name, digest in digests.items()]
     table = _table("Compute, versions and code", dict.fromkeys(rows), ("What", "Used"))
     table.add_note("Times are those of the epochs, summed over the trials")
     return table

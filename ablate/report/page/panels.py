@@ -21,7 +21,7 @@ from ablate.analysis.results import model_ids, results_of, shown_scores
 from ablate.analysis.stats.advice import advice_text
 from ablate.analysis.stats.intervals import COST_ONLY
 from ablate.analysis.stats.looks import rules_of
-from ablate.analysis.trials import factor_value, in_study
+from ablate.analysis.trials import factor_value, in_study, unjoined
 from ablate.formatting import FLOPS_MEANING, MISSING, duration, listed, percent, quantity, setting, short_names
 from ablate.report.figures import ablation as ablation_figures
 from ablate.report.figures import search as search_figures
@@ -129,7 +129,7 @@ def _level_text(names: dict[Any, str], value: Any) -> str:
 
 def trials_table(snapshot: Snapshot, alive: bool, cost: Cost) -> Table:
     """Every trial, and so each fold. `values` holds what each cell sorts by."""
-    trials = [part for record in in_study(snapshot) for part in record.parts]
+    trials = unjoined(in_study(snapshot))
     front, namer = {model.id for _, model in front_by(cost, results_of(snapshot))}, Namer(snapshot.manifest)
     is_ablation, metric = snapshot.manifest.kind == "ablation", metric_of(snapshot.manifest)
     training = {record.trial for record in trials if alive and record.status == "running"}  # shown above, as they go

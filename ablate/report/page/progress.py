@@ -2,14 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import get_args
 
 from ablate.analysis.conditions import manifests_by_dataset
 from ablate.analysis.results import model_ids
-from ablate.analysis.trials import in_study
+from ablate.analysis.trials import in_study, unjoined
 from ablate.formatting import counted, duration, listed, percent
 from ablate.store.folder import Snapshot
 from ablate.store.heartbeat import Heartbeat
-from ablate.store.records import Status, TrialRecord
+from ablate.store.records import Phase, Status, TrialRecord
 from ablate.store.watching import RunState
 
 STATUS_ORDER: tuple[Status, ...] = ("complete", "running", "paused", "stopped", "diverged", "failed")
@@ -43,7 +44,7 @@ def status_word(status: str, alive: bool) -> str:
 
 
 def tally(snapshot: Snapshot, alive: bool) -> str:
-    counts = Counter(part.status for record in in_study(snapshot) for part in record.parts)
+    counts = Counter(record.status for record in unjoined(in_study(snapshot)))
     words = (f"{counts[status]:,} {status_word(status, alive)}" for status in STATUS_ORDER if counts[status])
     return ", ".join(words) or "no trials yet"
 
@@ -91,8 +92,7 @@ def _load(snapshot: Snapshot, beat: Heartbeat) -> str:
 def progress_of(reading: RunState) -> RunProgress | None:
     """None for a run whose last launch finished."""
     snapshot, beat = reading.snapshot, reading.heartbeat
-    joined = [r for phase in ("main", "tune", "confirm") for r in in_study(snapshot, phase) if r.status == "running"]
-    running = [part for record in joined for part in record.parts if part.status == "running"]
+    running = [r for phase in get_args(Phase) for r in unjoined(in_study(snapshot, phase)) if r.status == "running"]
     if not beat:
         return (
             RunProgress("Interrupted", f"{counted(len(running), 'trial')} unfinished. {CARRY_ON}") if running else None

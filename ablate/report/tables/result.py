@@ -4,25 +4,25 @@ from dataclasses import replace
 
 from ablate.analysis.costs import Cost, cost_named, study_latency
 from ablate.analysis.references import all_pairs, references, with_baseline
-from ablate.analysis.trials import in_study
+from ablate.analysis.trials import in_study, unjoined
 from ablate.formatting import FLOPS_MEANING, SEEN_IN_TRAINING, counted
 from ablate.report.tables.ablation import arms_table
 from ablate.report.tables.notes import damage_note, note_folds
 from ablate.report.tables.search import front_table
 from ablate.report.tables.table import Table
 from ablate.store.folder import Snapshot
-from ablate.store.records import Phase, TrialRecord
+from ablate.store.records import Phase
 
 
-def _stored(snapshot: Snapshot, phase: Phase) -> list[TrialRecord]:
-    return [part for record in in_study(snapshot, phase) for part in record.parts]
+def _count_not_shown(snapshot: Snapshot, phase: Phase) -> int:
+    return sum(record.phase == phase for record in snapshot.records) - len(unjoined(in_study(snapshot, phase)))
 
 
 def _note_what_is_not_shown(table: Table, snapshot: Snapshot) -> None:
-    if outside := sum(record.phase == "main" for record in snapshot.records) - len(_stored(snapshot, "main")):
+    if outside := _count_not_shown(snapshot, "main"):
         what = f"{counted(outside, 'trial')} outside the present study file"
         table.add_note(advice=f"Kept on disk, and not shown: {what}")
-    if stale := sum(record.phase == "confirm" for record in snapshot.records) - len(_stored(snapshot, "confirm")):
+    if stale := _count_not_shown(snapshot, "confirm"):
         what = f"{counted(stale, 'fresh seed')} scored on another test split than the study has now"
         table.add_note(advice=f"Kept on disk, and not shown: {what}; see ablate confirm")
     if snapshot.damaged:
@@ -34,7 +34,7 @@ def _note_lost_predictions(table: Table, snapshot: Snapshot) -> None:
     files, manifest = snapshot.predictions, snapshot.manifest
     phases: list[Phase] = ["main", "confirm"] if manifest.kind == "ablation" or manifest.data.folds else ["confirm"]
     for phase in phases:
-        kept = [r for r in _stored(snapshot, phase) if r.status == "complete" and "predictions" in r.files]
+        kept = [r for r in unjoined(in_study(snapshot, phase)) if r.status == "complete" and "predictions" in r.files]
         splits = [manifest.on(record.dataset).data.val_fingerprint(record.fold) for record in kept]
         if files and (lost := len(kept) - sum(map(files.is_whole, kept, splits))):
             what, command = ("trial", "run") if phase == "main" else ("fresh seed", "confirm")

@@ -39,8 +39,9 @@ def front_table(snapshot: Snapshot, cost: Cost, latency: Cost | None) -> Table:
     ]
     table.add_column("Trial", [str(result.id) for result in results])
     table.add_column(metric.title, [r.sample.mean_text(r.alpha) + mark(r.record.key, guessing) for r in results])
-    for row, result in zip(table.values, results if manifest.data.folds else (), strict=False):
-        row["score_low"], row["score_high"] = result.interval
+    if manifest.data.folds:
+        for row, result in zip(table.values, results, strict=True):
+            row["score_low"], row["score_high"] = result.interval
     add_costs(table, front, latency)
 
     if front:

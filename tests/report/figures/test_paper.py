@@ -102,7 +102,6 @@ def test_a_forest_can_be_of_the_test_split(tmp_path):
         ("arms", {}, "arms has no comparison on the test split"),
         ("arms", {"kind": "front"}, "is for an ablation's forest"),
         ("search", {}, "is for an ablation's forest"),
-        ("arms", {"split": "train"}, "expected val or test"),
     ],
 )
 def test_a_figure_that_has_no_test_comparison_is_rejected(runs, tmp_path, run, options, message):
