@@ -82,7 +82,7 @@ def group_column(train: LabelledImages, setting: str, notify: Notify) -> str | N
         return None
     if setting.lower() != "auto":
         # From the end, as the source's own columns follow those from its paths.
-        if name := next((name for name in reversed(train.columns) if name_key(name) == name_key(setting)), None):
+        if name := next((name for name in reversed([*train.columns]) if name_key(name) == name_key(setting)), None):
             return name
         raise InputError(f"data.group: the source has no column {setting!r}; {suggest(setting, ['auto', 'none'])}")
     groups = {name: number_groups(train, name, {}) for name in train.columns if _has_group_names(train, name)}
