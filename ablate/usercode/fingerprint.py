@@ -16,10 +16,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import partial, partialmethod, singledispatchmethod
 from pathlib import PurePath
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, TypeGuard
 
 from ablate.usercode.owners import (
     STACK,
@@ -154,6 +154,8 @@ class CodeWalk:
         return text
 
     def _value(self, value: Any, key: str) -> str:
+        if isinstance(value, Enum | tuple) and _is_users_class(type(value)):
+            self._class(type(value))  # for its methods
         if isinstance(value, Enum):
             return f"{value.name}={self._value(value.value, key)}"
         if isinstance(value, str | os.PathLike):
@@ -182,10 +184,13 @@ class CodeWalk:
         if isinstance(value, list | tuple | set | frozenset):
             parts = [self._value(part, f"{key}[{at}]") for at, part in enumerate(value)]
             return str(sorted(parts) if isinstance(value, set | frozenset) else parts)
-        if isinstance(value, partial):
+        if isinstance(value, partial | partialmethod):
             return self._value([value.func, value.args, value.keywords], key)
         if isinstance(value, MethodType):
             return self._value([value.__func__, value.__self__], key)
+        if isinstance(value, BuiltinMethodType) and _is_users_class(value.__self__):
+            # As for any other method: an autograd function's `apply` is compiled code only in some versions of torch.
+            return str([value.__name__, self._class(value.__self__)])
         kind = type(value)
         if is_users_module(kind.__module__) or isinstance(value, SimpleNamespace | Namespace):
             slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
@@ -199,6 +204,7 @@ class CodeWalk:
         if layer := self._layer(value, key):
             return self._class(kind) + layer
         inner = [self._value(part, key) for name in WRAPPED if (part := _attribute(value, name)) is not None]
+        inner += [self._value(overload, key) for overload in _overloads(value)]
         if inspect.isroutine(value) and hasattr(value, "__name__"):
             return self._library(getattr(value, "__module__", None), value.__name__) + "".join(inner)
         return "".join(inner) or OPAQUE + self._library(kind.__module__, "")
@@ -256,6 +262,8 @@ class CodeWalk:
             for each in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
                 self._variable(key, f"{each.name}'s default", [each.default, each.default_factory])
             self._members(key, getattr(kind, "_field_defaults", {}))
+            if issubclass(kind, Enum):  # whose members are also looked up, or gone through
+                self._members(key, kind.__members__, everything=True)
             self._members(key, {n: each.default for n, each in vars(kind).get("__pydantic_fields__", {}).items()})
             self.texts[key].add(str([list(map(self._class, kind.__bases__)), sorted(used)]))
         return key
@@ -339,6 +347,18 @@ class CodeWalk:
 def _attribute(value: Any, name: str) -> Any:
     """Some objects make up any attribute that is asked for."""
     return getattr(value, name) if inspect.getattr_static(value, name, None) is not None else None
+
+
+def _is_users_class(value: Any) -> TypeGuard[type]:
+    return isinstance(value, type) and is_users_module(value.__module__)
+
+
+def _overloads(value: Any) -> list[tuple[type, Any]]:
+    """Those that the user has registered with a `singledispatch` function, each with its type."""
+    dispatcher = value.dispatcher if isinstance(value, singledispatchmethod) else value
+    registry = _attribute(dispatcher, "registry") if _attribute(dispatcher, "dispatch") else None
+    overloads = registry.items() if isinstance(registry, Mapping) else ()
+    return [(kind, each) for kind, each in overloads if is_users_module(getattr(each, "__module__", None))]
 
 
 def _is_generated(kind: type, function: Any) -> bool:

@@ -225,18 +225,29 @@ def test_a_name_that_is_looked_up_as_it_runs_is_followed(lookup, monkeypatch):
         ("def toss(coin=torch.distributions.Bernoulli(VALUE)): return coin.sample()", "toss()"),
         ("def first(): return [VALUE]\nrates = first()", "rates.append(0)"),
         ("class Config(__import__('pydantic').BaseModel):\n    p: float = VALUE", "Config().p"),
+        ("@singledispatch\ndef f(x): pass\n@f.register\ndef _(x: int): return VALUE", "f(1)"),
+        (
+            "class A:\n    f = singledispatchmethod(max)\n    @f.register\n    def _(a, x: int): return VALUE",
+            "A().f(1)",
+        ),
+        ("class A:\n    f = partialmethod(max, VALUE)", "A().f()"),
+        ("class F(torch.autograd.Function):\n    def backward(ctx, x): return x * VALUE\nflip = F.apply", "flip(1)"),
+        ("class Rate(Enum):\n    high = VALUE", "max(rate.value for rate in Rate)"),
+        ("class Size(Enum):\n    small = 1\n    def rate(self): return VALUE\nSIZE = Size.small", "SIZE.rate()"),
+        ("class Config(NamedTuple):\n    def rate(self): return VALUE\nCONFIG = Config()", "CONFIG.rate()"),
         ("def gain(): pass\ngain.p = VALUE", "gain.p"),
         ("torch.nn.GELU.forward = lambda self, x: x * VALUE", "0"),
         ("def patch(): setattr(torch.nn.GELU, 'forward', lambda self, x: x * VALUE)\npatch()", "0"),
-        ("torch.nn.GELU.forward = __import__('functools').partialmethod(max, VALUE)", "0"),
+        ("torch.nn.GELU.forward = partialmethod(max, VALUE)", "0"),
     ],
 )
 def test_a_value_in_a_helper_is_followed_however_it_is_held(helper, use, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.nn.GELU, "forward", torch.nn.GELU.forward)
     (tmp_path / "net.py").write_text(f"from helper import *\ndef make(): return {use}")
+    imports = "import torch\nfrom enum import Enum\nfrom functools import *\nfrom typing import NamedTuple\n"
 
     def with_value(value):
-        (tmp_path / "helper.py").write_text("import torch\n" + helper.replace("VALUE", value))
+        (tmp_path / "helper.py").write_text(imports + helper.replace("VALUE", value))
         load_plugins(find_references(["net.py:make"], [tmp_path]))
         return fingerprint([REFERENCES["net.py:make"].factory], loaded_sources())
 
