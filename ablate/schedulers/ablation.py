@@ -112,7 +112,8 @@ class AblationScheduler(ListScheduler):
 
     def observe(self, record: TrialRecord) -> None:
         super().observe(record)
-        if record.phase == "tune" or (self._rules.looks and self._all_ended()):
+        # Not after every tuning trial: planning goes through all the arms, and nothing new starts until the last.
+        if (record.phase == "tune" and not self._is_tuning) or (self._rules.looks and self._all_ended()):
             self._replan()
 
     def plan(self) -> dict[str, Any]:
