@@ -86,11 +86,13 @@ class Architecture(ABC):
 
     def build(self, pretrained: "dict[str, Tensor] | None" = None) -> "nn.Module":
         """Images [B, channels, H, W] to logits. Raises InputError if the pretrained tensors do not fit."""
+        from torch import nn
+
         from ablate.models.resizing import Resize
 
         net = self._build(pretrained)
         if self.input_size != self.shape.image_size:
-            net.register_forward_pre_hook(Resize(self.input_size))
+            nn.Module.register_forward_pre_hook(net, Resize(self.input_size))  # a scripted module's own method refuses
         return net
 
     @abstractmethod

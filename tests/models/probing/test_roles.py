@@ -206,3 +206,4 @@ def test_a_scripted_model_has_roles_and_logits_too():
     assert {name for name, scale in scales.items() if scale == 20} == {"2.weight", "2.bias"}
     assert setting_of(net, "shape", optimizer="scaled_muon")["1.weight"] == (8, 16)
     torch.testing.assert_close(net(torch.randn(2, 1, 4, 4)).exp().sum(1), torch.ones(2))
+    assert ablate.build_model({"factory": scripted, "input_size": 4}, 8, 1, 3)(torch.ones(2, 1, 8, 8)).shape == (2, 3)
