@@ -84,7 +84,9 @@ class ExternalModel(Architecture):
 
     def _build(self, pretrained: StateDict | None) -> nn.Module:
         inspection, head = _result_or_fault(ExternalModel._inspect, self, REFERENCES.revision), None
-        net = self._plain()
+        # Once a model has passed inspection, a fault here is the machine's, such as a lack of memory.
+        with nullcontext() if isinstance(inspection, Inspection) else self._blamed("cannot be built"):
+            net = self._plain()
         if isinstance(inspection, Inspection):  # a model that does not run can still be built; `dry_run` refuses it
             inspection.attach(net, self.converts_probabilities)
             if self.traced:
@@ -130,7 +132,12 @@ class ExternalModel(Architecture):
                 net = self._plain()
             size = "×".join(map(str, (self.shape.channels, *self.input_size)))
             with self._blamed(f"does not {verb} on images of {size}"):
-                return action(net)
+                try:
+                    return action(net)
+                except TypeError:
+                    if net.eval() is None:
+                        raise InputError("its train() or eval() returns None; end it with `return self`") from None
+                    raise
 
     def _inspect(self) -> Inspection:
         def inspect(net: nn.Module) -> Inspection:

@@ -158,6 +158,20 @@ def test_lazy_layers_and_installed_factories_work():
     assert ablate.build_model(section, 32, 3, 2)(torch.randn(1, 3, 32, 32)).shape == (1, 2)
 
 
+def test_a_train_method_that_returns_nothing_is_named():
+    class Frozen(nn.Linear):
+        def train(self, mode=True):
+            super().train(mode)
+
+    with pytest.raises(ablate.InputError, match="returns None; end it with `return self`"):
+        ablate.measure({"factory": lambda: Frozen(4, 2)}, 4, 1, 2)
+
+
+def test_an_argument_that_a_model_refuses_is_bad_input_in_python_too():
+    with pytest.raises(ablate.InputError, match=r"model.timm: test_resnet cannot be built: .*'widht'"):
+        ablate.build_model({"timm": "test_resnet", "args": {"widht": 1}})
+
+
 def test_a_layer_that_every_network_shares_is_refused_before_training(here):
     Path("kept.py").write_text(
         "from torch import nn\nHEAD = nn.Linear(256, 10)\ndef net():\n    return nn.Sequential(nn.Flatten(), HEAD)\n"
