@@ -177,13 +177,7 @@ KINDS = {registry.kind: registry for registry in (*PARTS, REFERENCES, METRICS)}
 
 def declared_options() -> dict[str, Any]:
     """The plugins' own settings, with their defaults."""
-    return {
-        name: value
-        for kind in PARTS
-        for entry in kind.values()
-        if entry.options
-        for name, value in entry.options.items()
-    }
+    return {name: value for kind in PARTS for entry in kind.values() for name, value in entry.options.items()}
 
 
 def register_block(

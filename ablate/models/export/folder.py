@@ -9,10 +9,7 @@ import safetensors.torch
 from torch import nn
 
 from ablate.errors import InputError, is_users
-from ablate.models.export.config import (
-    WEIGHTS,
-    Config,
-)
+from ablate.models.export.config import WEIGHTS, Config
 from ablate.models.pretrained.weights import require_match
 from ablate.registry import REFERENCES
 from ablate.usercode.plugins import add_plugins, find_plugin, register_reference
