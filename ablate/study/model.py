@@ -86,7 +86,8 @@ class ModelSpec(Section):
     factory: Annotated[Reference | None, BeforeValidator(unless_off)] = None
     """Your own class or function, as `file.py:name` or `package.module:name`, in place of the windowed backbone."""
     args: Arguments = Field({})
-    """Keyword arguments for `timm` or `factory`. Under `space`, name one as `model.args.NAME`."""
+    """Keyword arguments for `timm` or `factory`. Under `space`, name one as `model.args.NAME`. A mapping's keys
+    arrive as text."""
     pretrained: bool = False
     """With `timm`: start from its published weights. With `factory`: it loads its own, so the recipe is for
     fine-tuning."""
