@@ -1,7 +1,7 @@
 # Does a grouped spatial MLP with padding-shift match window attention with mask-shift?
 #   python -m ablate.run search_spaces/attention_vs_mlp.yaml --set data.source=FOLDER
 #   ablate confirm runs/attention_vs_mlp --seeds 3
-# On 20,000 training images, the two take 172 minutes of CPU time on an AMD EPYC: about an hour and a half on two cores.
+# On 20,000 training images, the two take 112 minutes of CPU time on an AMD EPYC: about an hour on two cores.
 # FOLDER has train/, val/ and test/. Without --set it downloads all of CIFAR-10. docs/benchmarks.md has the result.
 data: {source: cifar10, image_size: 32}
 model:
