@@ -1,6 +1,6 @@
 # Does the token mixer matter? Attention against the spatial MLP and two controls, at equal width.
 #   python -m ablate.run search_spaces/mixer.yaml
-# 8 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
+# 5 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention

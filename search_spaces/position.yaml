@@ -1,6 +1,6 @@
 # Does the position encoding matter to window attention?
 #   python -m ablate.run search_spaces/position.yaml
-# 9 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
+# 6 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention

@@ -1,6 +1,6 @@
 # From a Swin to a ConvNeXt-like network, one change at a time. Each arm is compared with the one before.
 #   python -m ablate.run search_spaces/swin_to_convnext.yaml
-# 4 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
+# 3 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention

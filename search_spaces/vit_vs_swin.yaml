@@ -1,6 +1,6 @@
 # ViT against Swin, at about equal FLOPs and each at its best learning rate.
 #   python -m ablate.run search_spaces/vit_vs_swin.yaml
-# About 11 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
+# 7 minutes of CPU time on an AMD EPYC, shared over your cores. docs/benchmarks.md has the result.
 data: {source: fashion_mnist_sample, image_size: 32}
 model:
   block: attention
