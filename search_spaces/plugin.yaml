@@ -1,6 +1,6 @@
 # A block of your own: the gated mixer in gated_mixer.py, against the spatial MLP.
 #   python -m ablate.run search_spaces/plugin.yaml
-# 1 minute of CPU time on an AMD EPYC, shared over your cores. Each arm reaches about 88%.
+# 2 minutes of CPU time on an AMD EPYC, shared over your cores. Each arm reaches about 88%.
 plugins: [gated_mixer.py]
 data: {source: fashion_mnist_sample, image_size: 32}
 model: {block: spatial_mlp, patch_size: 4, embed_dim: 24, depths: [2, 2], window_size: 4, mlp_ratio: 2}

@@ -151,7 +151,7 @@ def test_seeds_that_agree_by_chance_among_many_noisy_arms_give_few_false_verdict
 
 
 def test_a_lone_comparison_keeps_its_p_value_beside_arms_with_fewer_seeds():
-    alone = compared(frame := results(gaps=(0.03,), seeds=8))
+    alone = compared(frame := results(gaps=(0.07,), seeds=8))
     assert alone.p_holm == pytest.approx(alone.p)
-    noisy = results(gaps=(0.0, 0.0), seeds=2, deviation=0.05).query("arm == 2")
+    noisy = results(gaps=(0.0, 0.0), seeds=2, deviation=0.05, seed=2).query("arm == 2")
     assert compared(pd.concat([frame, noisy])).p_holm == pytest.approx(2 * alone.p)
