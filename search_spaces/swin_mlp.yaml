@@ -1,6 +1,6 @@
 # Swin against Swin-MLP: which small model is best at each budget?
 #   python -m ablate.run search_spaces/swin_mlp.yaml
-# About 90 seconds on two cores of an AMD EPYC. The best model reaches about 91% on validation.
+# About 100 seconds on two cores of an AMD EPYC. The best model reaches about 90% on validation.
 name: swin_mlp
 data:
   source: fashion_mnist_sample

@@ -67,7 +67,8 @@ def write_run(folder: Path, snapshot: Snapshot, images: int) -> None:
         return np.eye(2)[np.where(is_right, labels, 1 - labels)] + rng.random((images, 2))
 
     counts = {"val_images": images, "val_counts": np.bincount(labels).tolist()}
-    snapshot = fake.changed(snapshot, data=data.model_copy(update=counts))
+    study = {"data": {}, snapshot.manifest.kind: {}} | snapshot.manifest.study
+    snapshot = fake.changed(snapshot, data=data.model_copy(update=counts), study=study)
     snapshot = fake.with_predictions(snapshot, folder, {data.fingerprint: SplitLabels(labels)}, logits)
     records = [each.model_copy(update={"curve": each.curve * 5}) for each in snapshot.records]
     fake.write(folder, replace(snapshot, records=records)).study_file.write_text(to_yaml(snapshot.manifest.study))
