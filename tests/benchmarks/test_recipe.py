@@ -2,15 +2,16 @@ import math
 
 import pytest
 
-from benchmarks.recipe import __main__ as recipe
 from benchmarks.recipe import regularising
 from benchmarks.recipe import runs as recipe_runs
+from benchmarks.recipe import time_to_accuracy as recipe
+from benchmarks.recipe.__main__ import main
 from benchmarks.recipe.runs import Result
 
 
 def test_the_command_trains_both_sides(images, capsys, monkeypatch):
     monkeypatch.setattr(recipe, "SEEDS", (0,))
-    recipe.main([str(images), "--peer-epochs=1", "--processes=1"])
+    main([str(images), "--peer-epochs=1", "--processes=1"])
     output = capsys.readouterr().out
     rows = [line.split("|") for line in output.splitlines() if line.startswith(("| timm", "| ablate"))]
     *peers, ours = [float(row[3]) for row in rows]
