@@ -39,8 +39,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # only then, or two threads could leave it off for good
+        gc.disable()
     try:
         yield
     finally:
